@@ -1,0 +1,67 @@
+"""One body of algebra for two places: NumPy on the host, JAX under a trace.
+
+The host runs the small dense steps in float64 with nothing to compile. The core runs the same
+functions inside `jit`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy array, a JAX array or a tracer."""
+
+PyTree: TypeAlias = Any
+State = TypeVar("State")
+
+
+def namespace(*trees: PyTree) -> Any:
+    """`jax.numpy` if any leaf is a JAX array, else `numpy`."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def iterate(going: Callable[[State], Array], step: Callable[[State], State], state: State) -> State:
+    """`lax.while_loop`, or a Python loop for a state on the host."""
+    if namespace(state) is jnp:
+        return jax.lax.while_loop(going, step, state)
+    while going(state):
+        state = step(state)
+    return state
+
+
+def when(condition: Array, change: Callable[[State], State], state: State) -> State:
+    """Apply `change` if `condition` holds.
+
+    Under `vmap`, `lax.cond` always runs both branches; a loop runs only if some lane needs it.
+    """
+    return iterate(lambda s: s[0], lambda s: (s[0] & False, change(s[1])), (condition, state))[1]
+
+
+def either(condition: Array, first: State, second: State) -> State:
+    """`first` if `condition` holds, else `second`, for whole pytrees."""
+    if namespace(condition) is np:
+        return first if condition else second
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
+
+
+def identity_like(matrices: Array) -> Array:
+    """Identity matrices that match a stack of square ones."""
+    xp = namespace(matrices)
+    return xp.broadcast_to(xp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
+
+
+def pad(array: Array, size: int) -> Array:
+    """Repeat the last row up to `size` rows, so that padding is as valid as the data."""
+    missing = size - len(array)
+    return np.concatenate([array, np.repeat(array[-1:], missing, axis=0)]) if missing else array
+
+
+@contextmanager
+def precision(dtype: Any = np.float64) -> Iterator[None]:
+    """Compute in `dtype` without touching JAX's global settings. Enter it outside `jit`."""
+    with jax.enable_x64(np.dtype(dtype) == np.float64), jax.default_matmul_precision("highest"):
+        yield

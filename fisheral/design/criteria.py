@@ -1,0 +1,222 @@
+"""The A, I and D criteria, each as a ratio of two quadratic forms.
+
+A candidate with one row g scores g'Ng / (1 + g'Dg), and a pick changes N and D by low rank:
+
+| criterion     | N      | D  | gain          |
+| `Trace`       | ΣWΣ    | Σ  | score         |
+| `Determinant` | Σ      | -  | log(1 + score) |
+| `Marginal`    | Σ - Σₙ | Σₙ | log(1 + score) |
+
+Σₙ is the covariance of the nuisances if the targets were known. `Forms` holds N and D as seen by
+each candidate's rows, with the axes (block, row, row, candidate); `Steps` holds the vectors by
+which a pick changes them, with the axes (block, the pick's row, row, candidate).
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import jax
+
+from fisheral.design.arrays import Array, namespace
+from fisheral.design.elimination import diagonal, eliminate_form, eliminate_rows
+from fisheral.design.information import invert, triangular
+
+Forms: TypeAlias = tuple[Array, ...]
+Steps: TypeAlias = tuple[Array, ...]
+
+
+class Frame(NamedTuple):
+    """Coordinates in which Σ is the identity and N and D are diagonal."""
+
+    whiten: Array  # (block, dimension, dimension)
+    weights: Array  # (form, block, dimension): the diagonals
+
+    def rotate(self, rows: Array) -> Array:
+        """Rows in this frame, as (block, row, dimension, candidate)."""
+        xp = namespace(self, rows)
+        return xp.einsum("bdk,cbrd->brkc", self.whiten, rows, optimize=True)
+
+    def forms(self, rotated: Array) -> Forms:
+        """Each candidate's forms, as sums of squares."""
+        if rotated.shape[1] == 1:
+            sums = self.weights.swapaxes(0, 1) @ rotated[:, 0] ** 2
+            return tuple(sums[:, i, None, None] for i in range(len(self.weights)))
+        products = rotated[:, :, None] * rotated[:, None]
+        return tuple((products * w[:, None, None, :, None]).sum(axis=3) for w in self.weights)
+
+    def matrices(self) -> Forms:
+        """N and D themselves: the forms of a candidate whose rows are the identity."""
+        unit = namespace(self).eye(self.weights.shape[-1], dtype=self.weights.dtype)
+        return tuple((w[:, None] * unit[None])[..., None] for w in self.weights)
+
+
+class Criterion(ABC):
+    """What a batch should minimise. Blocks add."""
+
+    @abstractmethod
+    def frame(self, root: Array) -> Frame:
+        """The frame at this information."""
+
+    @abstractmethod
+    def value(self, root: Array) -> Array:
+        """The criterion at this information. A pick lowers it by its gain."""
+
+    @abstractmethod
+    def steps(self, images: tuple[Array, ...], sizes: tuple[Array, ...], sign: Array) -> Steps:
+        """The vectors of a pick (sign 1) or a removal (-1), from Ng, Dg and g'Ng, g'Dg."""
+
+    @abstractmethod
+    def pair(self, steps: Steps) -> tuple[Array, Array]:
+        """(p, q) such that a pick lowers N by pq' + qp'."""
+
+    def leverage(self, forms: Forms) -> Array:
+        """The trace of GΣG' for each candidate."""
+        return sum(total(form) for form in forms)
+
+    def gain(self, score: Array, terms: int) -> Array:
+        """The fall in the criterion that a score stands for; `terms` is blocks times rows."""
+        return terms * namespace(score).log1p(score)
+
+    def score_of(self, gain: Array, terms: int) -> Array:
+        """The inverse of `gain`."""
+        return namespace(gain).expm1(gain / terms)
+
+    def advance(self, forms: Forms, steps: Steps, sign: Array = 1) -> Forms:
+        """The forms after a pick."""
+        p, q = self.pair(steps)
+        changes = (_outer(p, q) + _outer(q, p), *(_outer(a, a) for a in steps[1:]))
+        return tuple(form - sign * change for form, change in zip(forms, changes, strict=True))
+
+    def score(self, forms: Forms) -> Array:
+        """A score that rises with the gain, needs no logarithm for one row, and is at most
+        tr N / terms."""
+        ratio = eliminate_form(forms[1], forms[0])[1] if forms[1:] else forms[0]
+        return self._combine(self._form_terms(ratio))
+
+    def exact_score(self, frame: Frame, rotated: Array) -> Array:
+        """`score` from the rows themselves, for when forms would lose digits."""
+        if rotated.shape[1] == 1:
+            return self.score(frame.forms(rotated))
+        xp = namespace(rotated)
+        top, *bottom = (rotated * xp.sqrt(w)[:, None, :, None] for w in frame.weights)
+        return self._combine(self._row_terms(eliminate_rows(bottom[0], top)[1] if bottom else top))
+
+    def _form_terms(self, ratio: Array) -> Array:
+        return eliminate_form(ratio, ratio)[0]
+
+    def _row_terms(self, ratio: Array) -> Array:
+        return eliminate_rows(ratio, ratio)[0]
+
+    def _combine(self, terms: Array) -> Array:
+        if terms.shape[:2] == (1, 1):
+            return terms[0, 0]
+        return self.score_of(self.gain(terms, 1).mean(axis=(0, 1)), 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Trace(Criterion):
+    """tr(L'ΣL): A-optimality, and I-optimality when LL' is the mean of zz' over some points."""
+
+    targets: Array
+
+    @classmethod
+    def of(cls, targets: Array) -> "Trace":
+        """With no more columns than dimensions, since only LL' matters."""
+        return cls(triangular(targets.mT).mT if targets.shape[2] > targets.shape[1] else targets)
+
+    def frame(self, root: Array) -> Frame:
+        xp = namespace(root)
+        whiten = invert(root)
+        basis, values, _ = xp.linalg.svd(whiten.mT @ self.targets)
+        weights = xp.pad(values**2, ((0, 0), (0, root.shape[-1] - values.shape[-1])))
+        return Frame(whiten @ basis, xp.stack([weights, xp.ones_like(weights)]))
+
+    def value(self, root: Array) -> Array:
+        return ((invert(root).mT @ self.targets) ** 2).sum()
+
+    def steps(self, images: tuple[Array, ...], sizes: tuple[Array, ...], sign: Array) -> Steps:
+        scale = 1 / namespace(sizes).sqrt(1 + sign * sizes[1])
+        shrink = images[1] * scale
+        return images[0] * scale - shrink * (sign / 2 * sizes[0] * scale**2), shrink
+
+    def pair(self, steps: Steps) -> tuple[Array, Array]:
+        return steps[0], steps[1]
+
+    def leverage(self, forms: Forms) -> Array:
+        return total(forms[1])
+
+    def gain(self, score: Array, terms: int) -> Array:
+        return terms * score
+
+    def score_of(self, gain: Array, terms: int) -> Array:
+        return gain / terms
+
+    def _form_terms(self, ratio: Array) -> Array:
+        return namespace(ratio).maximum(diagonal(ratio), 0)
+
+    def _row_terms(self, ratio: Array) -> Array:
+        return (ratio**2).sum(axis=2)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Determinant(Criterion):
+    """log det Σ: D-optimality for all parameters."""
+
+    def frame(self, root: Array) -> Frame:
+        return Frame(invert(root), namespace(root).ones((1, *root.shape[:2]), root.dtype))
+
+    def value(self, root: Array) -> Array:
+        return -_log_det(root)
+
+    def steps(self, images: tuple[Array, ...], sizes: tuple[Array, ...], sign: Array) -> Steps:
+        return (images[0] / namespace(sizes).sqrt(1 + sign * sizes[0]),)
+
+    def pair(self, steps: Steps) -> tuple[Array, Array]:
+        return steps[0], steps[0] / 2
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Marginal(Criterion):
+    """log det L'ΣL: D-optimality for independent targets, with the nuisances marginalised."""
+
+    targets: Array
+
+    def frame(self, root: Array) -> Frame:
+        xp = namespace(root)
+        whiten = invert(root)
+        basis = xp.linalg.qr(whiten.mT @ self.targets, mode="complete")[0]
+        chosen = (xp.arange(root.shape[-1]) < self.targets.shape[-1]).astype(root.dtype)
+        chosen = xp.broadcast_to(chosen, root.shape[:2])
+        return Frame(whiten @ basis, xp.stack([chosen, 1 - chosen]))
+
+    def value(self, root: Array) -> Array:
+        return _log_det(triangular(invert(root).mT @ self.targets))
+
+    def steps(self, images: tuple[Array, ...], sizes: tuple[Array, ...], sign: Array) -> Steps:
+        xp = namespace(sizes)
+        whole, nuisance = xp.sqrt(1 + sign * (sizes[0] + sizes[1])), xp.sqrt(1 + sign * sizes[1])
+        shrink = images[1] / nuisance
+        # Σ's step less Σₙ's, written so that nothing cancels when the two are close.
+        return (images[0] - shrink * (sign * sizes[0] / (whole + nuisance))) / whole, shrink
+
+    def pair(self, steps: Steps) -> tuple[Array, Array]:
+        return steps[0], steps[1] + steps[0] / 2
+
+
+def total(form: Array) -> Array:
+    """A form's trace over rows and blocks, for each candidate."""
+    return form[0, 0, 0] if form.shape[:2] == (1, 1) else diagonal(form).sum(axis=(0, 1))
+
+
+def _outer(left: Array, right: Array) -> Array:
+    products = left[:, :, :, None] * right[:, :, None]
+    return products[:, 0] if products.shape[1] == 1 else products.sum(axis=1)
+
+
+def _log_det(root: Array) -> Array:
+    xp = namespace(root)
+    return 2 * xp.log(xp.abs(xp.diagonal(root, axis1=-2, axis2=-1))).sum()

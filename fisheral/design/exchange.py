@@ -1,0 +1,87 @@
+"""Improve a batch by swapping its members for better candidates."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fisheral.design.anchor import Anchor
+from fisheral.design.criteria import Criterion
+from fisheral.design.greedy import Batch, greedy, normalised
+from fisheral.design.information import absorb
+from fisheral.design.pool import Pool, best_positions
+from fisheral.design.screening import exact_scores, merged, promising, spread
+from fisheral.design.sweep import SLOTS, Shortlist
+
+_SWEEPS = 16
+_ROUNDS = 3
+
+
+def refine(
+    criterion: Criterion,
+    roots: Sequence[np.ndarray],
+    pool: Pool,
+    eligible: np.ndarray,
+    batch: Batch,
+    replicates: bool,
+) -> Batch:
+    """A batch that is no worse at the last of `roots`, most useful first.
+
+    The exchange runs at each root in turn, so that borrowed information can be withdrawn by stages.
+    """
+    positions = batch.positions
+    for root in roots:
+        scaled, _ = normalised(criterion, root)
+        for _ in range(_ROUNDS):
+            before, positions = (
+                positions,
+                _exchange(scaled, root, pool, eligible, positions, replicates),
+            )
+            saw_everything = len(positions) <= SLOTS and eligible.sum() <= pool.shortlist_size
+            if saw_everything or np.array_equal(before, positions):
+                break
+    positions = np.sort(positions)
+    rows = pool.take(positions)
+    old, new = (
+        criterion.value(absorb(roots[-1], r)) for r in (pool.take(np.sort(batch.positions)), rows)
+    )
+    if not new < old:
+        return batch
+    order, gains = greedy(
+        criterion, roots[0], Pool.of(rows), np.ones(len(rows), bool), len(rows), False
+    )
+    return Batch(positions[order], gains)
+
+
+def _exchange(
+    criterion: Criterion,
+    root: np.ndarray,
+    pool: Pool,
+    eligible: np.ndarray,
+    positions: np.ndarray,
+    replicates: bool,
+) -> np.ndarray:
+    """One round: the weakest members against the strongest outsiders."""
+    size = pool.shortlist_size
+    rows = pool.take(positions)
+    final = absorb(root, rows)
+    movable = np.arange(len(positions))
+    if len(positions) > min(SLOTS, size // 2):
+        movable = best_positions(
+            -exact_scores(criterion, final, Pool.of(rows), movable), min(SLOTS, size // 2)
+        )
+    outside = eligible.copy()
+    outside[positions] = replicates
+    if eligible.sum() <= size:
+        listed = np.flatnonzero(eligible)
+    else:
+        best = promising(
+            Anchor.of(criterion, final, pool).scores, outside, size - len(movable) - size // 4
+        )
+        listed = merged(size, eligible, positions[movable], best, spread(pool.size, size // 4))
+    shortlist = Shortlist.of(listed, pool.take(listed), size)
+    fixed = absorb(root, np.delete(rows, movable, axis=0))
+    members = np.searchsorted(listed, positions[movable])
+    swept = shortlist.exchange(criterion, fixed, outside[listed], members, replicates, _SWEEPS)
+    positions = positions.copy()
+    positions[movable] = listed[swept.members]
+    return positions

@@ -1,0 +1,132 @@
+"""Information held as a root R, with R'R the information, never as normal equations.
+
+A root has the axes (block, dimension, dimension). Rows have (candidate, block, row, dimension).
+Targets are the columns of L, with the axes (block, dimension, target).
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fisheral.design.arrays import Array, identity_like, namespace
+
+
+def rank_tolerance(dtype: Any) -> float:
+    """The singular-value ratio, on unit-norm columns, below which a direction is rounding.
+
+    In float64, NIST's Filip has 2e-10 and is identified, while a·b·x has 6e-17.
+    """
+    return 1e-13 if np.dtype(dtype) == np.float64 else 2e-6
+
+
+def triangular(stack: Array) -> Array:
+    """The square upper-triangular root of stack'stack."""
+    xp = namespace(stack)
+    *blocks, height, width = stack.shape
+    if height < width:
+        filler = xp.zeros((*blocks, width - height, width), stack.dtype)
+        stack = xp.concatenate([stack, filler], axis=-2)
+    return xp.linalg.qr(stack, mode="r")
+
+
+def stacked(rows: Array) -> Array:
+    """Every candidate's rows as one matrix per block."""
+    count, blocks, height, width = rows.shape
+    return rows.swapaxes(0, 1).reshape(blocks, count * height, width)
+
+
+def join(*roots: Array) -> Array:
+    """The root of the summed information."""
+    return triangular(namespace(roots).concatenate(roots, axis=-2))
+
+
+def absorb(root: Array, rows: Array) -> Array:
+    """The root once these candidates are labelled too."""
+    return join(root, stacked(rows))
+
+
+def invert(root: Array) -> Array:
+    """H = R⁻¹, so that the covariance is HH'."""
+    if namespace(root) is np:
+        return np.linalg.inv(root)
+    return jax.lax.linalg.triangular_solve(root, identity_like(root), left_side=True)
+
+
+def column_norms(matrix: Array, otherwise: Array = 1.0) -> Array:
+    """Each column's norm, or `otherwise` for a zero column."""
+    xp = namespace(matrix)
+    # Dividing by the peak first keeps the squares of tiny and huge columns in range.
+    peak = xp.abs(matrix).max(axis=-2)
+    unit = matrix / xp.where(peak > 0, peak, 1)[..., None, :]
+    return xp.where(peak > 0, peak * xp.sqrt((unit**2).sum(axis=-2)), otherwise)
+
+
+def conditioning(root: Array, whiten: Array) -> Array:
+    """How much whitening amplifies rounding: the root of the summed variance inflation factors."""
+    xp = namespace(root)
+    return xp.sqrt(((column_norms(root)[..., None] * whiten) ** 2).sum(axis=(-2, -1))).max()
+
+
+class Spectrum(NamedTuple):
+    """A root's SVD on unit-norm columns, so that no decision depends on units."""
+
+    scale: Array
+    values: Array
+    directions: Array
+    identified: Array
+
+    @classmethod
+    def of(cls, root: Array, tolerance: float, fallback_scale: Array = 1.0) -> "Spectrum":
+        scale = column_norms(root, fallback_scale)
+        xp = namespace(root)
+        _, values, directions = xp.linalg.svd(root / scale[..., None, :], full_matrices=False)
+        return cls(scale, values, directions, values > tolerance * values[..., :1])
+
+    def whiten(self) -> Array:
+        """H with HH' a pseudo-inverse of the information."""
+        xp = namespace(self)
+        inverse = self.identified / xp.where(self.identified, self.values, 1)
+        return (self.directions * inverse[..., None]).mT / self.scale[..., None]
+
+    def blind(self) -> Array:
+        """The unidentified directions as rows, with zero rows for the others."""
+        return self.directions * ~self.identified[..., None]
+
+    def unreached(self, targets: Array, tolerance: float) -> Array:
+        """Which targets depend on an unidentified direction."""
+        scaled = targets / self.scale[..., None]
+        leak = ((self.blind() @ (scaled / column_norms(scaled)[..., None, :])) ** 2).sum(axis=-2)
+        return (leak > 10 * tolerance).any(axis=0)
+
+    def involved(self, tolerance: float) -> Array:
+        """Which coordinates take part in an unidentified direction."""
+        return self.unreached(identity_like(self.directions), tolerance)
+
+
+class Start(NamedTuple):
+    """Where selection starts when the labels leave directions unidentified.
+
+    `borrowed` is one average candidate's information on those directions alone. `known` adds unit
+    information where the pool is blind too, which no candidate's gain can notice.
+    """
+
+    known: Array
+    borrowed: Array
+    reach: Spectrum
+
+    @classmethod
+    def of(cls, root: Array, average: Array, tolerance: float) -> "Start":
+        xp = namespace(root, average)
+        reach = Spectrum.of(join(root, average), tolerance)
+        labelled = Spectrum.of(root, tolerance, reach.scale)
+        seen_blind = average @ (labelled.blind() / labelled.scale[..., None, :]).mT
+        basis = xp.linalg.svd(seen_blind)[0]
+        missing = reach.identified.sum(axis=-1) - labelled.identified.sum(axis=-1)
+        keep = xp.arange(root.shape[-1])[None] < missing[:, None]
+        known = join(root, reach.blind() * reach.scale[..., None, :])
+        return cls(known, (basis.mT @ average) * keep[..., None], reach)
+
+    def root(self, share: float = 1.0) -> Array:
+        """The known information plus a share of the borrowed."""
+        return join(self.known, share**0.5 * self.borrowed)

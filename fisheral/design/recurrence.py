@@ -1,0 +1,96 @@
+"""Every candidate's score, kept current as rows are picked or taken out: one read a pick.
+
+The recurrence subtracts, so it loses digits as scores fall. It tracks how many, and says when to
+start again from a QR root with sums of squares.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fisheral.design.arrays import Array, namespace
+from fisheral.design.criteria import Criterion, Forms, Frame, Steps, total
+from fisheral.design.information import absorb
+
+TIE = 1e-9
+"""Gains this close, relatively, tie, and the lowest index wins."""
+
+
+class Basis(NamedTuple):
+    """What stays fixed between two fresh starts."""
+
+    frame: Frame
+    rotated: Array
+    peaks: tuple[Array, Array]  # bounds on the numerators and denominators, which set the rounding
+
+
+class Running(NamedTuple):
+    """What each pick changes."""
+
+    matrices: Forms
+    forms: Forms
+    scores: Array
+    stale: Array
+
+
+def restart(
+    criterion: Criterion, root: Array, rows: Array, members: Array, present: Array
+) -> tuple[Basis, Running]:
+    """Score `rows` afresh, with those of `members` that are `present` added to `root`."""
+    frame = criterion.frame(
+        absorb(root, rows[members] * present.astype(rows.dtype)[:, None, None, None])
+    )
+    rotated = frame.rotate(rows)
+    forms = frame.forms(rotated)
+    peaks = frame.weights[0].max() * criterion.leverage(forms).max(), total(forms[-1]).max()
+    running = Running(
+        frame.matrices(), forms, criterion.exact_score(frame, rotated), jnp.array(False)
+    )
+    return Basis(frame, rotated, peaks), running
+
+
+def update(
+    criterion: Criterion, basis: Basis, running: Running, index: Array, sign: Array, eligible: Array
+) -> tuple[Running, Steps]:
+    """Add (sign 1) or take out (-1) a candidate. Also returns its steps, as (block, row, dimension)."""
+
+    def one_row(matrices: Forms, row: Array) -> tuple[Forms, tuple[Steps, Array]]:
+        images = tuple((matrix[..., 0] * row[:, None]).sum(axis=2) for matrix in matrices)
+        sizes = tuple((image * row).sum(axis=1, keepdims=True) for image in images)
+        steps = criterion.steps(images, sizes, sign)
+        leverage = criterion.leverage(tuple(size[..., None, None] for size in sizes))[0]
+        moved = criterion.advance(matrices, tuple(s[:, None, :, None] for s in steps), sign)
+        return moved, (steps, leverage)
+
+    picked = basis.rotated[..., index].swapaxes(0, 1)
+    matrices, (steps, leverages) = jax.lax.scan(
+        one_row, running.matrices, picked, unroll=len(picked) == 1
+    )
+    seen = jnp.einsum("mqbk,brkc->mbqrc", jnp.stack(steps), basis.rotated)
+    forms = criterion.advance(running.forms, tuple(seen), sign)
+    scores = criterion.score(forms)
+
+    top = jnp.where(eligible, scores, 0).max()
+    budget = 1e4 if scores.dtype == jnp.float64 else 1e2
+    sound = basis.peaks[0] + top * basis.peaks[1] <= budget * top
+    # Taking out a row that carries most of a direction divides by almost nothing.
+    sound &= (sign > 0) | (leverages.max() < 0.9)
+    return Running(matrices, forms, scores, ~sound), tuple(s.swapaxes(0, 1) for s in steps)
+
+
+def first_at_least(scores: Array, bar: Array) -> Array:
+    """The lowest index whose score reaches the bar. On a CPU this is far faster than `argmax`."""
+    xp = namespace(scores)
+    last = len(scores) - 1
+    return xp.where(scores >= bar, xp.arange(len(scores), dtype=xp.int32), last).min()
+
+
+def tie_edge(criterion: Criterion, score: Array, terms: int, width: float = -TIE) -> Array:
+    """The score whose gain differs from this one's by the relative `width`."""
+    return criterion.score_of(criterion.gain(score, terms) * (1 + width), terms)
+
+
+def winner(criterion: Criterion, scores: Array, terms: int) -> Array:
+    """The lowest index among those that tie for the best score."""
+    return first_at_least(scores, tie_edge(criterion, scores.max(), terms))

@@ -1,0 +1,1 @@
+"""What is known so far, and what each candidate would add to it."""

@@ -1,0 +1,94 @@
+"""The protocol of a source."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fisheral.design.arrays import Array
+from fisheral.design.information import absorb, rank_tolerance
+from fisheral.errors import InputError
+from fisheral.sources.candidates import Candidates
+from fisheral.sources.response import Response
+from fisheral.sources.targets import Target
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Source(ABC):
+    """What is known so far. A source is a pytree, so it passes through `jit`, `vmap` and `scan`.
+
+    Attributes:
+        root: R with R'R the information, as (block, dimension, dimension). `None` is the identity.
+    """
+
+    root: Array = None
+
+    parametric: ClassVar[bool] = False
+    """Whether its dimensions are parameters that a user knows by name."""
+
+    @property
+    @abstractmethod
+    def response(self) -> Response:
+        """The pure function from one candidate to its rows."""
+
+    @abstractmethod
+    def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
+        """Check a user's table. The source that comes back knows the table's text codes."""
+
+    @property
+    def needs_errors(self) -> bool:
+        """Whether the labelled rows had errors, so that candidates must have them too."""
+        return False
+
+    def target(self, target: Any, dtype: np.dtype | None = None) -> Target:
+        """Resolve a target: in `dtype` and checked, or for `None` as a pure function."""
+        raise InputError(
+            f"{type(self).__name__} has no named parameters, so it takes no target; got {target!r}."
+        )
+
+    def describe(self, dimensions: np.ndarray) -> str:
+        """Name the dimensions that a mask marks, for a message."""
+        return f"columns {np.flatnonzero(dimensions).tolist()}"
+
+    def rank_tolerance(self, dtype: np.dtype) -> float:
+        """The tolerance for information that includes rows computed in `dtype`."""
+        return rank_tolerance(np.float64)
+
+    def information(self, shape: tuple[int, ...]) -> Array:
+        """The root, for candidates whose rows have this (block, row, dimension) shape."""
+        blocks, _, width = shape
+        if self.root is None:
+            return np.broadcast_to(np.eye(width), (blocks, width, width))
+        if self.root.shape != (blocks, width, width):
+            raise InputError(
+                f"The candidates have {blocks} block(s) of {width} columns, but the source has {self.root.shape[0]} of {self.root.shape[2]}."
+            )
+        return self.root
+
+    def candidates(
+        self, x: Any, error: Any, name: str, dtype: np.dtype | None = None
+    ) -> tuple[Self, Candidates]:
+        """`read`, with each row's measurement error."""
+        if error is None and self.needs_errors:
+            raise InputError(
+                f"The labelled rows had errors, so {name} needs them too. Pass error=, or error=0 if it has none."
+            )
+        source, candidates = self.read(x, name, dtype)
+        return source, candidates.with_error(error, x)
+
+    def factors(self, x: Any) -> np.ndarray:
+        """Each example's factor rows z, as (example, block, row, dimension).
+
+        For a fit these are the gradients of f times the root of the likelihood's Fisher weight.
+        """
+        return self.read(x, "x")[1].collect("factors")
+
+    def condition(self, x: Any, error: Any = None) -> Self:
+        """The source once `x` is ordered, before any label is known."""
+        source, candidates = self.candidates(x, error, "x")
+        pool = candidates.pool("rows")
+        root = source.information(pool.shape)
+        for count, rows in pool.chunks():
+            root = absorb(root, np.asarray(rows)[:count])
+        return replace(source, root=root)

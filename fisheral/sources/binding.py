@@ -1,0 +1,172 @@
+"""Join a model to a table: find what it reads, in which types, and check that much."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import checkify
+
+from fisheral.design.arrays import precision
+from fisheral.errors import FisheralError, InputError
+from fisheral.sources.columns import Columns, Levels, check_resolution, is_text
+from fisheral.sources.model import Model, Traced
+
+SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+
+
+class Bound(NamedTuple):
+    """A model and the columns it reads."""
+
+    model: Model
+    columns: Columns
+    levels: Levels
+    output_shape: tuple[int, ...]
+    dtype: np.dtype
+    single_input: bool  # every float that the model reads came as float32
+
+
+def bind(
+    model: Model,
+    values: np.ndarray,
+    columns: Columns,
+    levels: Levels,
+    dtype: np.dtype,
+    role: str = "f",
+) -> Bound:
+    """Bind in `dtype`, or in float32 for a model that holds its own state in it."""
+    columns.require_rows()
+    firsts = columns.first_rows()
+    try:
+        traced, dtypes = _trace(model, values, columns, firsts, dtype, role)
+        single = traced.output.dtype.itemsize < dtype.itemsize
+    except InputError as error:
+        if "float32" not in str(error) or dtype == SINGLE:
+            raise
+        single = True
+    if single:
+        dtype = SINGLE
+        traced, dtypes = _trace(model, values, columns, firsts, dtype, role)
+
+    read, levels = columns.read(traced.reads, dtypes, levels)
+    floats = {
+        i: leaf for i, leaf in enumerate(read.leaves) if traced.reads[i] and dtypes[i].kind == "f"
+    }
+    for i, leaf in floats.items():
+        if leaf.dtype == SINGLE:
+            check_resolution(
+                leaf,
+                read.label(i),
+                "Pass it as float64 from where it is read (`jnp.array` rounds it).",
+            )
+        elif dtype == SINGLE and leaf.dtype.kind != "b":
+            cause = (
+                "The model holds float32 arrays: make them NumPy float64."
+                if single
+                else "Use dtype=float64."
+            )
+            check_resolution(
+                leaf.astype(DOUBLE, copy=False), read.label(i), f"{cause} Or subtract an offset."
+            )
+    for i, key in enumerate(read.keys):
+        if traced.reads[i] and key in dict(levels):
+            _check_codes(traced.model, values.astype(dtype), read, i, dict(levels)[key])
+    given = [leaf.dtype for leaf in floats.values() if leaf.dtype.kind == "f"]
+    single_input = bool(given) and DOUBLE not in given
+    return Bound(traced.model, read, levels, traced.output.shape, dtype, single_input)
+
+
+def checked_dtype(dtype: Any) -> np.dtype | None:
+    """The `dtype` argument."""
+    if dtype is None:
+        return None
+    for known in (SINGLE, DOUBLE):
+        if dtype in (known.name, known.type) or getattr(dtype, "dtype", dtype) is known:
+            return known
+    raise InputError(f"dtype must be float32 or float64; got {dtype!r}.")
+
+
+def _trace(
+    model: Model,
+    values: np.ndarray,
+    columns: Columns,
+    firsts: list[np.ndarray],
+    dtype: np.dtype,
+    role: str,
+) -> tuple[Traced, tuple[np.dtype, ...]]:
+    """Integers arrive as floats, so that x**-1 works, unless the model indexes with them."""
+
+    def attempt(kept: set[int]) -> tuple[Traced, tuple[np.dtype, ...]]:
+        dtypes = tuple(
+            np.dtype(np.int32)
+            if is_text(first)
+            else np.dtype(f"i{dtype.itemsize}")
+            if i in kept
+            else first.dtype
+            if first.dtype == bool
+            else dtype
+            for i, first in enumerate(firsts)
+        )
+        shapes = [
+            jax.ShapeDtypeStruct(first.shape[1:], own)
+            for first, own in zip(firsts, dtypes, strict=True)
+        ]
+        try:
+            with precision(dtype):
+                return model.trace(
+                    values.astype(dtype), columns.structure.unflatten(shapes)
+                ), dtypes
+        except FisheralError:
+            raise
+        except Exception as error:
+            raise InputError(_explain(error, columns, role)) from error
+
+    try:
+        return attempt(set())
+    except InputError:
+        kept = {i for i, first in enumerate(firsts) if first.dtype.kind in "iu"}
+        if not kept:
+            raise
+    best = attempt(kept)
+    kept = {i for i in kept if best[0].reads[i]}
+    for i in sorted(kept) if len(kept) > 1 else ():
+        try:
+            best = attempt(kept - {i})
+            kept.remove(i)
+        except InputError:
+            continue
+    return best
+
+
+def _explain(error: Exception, columns: Columns, role: str) -> str:
+    if isinstance(error, KeyError):
+        return f"{role} looks up {error}, which is neither a parameter nor a column of {columns.name}. {columns.summary()}"
+    advice = (
+        f"It is given one example, not all of {columns.name}, and returns a number or an array."
+    )
+    if isinstance(
+        error, jax.errors.TracerArrayConversionError | jax.errors.ConcretizationTypeError
+    ):
+        advice = "Write it with jax.numpy, not NumPy or math, and with jnp.where in place of `if`."
+    reason = str(error).partition("The error occurred while tracing")[0].strip()
+    return f"{role} failed on a row of {columns.name}. {advice} {type(error).__name__}: {reason}"
+
+
+def _check_codes(
+    model: Model, values: np.ndarray, columns: Columns, i: int, levels: tuple[str, ...]
+) -> None:
+    """JAX clamps an index that is out of range, which would give a new level another's parameter."""
+    row = int(np.unravel_index(np.argmax(columns.leaves[i]), columns.leaves[i].shape)[0])
+    example = jax.tree.map(lambda leaf: leaf[0], columns.take(slice(row, row + 1), 1))
+    with precision(values.dtype):
+        error, _ = _checked_call(model, values, example)
+        if error.get():
+            code = int(columns.leaves[i].max())
+            raise InputError(
+                f"{columns.label(i)} is {levels[code]!r} at row {row}, which has the code {code}, and f indexes "
+                f"past the end of an array there. Give it one entry for each of the {len(levels)} levels."
+            )
+
+
+@jax.jit(static_argnums=0)
+def _checked_call(model: Model, values: Any, example: Any) -> Any:
+    return checkify.checkify(model, checkify.index_checks)(values, example)

@@ -1,0 +1,237 @@
+"""Arrays, pytrees and data frames as checked columns, read a chunk at a time."""
+
+from dataclasses import dataclass, replace
+from numbers import Number
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from fisheral.design.arrays import PyTree, pad
+from fisheral.design.pool import Rows
+from fisheral.errors import InputError
+
+Levels: TypeAlias = tuple[tuple[str, tuple[str, ...]], ...]
+"""For each text column, its values in the order of their codes."""
+
+_BLOCK = 2**18
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The leaves of x, with examples on the first axis. `dtypes` is what the model receives."""
+
+    name: str
+    structure: Any
+    keys: tuple[str, ...]
+    leaves: tuple[Any, ...]
+    dtypes: tuple[np.dtype, ...] = ()
+
+    @classmethod
+    def of(cls, x: Any, name: str) -> "Columns":
+        """Split x into its columns. Nothing is converted until the model is known to read it."""
+        found, structure = jax.tree.flatten_with_path(
+            _as_tree(x, name), is_leaf=lambda node: isinstance(node, list)
+        )
+        keys = tuple(jax.tree_util.keystr(path) for path, _ in found)
+        if not found:
+            raise InputError(f"{name} has no columns.")
+        columns = cls(name, structure, keys, tuple(leaf for _, leaf in found))
+        for i, leaf in enumerate(columns.leaves):
+            if not isinstance(leaf, list) and not getattr(leaf, "shape", ()):
+                raise InputError(f"{columns.label(i)} must have one row per example; got {leaf!r}.")
+            if len(leaf) != columns.size:
+                raise InputError(
+                    f"{columns.label(i)} has {len(leaf)} rows but {columns.label(0)} has {columns.size}."
+                )
+        return columns
+
+    @property
+    def size(self) -> int:
+        return len(self.leaves[0])
+
+    def require_rows(self) -> None:
+        if not self.size:
+            raise InputError(f"{self.name} has no rows.")
+
+    def label(self, i: int) -> str:
+        return self.name + self.keys[i]
+
+    def column(self, key: str) -> Any:
+        """A column by its name."""
+        wanted = f"[{key!r}]"
+        if wanted not in self.keys:
+            raise InputError(f"{self.name} has no column {key!r}. {self.summary()}")
+        return self.leaves[self.keys.index(wanted)]
+
+    def summary(self) -> str:
+        names = ", ".join(key.strip("[]") for key in self.keys)
+        return f"Its columns are {names}." if names else "It is a plain array."
+
+    def first_rows(self) -> list[np.ndarray]:
+        """One row of each leaf, which gives its shape and kind."""
+        return [
+            _array(leaf.head(1) if hasattr(leaf, "head") else leaf[:1], self.label(i))
+            for i, leaf in enumerate(self.leaves)
+        ]
+
+    def read(
+        self, reads: tuple[bool, ...], dtypes: tuple[np.dtype, ...], levels: Levels
+    ) -> tuple["Columns", Levels]:
+        """Check and convert the leaves in `reads`, and blank the others.
+
+        Text keeps the codes that `levels` gives it, and new values get the next codes.
+        """
+        known, leaves = dict(levels), []
+        for i, (leaf, first) in enumerate(zip(self.leaves, self.first_rows(), strict=True)):
+            if not reads[i]:
+                leaves.append(
+                    np.broadcast_to(np.zeros((), dtypes[i]), (self.size, *first.shape[1:]))
+                )
+            elif is_text(first):
+                codes, known[self.keys[i]] = _encode(
+                    leaf, self.label(i), known.get(self.keys[i], ())
+                )
+                leaves.append(codes)
+            elif self.keys[i] in known:
+                raise InputError(
+                    f"{self.label(i)} holds numbers, but it was text in the earlier rows."
+                )
+            else:
+                leaves.append(numbers(leaf, self.label(i)))
+        return replace(self, leaves=tuple(leaves), dtypes=dtypes), tuple(known.items())
+
+    def take(self, which: Rows, size: int) -> PyTree:
+        """Some rows, padded to `size`."""
+        parts = (
+            rows_of(leaf, which, size).astype(dtype, copy=False)
+            for leaf, dtype in zip(self.leaves, self.dtypes, strict=True)
+        )
+        return self.structure.unflatten(list(parts))
+
+
+def rows_of(array: np.ndarray, which: Rows, size: int) -> np.ndarray:
+    """Some rows of an array, padded to `size`. A number stands for every row."""
+    if not array.ndim:
+        return array
+    # `take` is the faster gather, but it would first copy an array that is not contiguous.
+    fast = isinstance(which, np.ndarray) and array.flags.c_contiguous
+    return pad(array.take(np.asarray(which), axis=0) if fast else array[which], size)
+
+
+def numbers(values: Any, label: str) -> np.ndarray:
+    """`values` as an array of finite numbers, without a copy if it already is one."""
+    array = _array(values, label)
+    if array.dtype.kind in "OUST":
+        for row, item in enumerate(np.atleast_1d(array).tolist()):
+            if not isinstance(item, Number | np.bool_ | list):
+                raise InputError(f"{label} must hold numbers, but row {row} is {item!r}.")
+    if array.dtype.kind in "mMc":
+        raise InputError(
+            f"{label} has the type {array.dtype}. Convert it to real numbers, such as days since a date."
+        )
+    if array.dtype.kind not in "fiub":
+        array = array.astype(np.float64)
+    table = np.atleast_1d(array)
+    step = max(1, _BLOCK // max(1, table[:1].size))
+    for start in range(0, len(table) if array.dtype.kind == "f" else 0, step):
+        finite = np.isfinite(table[start : start + step])
+        if not finite.all():
+            row = start + first_row(~finite)
+            raise InputError(
+                f"{label} is not finite at row {row}: {table[row]}. Correct or drop that row."
+            )
+    return array
+
+
+def first_row(faults: np.ndarray) -> int:
+    """The first row that has a fault."""
+    return int(np.argwhere(np.atleast_1d(faults))[0, 0])
+
+
+def is_text(first: np.ndarray) -> bool:
+    return first.dtype.kind in "UST" or (
+        first.dtype.kind == "O" and isinstance(first.flat[0], str | bytes)
+    )
+
+
+def check_resolution(array: np.ndarray, label: str, advice: str) -> None:
+    """Refuse a column whose spread is lost in float32, as with Julian dates."""
+
+    def crushed(rows: np.ndarray) -> np.ndarray:
+        low, high = rows.min(axis=0), rows.max(axis=0)
+        return np.asarray(
+            high - low < 256 * np.spacing(np.maximum(-low, high).astype(np.float32))
+        ) & (high > low)
+
+    sample = array[:: max(1, len(array) // 1024)]
+    if crushed(sample).any() and (columns := crushed(array)).any():
+        column = array.reshape(len(array), -1)[:, np.argmax(columns)]
+        distinct = len(np.unique(column.astype(np.float32)))
+        raise InputError(
+            f"{label} spans only {np.ptp(column):.3g} near {column[0]:.8g}, which leaves {distinct} distinct "
+            f"values in float32. {advice}"
+        )
+
+
+def _as_tree(x: Any, name: str) -> PyTree:
+    fields = getattr(x, "columns", None)
+    if fields is None:
+        fields = getattr(getattr(x, "dtype", None), "names", None)
+    if fields is None:
+        return (
+            list(x)
+            if isinstance(x, range)
+            or (isinstance(x, tuple) and all(isinstance(v, Number) for v in x))
+            else x
+        )
+    fields = list(fields)
+    if len(set(fields)) < len(fields):
+        repeated = next(field for field in fields if fields.count(field) > 1)
+        raise InputError(f"{name} has more than one column named {repeated!r}.")
+    return {field: x[field] for field in fields}
+
+
+def _array(values: Any, label: str) -> np.ndarray:
+    if np.ma.is_masked(values) and isinstance(values, np.ma.MaskedArray):
+        values = np.where(values.mask, np.nan if values.dtype.kind in "fiub" else None, values.data)  # type: ignore[arg-type]
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{label} has rows of different lengths.") from error
+
+
+def _encode(values: Any, label: str, known: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
+    array = _array(np.array(values, object) if isinstance(values, list) else values, label)
+    items = [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
+    distinct = set(items)
+    if not all(isinstance(item, str) for item in distinct):
+        row = first_row(np.reshape([not isinstance(item, str) for item in items], array.shape))
+        raise InputError(
+            f"{label} holds text, but row {row} is {array[row]!r}. Correct or drop that row."
+        )
+    declared = getattr(getattr(values, "dtype", None), "categories", None)
+    if declared is None and 2 * sum(map(_looks_numeric, distinct)) > len(distinct):
+        row = next((row for row, item in enumerate(items) if not _looks_numeric(item)), 0)
+        raise InputError(
+            f"{label} holds numbers as text (row {row} is {items[row]!r}). Convert it to numbers, or to a "
+            "pandas category if they are names."
+        )
+    levels = (
+        *known,
+        *(
+            level
+            for level in (sorted(distinct) if declared is None else declared)
+            if level not in known
+        ),
+    )
+    codes = {level: code for code, level in enumerate(levels)}
+    return np.array([codes[item] for item in items], np.int32).reshape(array.shape), levels
+
+
+def _looks_numeric(text: str) -> bool:
+    try:
+        float(text.replace(",", "."))
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,160 @@
+"""A fit as one problem, which the host solves chunk by chunk and the core inside `jit`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree, namespace
+from fisheral.sources.fit import Fit, Linearization
+from fisheral.sources.likelihoods.base import Likelihood, Scattered
+from fisheral.sources.model import Model
+from fisheral.sources.objective import Local, Terms, examine, row_terms
+from fisheral.sources.parameters import Layout
+from fisheral.sources.priors import Prior, box
+from fisheral.sources.scoring import Search, Settings, solve
+
+
+@dataclass(frozen=True)
+class Estimation:
+    """A model, its labels and what else is known.
+
+    Attributes:
+        terms: the labelled rows' terms at a point, with padding zeroed.
+        prior: the prior's terms at a vector of all parameters.
+    """
+
+    start: Linearization
+    terms: Callable[[Linearization], Terms]
+    prior: Callable[[Array], tuple[Array, Array, Array] | None]
+    settings: Settings
+    mask: Array
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        values: Array,
+        likelihood: Likelihood,
+        terms: Callable[[Linearization], Terms],
+        prior: Callable[[Array], tuple[Array, Array, Array] | None],
+        *,
+        limits: tuple[np.ndarray, np.ndarray],
+        y: Array,
+        error: Array,
+        mask: Array,
+        output_shape: tuple[int, ...],
+        dtype: Any,
+    ) -> "Estimation":
+        xp = namespace(values, y)
+        epsilon = float(np.finfo(dtype).eps)
+        likelihood, scatter = likelihood.split()
+        least = None
+        if scatter is None:
+            variance, least = _variance_range(y.reshape(len(y), -1), error, mask, epsilon)
+        else:
+            variance = xp.asarray(scatter, values.dtype) ** 2
+        variance = xp.broadcast_to(
+            variance.reshape(output_shape) if least is not None else variance, output_shape
+        )
+        lower, upper = (xp.asarray(limit[model.layout.free], values.dtype) for limit in limits)
+        settings = Settings(lower, upper, least, not isinstance(likelihood, Scattered), epsilon)
+        return cls(Linearization(values, variance, model, likelihood), terms, prior, settings, mask)
+
+    def at(self, free: Array, variance: Array) -> Linearization:
+        layout = self.start.model.layout
+        frozen = ~np.isin(np.arange(len(self.start.values)), layout.free)
+        values = namespace(free).where(frozen, self.start.values, layout.spread(free))
+        return replace(
+            self.start, values=values, variance=variance.reshape(self.start.variance.shape)
+        )
+
+    def evaluate(self, free: Array, variance: Array) -> Local:
+        point, settings = self.at(free, variance), self.settings
+        return examine(
+            self.terms(point),
+            self.prior(point.values),
+            free,
+            free <= settings.lower,
+            free >= settings.upper,
+            settings.epsilon,
+        )
+
+    def solve(self, free: Array | None = None, boldness: float = 100.0) -> tuple[Search, Array]:
+        free = self.start.values[self.start.model.layout.free] if free is None else free
+        free = namespace(free).clip(free, self.settings.lower, self.settings.upper)
+        return solve(
+            self.evaluate,
+            free,
+            self.start.variance.ravel(),
+            self.settings._replace(boldness=boldness),
+        )
+
+    def result(self, search: Search) -> Fit:
+        point = self.at(search.free, search.variance)
+        return Fit(point, self.terms(point).labelled(self.mask), root=search.local.root[None])
+
+
+def fit(
+    f: Any,
+    params: PyTree,
+    x: PyTree,
+    y: Array,
+    error: Array | None,
+    likelihood: Likelihood,
+    prior: PyTree,
+    *,
+    bounds: Any,
+    frozen: Any,
+    mask: Array | None,
+) -> tuple[Fit, Array]:
+    """The pure fit; see `fisheral.core.fit`."""
+    layout, values = Layout.of(params)
+    layout = layout if frozen is None else layout.freeze(frozen)
+    model, own_prior = Model.of(f, layout), Prior.of(prior, layout)
+    x, y = jax.tree.map(jnp.asarray, x), jnp.asarray(y)
+    dtype = jnp.result_type(
+        1.0, *(a.dtype for a in (y, *jax.tree.leaves(x)) if jnp.issubdtype(a.dtype, jnp.floating))
+    )
+    values, error = jnp.asarray(values, dtype), jnp.asarray(0.0 if error is None else error, dtype)
+    mask = jnp.ones(len(y), bool) if mask is None else jnp.asarray(mask)
+    output_shape = jax.eval_shape(model, values, jax.tree.map(lambda leaf: leaf[0], x)).shape
+    y = y.astype(dtype).reshape(len(y), *likelihood.label_shape(output_shape))
+
+    def terms(point: Linearization) -> Terms:
+        return jax.tree.map(
+            lambda term: jnp.where(mask.reshape(-1, *(1,) * (term.ndim - 1)), term, 0),
+            row_terms(point, x, error, y),
+        )  # type: ignore[no-any-return]
+
+    estimation = Estimation.of(
+        model,
+        values,
+        likelihood,
+        terms,
+        lambda values: None if own_prior is None else own_prior.terms(values),
+        limits=box(layout, bounds, own_prior),
+        y=y,
+        error=error,
+        mask=mask,
+        output_shape=output_shape,
+        dtype=dtype,
+    )
+    search, status = estimation.solve()
+    return estimation.result(search), status
+
+
+def _variance_range(y: Array, error: Array, mask: Array, epsilon: float) -> tuple[Array, Array]:
+    """Per output, the squared scatter to start from and the least that rounding can resolve."""
+    xp = namespace(y, error, mask)
+    used, count = mask[:, None], mask.sum().astype(y.dtype)
+    y = xp.where(used, y, 0)
+    size = (y**2).sum(axis=0) / count
+    size = xp.where(size > 0, size, 1)
+    spread = (xp.where(used, y - y.sum(axis=0, keepdims=True) / count, 0) ** 2).sum(axis=0) / count
+    error = error.reshape(len(y), -1) if error.ndim else error.reshape(1, 1)
+    least = xp.where(((error > 0) | ~used).all(axis=0), 0, epsilon**2 * size)
+    return xp.where(spread > epsilon**2 * size, spread, size), least

@@ -1,0 +1,72 @@
+"""A pool that is already a matrix of factors."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array
+from fisheral.errors import InputError
+from fisheral.sources.base import Source
+from fisheral.sources.binding import DOUBLE, SINGLE
+from fisheral.sources.candidates import Candidates
+from fisheral.sources.columns import Columns, is_text, numbers
+from fisheral.sources.likelihoods.base import check_spread
+from fisheral.sources.response import Measurement, Response
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Factors(Source):
+    """The pool is itself Z, and the covariance of its predictions is ZZ'.
+
+    Z is (candidate, dimension), (candidate, row, dimension) for a label of several outputs, or
+    (candidate, block, row, dimension) for independent blocks.
+
+    Args:
+        scatter: the standard deviation of a label's noise, on top of its `error`.
+    """
+
+    scatter: Any = 1.0
+    root: Array = field(default=None, kw_only=True, repr=False)
+
+    @property
+    def response(self) -> Response:
+        return _Given(1.0 * self.scatter)
+
+    def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
+        check_spread(self.scatter, "scatter")
+        if np.ndim(self.scatter):
+            raise InputError(
+                "Factors takes one scatter; give noise that differs between rows as error."
+            )
+        columns = Columns.of(x if not hasattr(x, "columns") else np.asarray(x), name)
+        columns.require_rows()
+        shape = columns.first_rows()[0].shape
+        if (
+            columns.keys != ("",)
+            or not 2 <= len(shape) <= 4
+            or 0 in shape
+            or is_text(columns.first_rows()[0])
+        ):
+            raise InputError(
+                f"For Factors, {name} must be one array of numbers: (candidate, [block,] [row,] dimension)."
+            )
+        array = numbers(columns.leaves[0], name)
+        if dtype is None:
+            dtype = SINGLE if array.dtype.kind == "f" and array.dtype.itemsize <= 4 else DOUBLE
+        columns = Columns(name, columns.structure, columns.keys, (array,), (dtype,))
+        return self, Candidates(self.response, columns, dtype, array.shape[1:-1], plain=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Given(Response):
+    scatter: Array
+
+    def __call__(self, x: Array, error: Array) -> Measurement:
+        factors = x.reshape((1,) * (3 - x.ndim) + x.shape)
+        noise = jnp.broadcast_to(jnp.hypot(self.scatter, error), factors.shape[:2])
+        return Measurement(factors, noise, jnp.zeros_like(noise), factors)

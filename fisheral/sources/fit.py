@@ -1,0 +1,260 @@
+"""A parametric model at a point estimate, as a source."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree, namespace
+from fisheral.design.information import Spectrum, rank_tolerance
+from fisheral.errors import InputError, UnidentifiedError
+from fisheral.sources import targets
+from fisheral.sources.base import Source
+from fisheral.sources.binding import DOUBLE, SINGLE, bind
+from fisheral.sources.candidates import Candidates
+from fisheral.sources.columns import Columns, Levels
+from fisheral.sources.likelihoods.base import Likelihood, Scattered
+from fisheral.sources.model import Model
+from fisheral.sources.parameters import listing
+from fisheral.sources.response import Measurement, Response
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Linearization(Response):
+    """A model at its parameter `values`, with the squared scatter `variance`."""
+
+    values: Array
+    variance: Array
+    model: Model = field(metadata=_STATIC)
+    likelihood: Likelihood = field(metadata=_STATIC)
+
+    def __call__(self, x: PyTree, error: Array) -> Measurement:
+        return self.measure(*self.model.linearize(self.values, x), error)
+
+    def measure(self, output: Array, jacobian: Array, error: Array) -> Measurement:
+        """From one example's output and Jacobian."""
+        flat = output.ravel()
+        root = self.likelihood.fisher_root(flat)
+        factors = root[:, None] * jacobian if root.ndim == 1 else root @ jacobian
+        noise = self.likelihood.noise(flat, self.total_variance(flat, error))[: len(factors)]
+        mean, slope = jax.linearize(self.likelihood.mean, flat)
+        gradient = jax.vmap(slope, in_axes=1, out_axes=1)(jacobian.astype(flat.dtype))
+        return Measurement(factors[None], noise[None], mean.reshape(output.shape), gradient[None])
+
+    def total_variance(self, flat_output: Array, error: Array) -> Array:
+        """scatter² + error² for each output."""
+        return jnp.broadcast_to(jnp.ravel(self.variance) + jnp.ravel(error) ** 2, flat_output.shape)
+
+
+class Labelled(NamedTuple):
+    """The labelled rows at the fitted parameters. Rows where `mask` is false are padding."""
+
+    output: Array  # (example, output)
+    jacobian: Array  # (example, output, free parameter)
+    residuals: Array
+    mask: Array
+
+
+class Conventions(NamedTuple):
+    """What later tables must share with the labelled one."""
+
+    dtype: np.dtype = DOUBLE
+    dtype_is_forced: bool = False
+    had_errors: bool = False
+    levels: Levels = ()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(Source):
+    """A model with its estimates and their covariance, from `fit` or `assume`."""
+
+    linearization: Linearization
+    labelled: Labelled | None = None
+    conventions: Conventions = field(default=Conventions(), metadata=_STATIC)
+
+    parametric = True
+
+    @property
+    def params(self) -> PyTree:
+        """The estimates, as a pytree like the initial parameters."""
+        return self.linearization.model.layout.tree(self._result(self.linearization.values))
+
+    @property
+    def stderr(self) -> PyTree:
+        """Their standard errors; 0 for a frozen parameter.
+
+        Raises:
+            UnidentifiedError: if the data leave a direction free. Under `jit` those are infinite.
+        """
+        whiten, free = self._whiten()
+        xp = namespace(whiten)
+        layout = self.linearization.model.layout
+        return layout.tree(
+            self._result(layout.spread(xp.where(free, xp.inf, xp.linalg.norm(whiten, axis=1))))
+        )
+
+    @property
+    def covariance(self) -> Array:
+        """The estimates' covariance matrix, in the order of `names`. It raises as `stderr` does."""
+        whiten, free = self._whiten()
+        whiten = self.linearization.model.layout.spread(
+            namespace(whiten).where(free[:, None], np.nan, whiten)
+        )
+        return self._result(whiten @ whiten.T)
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each scalar parameter."""
+        return list(self.linearization.model.layout.names)
+
+    @property
+    def unidentified(self) -> list[str]:
+        """The parameters that take part in a direction that the data leave free."""
+        layout = self.linearization.model.layout
+        return [
+            layout.names[i]
+            for i in layout.free[np.asarray(self._spectrum().involved(self._tolerance))]
+        ]
+
+    @property
+    def levels(self) -> dict[str, tuple[str, ...]]:
+        """For each text column that the model reads, its values in the order of their codes."""
+        return {
+            key.removeprefix("['").removesuffix("']"): levels
+            for key, levels in self.conventions.levels
+        }
+
+    @property
+    def scatter(self) -> Array:
+        """The intrinsic standard deviation, one per output; `None` if the likelihood has none."""
+        if not isinstance(self.linearization.likelihood, Scattered):
+            return None
+        return self._result(self.linearization.variance**0.5)
+
+    @property
+    def residuals(self) -> Array:
+        """Each label less its prediction."""
+        return np.empty(0) if self.labelled is None else self._result(self.labelled.residuals)
+
+    def predict(self, x: Any) -> np.ndarray:
+        """The expected label of each row of `x`: a mean, a probability or a rate."""
+        return self.read(x, "x")[1].collect("mean")
+
+    @property
+    def response(self) -> Linearization:
+        return self.linearization
+
+    @property
+    def needs_errors(self) -> bool:
+        return self.conventions.had_errors
+
+    def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
+        conventions, columns = self.conventions, Columns.of(x, name)
+        model, values = self.linearization.model, np.asarray(self.linearization.values)
+        bound = bind(
+            model,
+            values,
+            columns,
+            conventions.levels,
+            conventions.dtype if dtype is None else dtype,
+        )
+        if (
+            dtype is None
+            and bound.dtype == SINGLE
+            and not (conventions.dtype_is_forced or bound.single_input)
+        ):
+            bound = bind(model, values, columns, conventions.levels, DOUBLE)
+        likelihood = self.linearization.likelihood
+        likelihood.label_shape(bound.output_shape)
+        if np.shape(self.linearization.variance) not in ((), bound.output_shape):
+            raise InputError(
+                f"scatter has the shape {np.shape(self.linearization.variance)}, but f returns {bound.output_shape} for {name}."
+            )
+        scattered = isinstance(likelihood, Scattered)
+        candidates = Candidates(
+            replace(self.linearization, model=bound.model),
+            bound.columns,
+            bound.dtype,
+            bound.output_shape if scattered else None,
+            plain=(type(likelihood).fisher_root, type(likelihood).mean)
+            == (Likelihood.fisher_root, Likelihood.mean),
+        )
+        linearization = replace(self.linearization, model=bound.model)
+        if bound.dtype == SINGLE and conventions.dtype == DOUBLE:
+            conventions = conventions._replace(dtype=SINGLE, dtype_is_forced=True)
+        return replace(
+            self, linearization=linearization, conventions=conventions._replace(levels=bound.levels)
+        ), candidates
+
+    def target(self, target: Any, dtype: np.dtype | None = None) -> targets.Target:
+        layout = self.linearization.model.layout
+        if callable(target):
+            return targets.derived(layout, self.linearization.values, target, dtype)
+        return targets.named(layout, target)
+
+    def describe(self, dimensions: np.ndarray) -> str:
+        layout = self.linearization.model.layout
+        return listing(layout.names[i] for i in layout.free[dimensions])
+
+    def rank_tolerance(self, dtype: np.dtype) -> float:
+        return rank_tolerance(dtype)
+
+    def __repr__(self) -> str:
+        if (
+            any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self))
+            or self.root.ndim != 3
+        ):
+            return f"Fit({listing(self.names)})"
+        layout, values = self.linearization.model.layout, np.asarray(self.linearization.values)
+        errors = layout.spread(np.linalg.norm(np.asarray(self._spectrum().whiten())[0], axis=1))
+        count = 0 if self.labelled is None else int(self.labelled.mask.sum())
+        lines = [f"Fit to {count} labels, {type(self.linearization.likelihood).__name__}"]
+        unidentified, width = set(self.unidentified), max(map(len, layout.names[:20]))
+        for i, name in enumerate(layout.names[:20]):
+            note = (
+                "(frozen)"
+                if i in layout.frozen
+                else "(not identified)"
+                if name in unidentified
+                else f"± {errors[i]:.3g}"
+            )
+            digits = (
+                int(np.clip(3 + np.log10(abs(values[i]) / errors[i]), 4, 15))
+                if errors[i] and values[i]
+                else 6
+            )
+            lines.append(f"  {name:<{width}}  {values[i]:.{digits}g} {note}")
+        if len(values) > 20:
+            lines.append(f"  and {len(values) - 20} more")
+        if self.scatter is not None:
+            lines.append(
+                f"  scatter {np.array2string(np.asarray(self.scatter), formatter={'all': lambda v: f'{v:.4g}'})}"
+            )
+        return "\n".join(lines)
+
+    @property
+    def _tolerance(self) -> float:
+        rounded = self.conventions.dtype_is_forced and self.conventions.dtype == SINGLE
+        return rank_tolerance(SINGLE if rounded else self.root.dtype)
+
+    def _spectrum(self) -> Spectrum:
+        return Spectrum.of(self.root, self._tolerance)
+
+    def _whiten(self) -> tuple[Array, Array]:
+        spectrum = self._spectrum()
+        free = spectrum.involved(self._tolerance)
+        if not isinstance(free, jax.core.Tracer) and free.any():
+            raise UnidentifiedError(
+                f"The data do not determine {listing(self.unidentified)}: a combination of them changes no "
+                "prediction. Freeze one, add a prior or label more rows. A target that is determined still works."
+            )
+        return spectrum.whiten()[0], free
+
+    def _result(self, array: Array) -> Array:
+        return np.array(array, self.conventions.dtype)[()] if namespace(array) is np else array

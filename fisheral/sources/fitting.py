@@ -1,0 +1,290 @@
+"""`fit` and `assume`: check the input, solve in float64 on the host, and explain any failure."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree, precision
+from fisheral.design.information import Spectrum, rank_tolerance, triangular
+from fisheral.errors import ConvergenceError, InputError, Status
+from fisheral.sources.binding import DOUBLE, SINGLE, checked_dtype
+from fisheral.sources.candidates import GRADIENT_ADVICE, ZERO_NOISE, Candidates, cast, chunk_size
+from fisheral.sources.columns import first_row, numbers, rows_of
+from fisheral.sources.estimation import Estimation
+from fisheral.sources.fit import Conventions, Fit, Linearization
+from fisheral.sources.likelihoods.base import Likelihood
+from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.model import Model
+from fisheral.sources.objective import Terms, row_terms
+from fisheral.sources.parameters import Layout, listing
+from fisheral.sources.priors import Prior, box
+from fisheral.sources.scoring import Search, running_off
+
+
+def fit(
+    f: Any,
+    params: PyTree,
+    x: Any,
+    y: Any,
+    error: Any = None,
+    likelihood: Likelihood = Gaussian(),
+    prior: PyTree = None,
+    *,
+    bounds: dict[Any, Any] | None = None,
+    frozen: Any = None,
+    dtype: Any = None,
+) -> Fit:
+    """Fit `f` by maximum likelihood, or with a prior at the posterior's mode.
+
+    Args:
+        f: `f(params, x)` for one example, or a Flax module. It returns what the likelihood expects.
+        params: starting values, as any pytree.
+        x: the labelled examples: an array, a pytree of arrays or a data frame.
+        y: their labels.
+        error: each row's known standard deviation: a number, an array, a column's name or a
+            function of one example.
+        likelihood: the labels' distribution.
+        prior: NumPyro distributions, in a pytree like `params`. It may leave some out.
+        bounds: `{name: (lower, upper)}`, with `None` for an open side.
+        frozen: the names of parameters that keep their starting values.
+        dtype: float32 or float64. By default it follows the input.
+
+    Raises:
+        ConvergenceError: if no optimum was found.
+    """
+    forced = checked_dtype(dtype)
+    start, own_prior = _setup(f, params, likelihood, prior, frozen, forced)
+    source, candidates = start.read(x, "x", DOUBLE if forced is None else forced)
+    candidates = candidates.with_error(error, x)
+    output_shape = candidates.shapes.mean.shape[1:]
+    labels = _labels(y, candidates.size, likelihood, output_shape)
+    assert isinstance(candidates.response, Linearization)
+    model = candidates.response.model
+    estimation = Estimation.of(
+        model,
+        start.linearization.values,
+        likelihood,
+        lambda point: _terms(point, candidates, labels),
+        lambda values: _prior_terms(own_prior, values),
+        limits=_box(start.linearization, bounds, own_prior),
+        y=labels,
+        error=candidates.error,
+        mask=np.ones(len(labels), bool),
+        output_shape=output_shape,
+        dtype=candidates.dtype,
+    )
+    with np.errstate(all="ignore"):
+        search, status = _solve(estimation)
+        if status != Status.OK:
+            raise _failure(estimation, search, Status(status))
+    result = estimation.result(search)
+    single = candidates.dtype == SINGLE
+    if forced is None and not single and _is_single(candidates, y):
+        own = SINGLE if _survives_float32(search) else DOUBLE
+    else:
+        own = candidates.dtype
+    had_errors = bool(np.any(candidates.error))
+    return replace(
+        result,
+        conventions=Conventions(
+            own, single or forced is not None, had_errors, source.conventions.levels
+        ),
+    )
+
+
+def assume(
+    f: Any,
+    params: PyTree,
+    likelihood: Likelihood = Gaussian(scatter=1.0),
+    prior: PyTree = None,
+    *,
+    frozen: Any = None,
+    dtype: Any = None,
+) -> Fit:
+    """A source with no labels yet: `f` at parameter values that you guess.
+
+    The arguments are those of `fit`, but the likelihood's scatter must be given.
+    """
+    source, own_prior = _setup(f, params, likelihood, prior, frozen, checked_dtype(dtype))
+    if likelihood.split()[1] is None:
+        raise InputError(
+            f"With no labels the scatter cannot be estimated. Pass {type(likelihood).__name__}(scatter=...)."
+        )
+    terms = _prior_terms(own_prior, source.linearization.values)
+    if terms is None:
+        return source
+    if not all(np.isfinite(term).all() for term in terms):
+        raise InputError("The prior's density is zero or not smooth at the assumed parameters.")
+    return replace(source, root=triangular(terms[2])[None])
+
+
+def _setup(
+    f: Any, params: PyTree, likelihood: Any, prior: PyTree, frozen: Any, dtype: np.dtype | None
+) -> tuple[Fit, Prior | None]:
+    """The model at its starting values, with no information."""
+    if not isinstance(likelihood, Likelihood):
+        raise InputError(
+            f"likelihood must be an instance such as Gaussian() or Bernoulli(); got {likelihood!r}."
+        )
+    layout, values = Layout.of(params)
+    layout = layout if frozen is None else layout.freeze(frozen)
+    if not np.isfinite(values).all():
+        raise InputError(
+            f"The parameter {layout.names[first_row(~np.isfinite(values))]} is not finite."
+        )
+    code, scatter = likelihood.split()
+    point = Linearization(
+        values,
+        np.asarray(1.0 if scatter is None else scatter, float) ** 2,
+        Model.of(f, layout),
+        code,
+    )
+    conventions = Conventions() if dtype is None else Conventions(dtype, dtype_is_forced=True)
+    return Fit(
+        point, None, conventions, root=np.zeros((1, len(layout.free), len(layout.free)))
+    ), Prior.of(prior, layout)
+
+
+def _labels(
+    y: Any, count: int, likelihood: Likelihood, output_shape: tuple[int, ...]
+) -> np.ndarray:
+    labels = np.atleast_1d(numbers(y, "y")).astype(np.float64)
+    shape = likelihood.label_shape(output_shape)
+    if len(labels) != count:
+        raise InputError(f"y has {len(labels)} rows but x has {count}.")
+    if [n for n in labels.shape[1:] if n != 1] != [n for n in shape if n != 1]:
+        raise InputError(
+            f"y has the shape {labels.shape}, but this f and likelihood need {(count, *shape)}."
+        )
+    labels = labels.reshape(count, *shape)
+    if (faults := ~likelihood.accepts(labels, math.prod(output_shape))).any():
+        row = first_row(faults)
+        raise InputError(
+            f"y is {labels[row]} at row {row}, but {type(likelihood).__name__} labels are {likelihood.labels}."
+        )
+    return labels
+
+
+def _box(point: Linearization, bounds: Any, prior: Prior | None) -> tuple[np.ndarray, np.ndarray]:
+    lower, upper = box(point.model.layout, bounds, prior)
+    if (outside := (point.values < lower) | (point.values > upper)).any():
+        i = first_row(outside)
+        raise InputError(
+            f"{point.model.layout.names[i]} starts at {point.values[i]}, outside its bounds or its prior's "
+            f"support, {lower[i]} to {upper[i]}."
+        )
+    return lower, upper
+
+
+def _terms(point: Linearization, candidates: Candidates, labels: np.ndarray) -> Terms:
+    """In chunks of one size, so that more labels compile nothing."""
+    size = chunk_size(len(labels), math.prod(candidates.shapes.gradient.shape), small=256)
+    point, parts = cast(point, candidates.dtype), []
+    with precision(candidates.dtype):
+        for start in range(0, len(labels), size):
+            which = slice(start, start + size)
+            y = rows_of(labels, which, size).astype(candidates.dtype)
+            parts.append(row_terms(point, *candidates.inputs(which, size), y))
+    return Terms(
+        *(
+            np.concatenate(column, dtype=np.float64)[: len(labels)]
+            for column in zip(*parts, strict=True)
+        )
+    )
+
+
+def _prior_terms(prior: Prior | None, values: Array) -> Any:
+    with precision():
+        return None if prior is None else cast(prior.terms(values), DOUBLE)
+
+
+def _solve(estimation: Estimation) -> tuple[Search, int]:
+    """Search boldly, then if need be in small steps, then from beside a saddle."""
+    search, status = estimation.solve()
+    for boldness in (1.0, 0.01):
+        if status in (Status.NOT_CONVERGED, Status.NO_OPTIMUM):
+            again, outcome = estimation.solve(boldness=boldness)
+            if outcome == Status.OK and _excess(estimation, again, search) < 1e-3:
+                search, status = again, outcome
+    if status == Status.OK and search.local.rank < search.local.movable.sum():
+        # a·b·x at a = b = 0 has no gradient, and is not a minimum.
+        stuck = _spectrum(estimation, search).involved(rank_tolerance(DOUBLE))
+        nudge = np.random.default_rng(0).uniform(0.05, 0.15, len(stuck)) * np.where(
+            search.free, search.free, 1
+        )
+        again, outcome = estimation.solve(search.free + stuck * nudge)
+        if _excess(estimation, again, search) < -1e-3 - 10 * search.local.loss_rounding:
+            search, status = again, outcome
+    return search, int(status)
+
+
+def _excess(estimation: Estimation, search: Search, other: Search) -> float:
+    """How much worse one end point is than another, at the other's scatter."""
+    return float(estimation.evaluate(search.free, other.variance).loss - other.local.loss)
+
+
+def _spectrum(estimation: Estimation, search: Search) -> Spectrum:
+    return Spectrum.of(
+        search.local.root[None],
+        rank_tolerance(DOUBLE if estimation.settings.epsilon < 1e-10 else SINGLE),
+    )
+
+
+def _failure(estimation: Estimation, search: Search, status: Status) -> Exception:
+    layout = estimation.start.model.layout
+    names = np.array(layout.names)[layout.free]
+    if status == Status.TOO_FEW_LABELS:
+        return InputError(
+            f"{len(estimation.mask)} labels leave nothing from which to estimate the scatter once {len(names)} "
+            "parameters are fitted. Fix it, as in Gaussian(scatter=...), or label more rows."
+        )
+    if status == Status.NOT_FINITE:
+        return InputError(
+            _not_finite(estimation.terms(estimation.at(search.free, search.variance)), names)
+        )
+    lost = running_off(search) | _spectrum(estimation, search).involved(rank_tolerance(DOUBLE))
+    where = listing(f"{name} = {value:.6g}" for name, value in zip(names, search.free, strict=True))
+    if status == Status.NO_OPTIMUM:
+        cause = (
+            "The labels may be perfectly separated or all equal. "
+            if estimation.settings.unit_outputs
+            else ""
+        )
+        return ConvergenceError(
+            f"The likelihood has no finite maximum in {listing(names[lost] if lost.any() else names)} from this "
+            f"start; the search ended at {where}. {cause}Add a prior (prior=) or bounds, or start elsewhere."
+        )
+    return ConvergenceError(
+        f"The fit did not converge: it ended at {where}, {search.local.distance:.2g} standard errors from the "
+        "next optimum. Try other starting values, bounds or a prior, and check that f is smooth."
+    )
+
+
+def _not_finite(terms: Terms, names: np.ndarray) -> str:
+    advice = "Check that row and the starting values."
+    if (faults := ~np.isfinite(terms.output)).any():
+        return f"f is not finite at row {first_row(faults)} of x. {advice}"
+    if (faults := ~np.isfinite(terms.jacobian)).any():
+        row = first_row(faults)
+        return f"The gradient by {listing(names[faults[row].any(axis=0)])} is not finite at row {row} of x. {GRADIENT_ADVICE}"
+    if (faults := ~np.isfinite(terms.noise_slope)).any():
+        return ZERO_NOISE.format(first_row(faults), "x")
+    if (faults := ~np.isfinite(terms.loss) | ~np.isfinite(terms.rows).all(axis=(1, 2))).any():
+        return f"The likelihood is not finite at row {first_row(faults)} of x. {advice}"
+    return "The prior's density is zero or not smooth at the starting values. Start inside its support."
+
+
+def _is_single(candidates: Candidates, y: Any) -> bool:
+    """Whether every float in the input came as float32."""
+    columns = [leaf for leaf in candidates.columns.leaves if leaf.strides[0]]
+    floats = {array.dtype for array in (*columns, np.asarray(y)) if array.dtype.kind == "f"}
+    return bool(floats) and DOUBLE not in floats
+
+
+def _survives_float32(search: Search) -> bool:
+    """Whether rounding the estimates and the gradients to float32 would change nothing that matters."""
+    values = Spectrum.of(search.local.root, 0.0).values
+    shift = search.local.root @ (search.free * np.finfo(SINGLE).eps)
+    return bool(values[-1] > 1e-3 * values[0] and np.linalg.norm(shift) < 0.01)

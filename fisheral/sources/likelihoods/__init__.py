@@ -1,0 +1,1 @@
+"""How a label is distributed, given the model's output."""

@@ -1,0 +1,82 @@
+"""The protocol of a likelihood."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array
+from fisheral.errors import InputError
+
+
+class Likelihood(ABC):
+    """The distribution of one label. Subclass it as a frozen dataclass.
+
+    `output` is f's result for one example, flattened to a vector. `variance` has the same shape
+    and holds scatter² + error²; it is zero unless the class derives from `Scattered`. One label's
+    Fisher information about `output` is A'A, where A is `fisher_root` with its rows divided by `noise`.
+    """
+
+    labels: ClassVar[str] = "finite numbers"
+    """What `accepts` lets through, for the error message."""
+
+    @abstractmethod
+    def log_prob(self, output: Array, y: Array, variance: Array) -> Array:
+        """The log probability of `y`. An array is summed."""
+
+    def fisher_root(self, output: Array) -> Array:
+        """The root of the Fisher weight: a vector for independent outputs, else a matrix."""
+        return jnp.ones_like(output)
+
+    def noise(self, output: Array, variance: Array) -> Array:
+        """The standard deviation that divides each row of `fisher_root`."""
+        return jnp.ones_like(output)
+
+    def mean(self, output: Array) -> Array:
+        """The expected label, which `predict` returns."""
+        return output
+
+    def label_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of one label."""
+        return output_shape
+
+    def observed(self, output: Array, y: Array) -> Array:
+        """The label on the scale of `mean`."""
+        return y
+
+    def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
+        """Which labels are possible."""
+        return np.ones(y.shape, bool)
+
+    def split(self) -> tuple[Self, Any]:
+        """This likelihood without its scatter, and the scatter, which is data and not code."""
+        return self, 0.0
+
+
+@dataclass(frozen=True)
+class Scattered(Likelihood):
+    """A likelihood that takes each row's known `error` and an intrinsic `scatter` on top of it.
+
+    `scatter` is a standard deviation, or one per output. `None` has `fit` estimate it.
+    """
+
+    scatter: Any = None
+
+    def __post_init__(self) -> None:
+        if self.scatter is not None:
+            check_spread(self.scatter, "scatter")
+
+    def split(self) -> tuple[Self, Any]:
+        return replace(self, scatter=None), self.scatter
+
+
+def check_spread(value: Any, name: str) -> None:
+    """Refuse anything that is not a standard deviation. Traced values cannot be checked."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiu" or not (np.isfinite(array) & (array >= 0)).all():
+        raise InputError(f"{name} must be a finite number, zero or more; got {value!r}.")

@@ -1,0 +1,100 @@
+"""A user's function of (parameters, one example), as a function of the flat vector."""
+
+import hashlib
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from fisheral.design.arrays import Array, PyTree
+from fisheral.errors import InputError
+from fisheral.sources.parameters import Layout
+
+
+@dataclass(frozen=True)
+class Model:
+    """f with its parameters' layout. Models of equal `identity` share compiled code."""
+
+    f: Callable[[PyTree, PyTree], Array] = field(compare=False)
+    layout: Layout
+    identity: Hashable
+
+    @classmethod
+    def of(cls, f: Any, layout: Layout) -> "Model":
+        """From a function, a Linen module or an NNX module."""
+        if not callable(f):
+            raise InputError(
+                f"The model must be a function f(params, x) or a Flax module; got {type(f).__name__}."
+            )
+        linen, nnx = sys.modules.get("flax.linen"), sys.modules.get("flax.nnx")
+        if linen and isinstance(f, linen.Module):
+            return cls(partial(_apply_linen, f), layout, _Same(f))
+        if nnx and isinstance(f, nnx.Module):
+            graph, _, rest = nnx.split(f, nnx.Param, ...)
+            return cls(
+                lambda params, x: nnx.merge(graph, params, rest, copy=True)(x), layout, _Same(f)
+            )
+        return cls(f, layout, _Same(f))
+
+    def __call__(self, values: Array, x: PyTree) -> Array:
+        return jnp.asarray(self.f(self.layout.tree(values), x))
+
+    def linearize(self, values: Array, x: PyTree) -> tuple[Array, Array]:
+        """The output for one example, and its gradient as (output, free parameter)."""
+
+        def moved(free: Array) -> tuple[Array, Array]:
+            output = self(values.at[self.layout.free].set(free) if self.layout.frozen else free, x)
+            output = (
+                output if jnp.issubdtype(output.dtype, jnp.floating) else output.astype(free.dtype)
+            )
+            return output.ravel(), output
+
+        free = values[self.layout.free] if self.layout.frozen else values
+        try:
+            gradient, output = jax.jacrev(moved, has_aux=True)(free)
+        except ValueError:
+            # A loop of unknown length differentiates only forwards; most ODE solvers only backwards.
+            gradient, output = jax.jacfwd(moved, has_aux=True)(free)
+        return output, gradient
+
+    def trace(self, values: Array, example: PyTree) -> "Traced":
+        """Run f on shapes alone.
+
+        The identity becomes a digest of the program, so a lambda written anew compiles nothing, and
+        a function whose global constant has changed is never served from a stale cache.
+        """
+        traced = jax.jit(lambda v, x: self.linearize(v, x)).trace(values, example)
+        lowered = traced.lower()
+        digest = hashlib.blake2b(lowered.as_text().encode()).digest()
+        reads = tuple(dce_jaxpr(traced.jaxpr.jaxpr, [True, True])[1][1:])
+        return Traced(replace(self, identity=(digest, reads)), lowered.out_info[0], reads)
+
+
+class Traced(NamedTuple):
+    """A model, its output's shape and dtype, and which leaves of x it reads."""
+
+    model: Model
+    output: Any
+    reads: tuple[bool, ...]
+
+
+class _Same:
+    """Equal for the same object, whether or not that can be hashed."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.item is other.item
+
+
+def _apply_linen(module: Any, params: PyTree, x: PyTree) -> Array:
+    return module.apply(params if "params" in params else {"params": params}, x)

@@ -1,0 +1,129 @@
+"""The negative log posterior of a fit, and all that one step of Fisher scoring needs of it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fisheral.design.arrays import Array, PyTree, namespace
+from fisheral.design.information import Spectrum, column_norms, rank_tolerance, triangular
+from fisheral.sources.fit import Labelled, Linearization
+
+
+class Terms(NamedTuple):
+    """What each labelled row contributes. All have the example on the first axis."""
+
+    loss: Array
+    output: Array
+    jacobian: Array
+    residuals: Array
+    rows: Array
+    slope: Array  # of the loss, by the output
+    variance_slope: Array  # of the loss, by the variance
+    noise_slope: Array  # of the log noise, by the variance
+
+    def labelled(self, mask: Array) -> Labelled:
+        return Labelled(self.output, self.jacobian, self.residuals, mask)
+
+
+@jax.jit
+def row_terms(linearization: Linearization, x: PyTree, error: Array, y: Array) -> Terms:
+    """The only part of a fit that runs the model."""
+    likelihood = linearization.likelihood
+
+    def one(x: PyTree, error: Array, y: Array) -> Terms:
+        output, jacobian = linearization.model.linearize(linearization.values, x)
+        measurement = linearization.measure(output, jacobian, error)
+        flat = output.ravel()
+        y = y.ravel() if likelihood.label_shape(output.shape) == output.shape else y
+        variance = linearization.total_variance(flat, error)
+        loss, slopes = jax.value_and_grad(lambda o, v: -likelihood.log_prob(o, y, v).sum(), (0, 1))(
+            flat, variance
+        )
+        noise_slope = jax.grad(lambda v: jnp.log(likelihood.noise(flat, v)).sum())(variance)
+        residuals = likelihood.observed(flat, y).reshape(output.shape) - measurement.mean
+        return Terms(loss, flat, jacobian, residuals, measurement.weighted[0], *slopes, noise_slope)
+
+    return jax.vmap(one, in_axes=(0, 0 if error.ndim else None, 0))(x, error, y)
+
+
+class Local(NamedTuple):
+    """The objective around one point. A distance "in errors" is measured in standard errors."""
+
+    loss: Array
+    gradient: Array  # zero where a bound holds
+    root: Array  # of the information
+    movable: Array  # false where a bound holds
+    newton: Array  # the full scoring step
+    distance: Array  # its length, in errors
+    rank: Array
+    reach: Array  # how far each parameter moves the outputs
+    loss_rounding: Array
+    distance_rounding: Array
+    variance_step: Array  # the scoring step of the restricted likelihood, per output
+    variance_precision: Array  # one over its standard error
+    freedom: Array  # the residual degrees of freedom, per output
+
+
+def examine(
+    terms: Terms,
+    prior: tuple[Array, Array, Array] | None,
+    free: Array,
+    at_lower: Array,
+    at_upper: Array,
+    epsilon: float,
+) -> Local:
+    """Sum the rows. Padding must be zeroed, and `epsilon` is the precision that f ran in."""
+    xp = namespace(terms)
+    width = len(free)
+    rows, jacobian = terms.rows.reshape(-1, width), terms.jacobian.reshape(-1, width)
+    loss, gradient, stack = terms.loss.sum(), terms.slope.ravel() @ jacobian, rows
+    if prior is not None:
+        loss, gradient, stack = (
+            loss + prior[0],
+            gradient + prior[1],
+            xp.concatenate([rows, prior[2]]),
+        )
+    root = triangular(stack)
+    finite = xp.isfinite(loss) & xp.isfinite(gradient).all() & xp.isfinite(root).all()
+    movable = ~((at_lower & (gradient > 0)) | (at_upper & (gradient < 0)))
+    root, gradient = xp.where(finite, root, 0), xp.where(finite & movable, gradient, 0)
+
+    spectrum = Spectrum.of(root * movable[None], rank_tolerance("f8" if epsilon < 1e-10 else "f4"))
+    whiten = spectrum.whiten() * movable[:, None]
+    whitened = gradient @ whiten
+
+    # An output is rounded at its own size, or at that of the terms which cancelled in it.
+    sizes = xp.abs(terms.output).ravel() + xp.abs(jacobian) @ xp.abs(free)
+    loss_rounding = (
+        8
+        * epsilon
+        * (xp.abs(terms.loss).sum() + xp.abs(terms.slope).ravel() @ sizes + xp.abs(loss))
+    )
+    reach = column_norms(jacobian, 0.0)
+    weight = (column_norms(rows, 0.0) / xp.where(reach > 0, reach, 1)).max()
+    distance_rounding = epsilon * weight * xp.sqrt((sizes**2).mean() * width)
+
+    leverage = ((terms.rows @ whiten) ** 2).sum(axis=2)
+    if leverage.shape != terms.noise_slope.shape:
+        leverage = xp.zeros_like(terms.noise_slope)
+    spare = (terms.noise_slope != 0) * (1 - leverage)
+    # Scaled by its peak, since the fourth power of the noise may leave the range of floats.
+    peak = xp.maximum(xp.abs(terms.noise_slope).max(axis=0), xp.finfo(root.dtype).tiny)
+    curvature = xp.maximum(2 * ((terms.noise_slope / peak[None]) ** 2 * spare).sum(axis=0), epsilon)
+    score = (leverage * terms.noise_slope - terms.variance_slope).sum(axis=0) / peak
+    return Local(
+        xp.where(finite, loss, xp.inf),
+        gradient,
+        root,
+        movable,
+        -whiten @ whitened,
+        xp.linalg.norm(whitened),
+        spectrum.identified.sum(),
+        reach,
+        loss_rounding,
+        distance_rounding,
+        score / curvature / peak,
+        peak * xp.sqrt(curvature),
+        spare.sum(axis=0),
+    )

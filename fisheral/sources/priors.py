@@ -1,0 +1,110 @@
+"""Priors and bounds, on the flat vector of parameters."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree
+from fisheral.errors import InputError
+from fisheral.sources.parameters import Layout
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Prior:
+    """NumPyro distributions, each over some entries. Entries without one have a flat prior."""
+
+    distributions: tuple[Any, ...]
+    entries: tuple[np.ndarray, ...]
+    layout: Layout = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, prior: PyTree, layout: Layout) -> "Prior | None":
+        """From a pytree like the parameters. A distribution at a branch covers all below it."""
+        found = jax.tree.leaves_with_path(prior, is_leaf=lambda node: hasattr(node, "log_prob"))
+        entries = []
+        for path, distribution in found:
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            if not hasattr(distribution, "log_prob"):
+                raise InputError(
+                    f"The prior of {name!r} must be a NumPyro distribution; got {distribution!r}."
+                )
+            entries.append(layout.find(name, "prior"))
+            shape, own = distribution.batch_shape + distribution.event_shape, entries[-1].shape
+            if len(shape) > len(own) or any(
+                a not in (1, b) for a, b in zip(shape[::-1], own[::-1], strict=False)
+            ):
+                raise InputError(
+                    f"The prior of {name!r} has the shape {shape}, but the parameter has {own}."
+                )
+        return cls(tuple(d for _, d in found), tuple(entries), layout) if found else None
+
+    def bounds(self) -> list[tuple[np.ndarray, Any, Any]]:
+        """(entries, lower, upper) from each distribution's support."""
+        supports = [getattr(d.support, "base_constraint", d.support) for d in self.distributions]
+        return [
+            (entries, getattr(support, "lower_bound", None), getattr(support, "upper_bound", None))
+            for entries, support in zip(self.entries, supports, strict=True)
+        ]
+
+    @jax.jit
+    def terms(self, values: Array) -> tuple[Array, Array, Array]:
+        """Minus the log density, its gradient, and a root of its curvature where that is positive."""
+
+        def loss(free: Array) -> Array:
+            full = values.at[self.layout.free].set(free)
+            return -sum(
+                d.log_prob(full[e]).sum()
+                for d, e in zip(self.distributions, self.entries, strict=True)
+            )
+
+        free = values[self.layout.free]
+        hessian = jax.hessian(loss)(free)
+        scale = jnp.sqrt(jnp.abs(jnp.diag(hessian)))
+        safe = jnp.where(scale > 0, scale, 1)
+        curvatures, directions = jnp.linalg.eigh(hessian / safe[:, None] / safe[None])
+        kept = jnp.where(curvatures > 100 * jnp.finfo(values.dtype).eps, curvatures, 0)
+        return *jax.value_and_grad(loss)(free), jnp.sqrt(kept)[:, None] * directions.T * scale[None]
+
+
+def box(layout: Layout, bounds: Any, prior: Prior | None) -> tuple[np.ndarray, np.ndarray]:
+    """Every entry's lower and upper bound, from `bounds` and the priors' supports."""
+    limits = [] if prior is None else prior.bounds()
+    if bounds is not None and not isinstance(bounds, dict):
+        raise InputError(f"bounds must be a dict such as {{'b': (0, None)}}; got {bounds!r}.")
+    for path, pair in jax.tree.leaves_with_path(
+        _by_name(bounds or {}), is_leaf=lambda node: not isinstance(node, dict)
+    ):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(f"The bounds of {name!r} must be a pair (lower, upper); got {pair!r}.")
+        limits.append((layout.find(name, "bounds"), pair[0], pair[1]))
+    lower, upper = np.full(layout.offsets[-1], -np.inf), np.full(layout.offsets[-1], np.inf)
+    for entries, low, high in limits:
+        try:
+            lower[entries] = np.maximum(
+                lower[entries], -np.inf if low is None else np.asarray(low, float)
+            )
+            upper[entries] = np.minimum(
+                upper[entries], np.inf if high is None else np.asarray(high, float)
+            )
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"The bounds of {layout.names[entries.flat[0]]} do not fit its shape: {error}"
+            ) from error
+    if (empty := ~(lower < upper)).any():
+        i = int(np.argmax(empty))
+        raise InputError(
+            f"The bounds of {layout.names[i]} leave no room: {lower[i]} to {upper[i]}. To fix a value, use frozen=."
+        )
+    return lower, upper
+
+
+def _by_name(bounds: dict[Any, Any]) -> dict[str, Any]:
+    return {
+        ".".join(map(str, key)) if isinstance(key, tuple) else str(key): pair
+        for key, pair in bounds.items()
+    }

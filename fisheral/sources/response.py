@@ -1,0 +1,43 @@
+"""What one candidate would tell: the pure, per-example half of a source."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fisheral.design.arrays import Array, PyTree
+from fisheral.design.information import triangular
+
+
+class Measurement(NamedTuple):
+    """One candidate, or with a leading axis many."""
+
+    factors: Array  # z: (block, row, dimension)
+    noise: Array  # s: (block, row)
+    mean: Array  # the expected label
+    gradient: Array  # of the mean: (block, output, dimension)
+
+    @property
+    def weighted(self) -> Array:
+        """g = z / s."""
+        return self.factors / self.noise[..., None]
+
+    @property
+    def rows(self) -> Array:
+        """g, folded into no more rows than there are dimensions."""
+        rows = self.weighted
+        return triangular(rows) if rows.shape[-2] > rows.shape[-1] else rows
+
+
+class Response(ABC):
+    """A pytree that holds only what a candidate's rows depend on, so labels can grow without a retrace."""
+
+    @abstractmethod
+    def __call__(self, x: PyTree, error: Array) -> Measurement:
+        """Measure one candidate. `error` is a number or has the shape of its label."""
+
+    def over(self, x: PyTree, error: Array | None) -> Measurement:
+        """Measure many. `error` is `None`, one number or one entry per candidate."""
+        error = jnp.asarray(0.0 if error is None else error)
+        return jax.vmap(self, in_axes=(0, 0 if error.ndim else None))(x, error)

@@ -1,0 +1,96 @@
+"""The quantities that a batch should pin down."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree, precision
+from fisheral.errors import InputError
+from fisheral.sources.binding import bind
+from fisheral.sources.columns import Columns
+from fisheral.sources.model import Model
+from fisheral.sources.parameters import Layout, listing
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Target:
+    """Targets, linearised.
+
+    Attributes:
+        jacobian: L, as (block, dimension, target).
+        layout: the pytree in which results go back to the user.
+        columns: the dimensions, if the targets are parameters and not a function of them.
+    """
+
+    jacobian: Array
+    layout: Layout = field(metadata={"static": True})
+    names: tuple[str, ...] = field(metadata={"static": True})
+    columns: tuple[int, ...] | None = field(default=None, metadata={"static": True})
+
+    def describe(self, which: Array | None = None) -> str:
+        return listing(self.names if which is None else np.array(self.names)[which])
+
+
+def named(layout: Layout, target: Any) -> Target:
+    """Parameters by name, path or a list of them."""
+    entries = layout.find(target, "target")
+    if not entries.size:
+        raise InputError("target is empty. Name at least one parameter, or leave it out.")
+    if frozen := [layout.names[i] for i in np.intersect1d(entries, layout.frozen).astype(int)]:
+        raise InputError(
+            f"The target {listing(frozen)} is frozen, so no label can tell anything of it."
+        )
+    columns = np.searchsorted(layout.free, entries.ravel())
+    jacobian = (np.arange(len(layout.free))[:, None] == columns).astype(np.float64)
+    names = tuple(layout.names[i] for i in entries.ravel())
+    return Target(
+        jacobian[None], Layout.of(np.zeros(entries.shape))[0], names, tuple(columns.tolist())
+    )
+
+
+def derived(
+    layout: Layout, values: Array, function: Callable[[PyTree], PyTree], dtype: np.dtype | None
+) -> Target:
+    """A function of the parameters: compiled and checked in `dtype`, or for `None` traced."""
+    results = []
+
+    def flat(params: PyTree, _: Any) -> Array:
+        leaves, structure = jax.tree.flatten(function(params))
+        results.append(Layout(structure, tuple(jnp.shape(leaf) for leaf in leaves)))
+        return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
+
+    model = Model.of(flat, layout)
+    if dtype is None:
+        gradient = model.linearize(values, None)[1]
+    else:
+        try:
+            bound = bind(model, values, Columns.of(np.zeros(1), ""), (), dtype)
+        except InputError as error:
+            cause = error.__cause__
+            raise InputError(
+                f"The target function failed on the parameters. {type(cause).__name__}: {cause}"
+            ) from cause
+        with precision(bound.dtype):
+            gradient = np.asarray(_gradient(bound.model, values.astype(bound.dtype)), np.float64)
+    result = results[-1]
+    title = getattr(function, "__name__", "<lambda>").replace("<lambda>", "target")
+    plain = result.paths == [""] and result.shapes == ((),)
+    names = tuple(
+        title if plain else title + ("" if name[0] == "[" else ".") + name for name in result.names
+    )
+    target = Target(gradient.T[None], result, names)
+    if dtype is not None and (faults := ~np.isfinite(gradient).all(axis=1)).any():
+        raise InputError(
+            f"The gradient of {target.describe(faults)} is not finite at the current parameters."
+        )
+    return target
+
+
+@jax.jit(static_argnums=0)
+def _gradient(model: Model, values: Array) -> Array:
+    return model.linearize(values, None)[1]

@@ -1,0 +1,123 @@
+"""The protocol of a strategy, and the loop that runs one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree, pad, precision
+from fisheral.design.greedy import Batch
+from fisheral.design.recurrence import TIE, first_at_least
+from fisheral.errors import InputError, Status
+from fisheral.sources.base import Source
+from fisheral.sources.candidates import cast
+from fisheral.sources.response import Measurement
+from fisheral.sources.targets import Target
+from fisheral.strategies.request import Request
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """One selection, as a strategy's `init` receives it. `mask` marks who may be picked."""
+
+    source: Source
+    pool: PyTree
+    error: Array | None
+    target: Target | None
+    mask: Array
+    key: Array
+    n: int = field(metadata={"static": True})
+
+    def measure(self) -> Measurement:
+        """Every candidate's factors, noise and prediction. Masked padding that is not finite counts as nothing."""
+        measurement = self.source.response.over(self.pool, self.error)
+        usable = self.mask | jnp.isfinite(measurement.weighted).all(axis=(1, 2, 3))
+        blank = Measurement(factors=0, noise=1, mean=0, gradient=0)
+        return jax.tree.map(
+            lambda part, fill: jnp.where(usable.reshape(-1, *(1,) * (part.ndim - 1)), part, fill),
+            measurement,
+            blank,
+        )  # type: ignore[no-any-return]
+
+
+class Picks(NamedTuple):
+    """The core's result. It is void unless `status` is `Status.OK`."""
+
+    indices: Array
+    gains: Array
+    status: Array
+
+
+class Strategy(ABC):
+    """A rule for choosing. Subclass it as a frozen dataclass.
+
+    `init`, `score` and `update` are pure and keep their shapes, so they run inside `jit`, `vmap`
+    and `scan`. The caller applies the mask and takes the highest score.
+    """
+
+    @abstractmethod
+    def init(self, problem: Problem) -> tuple[PyTree, Array]:
+        """The state before the first pick, and a `Status`."""
+
+    @abstractmethod
+    def score(self, state: PyTree) -> Array:
+        """Each candidate's gain if it is picked next."""
+
+    def update(self, state: PyTree, index: Array) -> PyTree:
+        """The state once `index` is picked. By default scores stay as they are."""
+        return state
+
+    def choose(self, request: Request) -> Batch:
+        """What `select` calls. This holds the whole pool at once; override it to work in chunks."""
+        candidates = request.candidates
+        size = max(1024, 2 ** (candidates.size - 1).bit_length())
+        x, error = candidates.inputs(slice(None), size)
+        mask = pad(request.eligible, size) & (np.arange(size) < candidates.size)
+        with precision(candidates.dtype):
+            source, target = cast((request.conditioned(), request.target), candidates.dtype)
+            problem = Problem(
+                source, x, error, target, mask, jax.random.key(request.seed), request.n
+            )
+            indices, gains, status = (
+                np.asarray(part) for part in _compiled_run(self, problem, request.replicates)
+            )
+        if status != Status.OK:
+            raise InputError(
+                f"{type(self).__name__} could not select: its status is {Status(status).name}."
+            )
+        return Batch(indices.astype(np.int64), gains)
+
+
+def run(strategy: Strategy, problem: Problem, replicates: bool) -> Picks:
+    """Pick `problem.n` times. Gains within 1e-9 tie, and the lowest index wins."""
+    state, status = strategy.init(problem)
+
+    def pick(
+        carry: tuple[PyTree, Array], _: None
+    ) -> tuple[tuple[PyTree, Array], tuple[Array, Array, Array]]:
+        state, mask = carry
+        scores = strategy.score(state)
+        finite = (jnp.isfinite(scores) | ~mask).all()
+        scores = jnp.where(mask, scores, -jnp.inf)
+        best = scores.max()
+        index = first_at_least(scores, best - TIE * jnp.abs(best))
+        return (strategy.update(state, index), mask.at[index].set(replicates)), (
+            index,
+            scores[index],
+            finite,
+        )
+
+    indices, gains, finite = jax.lax.scan(
+        pick, (state, problem.mask), length=problem.n, unroll=problem.n == 1
+    )[1]
+    status = jnp.where((status == Status.OK) & ~finite.all(), Status.NOT_FINITE, status)
+    needed = min(problem.n, 1) if replicates else problem.n
+    status = jnp.where(problem.mask.sum() < needed, Status.TOO_FEW_CANDIDATES, status)
+    return Picks(indices, gains, status.astype(jnp.int32))
+
+
+_compiled_run = jax.jit(run, static_argnums=(0, 2))

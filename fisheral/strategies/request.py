@@ -1,0 +1,80 @@
+"""One checked call of `select`, as a strategy's `choose` receives it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from fisheral.design.information import Spectrum, Start, absorb
+from fisheral.design.pool import Pool
+from fisheral.errors import UnidentifiedError
+from fisheral.sources.base import Source
+from fisheral.sources.candidates import Candidates
+from fisheral.sources.targets import Target
+
+_SHARES = tuple(10.0**-k for k in range(10))
+
+
+@dataclass(frozen=True)
+class Request:
+    """`eligible` marks who may be picked, and `pending` lists who is ordered and not yet labelled."""
+
+    source: Source
+    candidates: Candidates
+    points: Candidates  # where predictions matter
+    n: int
+    target: Target | None
+    eligible: np.ndarray
+    pending: np.ndarray
+    replicates: bool
+    seed: int
+
+    @cached_property
+    def pool(self) -> Pool:
+        """The candidates' rows, divided by their noise."""
+        return self.candidates.pool("rows")
+
+    @cached_property
+    def root(self) -> np.ndarray:
+        """The information of the labelled and the pending rows."""
+        root = np.asarray(self.source.information(self.pool.shape), np.float64)
+        return absorb(root, self.pool.take(self.pending)) if len(self.pending) else root
+
+    @property
+    def tolerance(self) -> float:
+        return self.source.rank_tolerance(self.candidates.dtype)
+
+    @cached_property
+    def start(self) -> Start | None:
+        """What stands in for missing information; `None` if none is missing."""
+        if Spectrum.of(self.root, self.tolerance).identified.all():
+            return None
+        average = self.pool.average_root(self.eligible) if self.eligible.any() else 0 * self.root
+        return Start.of(self.root, average, self.tolerance)
+
+    @cached_property
+    def prediction_root(self) -> np.ndarray:
+        """L with LL' the mean of zz' over `points`."""
+        return self.points.pool("factors").average_root().mT
+
+    def roots(self) -> list[np.ndarray]:
+        """The root to start from, then with less and less borrowed. A tiny share at once misleads greedy."""
+        return [self.root] if self.start is None else [self.start.root(share) for share in _SHARES]
+
+    def require_reach(self, jacobian: np.ndarray, describe: Callable[[np.ndarray], str]) -> None:
+        """Refuse targets that neither the labels nor the whole pool can determine."""
+        if (
+            self.start is not None
+            and (lost := self.start.reach.unreached(jacobian, self.tolerance)).any()
+        ):
+            tangled = self.source.describe(self.start.reach.involved(self.tolerance))
+            raise UnidentifiedError(
+                f"No batch can determine {describe(lost)}: the labels and all the candidates together leave "
+                f"a direction in {tangled} free. Target a combination that they do determine, freeze a "
+                "parameter, or add a prior."
+            )
+
+    def conditioned(self) -> Source:
+        """The source with the pending rows counted."""
+        return replace(self.source, root=self.root)
