@@ -20,18 +20,22 @@ _SAMPLE = 8192
 
 
 class Screen(NamedTuple):
-    """A frame in the precision of a pass, and that pass's relative rounding error."""
+    """A frame in the precision of a pass, and how much that amplifies rounding."""
 
     frame: Frame
-    rounding: float
+    amplification: float
 
     @classmethod
     def of(cls, frame: Frame, root: Array, dtype: Any) -> "Screen":
         """In `dtype` if the rows can be whitened in it, else in float64."""
-        rounding = 16 * float(np.finfo(dtype).eps) * (1 + float(conditioning(root, frame.whiten)))
-        if rounding > 3e-3 and dtype != np.float64:
-            return cls.of(frame, root, np.float64)
-        return cls(Frame(*(jax.device_put(part.astype(dtype)) for part in frame)), rounding)
+        amplification = 16 * (1 + float(conditioning(root, frame.whiten)))
+        dtype = dtype if amplification * np.finfo(dtype).eps < 3e-3 else np.float64
+        return cls(jax.device_put(Frame(*(part.astype(dtype) for part in frame))), amplification)
+
+    @property
+    def rounding(self) -> float:
+        """The error of a form, relative to the candidate's leverage."""
+        return self.amplification * float(np.finfo(self.frame.whiten.dtype).eps)
 
     def forms(self, rows: Array) -> Forms:
         return _forms(self.frame, rows)
@@ -111,7 +115,7 @@ class Anchor:
         for span in spans[:-1]:
             change = p[:, span].mT @ q[:, span]
             numerators.append(numerators[-1] - change - change.mT)
-        noise = 1e-13 * np.abs(matrices[0]).max()
+        noise = 1e-14 * self.screen.amplification * np.abs(matrices[0]).max()
 
         def limit(segment: int, epsilon: float) -> Limit:
             span = spans[segment]

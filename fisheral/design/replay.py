@@ -51,11 +51,8 @@ def replay(
     `screen` is the frame before the first pick, and `forms` are the candidates' if already known.
     """
     dtype, count = screen.frame.whiten.dtype, len(run.positions)
-    exact = dtype == np.float64
-    # In float64 the picks' own scores carry the error of whitening too, so it widens the tie.
-    margin, width = (2e-14, max(TIE, screen.rounding)) if exact else (screen.rounding, TIE)
     edges = np.stack(
-        [tie_edge(criterion, run.scores, pool.terms, w) for w in (-TIE, width)], axis=1
+        [tie_edge(criterion, run.scores, pool.terms, w) for w in (-TIE, TIE)], axis=1
     )
     edges[:, 1] = np.maximum(edges[:, 1], np.finfo(dtype).tiny)
     edges = jax.device_put(
@@ -74,8 +71,7 @@ def replay(
         cuts = np.clip(earlier - start, 0, real).astype(np.int32)
         parts.append(
             _replay(
-                criterion, screen.frame.weights, rows, own, on_device, edges, cuts, count, margin
-            )
+                criterion, screen.frame.weights, rows, own, on_device, edges, cuts, count, screen.rounding)
         )
         start += real
     return Verdict(*(np.concatenate(column)[:start] for column in zip(*parts, strict=True)))

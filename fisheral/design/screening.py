@@ -10,7 +10,7 @@ import numpy as np
 
 from fisheral.design.anchor import Anchor, Limit, Screen
 from fisheral.design.criteria import Criterion, Frame
-from fisheral.design.information import absorb
+from fisheral.design.information import absorb, column_norms
 from fisheral.design.pool import Pool, best_positions
 from fisheral.design.recurrence import tie_edge, winner
 from fisheral.design.replay import NEVER, STRIDE, Run, Verdict, replay
@@ -67,7 +67,7 @@ class Screening:
         run = run.head(count_checked)
         rows = shortlist.rows[swept.members[:count_checked]]
 
-        suspects, verdict = self._cross_examine(frame, run, limit)
+        suspects, verdict = self._cross_examine(frame, run, shortlist, limit)
         standing = int(verdict.first.min(initial=count_checked))
         self._commit(run.positions[:standing], rows[:standing])
         positions, scores = run.positions[:standing], run.scores[:standing]
@@ -108,7 +108,7 @@ class Screening:
         return _PER_RUN + share * self.pool.size * blocks * height * per_row
 
     def _cross_examine(
-        self, frame: Frame, run: Run, limit: Limit | None
+        self, frame: Frame, run: Run, shortlist: Shortlist, limit: Limit | None
     ) -> tuple[np.ndarray, Verdict]:
         """The candidates that the bound leaves, and which picks they beat."""
         screen = self.anchor.screen if self.fresh else Screen.of(frame, self.root, self.pool.dtype)
@@ -129,15 +129,31 @@ class Screening:
             suspects = np.flatnonzero(alive)
             verdict = replay(self.criterion, screen, run, self.pool, suspects)
         doubtful = np.flatnonzero(verdict.first < NEVER)
-        listed = np.isin(suspects[doubtful], self.shortlist)
+        listed = np.isin(suspects[doubtful], shortlist.positions)
         verdict.first[doubtful[listed]] = NEVER
         doubtful = doubtful[~listed]
-        if len(doubtful) and screen.frame.whiten.dtype != np.float64:
-            screen = Screen.of(frame, self.root, np.float64)
-            verdict.first[doubtful] = replay(
-                self.criterion, screen, run, self.pool, suspects[doubtful]
-            ).first
+        doubtful = doubtful[np.argsort(verdict.first[doubtful].astype(np.int16), kind="stable")]
+        # Only the earliest pick that falls matters, so look closer in that order and stop there.
+        fallen = NEVER
+        for start in range(0, len(doubtful), self.pool.chunk_size):
+            part = np.sort(doubtful[start : start + self.pool.chunk_size])
+            if verdict.first[part].min() >= fallen:
+                break
+            verdict.first[part] = self._look_closer(frame, run, shortlist, suspects[part], verdict.first[part], screen)
+            fallen = min(fallen, verdict.first[part].min())
         return suspects, verdict
+
+    def _look_closer(
+        self, frame: Frame, run: Run, shortlist: Shortlist, positions: np.ndarray, first: np.ndarray, screen: Screen
+    ) -> np.ndarray:
+        """Clear the suspects that only rounding accused: twins of a loser, and by float64."""
+        losers = np.flatnonzero(~np.isin(shortlist.positions, run.positions) | self.replicates)
+        twins = earlier_twins(self.pool.take(positions), positions, shortlist.rows[losers], shortlist.positions[losers])
+        first = np.where(twins, NEVER, first)
+        if not twins.all() and screen.frame.whiten.dtype != np.float64:
+            exact = Screen.of(frame, self.root, np.float64)
+            first[~twins] = replay(self.criterion, exact, run, self.pool, positions[~twins]).first
+        return first
 
     def _settle(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The next pick among `positions`, by sums of squares in float64."""
@@ -193,6 +209,17 @@ def exact_scores(
     return np.concatenate(
         [criterion.exact_score(frame, frame.rotate(pool.take(part))) for part in parts]
     )
+
+
+def earlier_twins(rows: np.ndarray, positions: np.ndarray, others: np.ndarray, other_positions: np.ndarray) -> np.ndarray:
+    """Which rows equal one of `others` that has a lower position. The others are in order of position."""
+    if not len(others):
+        return np.zeros(len(rows), bool)
+    rows, others = rows.reshape(len(rows), -1), others.reshape(len(others), -1)
+    mix = np.random.default_rng(0).normal(size=rows.shape[1]) / column_norms(others)
+    keys, first = np.unique(np.einsum("ij,j->i", others, mix), return_index=True)
+    match = first[np.searchsorted(keys, np.einsum("ij,j->i", rows, mix)).clip(max=len(keys) - 1)]
+    return (other_positions[match] < positions) & (others[match] == rows).all(axis=1)
 
 
 def promising(scores: np.ndarray, eligible: np.ndarray, count: int) -> np.ndarray:

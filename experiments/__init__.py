@@ -1,0 +1,1 @@
+"""Demos, examples and benchmarks. They use fisheral's public names only."""
