@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.design.arrays import PyTree, precision
+from fisheral.design.arrays import PyTree, one_host_thread, precision
 from fisheral.design.greedy import Batch
 from fisheral.design.information import Spectrum, absorb
 from fisheral.errors import InputError, UnidentifiedError
@@ -135,7 +135,7 @@ def select(
     if not size:
         return Selection(*batch, strategy)
 
-    with precision():
+    with precision(), one_host_thread():
         source, candidates = source.candidates(pool, error, "pool", dtype)
         points = getattr(strategy, "points", None)
         points = candidates if points is None else source.read(points, "points", dtype)[1]
@@ -205,10 +205,10 @@ def _forecast(request: Request, batch: Batch) -> _Forecast:
     target, points = request.target, request.points
     if target is not None:
         jacobian = target.jacobian
+    elif points.plain and request.has_prediction_root():
+        jacobian = request.prediction_root
     else:
-        jacobian = (
-            request.prediction_root if points.plain else points.pool("gradient").average_root().mT
-        )
+        jacobian = points.pool("gradient").average_root(exact=False).mT
 
     def variances(root: np.ndarray) -> np.ndarray:
         spectrum = Spectrum.of(root, request.tolerance)

@@ -7,11 +7,15 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fisheral as fal
-from fisheral.design import pool, screening
+from fisheral.design import pool, schedule
 from tests.models import line
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -41,8 +45,8 @@ def tiny_shortlist(monkeypatch):
     """Send small pools down the large-pool path, in many chunks, with the bound in use."""
     monkeypatch.setattr(pool, "SHORTLIST_ROWS", 16)
     monkeypatch.setattr(pool, "CHUNK_ROWS", 16)
-    monkeypatch.setattr(screening, "_PER_RUN", 0)
-    monkeypatch.setattr(screening, "_PER_BOUND_CUBED", 0)
+    monkeypatch.setattr(schedule, "PER_LISTED", 0)
+    monkeypatch.setattr(schedule, "PER_BOUND_CUBED", 0)
 
 
 @pytest.fixture(params=["whole", "screened"])

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fisheral as fal
-from fisheral.design import anchor, criteria, screening
+from fisheral.design import anchor, criteria, schedule, screening
 from fisheral.design.arrays import precision
 from fisheral.design.information import absorb
 from fisheral.design.pool import Pool
@@ -45,7 +45,9 @@ def make_rows(seed, kind, shape):
 def targets_of(rule, z, target):
     if rule is fal.IOptimal:
         return z.transpose(1, 3, 0, 2).reshape(z.shape[1], WIDTH, -1) / np.sqrt(len(z))
-    return np.broadcast_to(np.eye(WIDTH)[:, target or slice(None)], (z.shape[1], WIDTH, len(target or range(WIDTH))))
+    return np.broadcast_to(
+        np.eye(WIDTH)[:, target or slice(None)], (z.shape[1], WIDTH, len(target or range(WIDTH)))
+    )
 
 
 def source_of(scatter):
@@ -76,10 +78,27 @@ def test_select_is_greedy(either_path, name, height, seed, kind, signal, dtype, 
     rule, criterion, target = RULES[name]
     z = make_rows(seed, kind, (90, 1, height, WIDTH)).astype(dtype)
     scatter = 2.0 ** -round(np.log2(signal))  # a power of two divides without rounding
-    picks = fal.select(source_of(scatter), z[:, 0], 20, target, strategy=rule(refine=False), replicates=replicates, dtype=dtype)
+    picks = fal.select(
+        source_of(scatter),
+        z[:, 0],
+        20,
+        target,
+        strategy=rule(refine=False),
+        replicates=replicates,
+        dtype=dtype,
+    )
     z = z.astype(np.float64)
     targets = targets_of(rule, z, target)
-    oracle.assert_greedy(criterion, np.eye(WIDTH)[None], z / scatter, targets, picks.indices, picks.gains, replicates, rounding(signal))
+    oracle.assert_greedy(
+        criterion,
+        np.eye(WIDTH)[None],
+        z / scatter,
+        targets,
+        picks.indices,
+        picks.gains,
+        replicates,
+        rounding(signal),
+    )
 
 
 @pytest.mark.parametrize("name", ["D", "I"])
@@ -89,9 +108,20 @@ def test_blocks_add(either_path, name, seed, kind, signal, dtype, replicates):
     rule, criterion, _ = RULES[name]
     z = make_rows(seed, kind, (90, 3, 1, WIDTH)).astype(dtype)
     scatter = 2.0 ** -round(np.log2(signal))
-    picks = fal.select(fal.Factors(scatter), z, 20, strategy=rule(refine=False), replicates=replicates)
+    picks = fal.select(
+        fal.Factors(scatter), z, 20, strategy=rule(refine=False), replicates=replicates
+    )
     z, prior = z.astype(np.float64), np.broadcast_to(np.eye(WIDTH), (3, WIDTH, WIDTH))
-    oracle.assert_greedy(criterion, prior, z / scatter, targets_of(rule, z, None), picks.indices, picks.gains, replicates, rounding(signal))
+    oracle.assert_greedy(
+        criterion,
+        prior,
+        z / scatter,
+        targets_of(rule, z, None),
+        picks.indices,
+        picks.gains,
+        replicates,
+        rounding(signal),
+    )
 
 
 @pytest.mark.parametrize("height", [1, 3])
@@ -105,14 +135,22 @@ def test_the_core_is_greedy(strict, name, height):
             z = signal * make_rows(seed, kind, (90, 1, height, WIDTH))
             indices, gains, status = map(np.asarray, run(z[:, 0]))
             assert status == fal.core.Status.OK
-            oracle.assert_greedy(criterion, np.eye(WIDTH)[None], z, targets_of(rule, z, target), indices, gains, rounding=rounding(signal))
+            oracle.assert_greedy(
+                criterion,
+                np.eye(WIDTH)[None],
+                z,
+                targets_of(rule, z, target),
+                indices,
+                gains,
+                rounding=rounding(signal),
+            )
 
 
 @pytest.mark.parametrize("name", ["D", "D, targets", "I"])
 @pytest.mark.parametrize("kind", ["normal", "heavy", "duplicates"])
 def test_the_large_path_at_its_real_sizes(name, kind, monkeypatch):
     """The bound and the replay against the plain loop of the core, over several runs and anchors."""
-    monkeypatch.setattr(screening, "_PER_RUN", 1e6)
+    monkeypatch.setattr(schedule, "PER_LISTED", 250)
     rule, _, target = RULES[name]
     z = make_rows(0, kind, (70_000, 1, 1, WIDTH))[:, 0, 0].astype(np.float32)
     source = source_of(1.0)
@@ -125,18 +163,39 @@ def test_the_large_path_at_its_real_sizes(name, kind, monkeypatch):
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2)])
 @settings(max_examples=20)
-@given(seed=st.integers(0, 10**6), kind=st.sampled_from(KINDS), which=st.integers(0, 3), lag=st.integers(0, 30))
+@given(
+    seed=st.integers(0, 10**6),
+    kind=st.sampled_from(KINDS),
+    which=st.integers(0, 3),
+    lag=st.integers(0, 30),
+)
 def test_the_bound_keeps_everyone_who_could_reach_the_bar(shape, seed, kind, which, lag):
     rng = np.random.default_rng(seed)
     rows = make_rows(seed, kind, (300, *shape, WIDTH)) * rng.choice([0.1, 1, 5])
     targets = rng.normal(size=(shape[0], WIDTH, WIDTH))
-    criterion = [criteria.Trace(targets), criteria.Trace(targets[..., :1]), criteria.Determinant(), criteria.Marginal(targets[..., :2])][which]
+    criterion = [
+        criteria.Trace(targets),
+        criteria.Trace(targets[..., :1]),
+        criteria.Determinant(),
+        criteria.Marginal(targets[..., :2]),
+    ][which]
     pool, root = Pool.of(rows), np.broadcast_to(np.eye(WIDTH), (shape[0], WIDTH, WIDTH))
     with precision():
         stored = anchor.Anchor.of(criterion, root, pool)
         root = absorb(root, rows[:lag])
-        run = Shortlist.of(np.arange(300), rows, 300).greedy(criterion, root, np.ones(300, bool), 12, False)
-    scores = np.array([screening.exact_scores(criterion, absorb(root, rows[run.members[:t]]), pool, np.arange(300)) for t in range(12)])
+        run = Shortlist.of(np.arange(300), rows, 300).greedy(
+            criterion, root, np.ones(300, bool), 12, False
+        )
+    scores = np.array(
+        [
+            screening.exact_scores(
+                criterion, absorb(root, rows[run.members[:t]]), pool, np.arange(300)
+            )
+            for t in range(12)
+        ]
+    )
     bars, ends = np.quantile(scores, 0.9, axis=1), np.array([1, 5, 12])
-    for end, (limit, _) in zip(ends, stored.limits(criterion, criterion.frame(root), run.steps, bars, ends), strict=True):
+    for end, (limit, _) in zip(
+        ends, stored.limits(criterion, criterion.frame(root), run.steps, bars, ends), strict=True
+    ):
         assert stored.summary.passes(limit)[(scores[:end] >= bars[:end, None]).any(axis=0)].all()

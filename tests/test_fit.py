@@ -60,7 +60,9 @@ def test_scatter_maximises_the_restricted_likelihood(design, rng, scatter):
         return squares + np.log(variance).sum() + np.linalg.slogdet(weighted.T @ weighted)[1]
 
     best = optimize.minimize_scalar(restricted, bounds=(0, 100), options={"xatol": 1e-9}).x
-    assert_allclose(fal.fit(linear, np.zeros(3), design, y, error).scatter, best, rtol=1e-5, atol=1e-5)
+    assert_allclose(
+        fal.fit(linear, np.zeros(3), design, y, error).scatter, best, rtol=1e-5, atol=1e-5
+    )
 
 
 def test_logistic(design, rng):
@@ -83,7 +85,13 @@ def test_poisson(design, rng):
 def test_multinomial(design, rng):
     logits = np.column_stack([np.zeros(300), design @ TRUTH, design @ TRUTH[::-1]])
     y = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
-    fit = fal.fit(lambda w, x: jnp.append(0.0, x @ w), np.zeros((3, 2)), design, y, likelihood=fal.Categorical())
+    fit = fal.fit(
+        lambda w, x: jnp.append(0.0, x @ w),
+        np.zeros((3, 2)),
+        design,
+        y,
+        likelihood=fal.Categorical(),
+    )
     reference = sm.MNLogit(y, design).fit(disp=0)
     assert_allclose(fit.params, reference.params, rtol=1e-7)
     assert_allclose(fit.stderr, reference.bse, rtol=1e-6)
@@ -93,29 +101,41 @@ def test_multinomial(design, rng):
 def test_student_t(design, rng):
     y = design @ TRUTH + 0.5 * rng.standard_t(3, size=300)
     fit = fal.fit(linear, np.zeros(3), design, y, likelihood=fal.StudentT(3, scatter=0.5))
-    best = optimize.minimize(lambda w: -stats.t.logpdf(y, 3, design @ w, 0.5).sum(), TRUTH, tol=1e-10)
+    best = optimize.minimize(
+        lambda w: -stats.t.logpdf(y, 3, design @ w, 0.5).sum(), TRUTH, tol=1e-10
+    )
     assert_allclose(fit.params, best.x, atol=1e-6)
     weight = stats.t.expect(lambda r: (4 * r / (3 + r**2)) ** 2, (3,)) / 0.25
     assert_allclose(fit.covariance, np.linalg.inv(weight * design.T @ design), rtol=1e-6)
 
-    free = optimize.minimize(lambda w: -stats.t.logpdf(y, 3, design @ w[:3], np.exp(w[3])).sum(), np.zeros(4))
+    free = optimize.minimize(
+        lambda w: -stats.t.logpdf(y, 3, design @ w[:3], np.exp(w[3])).sum(), np.zeros(4)
+    )
     estimated = fal.fit(linear, np.zeros(3), design, y, likelihood=fal.StudentT(3))
-    assert_allclose(estimated.scatter, np.exp(free.x[3]) * 1.01, rtol=0.01)  # 3 of 300 degrees of freedom
+    assert_allclose(
+        estimated.scatter, np.exp(free.x[3]) * 1.01, rtol=0.01
+    )  # 3 of 300 degrees of freedom
 
 
 def test_proportional_error(rng):
     t = np.linspace(0, 3, 200)
     y = 10 * np.exp(-t) * (1 + 0.2 * rng.normal(size=200))
-    fit = fal.fit(decay, {"dose": 5, "rate": 0.5}, t, y, likelihood=fal.Gaussian(0, proportional=0.2))
+    fit = fal.fit(
+        decay, {"dose": 5, "rate": 0.5}, t, y, likelihood=fal.Gaussian(0, proportional=0.2)
+    )
 
     def loss(p):
         mean = p[0] * np.exp(-p[1] * t)
         return -stats.norm.logpdf(y, mean, 0.2 * mean).sum()
 
-    best = optimize.minimize(loss, [10, 1], method="Nelder-Mead", options={"xatol": 1e-9, "fatol": 1e-13}).x
+    best = optimize.minimize(
+        loss, [10, 1], method="Nelder-Mead", options={"xatol": 1e-9, "fatol": 1e-13}
+    ).x
     assert_allclose([fit.params["dose"], fit.params["rate"]], best, rtol=1e-6)
     log_gradient = np.column_stack([np.full(200, 1 / best[0]), -t])
-    assert_allclose(np.linalg.inv(fit.covariance), (1 / 0.04 + 2) * log_gradient.T @ log_gradient, rtol=1e-5)
+    assert_allclose(
+        np.linalg.inv(fit.covariance), (1 / 0.04 + 2) * log_gradient.T @ log_gradient, rtol=1e-5
+    )
 
 
 def test_each_output_has_its_own_scatter(design, rng):
@@ -137,24 +157,34 @@ def test_own_likelihood(design, rng):
             return jnp.exp(output)
 
     y = rng.exponential(np.exp(design @ TRUTH))
-    reference = sm.GLM(y, design, sm.families.Gamma(sm.families.links.Log())).fit(scale=1.0, tol=1e-14)
+    reference = sm.GLM(y, design, sm.families.Gamma(sm.families.links.Log())).fit(
+        scale=1.0, tol=1e-14
+    )
     fit = fal.fit(linear, np.zeros(3), design, y, likelihood=Exponential())
     assert_allclose(fit.params, reference.params, rtol=1e-6)
     assert_allclose(fit.stderr, reference.bse, rtol=1e-6)
 
 
 def test_normal_prior_is_conjugate(design, rng):
-    y, mean, covariance = design @ TRUTH + rng.normal(size=300), np.ones(3), 0.01 * (np.eye(3) + 0.5)
+    y, mean, covariance = (
+        design @ TRUTH + rng.normal(size=300),
+        np.ones(3),
+        0.01 * (np.eye(3) + 0.5),
+    )
     with jax.enable_x64(True):
         prior = dist.MultivariateNormal(mean, covariance)
     fit = fal.fit(linear, np.zeros(3), design, y, likelihood=fal.Gaussian(1.0), prior=prior)
     posterior = np.linalg.inv(design.T @ design + np.linalg.inv(covariance))
     assert_allclose(fit.covariance, posterior, rtol=1e-8)
-    assert_allclose(fit.params, posterior @ (design.T @ y + np.linalg.solve(covariance, mean)), rtol=1e-8)
+    assert_allclose(
+        fit.params, posterior @ (design.T @ y + np.linalg.solve(covariance, mean)), rtol=1e-8
+    )
     assert_allclose(fal.assume(linear, np.zeros(3), prior=prior).covariance, covariance)
 
 
-@pytest.mark.parametrize("limit", [{"bounds": {"b": (None, 1.5)}}, {"prior": {"b": dist.Uniform(-1, 1.5)}}])
+@pytest.mark.parametrize(
+    "limit", [{"bounds": {"b": (None, 1.5)}}, {"prior": {"b": dist.Uniform(-1, 1.5)}}]
+)
 def test_bounds_hold(rng, limit):
     x = rng.normal(1, 1, 50)
     y = 1 + 2 * x + 0.1 * rng.normal(size=50)
@@ -189,7 +219,9 @@ def test_a_product_is_determined_but_its_factors_are_not(rng, start):
         fal.select(fit, pool, 3, target="a")
     picks = fal.select(fit, pool, 3, target=lambda p: p["a"] * p["b"])
     assert list(picks.indices) == list(np.argsort(-abs(pool))[:3])
-    assert_allclose(picks.stderr, np.sqrt(reference.scale / (x @ x + (pool[picks.indices] ** 2).sum())))
+    assert_allclose(
+        picks.stderr, np.sqrt(reference.scale / (x @ x + (pool[picks.indices] ** 2).sum()))
+    )
 
 
 @pytest.mark.parametrize(
@@ -213,23 +245,51 @@ def test_no_finite_optimum_suggests_a_prior(likelihood, y, slope):
 def test_a_curve_that_runs_off_is_an_error():
     x = np.arange(1.0, 11)
     with pytest.raises(fal.ConvergenceError, match="b = "):
-        fal.fit(lambda p, x: p["a"] * x / (p["b"] + x), {"a": 1, "b": 1}, x, x + 0.01 * x**2, bounds={"b": (0, None)})
+        fal.fit(
+            lambda p, x: p["a"] * x / (p["b"] + x),
+            {"a": 1, "b": 1},
+            x,
+            x + 0.01 * x**2,
+            bounds={"b": (0, None)},
+        )
 
 
 def test_wells(data):
     wells = pd.read_csv(data / "tabular" / "wells.csv")
-    fit = fal.fit(lambda b, x: b[0] + b[1] * x["dist100"] + b[2] * x["arsenic"], [0, 0, 0], wells, wells["switch"], likelihood=fal.Bernoulli())
+    fit = fal.fit(
+        lambda b, x: b[0] + b[1] * x["dist100"] + b[2] * x["arsenic"],
+        [0, 0, 0],
+        wells,
+        wells["switch"],
+        likelihood=fal.Bernoulli(),
+    )
     assert_allclose(fit.params, [0.0027, -0.8966, 0.4608], atol=5e-5)
     assert_allclose(fit.stderr, [0.0794, 0.1043, 0.0414], atol=5e-5)
-    both = fal.fit(lambda b, x: b[0] + b[1] * x["dist100"] + b[2] * x["dist"], [0, 0, 0], wells, wells["switch"], likelihood=fal.Bernoulli())
+    both = fal.fit(
+        lambda b, x: b[0] + b[1] * x["dist100"] + b[2] * x["dist"],
+        [0, 0, 0],
+        wells,
+        wells["switch"],
+        likelihood=fal.Bernoulli(),
+    )
     assert both.unidentified == ["[1]", "[2]"]
 
 
 @pytest.mark.parametrize(
     ("name", "options", "columns", "expected"),
     [
-        ("Pantheon+SH0ES.dat", {"sep": r"\s+"}, ["zHD", "MU_SH0ES", "MU_SH0ES_ERR_DIAG"], (0.349, 0.019, 685)),
-        ("SCPUnion2.1_mu_vs_z.txt", {"sep": "\t", "comment": "#", "header": None}, [1, 2, 3], (0.278, 0.019, 562)),
+        (
+            "Pantheon+SH0ES.dat",
+            {"sep": r"\s+"},
+            ["zHD", "MU_SH0ES", "MU_SH0ES_ERR_DIAG"],
+            (0.349, 0.019, 685),
+        ),
+        (
+            "SCPUnion2.1_mu_vs_z.txt",
+            {"sep": "\t", "comment": "#", "header": None},
+            [1, 2, 3],
+            (0.278, 0.019, 562),
+        ),
         ("DES-SN5YR_HD.csv", {}, ["zHD", "MU", "MUERR_FINAL"], (0.361, 0.011, 1688)),
     ],
 )

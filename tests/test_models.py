@@ -31,21 +31,31 @@ def by_while(p, t):
         k, term, total = carry
         return k + 1, -term * p["rate"] * t / k, total + term
 
-    return p["dose"] * jax.lax.while_loop(lambda c: abs(c[1]) > 1e-14, step, (1.0, 1 + 0 * t, 0 * t))[2]
+    return (
+        p["dose"]
+        * jax.lax.while_loop(lambda c: abs(c[1]) > 1e-14, step, (1.0, 1 + 0 * t, 0 * t))[2]
+    )
 
 
 def by_odeint(p, t):
-    return p["dose"] * odeint(lambda y, _, rate: -rate * y, STATE, jnp.array([0.0, t]), p["rate"])[1, 0]
+    return (
+        p["dose"]
+        * odeint(lambda y, _, rate: -rate * y, STATE, jnp.array([0.0, t]), p["rate"])[1, 0]
+    )
 
 
 def by_diffrax(p, t):
     term = diffrax.ODETerm(lambda _, y, rate: -rate * y)
     control = diffrax.PIDController(1e-7, 1e-7)
-    solution = diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, t, None, STATE, p["rate"], stepsize_controller=control)
+    solution = diffrax.diffeqsolve(
+        term, diffrax.Tsit5(), 0, t, None, STATE, p["rate"], stepsize_controller=control
+    )
     return p["dose"] * solution.ys[0, 0]
 
 
-@pytest.mark.parametrize("f", [by_scan, lambda p, t: by_scan(p, t, np.ones(1)), by_while, by_odeint, by_diffrax])
+@pytest.mark.parametrize(
+    "f", [by_scan, lambda p, t: by_scan(p, t, np.ones(1)), by_while, by_odeint, by_diffrax]
+)
 def test_a_solver_inside_gives_the_closed_forms_result(f, rng):
     t, pool = rng.uniform(0.1, 3, 25), np.linspace(0.1, 4, 14)
     y, start = 5 * np.exp(-0.7 * t) + 0.1 * rng.normal(size=25), {"dose": 3.0, "rate": 1.0}

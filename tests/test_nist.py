@@ -19,7 +19,9 @@ def chwirut(b, x):
 
 
 def gauss(b, x):
-    return b[0] * exp(-b[1] * x) + sum(b[i] * exp(-(((x - b[i + 1]) / b[i + 2]) ** 2)) for i in (2, 5))
+    return b[0] * exp(-b[1] * x) + sum(
+        b[i] * exp(-(((x - b[i + 1]) / b[i + 2]) ** 2)) for i in (2, 5)
+    )
 
 
 def lanczos(b, x):
@@ -66,7 +68,9 @@ NONLINEAR = {
     "Thurber": rational,
 }
 LINEAR = {
-    **dict.fromkeys(["Filip", "Norris", "Pontius", *(f"Wampler{i}" for i in range(1, 6))], polynomial),
+    **dict.fromkeys(
+        ["Filip", "Norris", "Pontius", *(f"Wampler{i}" for i in range(1, 6))], polynomial
+    ),
     **dict.fromkeys(["NoInt1", "NoInt2"], lambda b, x: b[0] * x),
     "Longley": lambda b, x: b[0] + b[1:] @ x,
 }
@@ -82,7 +86,9 @@ def read(path):
 
 
 def check(name, fit, certified):
-    np.testing.assert_allclose(fit.params, certified[:, -2], rtol=1e-5 if name == "Wampler5" else 1e-6)
+    np.testing.assert_allclose(
+        fit.params, certified[:, -2], rtol=1e-5 if name == "Wampler5" else 1e-6
+    )
     if name not in VANISHING_RESIDUALS:
         np.testing.assert_allclose(fit.stderr, certified[:, -1], rtol=1e-4)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array
@@ -76,14 +77,11 @@ class Anchor:
     def of(cls, criterion: Criterion, root: np.ndarray, pool: Pool) -> "Anchor":
         frame = criterion.frame(root)
         screen = Screen.of(frame, root, pool.dtype)
-        forms, columns = [], []
-        for _, rows in pool.chunks():
-            forms.append(screen.forms(rows))
-            columns.append(_summarise(criterion, forms[-1], screen.rounding))
-        scores, *summary = (
-            np.concatenate(column)[: pool.size] for column in zip(*columns, strict=True)
-        )
-        return cls(root, frame, screen, forms, scores, Summary(*summary))
+        rounding = jax.device_put(screen.frame.whiten.dtype.type(screen.rounding))
+        on_device = jax.device_put(criterion)
+        forms, tables = zip(*(_score(on_device, screen.frame, rows, rounding) for _, rows in pool.chunks()), strict=True)
+        scores, *summary = np.concatenate(tables, axis=1)[:, : pool.size]
+        return cls(root, frame, screen, list(forms), scores, Summary(*summary))
 
     def limits(
         self, criterion: Criterion, frame: Frame, steps: Steps, bars: np.ndarray, ends: np.ndarray
@@ -134,14 +132,9 @@ class Anchor:
         peak = float(self.frame.weights[0].max())
         stride = max(1, len(self.scores) // _SAMPLE)
         sample = Summary(*(column[::stride].copy() for column in self.summary))
-        # A numerator that is large in every direction needs no ε.
-        shares = (0.0,) if self.frame.weights[0].min() > 0.1 * peak else (0.3, 0.03, 0.003)
-        epsilon = shares[0] * peak
-        if shares[1:]:
-            epsilon = min(
-                (share * peak for share in shares),
-                key=lambda e: sample.passes(limit(len(ends) // 2, e)).sum(),
-            )
+        middle = len(ends) // 2
+        shares = (0.0 if self.frame.weights[0].min() > 0.01 * peak else 0.003, 0.1, 3.0)
+        epsilon = peak * min(shares, key=lambda s: sample.passes(limit(middle, s * peak)).sum())
 
         found, bar = [], np.inf
         for segment in range(len(ends)):
@@ -173,7 +166,8 @@ def _forms(frame: Frame, rows: Array) -> Forms:
 
 
 @jax.jit
-def _summarise(criterion: Criterion, forms: Forms, rounding: Array) -> tuple[Array, ...]:
+def _score(criterion: Criterion, frame: Frame, rows: Array, rounding: Array) -> tuple[Forms, Array]:
+    forms = _forms(frame, rows)
     leverage = criterion.leverage(forms)
-    denominator = jax.numpy.maximum(total(forms[-1]) - rounding * leverage, 0)
-    return criterion.score(forms), total(forms[0]), denominator, leverage
+    denominator = jnp.maximum(total(forms[-1]) - rounding * leverage, 0)
+    return forms, jnp.stack([criterion.score(forms), total(forms[0]), denominator, leverage])

@@ -14,9 +14,10 @@ which a pick changes them, with the axes (block, the pick's row, row, candidate)
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 
 from fisheral.design.arrays import Array, namespace
 from fisheral.design.elimination import diagonal, eliminate_form, eliminate_rows
@@ -33,17 +34,19 @@ class Frame(NamedTuple):
     weights: Array  # (form, block, dimension): the diagonals
 
     def rotate(self, rows: Array) -> Array:
-        """Rows in this frame, as (block, row, dimension, candidate)."""
-        xp = namespace(self, rows)
-        return xp.einsum("bdk,cbrd->brkc", self.whiten, rows, optimize=True)
+        """Rows in this frame, as (block, dimension, row, candidate)."""
+        return project(self.whiten.mT, rows)
 
     def forms(self, rotated: Array) -> Forms:
         """Each candidate's forms, as sums of squares."""
-        if rotated.shape[1] == 1:
-            sums = self.weights.swapaxes(0, 1) @ rotated[:, 0] ** 2
-            return tuple(sums[:, i, None, None] for i in range(len(self.weights)))
-        products = rotated[:, :, None] * rotated[:, None]
-        return tuple((products * w[:, None, None, :, None]).sum(axis=3) for w in self.weights)
+        if rotated.shape[2] > 1:
+            products = rotated[:, :, :, None] * rotated[:, :, None]
+            return tuple((products * w[..., None, None, None]).sum(axis=1) for w in self.weights)
+        squares = rotated[:, :, 0] ** 2
+        if len(self.weights) == 1:  # a lone form has unit weights
+            return (squares.sum(axis=1)[:, None, None],)
+        sums = self.weights.swapaxes(0, 1) @ squares
+        return sums[:, 0, None, None], sums[:, 1, None, None]
 
     def matrices(self) -> Forms:
         """N and D themselves: the forms of a candidate whose rows are the identity."""
@@ -53,6 +56,8 @@ class Frame(NamedTuple):
 
 class Criterion(ABC):
     """What a batch should minimise. Blocks add."""
+
+    form_count: ClassVar[int] = 2
 
     @abstractmethod
     def frame(self, root: Array) -> Frame:
@@ -96,10 +101,12 @@ class Criterion(ABC):
 
     def exact_score(self, frame: Frame, rotated: Array) -> Array:
         """`score` from the rows themselves, for when forms would lose digits."""
-        if rotated.shape[1] == 1:
+        if rotated.shape[2] == 1:
             return self.score(frame.forms(rotated))
         xp = namespace(rotated)
-        top, *bottom = (rotated * xp.sqrt(w)[:, None, :, None] for w in frame.weights)
+        top, *bottom = (
+            rotated.swapaxes(1, 2) * xp.sqrt(w)[:, None, :, None] for w in frame.weights
+        )
         return self._combine(self._row_terms(eliminate_rows(bottom[0], top)[1] if bottom else top))
 
     def _form_terms(self, ratio: Array) -> Array:
@@ -165,6 +172,8 @@ class Trace(Criterion):
 class Determinant(Criterion):
     """log det Σ: D-optimality for all parameters."""
 
+    form_count = 1
+
     def frame(self, root: Array) -> Frame:
         return Frame(invert(root), namespace(root).ones((1, *root.shape[:2]), root.dtype))
 
@@ -205,6 +214,19 @@ class Marginal(Criterion):
 
     def pair(self, steps: Steps) -> tuple[Array, Array]:
         return steps[0], steps[1] + steps[0] / 2
+
+
+def project(vectors: Array, rows: Array) -> Array:
+    """Each vector (block, vector, dimension) on each row, as (block, vector, row, candidate).
+
+    `einsum` would put the candidates first and then transpose, which costs more than the product.
+    """
+    count, blocks, height, width = rows.shape
+    flat = rows.transpose(1, 2, 0, 3).reshape(blocks, height * count, width)
+    if namespace(vectors, rows) is np:
+        return (vectors @ flat.mT).reshape(blocks, -1, height, count)
+    products = jax.lax.dot_general(vectors, flat, (((2,), (2,)), ((0,), (0,))))
+    return products.reshape(blocks, -1, height, count)
 
 
 def total(form: Array) -> Array:

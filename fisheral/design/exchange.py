@@ -8,8 +8,9 @@ from fisheral.design.anchor import Anchor
 from fisheral.design.criteria import Criterion
 from fisheral.design.greedy import Batch, greedy, normalised
 from fisheral.design.information import absorb
-from fisheral.design.pool import Pool, best_positions
-from fisheral.design.screening import exact_scores, merged, promising, spread
+from fisheral.design.pool import Pool
+from fisheral.design.screening import exact_scores
+from fisheral.design.shortlisting import best_positions, merged, promising, spread
 from fisheral.design.sweep import SLOTS, Shortlist
 
 _SWEEPS = 16

@@ -9,12 +9,12 @@ import numpy as np
 
 from fisheral.design.arrays import Array, identity_like, pad
 from fisheral.design.information import stacked, triangular
-from fisheral.design.recurrence import TIE
 
 SHORTLIST_ROWS = 4096
 SHORTLIST_NUMBERS = 2**21
 CHUNK_ROWS = 16384
 CACHE_BYTES = 2**30
+_ALIGNMENT = 64
 
 Rows = slice | np.ndarray
 
@@ -33,6 +33,7 @@ class Pool:
     dtype: np.dtype
     cache: bool = False
     _kept: dict[int, Array] = field(default_factory=dict)
+    _buffer: np.ndarray = field(default_factory=lambda: np.empty(0))
 
     @classmethod
     def of(cls, rows: np.ndarray) -> "Pool":
@@ -69,8 +70,24 @@ class Pool:
             if rows is None:
                 rows = self.compute(slice(start, start + size), size)
                 if self.cache and (len(self._kept) + 1) * rows.nbytes <= CACHE_BYTES:
-                    self._kept[start] = rows
+                    rows = self._kept[start] = self._keep(rows)
             yield min(size, self.size - start), rows
+
+    def _keep(self, rows: Array) -> Array:
+        """On a CPU, move rows to one NumPy buffer: XLA's own would fault in a small page at a time."""
+        if self.size <= len(rows) or jax.default_backend() != "cpu":
+            return jax.device_put(rows)
+        if not self._kept:
+            capacity = min(CACHE_BYTES, rows.nbytes * -(-self.size // len(rows)))
+            buffer = np.empty(capacity + _ALIGNMENT, np.uint8)
+            self._buffer = buffer[-buffer.ctypes.data % _ALIGNMENT :]
+        place = (
+            self._buffer[len(self._kept) * rows.nbytes :][: rows.nbytes]
+            .view(rows.dtype)
+            .reshape(rows.shape)
+        )
+        place[...] = rows
+        return jax.device_put(place, may_alias=True)
 
     def check(self) -> None:
         """Compute every row once, so that a bad one is reported whether or not it is picked."""
@@ -86,37 +103,47 @@ class Pool:
         rows = [np.asarray(self.compute(part, size))[: len(part)] for part in parts]
         return np.concatenate([np.empty((0, *self.shape), self.dtype), *rows])
 
-    def average_root(self, eligible: np.ndarray | None = None) -> np.ndarray:
+    def average_root(self, eligible: np.ndarray | None = None, exact: bool = True) -> np.ndarray:
         """The root of the mean of GG' over the eligible candidates.
 
-        A Gram matrix is many times faster than QR and as exact if it is well conditioned. If not,
-        it whitens the rows for another pass.
+        A Gram matrix is many times faster than QR, and as good if it is well conditioned. If it is
+        not, it whitens the rows for another pass. Unless `exact`, the rows' own precision will do.
         """
-        eligible = np.ones(self.size, bool) if eligible is None else eligible
+        count = self.size if eligible is None else int(eligible.sum())
         if self.size <= self.shortlist_size:
-            rows = self.take(np.flatnonzero(eligible)).astype(np.float64)
-            return triangular(stacked(rows)) / np.sqrt(len(rows))
-        whiten = undo = None
-        for _ in range(3):
-            gram, start = 0, 0
-            for count, rows in self.chunks():
-                mask = np.pad(eligible[start : start + count], (0, len(rows) - count))
-                gram, start = (
-                    gram + np.asarray(_gram(rows, None if mask.all() else mask, whiten)),
-                    start + count,
-                )
+            rows = self.take(np.arange(self.size) if eligible is None else np.flatnonzero(eligible))
+            return triangular(stacked(rows.astype(np.float64))) / np.sqrt(count)
+        whiten = undo = identity_like(np.empty((self.shape[0], self.shape[2], self.shape[2])))
+        for attempt in range(3):
+            dtype = np.dtype(np.float64) if exact or attempt else self.dtype
+            gram = self._gram(eligible, whiten if attempt else None, dtype)
+            if not np.isfinite(gram).all() and dtype != np.float64:
+                return self.average_root(eligible)
             scale = np.sqrt(np.diagonal(gram, axis1=1, axis2=2))[:, None]
             scale = np.where(scale > 0, scale, 1)
             values, vectors = np.linalg.eigh(gram / scale / scale.mT)
-            if undo is None or whiten is None:
-                whiten = undo = identity_like(vectors)
             back = (vectors.mT * scale) @ undo
             root = np.sqrt(np.maximum(values, 0))[..., None] * back
-            if values.min() > 1e-6:
+            if values.min() > (1e-6 if dtype == np.float64 else 1e-2):
                 break
-            stretch = np.sqrt(np.maximum(values, 1e-14))[..., None]
+            stretch = np.sqrt(np.maximum(values, 100 * np.finfo(dtype).eps))[..., None]
             whiten, undo = whiten @ (vectors.mT / scale / stretch).mT, stretch * back
-        return triangular(root) / np.sqrt(eligible.sum())
+        return triangular(root) / np.sqrt(count)
+
+    def _gram(
+        self, eligible: np.ndarray | None, whiten: np.ndarray | None, dtype: np.dtype
+    ) -> np.ndarray:
+        blocks, _, width = self.shape
+        gram, start = np.zeros((blocks, width, width)), 0
+        for count, rows in self.chunks():
+            mask = np.arange(len(rows)) < count
+            if eligible is not None:
+                mask[:count] = eligible[start : start + count]
+            gram, start = (
+                _add_gram(gram, rows, None if mask.all() else mask, whiten, dtype),
+                start + count,
+            )
+        return np.asarray(gram)
 
 
 def shortlist_size(width: int) -> int:
@@ -124,28 +151,13 @@ def shortlist_size(width: int) -> int:
     return min(SHORTLIST_ROWS, max(512, 2 ** int(np.log2(max(1, SHORTLIST_NUMBERS // width)))))
 
 
-def best_positions(scores: np.ndarray, count: int) -> np.ndarray:
-    """Where the `count` highest scores are, in order of position. Low positions win ties."""
-    if count >= len(scores):
-        return np.arange(len(scores))
-    bar = np.partition(scores, -count)[-count]
-    found = np.flatnonzero(scores >= bar)
-    tied = scores[found] == bar
-    return found[~tied | (np.cumsum(tied) <= count - (~tied).sum())]
-
-
-def ranked(scores: np.ndarray, count: int) -> np.ndarray:
-    """The positions of the `count` highest non-negative scores, best first. Low positions win ties."""
-    contenders = np.flatnonzero(scores >= np.partition(scores, -count)[-count] * (1 - TIE))
-    order = contenders[np.argsort(-scores[contenders], kind="stable")]
-    falling = scores[order]
-    groups = np.cumsum(np.concatenate([[False], falling[1:] < falling[:-1] * (1 - TIE)]))
-    return order[np.lexsort((order, groups))][:count]
-
-
-@jax.jit
-def _gram(rows: Array, mask: Array | None, whiten: Array | None) -> Array:
-    rows = rows.astype(jnp.float64)
+@jax.jit(static_argnums=4)
+def _add_gram(
+    gram: Array, rows: Array, mask: Array | None, whiten: Array | None, dtype: np.dtype
+) -> Array:
+    rows = rows.astype(dtype)
     stack = stacked(rows if mask is None else jnp.where(mask[:, None, None, None], rows, 0))
     stack = stack if whiten is None else stack @ whiten
-    return stack.mT @ stack
+    if len(stack) == 1:  # XLA transposes a batch of one before it multiplies
+        return gram + stack[0].T @ stack[0]
+    return gram + stack.mT @ stack

@@ -53,22 +53,25 @@ def restart(
 def update(
     criterion: Criterion, basis: Basis, running: Running, index: Array, sign: Array, eligible: Array
 ) -> tuple[Running, Steps]:
-    """Add (sign 1) or take out (-1) a candidate. Also returns its steps, as (block, row, dimension)."""
+    """Add (sign 1) or take out (-1) a candidate. Its steps are (block, row, dimension)."""
 
     def one_row(matrices: Forms, row: Array) -> tuple[Forms, tuple[Steps, Array]]:
-        images = tuple((matrix[..., 0] * row[:, None]).sum(axis=2) for matrix in matrices)
-        sizes = tuple((image * row).sum(axis=1, keepdims=True) for image in images)
+        images = tuple((row[:, None] @ matrix[..., 0])[:, 0] for matrix in matrices)
+        sizes = tuple((image[:, None] @ row[..., None])[:, 0] for image in images)
         steps = criterion.steps(images, sizes, sign)
         leverage = criterion.leverage(tuple(size[..., None, None] for size in sizes))[0]
         moved = criterion.advance(matrices, tuple(s[:, None, :, None] for s in steps), sign)
         return moved, (steps, leverage)
 
-    picked = basis.rotated[..., index].swapaxes(0, 1)
+    picked = basis.rotated[..., index].transpose(2, 0, 1)
     matrices, (steps, leverages) = jax.lax.scan(
         one_row, running.matrices, picked, unroll=len(picked) == 1
     )
-    seen = jnp.einsum("mqbk,brkc->mbqrc", jnp.stack(steps), basis.rotated)
-    forms = criterion.advance(running.forms, tuple(seen), sign)
+    steps = tuple(step.swapaxes(0, 1) for step in steps)
+    blocks, width, height, count = basis.rotated.shape
+    seen = jnp.concatenate(steps, axis=1) @ basis.rotated.reshape(blocks, width, -1)
+    seen = seen.reshape(blocks, len(steps), height, height, count)
+    forms = criterion.advance(running.forms, tuple(seen[:, i] for i in range(len(steps))), sign)
     scores = criterion.score(forms)
 
     top = jnp.where(eligible, scores, 0).max()
@@ -76,14 +79,15 @@ def update(
     sound = basis.peaks[0] + top * basis.peaks[1] <= budget * top
     # Taking out a row that carries most of a direction divides by almost nothing.
     sound &= (sign > 0) | (leverages.max() < 0.9)
-    return Running(matrices, forms, scores, ~sound), tuple(s.swapaxes(0, 1) for s in steps)
+    return Running(matrices, forms, scores, ~sound), steps
 
 
 def first_at_least(scores: Array, bar: Array) -> Array:
     """The lowest index whose score reaches the bar. On a CPU this is far faster than `argmax`."""
     xp = namespace(scores)
     last = len(scores) - 1
-    return xp.where(scores >= bar, xp.arange(len(scores), dtype=xp.int32), last).min()
+    order = xp.arange(len(scores), dtype=xp.float32 if last < 2**24 else xp.int32)
+    return xp.where(scores >= bar, order, last).min().astype(xp.int32)
 
 
 def tie_edge(criterion: Criterion, score: Array, terms: int, width: float = -TIE) -> Array:

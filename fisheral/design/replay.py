@@ -8,7 +8,7 @@ import numpy as np
 
 from fisheral.design.anchor import Screen
 from fisheral.design.arrays import Array, pad
-from fisheral.design.criteria import Criterion, Forms, Steps
+from fisheral.design.criteria import Criterion, Forms, Steps, project
 from fisheral.design.pool import Pool
 from fisheral.design.recurrence import TIE, tie_edge
 from fisheral.design.sweep import SLOTS
@@ -17,6 +17,9 @@ STRIDE = 16
 """Picks per matrix product."""
 
 NEVER = SLOTS
+
+_FLOOR = 8.0
+"""In units of the smallest float: added to scores so that zeros tie, too."""
 
 
 class Run(NamedTuple):
@@ -30,12 +33,9 @@ class Run(NamedTuple):
         return jax.tree.map(lambda column: column[:count], self)
 
 
-class Verdict(NamedTuple):
-    """Per candidate: the first pick that it may beat, or `NEVER`, and its highest score relative
-    to a pick's."""
-
-    first: np.ndarray
-    threat: np.ndarray
+def first_beaten(threats: np.ndarray) -> np.ndarray:
+    """The first pick that each threat may beat, or `NEVER`."""
+    return (NEVER - np.maximum(threats, 0).astype(np.int16)).astype(np.int16)
 
 
 def replay(
@@ -45,75 +45,80 @@ def replay(
     pool: Pool,
     positions: np.ndarray | None,
     forms: list[Forms] | None = None,
-) -> Verdict:
-    """The verdict on the candidates at `positions`, or on all. Rounding only ever adds suspects.
+) -> np.ndarray:
+    """The threat from each candidate at `positions`, or from all. Rounding only ever raises it.
+
+    Below 1, a threat is the candidate's highest score relative to a pick's. From 1 up, its whole
+    part tells the first pick that it may beat, and its fraction by how much. One number holds both
+    because XLA fuses the loop only if it has one result.
 
     `screen` is the frame before the first pick, and `forms` are the candidates' if already known.
     """
     dtype, count = screen.frame.whiten.dtype, len(run.positions)
-    edges = np.stack(
-        [tie_edge(criterion, run.scores, pool.terms, w) for w in (-TIE, TIE)], axis=1
-    )
-    edges[:, 1] = np.maximum(edges[:, 1], np.finfo(dtype).tiny)
-    edges = jax.device_put(
-        np.pad(edges, ((0, SLOTS - count), (0, 0)), constant_values=np.inf).astype(dtype)
+    edges = np.stack([tie_edge(criterion, run.scores, pool.terms, w) for w in (-TIE, TIE)], axis=1)
+    inverses = np.zeros((SLOTS, 2), dtype)
+    inverses[:count] = 1 / np.maximum(
+        edges, np.array([_FLOOR / 2, _FLOOR * 2]) * np.finfo(dtype).tiny
     )
     steps = np.zeros((SLOTS, len(run.steps), *pool.shape), dtype)
     steps[:count] = np.stack(run.steps, axis=1)
-    on_device = jax.device_put(steps)
     earlier = pad(
         run.positions if positions is None else np.searchsorted(positions, run.positions), SLOTS
+    )
+    fixed = jax.device_put(
+        (screen.frame.weights, steps, inverses, count, dtype.type(screen.rounding))
     )
 
     parts, start = [], 0
     for i, (real, rows) in enumerate(pool.chunks(positions)):
         own = screen.forms(rows) if forms is None else forms[i]
         cuts = np.clip(earlier - start, 0, real).astype(np.int32)
-        parts.append(
-            _replay(
-                criterion, screen.frame.weights, rows, own, on_device, edges, cuts, count, screen.rounding)
-        )
+        parts.append(_replay(criterion, rows, own, cuts, *fixed))
         start += real
-    return Verdict(*(np.concatenate(column)[:start] for column in zip(*parts, strict=True)))
+    return np.concatenate(parts)[:start]
 
 
 @jax.jit
 def _replay(
     criterion: Criterion,
-    weights: Array,
     rows: Array,
     forms: Forms,
-    steps: Array,
-    edges: Array,
     cuts: Array,
+    weights: Array,
+    steps: Array,
+    inverses: Array,
     count: Array,
     margin: Array,
-) -> tuple[Array, Array]:
-    """A row before `cuts[t]` beats pick t by reaching `edges[t, 0]`, a later one `edges[t, 1]`."""
+) -> Array:
+    """Rows before `cuts[t]` beat pick t by a tie, 1 / `inverses[t, 0]`; later rows need more."""
     rows = rows.astype(steps.dtype)
-    order = jnp.arange(len(rows), dtype=jnp.int32)
+    size, blocks, height, width = rows.shape
+    order = jnp.arange(size, dtype=jnp.int32)
     slack = margin * criterion.leverage(forms)
-    padding = jnp.eye(rows.shape[2], dtype=rows.dtype)[None, :, :, None] * slack[None, None, None]
+    padding = jnp.eye(height, dtype=rows.dtype)[None, :, :, None] * slack[None, None, None]
     forms = (forms[0] + weights[0].max() * padding, *(form - padding for form in forms[1:]))
+    floor = _FLOOR * float(jnp.finfo(rows.dtype).tiny)
+    codes = NEVER - jnp.arange(SLOTS, dtype=rows.dtype)
 
-    def one_pick(forms: Forms, seen: Array) -> tuple[Forms, Array]:
-        return criterion.advance(forms, tuple(seen)), criterion.score(forms)
+    def one_pick(
+        state: tuple[Forms, Array], pick: tuple[Array, ...]
+    ) -> tuple[tuple[Forms, Array], None]:
+        (forms, threat), (seen, inverse, cut, code) = state, pick
+        ratio = (criterion.score(forms) + floor) * jnp.where(order < cut, inverse[0], inverse[1])
+        mark = jnp.where(ratio < 1, ratio, code + jnp.minimum((ratio - 1) / 4, 0.99))
+        return (criterion.advance(forms, tuple(seen)), jnp.maximum(threat, mark)), None
 
-    def one_stride(i: Array, state: tuple[Forms, Array, Array]) -> tuple[Forms, Array, Array]:
-        forms, first, threat = state
-        vectors, bars, cut = (
-            jax.lax.dynamic_slice_in_dim(a, i * STRIDE, STRIDE) for a in (steps, edges, cuts)
+    def one_stride(i: Array, state: tuple[Forms, Array]) -> tuple[Forms, Array]:
+        vectors, *rest = (
+            jax.lax.dynamic_slice_in_dim(a, i * STRIDE, STRIDE)
+            for a in (steps, inverses, cuts, codes)
         )
-        seen = jnp.einsum("tmbqd,cbrd->tmbqrc", vectors, rows)
-        forms, scores = jax.lax.scan(one_pick, forms, seen, unroll=rows.shape[1:3] == (1, 1))
-        beats = ~(scores < jnp.where(order[None] < cut[:, None], bars[:, :1], bars[:, 1:]))
-        picks = (i * STRIDE + jnp.arange(STRIDE)).astype(jnp.int32)[:, None]
-        first = jnp.minimum(first, jnp.where(beats & (picks < count), picks, NEVER).min(axis=0))
-        return forms, first, jnp.maximum(threat, (scores / bars[:, 1:]).max(axis=0))
+        seen = project(jnp.moveaxis(vectors, 2, 0).reshape(blocks, -1, width), rows)
+        seen = jnp.moveaxis(seen.reshape(blocks, STRIDE, -1, height, height, size), 0, 2)
+        return jax.lax.scan(one_pick, state, (seen, *rest), unroll=blocks * height == 1)[0]
 
+    threat = jax.lax.fori_loop(0, -(-count // STRIDE), one_stride, (forms, jnp.zeros_like(slack)))[
+        1
+    ]
     # With this much rounding the forms say nothing.
-    first = jnp.where(slack < 0.1, NEVER, 0).astype(jnp.int32)
-    _, first, threat = jax.lax.fori_loop(
-        0, -(-count // STRIDE), one_stride, (forms, first, jnp.zeros_like(slack))
-    )
-    return first, jnp.where(jnp.isnan(threat), jnp.inf, threat)
+    return jnp.where((slack < 0.1) & ~jnp.isnan(threat), threat, NEVER)

@@ -10,18 +10,17 @@ import numpy as np
 
 from fisheral.design.anchor import Anchor, Limit, Screen
 from fisheral.design.criteria import Criterion, Frame
-from fisheral.design.information import absorb, column_norms
-from fisheral.design.pool import Pool, best_positions
+from fisheral.design.information import absorb
+from fisheral.design.pool import Pool
 from fisheral.design.recurrence import tie_edge, winner
-from fisheral.design.replay import NEVER, STRIDE, Run, Verdict, replay
+from fisheral.design.replay import NEVER, STRIDE, Run, first_beaten, replay
+from fisheral.design.schedule import Plan, Schedule
+from fisheral.design.shortlisting import best_positions, earlier_twins, merged, promising, spread
 from fisheral.design.sweep import SLOTS, Shortlist
 
 _SEGMENTS = 8
-
-# Costs in multiply-adds, as fitted on a CPU.
-_PER_CANDIDATE = 300
-_PER_RUN = 3e8
-_PER_BOUND_CUBED = 600
+_NEARLY = 1 - 1e-6
+"""The threat of a candidate who comes close to a pick and does not beat it."""
 
 
 class Screening:
@@ -37,130 +36,114 @@ class Screening:
     ):
         self.criterion, self.root, self.pool = criterion, root, pool
         self.eligible, self.replicates = eligible, replicates
-        self.shortlist = self.rivals = np.empty(0, np.int64)
-        self.length = STRIDE
-        self._reanchor()
+        self.schedule = Schedule(pool, criterion.form_count)
+        self.listed = self.rivals = np.empty(0, np.int64)
+        self.size = self.schedule.shortlist_size()
+        self.length, self.expired = STRIDE if self.schedule.bound_pays(STRIDE) else 4 * STRIDE, True
 
     def picks(self, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield positions and scores, a run at a time."""
         while count:
-            positions, scores = self._next_run(min(count, self.length))
-            count -= len(positions)
-            yield positions, scores
-
-    def _next_run(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        while True:
-            frame = self.anchor.frame if self.fresh else self.criterion.frame(self.root)
-            shortlist = Shortlist.of(
-                self.shortlist, self.pool.take(self.shortlist), self.pool.shortlist_size
-            )
-            count = count if self.replicates else min(count, len(self.shortlist))
+            if self.expired:
+                self._reanchor()
+            frame = self.criterion.frame(self.root) if self.schedule.picked else self.anchor.frame
+            shortlist = Shortlist.of(self.listed, self.pool.take(self.listed), self.size)
+            length = min(count, self.length, count if self.replicates else len(self.listed))
             swept = shortlist.greedy(
-                self.criterion, self.root, self.eligible[self.shortlist], count, self.replicates
+                self.criterion, self.root, self.eligible[self.listed], length, self.replicates
             )
-            run = Run(self.shortlist[swept.members], swept.scores, swept.steps)
-            count_checked, limit, cost = self._plan(frame, run)
-            # Anchor again once a pick costs more than the average pick since the last anchor.
-            if self.fresh or cost / count_checked <= self.spent / self.picked:
-                break
-            self._reanchor()
-        run = run.head(count_checked)
-        rows = shortlist.rows[swept.members[:count_checked]]
+            run = Run(self.listed[swept.members], swept.scores, swept.steps)
+            plan = self._plan(frame, run)
+            self.expired = self.schedule.wants_anchor(plan, last=plan.count == count)
+            if not self.expired:
+                positions, scores = self._check(frame, run.head(plan.count), shortlist, plan)
+                count -= len(positions)
+                yield positions, scores
 
-        suspects, verdict = self._cross_examine(frame, run, shortlist, limit)
-        standing = int(verdict.first.min(initial=count_checked))
-        self._commit(run.positions[:standing], rows[:standing])
-        positions, scores = run.positions[:standing], run.scores[:standing]
-        if standing < count_checked:
-            close = suspects[(verdict.first <= standing) | (verdict.threat > 1 - 1e-6)]
-            position, score = self._settle(np.union1d(close, self.shortlist))
-            self._commit(position, self.pool.take(position))
-            positions, scores = np.append(positions, position), np.append(scores, score)
-            self._remember_rivals(suspects, verdict)
-
-        self.fresh, self.spent, self.picked = False, self.spent + cost, self.picked + len(positions)
-        growth = 2 if standing == count_checked else 1
-        self.length = min(SLOTS, STRIDE * -(-growth * len(positions) // STRIDE))
-        self._restock(suspects[best_positions(verdict.threat, self._stock)])
-        return positions, scores
-
-    def _plan(self, frame: Frame, run: Run) -> tuple[int, Limit | None, float]:
-        """How many picks to check, under what limit (None for no bound), and at what cost."""
+    def _plan(self, frame: Frame, run: Run) -> Plan:
         count = len(run.positions)
-        whole = self._cost(1.0, count, forms=not self.fresh, gathered=False)
-        blocks, _, width = self.pool.shape
-        if whole < _PER_RUN + _PER_BOUND_CUBED * blocks * width**3:
-            return count, None, whole
+        if not self.schedule.bound_pays(count):
+            return self.schedule.everyone(count)
         ends = np.unique(np.ceil(np.linspace(0, count, _SEGMENTS + 1)[1:]).astype(int))
         bars = tie_edge(self.criterion, run.scores, self.pool.terms)
-        plans: list[tuple[int, Limit | None, float]] = [(count, None, whole)]
-        for end, (limit, share) in zip(
-            ends, self.anchor.limits(self.criterion, frame, run.steps, bars, ends), strict=True
-        ):
-            plans.append((int(end), limit, self._cost(share, end, forms=True, gathered=True)))
-        return min(plans, key=lambda plan: (self.spent + plan[2]) / (self.picked + plan[0]))
+        return self.schedule.best(
+            ends, self.anchor.limits(self.criterion, frame, run.steps, bars, ends)
+        )
 
-    def _cost(self, share: float, picks: int, forms: bool, gathered: bool) -> float:
-        blocks, height, width = self.pool.shape
-        picks = STRIDE * -(-picks // STRIDE)
-        per_pick = len(self.anchor.frame.weights) * height * (width + 24)
-        per_row = width * (width * forms + 64 * gathered) + picks * per_pick + _PER_CANDIDATE
-        return _PER_RUN + share * self.pool.size * blocks * height * per_row
+    def _check(self, frame: Frame, run: Run, shortlist: Shortlist, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+        """Make the picks that stand, and the true one in place of the first that falls."""
+        screen = Screen.of(frame, self.root, self.pool.dtype) if self.schedule.picked else self.anchor.screen
+        suspects, threats = self._cross_examine(screen, run, plan.limit)
+        rows = shortlist.rows[np.searchsorted(shortlist.positions, run.positions)]
+        positions, scores = self._settle(run, rows, suspects, threats)
+        if len(positions) < plan.count and positions[-1] == run.positions[len(positions) - 1]:
+            self._look_closer(frame, screen, run, shortlist, suspects, threats)
+            positions, scores = self._settle(run, rows, suspects, threats)
 
-    def _cross_examine(
-        self, frame: Frame, run: Run, shortlist: Shortlist, limit: Limit | None
-    ) -> tuple[np.ndarray, Verdict]:
-        """The candidates that the bound leaves, and which picks they beat."""
-        screen = self.anchor.screen if self.fresh else Screen.of(frame, self.root, self.pool.dtype)
+        if np.array_equal(positions, run.positions):
+            self._commit(positions, rows)
+            self.length = min(SLOTS, 2 * STRIDE * -(-len(positions) // STRIDE))
+        else:
+            self._commit(positions, self.pool.take(positions))
+            self._remember_rivals(suspects[threats >= 1], threats[threats >= 1])
+            self.length = STRIDE * -(-len(positions) // STRIDE)
+        self.schedule.done(plan, len(positions))
+        self.expired = plan.limit is None
+        if not self.expired:
+            self._restock(suspects[best_positions(threats, self._stock)])
+        return positions, scores
+
+    def _cross_examine(self, screen: Screen, run: Run, limit: Limit | None) -> tuple[np.ndarray, np.ndarray]:
+        """The strongest of the candidates that the bound leaves, and their threats."""
         if limit is None:
-            suspects = np.arange(self.pool.size)
-            verdict = replay(
-                self.criterion,
-                screen,
-                run,
-                self.pool,
-                None,
-                self.anchor.forms if self.fresh else None,
-            )
-            verdict.first[~self.eligible], verdict.threat[~self.eligible] = NEVER, -1
+            threats = replay(self.criterion, screen, run, self.pool, None, self.anchor.forms)
+            suspects = np.flatnonzero((threats >= _NEARLY) & self.eligible)
+            threats = threats[suspects]
         else:
             alive = self.anchor.summary.passes(limit) & self.eligible
             alive[run.positions] = True
             suspects = np.flatnonzero(alive)
-            verdict = replay(self.criterion, screen, run, self.pool, suspects)
-        doubtful = np.flatnonzero(verdict.first < NEVER)
-        listed = np.isin(suspects[doubtful], shortlist.positions)
-        verdict.first[doubtful[listed]] = NEVER
-        doubtful = doubtful[~listed]
-        doubtful = doubtful[np.argsort(verdict.first[doubtful].astype(np.int16), kind="stable")]
-        # Only the earliest pick that falls matters, so look closer in that order and stop there.
+            threats = replay(self.criterion, screen, run, self.pool, suspects)
+            strong = threats >= _NEARLY
+            strong[best_positions(threats, self._stock)] = True
+            suspects, threats = suspects[strong], threats[strong]
+        threats = threats.astype(np.float64)
+        threats[np.isin(suspects, self.listed) & (threats >= 1)] = _NEARLY
+        return suspects, threats
+
+    def _settle(self, run: Run, rows: np.ndarray, suspects: np.ndarray, threats: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The run up to the first pick in doubt, which is decided by sums of squares in float64."""
+        doubt = int(first_beaten(threats.max(initial=0)))
+        if doubt >= len(run.positions):
+            return run.positions, run.scores
+        standing = run.positions[:doubt]
+        rivals = np.append(suspects[threats >= _NEARLY], run.positions[doubt])
+        rivals = np.unique(rivals) if self.replicates else np.setdiff1d(rivals, standing)
+        scores = exact_scores(self.criterion, absorb(self.root, rows[:doubt]), self.pool, rivals)
+        best = winner(self.criterion, scores, self.pool.terms)
+        return np.append(standing, rivals[best]), np.append(run.scores[:doubt], scores[best])
+
+    def _look_closer(
+        self, frame: Frame, screen: Screen, run: Run, shortlist: Shortlist, suspects: np.ndarray, threats: np.ndarray
+    ) -> None:
+        """Lower the threats that only rounding raised: for twins of a loser, and by float64."""
+        losers = np.flatnonzero(~np.isin(shortlist.positions, run.positions) | self.replicates)
+        exact = Screen.of(frame, self.root, np.float64)
+        doubtful = np.flatnonzero(threats >= 1)
+        doubtful = doubtful[np.argsort(first_beaten(threats[doubtful]), kind="stable")]
+        # Only the earliest pick that falls matters, so go in that order and stop there.
         fallen = NEVER
         for start in range(0, len(doubtful), self.pool.chunk_size):
             part = np.sort(doubtful[start : start + self.pool.chunk_size])
-            if verdict.first[part].min() >= fallen:
+            if first_beaten(threats[part].max()) >= fallen:
                 break
-            verdict.first[part] = self._look_closer(frame, run, shortlist, suspects[part], verdict.first[part], screen)
-            fallen = min(fallen, verdict.first[part].min())
-        return suspects, verdict
-
-    def _look_closer(
-        self, frame: Frame, run: Run, shortlist: Shortlist, positions: np.ndarray, first: np.ndarray, screen: Screen
-    ) -> np.ndarray:
-        """Clear the suspects that only rounding accused: twins of a loser, and by float64."""
-        losers = np.flatnonzero(~np.isin(shortlist.positions, run.positions) | self.replicates)
-        twins = earlier_twins(self.pool.take(positions), positions, shortlist.rows[losers], shortlist.positions[losers])
-        first = np.where(twins, NEVER, first)
-        if not twins.all() and screen.frame.whiten.dtype != np.float64:
-            exact = Screen.of(frame, self.root, np.float64)
-            first[~twins] = replay(self.criterion, exact, run, self.pool, positions[~twins]).first
-        return first
-
-    def _settle(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The next pick among `positions`, by sums of squares in float64."""
-        positions = positions[self.eligible[positions]]
-        scores = exact_scores(self.criterion, self.root, self.pool, positions)
-        best = [winner(self.criterion, scores, self.pool.terms)]
-        return positions[best], scores[best]
+            rows = self.pool.take(suspects[part])
+            twins = earlier_twins(rows, suspects[part], shortlist.rows[losers], shortlist.positions[losers])
+            threats[part[twins]] = _NEARLY / 2
+            if not twins.all() and screen.rounding > exact.rounding:
+                among = run._replace(positions=np.searchsorted(suspects[part[~twins]], run.positions))
+                threats[part[~twins]] = replay(self.criterion, exact, among, Pool.of(rows[~twins]), None)
+            fallen = min(fallen, int(first_beaten(threats[part].max())))
 
     def _commit(self, positions: np.ndarray, rows: np.ndarray) -> None:
         self.root = absorb(self.root, rows)
@@ -168,36 +151,29 @@ class Screening:
 
     def _reanchor(self) -> None:
         self.anchor = Anchor.of(self.criterion, self.root, self.pool)
-        self.fresh, self.picked = True, 0
-        self.spent = self._cost(1.0, 0, forms=True, gathered=False)
+        self.schedule.anchored()
         self._restock(promising(self.anchor.scores, self.eligible, self._stock))
 
     @property
     def _stock(self) -> int:
-        return self.pool.shortlist_size - len(self.rivals) - self.pool.shortlist_size // 8
+        return self.size - len(self.rivals) - self.size // 8
 
-    def _remember_rivals(self, suspects: np.ndarray, verdict: Verdict) -> None:
+    def _remember_rivals(self, positions: np.ndarray, threats: np.ndarray) -> None:
         """Keep the strongest challengers of each pick: the strongest overall may all be twins."""
-        beating = np.flatnonzero(verdict.first < NEVER)
-        picks = verdict.first[beating]
+        picks = first_beaten(threats)
         beaten = np.unique(picks)
-        quota = max(1, self.pool.shortlist_size // 4 // len(beaten))
-        groups = (beating[picks == pick] for pick in beaten)
-        found = [suspects[group[best_positions(verdict.threat[group], quota)]] for group in groups]
-        self.rivals = np.concatenate([*found, self.rivals])[: self.pool.shortlist_size // 2]
+        quota = max(1, self.size // 4 // len(beaten))
+        groups = (np.flatnonzero(picks == pick) for pick in beaten)
+        found = [positions[group[best_positions(threats[group], quota)]] for group in groups]
+        self.rivals = np.concatenate([*found, self.rivals])[: self.size // 2]
 
     def _restock(self, best: np.ndarray) -> None:
-        size = self.pool.shortlist_size
-        self.shortlist = merged(
-            size,
-            self.eligible,
-            self.rivals,
-            best,
-            spread(self.pool.size, size // 8),
-            self.shortlist,
+        size = self.size
+        self.listed = merged(
+            size, self.eligible, self.rivals, best, spread(self.pool.size, size // 8), self.listed
         )
-        if not len(self.shortlist):
-            self.shortlist = np.flatnonzero(self.eligible)[:size]
+        if not len(self.listed):
+            self.listed = np.flatnonzero(self.eligible)[:size]
 
 
 def exact_scores(
@@ -209,31 +185,3 @@ def exact_scores(
     return np.concatenate(
         [criterion.exact_score(frame, frame.rotate(pool.take(part))) for part in parts]
     )
-
-
-def earlier_twins(rows: np.ndarray, positions: np.ndarray, others: np.ndarray, other_positions: np.ndarray) -> np.ndarray:
-    """Which rows equal one of `others` that has a lower position. The others are in order of position."""
-    if not len(others):
-        return np.zeros(len(rows), bool)
-    rows, others = rows.reshape(len(rows), -1), others.reshape(len(others), -1)
-    mix = np.random.default_rng(0).normal(size=rows.shape[1]) / column_norms(others)
-    keys, first = np.unique(np.einsum("ij,j->i", others, mix), return_index=True)
-    match = first[np.searchsorted(keys, np.einsum("ij,j->i", rows, mix)).clip(max=len(keys) - 1)]
-    return (other_positions[match] < positions) & (others[match] == rows).all(axis=1)
-
-
-def promising(scores: np.ndarray, eligible: np.ndarray, count: int) -> np.ndarray:
-    """The eligible candidates with the highest scores."""
-    return best_positions(np.where(eligible, np.nan_to_num(scores, nan=np.inf), -1), count)
-
-
-def spread(size: int, count: int) -> np.ndarray:
-    """Positions from all over a pool. On a dense grid the best scores share one neighbourhood."""
-    return np.linspace(0, size - 1, count).astype(np.int64)
-
-
-def merged(size: int, eligible: np.ndarray, *groups: np.ndarray) -> np.ndarray:
-    """Up to `size` distinct eligible positions in ascending order. Earlier groups get in first."""
-    positions = np.concatenate(groups)
-    positions = positions[eligible[positions]]
-    return np.sort(positions[np.sort(np.unique(positions, return_index=True)[1])[:size]])

@@ -149,11 +149,10 @@ def _sweep(
             lambda s: going(s[0]) & ~s[1].stale & (s[0].visits < deadline), move, (walk, running)
         )[0]
 
-    forms = len(jax.eval_shape(criterion.frame, root).weights)
     empty = Swept(
         members,
         jnp.zeros(SLOTS, rows.dtype),
-        (jnp.zeros((SLOTS, *rows.shape[1:]), rows.dtype),) * forms,
+        (jnp.zeros((SLOTS, *rows.shape[1:]), rows.dtype),) * criterion.form_count,
     )
     return iterate(
         going, from_fresh_scores, _Walk(empty, present, eligible, jnp.array(0), jnp.array(0))

@@ -86,7 +86,7 @@ class Candidates:
             1:
         ]
         shape = blocks, min(height, width) if part == "rows" else height, width
-        reader = _Reader(part)
+        reader = Reader(part)
         return Pool(
             lambda which, size: self._evaluate(reader, which, size),
             self.size,
@@ -97,7 +97,7 @@ class Candidates:
 
     def collect(self, reader: Part | Callable[[Measurement], Array]) -> np.ndarray:
         """A part of every measurement, or a function of it that is a pytree."""
-        reader = _Reader(reader) if isinstance(reader, str) else reader
+        reader = Reader(reader) if isinstance(reader, str) else reader
         size = chunk_size(self.size, math.prod(self.shapes.gradient.shape))
         result = np.empty(0)
         for start in range(0, self.size, size):
@@ -155,7 +155,7 @@ ZERO_NOISE = "Row {} of {} has zero error and the scatter is zero, so its label 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class _Reader:
+class Reader:
     part: Part
 
     def __call__(self, measurement: Measurement) -> Array:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array
+from fisheral.design.pool import Rows
 from fisheral.errors import InputError
 from fisheral.sources.base import Source
 from fisheral.sources.binding import DOUBLE, SINGLE
-from fisheral.sources.candidates import Candidates
+from fisheral.sources.candidates import Candidates, Reader
 from fisheral.sources.columns import Columns, is_text, numbers
 from fisheral.sources.likelihoods.base import check_spread
 from fisheral.sources.response import Measurement, Response
@@ -58,7 +59,18 @@ class Factors(Source):
         if dtype is None:
             dtype = SINGLE if array.dtype.kind == "f" and array.dtype.itemsize <= 4 else DOUBLE
         columns = Columns(name, columns.structure, columns.keys, (array,), (dtype,))
-        return self, Candidates(self.response, columns, dtype, array.shape[1:-1], plain=True)
+        return self, _GivenCandidates(self.response, columns, dtype, array.shape[1:-1], plain=True)
+
+
+class _GivenCandidates(Candidates):
+    def _evaluate(self, reader: Any, which: Rows, size: int) -> Array:
+        """With one noise for all, the rows need no trip to the device and back."""
+        noise = np.hypot(self.response.scatter, self.error) if not self.error.ndim else 0  # type: ignore[attr-defined]
+        shape = self.shapes.factors.shape[1:]
+        if not isinstance(reader, Reader) or not 1e-12 < noise < 1e12 or shape[1] > shape[2]:
+            return super()._evaluate(reader, which, size)
+        factors = self.columns.take(which, size).reshape(size, *shape)
+        return factors / self.dtype.type(noise) if reader.part == "rows" and noise != 1 else factors
 
 
 @jax.tree_util.register_dataclass

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 
 from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.design.greedy import Batch
-from fisheral.design.pool import ranked
+from fisheral.design.shortlisting import ranked
 from fisheral.errors import InputError, Status, UnidentifiedError
 from fisheral.sources.base import Source
 from fisheral.sources.fit import Fit, Labelled, Linearization

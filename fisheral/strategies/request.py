@@ -58,6 +58,10 @@ class Request:
         """L with LL' the mean of zz' over `points`."""
         return self.points.pool("factors").average_root().mT
 
+    def has_prediction_root(self) -> bool:
+        """Whether `prediction_root` is at hand without another pass."""
+        return "prediction_root" in vars(self)
+
     def roots(self) -> list[np.ndarray]:
         """The root to start from, then with less and less borrowed. A tiny share at once misleads greedy."""
         return [self.root] if self.start is None else [self.start.root(share) for share in _SHARES]

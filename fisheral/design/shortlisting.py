@@ -1,0 +1,58 @@
+"""Who gets on a shortlist. These choices affect a greedy selection's speed, never its picks."""
+
+import numpy as np
+
+from fisheral.design.information import column_norms
+from fisheral.design.recurrence import TIE
+
+
+def best_positions(scores: np.ndarray, count: int) -> np.ndarray:
+    """Where the `count` highest scores are, in order of position. Low positions win ties."""
+    if count >= len(scores):
+        return np.arange(len(scores))
+    bar = np.partition(scores, -count)[-count]
+    found = np.flatnonzero(scores >= bar)
+    tied = scores[found] == bar
+    return found[~tied | (np.cumsum(tied) <= count - (~tied).sum())]
+
+
+def ranked(scores: np.ndarray, count: int) -> np.ndarray:
+    """The positions of the `count` highest non-negative scores, best first, by the rule for ties."""
+    contenders = np.flatnonzero(scores >= np.partition(scores, -count)[-count] * (1 - TIE))
+    order = contenders[np.argsort(-scores[contenders], kind="stable")]
+    falling = scores[order]
+    groups = np.cumsum(np.concatenate([[False], falling[1:] < falling[:-1] * (1 - TIE)]))
+    return order[np.lexsort((order, groups))][:count]
+
+
+def promising(scores: np.ndarray, eligible: np.ndarray, count: int) -> np.ndarray:
+    """The eligible candidates with the highest scores."""
+    scores = np.fmin(scores, np.inf)  # a score that overflowed to NaN is a high one
+    scores[~eligible] = -1
+    return best_positions(scores, count)
+
+
+def spread(size: int, count: int) -> np.ndarray:
+    """Positions from all over a pool. On a dense grid the best scores share one neighbourhood."""
+    return np.linspace(0, size - 1, count).astype(np.int64)
+
+
+def merged(size: int, eligible: np.ndarray, *groups: np.ndarray) -> np.ndarray:
+    """Up to `size` distinct eligible positions in ascending order. Earlier groups get in first."""
+    positions = np.concatenate(groups)
+    positions = positions[eligible[positions]]
+    return np.sort(positions[np.sort(np.unique(positions, return_index=True)[1])[:size]])
+
+
+def earlier_twins(
+    rows: np.ndarray, positions: np.ndarray, others: np.ndarray, other_positions: np.ndarray
+) -> np.ndarray:
+    """Which rows equal one of `others` that lies before them. The others are in order of position."""
+    if not len(others):
+        return np.zeros(len(rows), bool)
+    rows, others = rows.reshape(len(rows), -1), others.reshape(len(others), -1)
+    mix = np.random.default_rng(0).normal(size=rows.shape[1]) / column_norms(others[:64])
+    mix = mix.astype(rows.dtype)
+    keys, first = np.unique(np.einsum("ij,j->i", others, mix), return_index=True)
+    match = first[np.searchsorted(keys, np.einsum("ij,j->i", rows, mix)).clip(max=len(keys) - 1)]
+    return (other_positions[match] < positions) & (others[match] == rows).all(axis=1)
