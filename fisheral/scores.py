@@ -1,15 +1,16 @@
 """Per-candidate scores, without a selection."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from fisheral.design.arrays import Array
 from fisheral.selection import check_source
 from fisheral.sources.base import Source
 from fisheral.sources.binding import DOUBLE, checked_dtype
+from fisheral.sources.fit import Fit
 from fisheral.sources.response import Measurement
 from fisheral.strategies.adjusted_fisher import target_columns
 
@@ -24,18 +25,14 @@ def fisher_scores(
     already known; `select` accounts for those. The arguments are those of `select`.
     """
     check_source(source)
-    source, candidates = source.candidates(pool, error, "pool", checked_dtype(dtype))
-    columns = None if target is None else target_columns(source, source.target(target, DOUBLE))
-    return candidates.collect(_Information(columns))
+    if target is not None:
+        columns = target_columns(source, source.target(target, DOUBLE))
+        assert isinstance(source, Fit)  # only a fit has targets that are parameters
+        source = replace(source, linearization=source.linearization.only(columns))
+    return source.candidates(pool, error, "pool", checked_dtype(dtype))[1].collect(
+        Partial(_information)
+    )
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Information:
-    columns: tuple[int, ...] | None
-
-    def __call__(self, measurement: Measurement) -> Array:
-        rows = measurement.weighted
-        return ((rows if self.columns is None else rows[..., np.array(self.columns)]) ** 2).sum(
-            axis=(1, 2, 3)
-        )
+def _information(measurement: Measurement) -> Array:
+    return (measurement.weighted**2).sum(axis=(1, 2, 3))

@@ -184,7 +184,8 @@ def _positions(given: Any, size: int, name: str) -> np.ndarray:
         return np.flatnonzero(array)
     if array.size and (array.dtype.kind not in "iu" or array.ndim != 1):
         raise InputError(
-            f"{name} must hold integer positions in the pool, or be a boolean mask of length {size}."
+            f"{name} must hold integer positions in the pool, or be a boolean mask of length "
+            f"{size}."
         )
     if (outside := (array < 0) | (array >= size)).any():
         raise InputError(
@@ -196,7 +197,8 @@ def _positions(given: Any, size: int, name: str) -> np.ndarray:
 def _check_target(request: Request, target: Target) -> None:
     if (constant := ~target.jacobian.any(axis=(0, 1))).any():
         raise UnidentifiedError(
-            f"{target.describe(constant)} does not change with any free parameter at their current values."
+            f"{target.describe(constant)} does not change with any free parameter at their "
+            "current values."
         )
     request.require_reach(target.jacobian, target.describe)
 

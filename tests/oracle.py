@@ -1,10 +1,10 @@
-"""Brute force that shares no algebra with the package: refactor the information for every candidate."""
+"""Brute force that shares no algebra with the package: a new QR for every candidate."""
 
 import numpy as np
 
 
 def value(kind, stack, targets):
-    """The criterion for stacked rows (..., block, rows, dimension) and L (block, dimension, target)."""
+    """The criterion for rows (..., block, row, dimension) and L (block, dimension, target)."""
     root = np.linalg.qr(stack, mode="r")
     spread = np.linalg.solve(root.mT, np.broadcast_to(targets, root.shape[:-2] + targets.shape[1:]))
     if kind == "trace":

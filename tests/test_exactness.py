@@ -66,7 +66,8 @@ problems = given(
 
 
 def rounding(signal):
-    # Rounding the rows moves their span, and with it the brute-force value, in proportion to the signal.
+    # Rounding the rows moves their span, and with it the brute-force value, in proportion to the
+    # signal.
     return 2e-14 * max(1, signal)
 
 
@@ -149,7 +150,7 @@ def test_the_core_is_greedy(strict, name, height):
 @pytest.mark.parametrize("name", ["D", "D, targets", "I"])
 @pytest.mark.parametrize("kind", ["normal", "heavy", "duplicates"])
 def test_the_large_path_at_its_real_sizes(name, kind, monkeypatch):
-    """The bound and the replay against the plain loop of the core, over several runs and anchors."""
+    """The bound and the replay against the core's plain loop, over several runs and anchors."""
     monkeypatch.setattr(schedule, "PER_LISTED", 250)
     rule, _, target = RULES[name]
     z = make_rows(0, kind, (70_000, 1, 1, WIDTH))[:, 0, 0].astype(np.float32)

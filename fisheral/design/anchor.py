@@ -79,7 +79,10 @@ class Anchor:
         screen = Screen.of(frame, root, pool.dtype)
         rounding = jax.device_put(screen.frame.whiten.dtype.type(screen.rounding))
         on_device = jax.device_put(criterion)
-        forms, tables = zip(*(_score(on_device, screen.frame, rows, rounding) for _, rows in pool.chunks()), strict=True)
+        forms, tables = zip(
+            *(_score(on_device, screen.frame, rows, rounding) for _, rows in pool.chunks()),
+            strict=True,
+        )
         scores, *summary = np.concatenate(tables, axis=1)[:, : pool.size]
         return cls(root, frame, screen, list(forms), scores, Summary(*summary))
 

@@ -14,6 +14,8 @@ which a pick changes them, with the axes (block, the pick's row, row, candidate)
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax
@@ -39,14 +41,14 @@ class Frame(NamedTuple):
 
     def forms(self, rotated: Array) -> Forms:
         """Each candidate's forms, as sums of squares."""
-        if rotated.shape[2] > 1:
-            products = rotated[:, :, :, None] * rotated[:, :, None]
-            return tuple((products * w[..., None, None, None]).sum(axis=1) for w in self.weights)
-        squares = rotated[:, :, 0] ** 2
-        if len(self.weights) == 1:  # a lone form has unit weights
-            return (squares.sum(axis=1)[:, None, None],)
-        sums = self.weights.swapaxes(0, 1) @ squares
-        return sums[:, 0, None, None], sums[:, 1, None, None]
+        blocks, width, height, count = rotated.shape
+        products = rotated[:, :, :, None] * rotated[:, :, None]
+        if height == len(self.weights) == 1:  # a lone form has unit weights
+            return (products.sum(axis=1),)
+        sums = self.weights.swapaxes(0, 1) @ products.reshape(blocks, width, -1)
+        return tuple(
+            sums[:, i].reshape(blocks, height, height, count) for i in range(len(self.weights))
+        )
 
     def matrices(self) -> Forms:
         """N and D themselves: the forms of a candidate whose rows are the identity."""
@@ -235,8 +237,8 @@ def total(form: Array) -> Array:
 
 
 def _outer(left: Array, right: Array) -> Array:
-    products = left[:, :, :, None] * right[:, :, None]
-    return products[:, 0] if products.shape[1] == 1 else products.sum(axis=1)
+    """Summed over the pick's rows by unrolling: XLA fuses that, where it would not a reduction."""
+    return reduce(add, (left[:, q, :, None] * right[:, q, None] for q in range(left.shape[1])))
 
 
 def _log_det(root: Array) -> Array:

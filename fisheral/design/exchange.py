@@ -9,6 +9,7 @@ from fisheral.design.criteria import Criterion
 from fisheral.design.greedy import Batch, greedy, normalised
 from fisheral.design.information import absorb
 from fisheral.design.pool import Pool
+from fisheral.design.progress import progress_bar
 from fisheral.design.screening import exact_scores
 from fisheral.design.shortlisting import best_positions, merged, promising, spread
 from fisheral.design.sweep import SLOTS, Shortlist
@@ -30,16 +31,18 @@ def refine(
     The exchange runs at each root in turn, so that borrowed information can be withdrawn by stages.
     """
     positions = batch.positions
-    for root in roots:
-        scaled, _ = normalised(criterion, root)
-        for _ in range(_ROUNDS):
-            before, positions = (
-                positions,
-                _exchange(scaled, root, pool, eligible, positions, replicates),
-            )
-            saw_everything = len(positions) <= SLOTS and eligible.sum() <= pool.shortlist_size
-            if saw_everything or np.array_equal(before, positions):
-                break
+    rounds = 1 if len(positions) <= SLOTS and eligible.sum() <= pool.shortlist_size else _ROUNDS
+    with progress_bar("refining", rounds * len(roots), "round") as progress:
+        for root in roots:
+            scaled, _ = normalised(criterion, root)
+            for _ in range(rounds):
+                before, positions = (
+                    positions,
+                    _exchange(scaled, root, pool, eligible, positions, replicates),
+                )
+                progress.update()
+                if np.array_equal(before, positions):
+                    break
     positions = np.sort(positions)
     rows = pool.take(positions)
     old, new = (

@@ -4,16 +4,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from fisheral.design.criteria import Criterion, Trace
 from fisheral.design.information import absorb
 from fisheral.design.pool import Pool
+from fisheral.design.progress import progress_bar
 from fisheral.design.screening import Screening
 from fisheral.design.sweep import SLOTS, Shortlist
-
-PROGRESS_DELAY = 2.0
-"""Seconds before a progress bar appears."""
 
 _NOTHING = 1e-26
 """A relative gain that is only the square of rounding."""
@@ -41,10 +38,8 @@ def greedy(
         runs = _from_everyone(criterion, root, pool, eligible, count, replicates)
     else:
         runs = Screening(criterion, root, pool, eligible, replicates).picks(count)
-    found = []
-    with tqdm(
-        total=count, desc="selecting", unit="pick", delay=PROGRESS_DELAY, leave=False
-    ) as progress:
+    found: list[tuple[np.ndarray, np.ndarray]] = []
+    with progress_bar("selecting", count, "pick") as progress:
         for run in runs:
             if not found and not run[1][0] > _NOTHING:
                 return Batch(run[0][:0], run[1][:0])

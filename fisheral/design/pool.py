@@ -74,7 +74,7 @@ class Pool:
             yield min(size, self.size - start), rows
 
     def _keep(self, rows: Array) -> Array:
-        """On a CPU, move rows to one NumPy buffer: XLA's own would fault in a small page at a time."""
+        """On a CPU, use one NumPy buffer: XLA's own would fault in a small page at a time."""
         if self.size <= len(rows) or jax.default_backend() != "cpu":
             return jax.device_put(rows)
         if not self._kept:

@@ -64,10 +64,10 @@ def update(
         return moved, (steps, leverage)
 
     picked = basis.rotated[..., index].transpose(2, 0, 1)
-    matrices, (steps, leverages) = jax.lax.scan(
+    matrices, (by_row, leverages) = jax.lax.scan(
         one_row, running.matrices, picked, unroll=len(picked) == 1
     )
-    steps = tuple(step.swapaxes(0, 1) for step in steps)
+    steps = tuple(step.swapaxes(0, 1) for step in by_row)
     blocks, width, height, count = basis.rotated.shape
     seen = jnp.concatenate(steps, axis=1) @ basis.rotated.reshape(blocks, width, -1)
     seen = seen.reshape(blocks, len(steps), height, height, count)
@@ -75,10 +75,10 @@ def update(
     scores = criterion.score(forms)
 
     top = jnp.where(eligible, scores, 0).max()
-    budget = 1e4 if scores.dtype == jnp.float64 else 1e2
+    budget = 1e5 if scores.dtype == jnp.float64 else 1e2
     sound = basis.peaks[0] + top * basis.peaks[1] <= budget * top
     # Taking out a row that carries most of a direction divides by almost nothing.
-    sound &= (sign > 0) | (leverages.max() < 0.9)
+    sound &= (sign > 0) | (leverages.max() < 1 - 1e-4)
     return Running(matrices, forms, scores, ~sound), steps
 
 

@@ -19,9 +19,9 @@ _CACHED_NUMBERS = 2**16
 
 
 class Plan(NamedTuple):
-    """Check `count` picks against those who pass `limit`, or with none against everyone."""
+    """Check `length` picks against those who pass `limit`, or with none against everyone."""
 
-    count: int
+    length: int
     limit: Limit | None
     cost: float
 
@@ -63,7 +63,7 @@ class Schedule:
         ]
         plans.append(self.everyone(int(ends[-1])))
         overhead = self._anchor_cost() + self.spent
-        return min(plans, key=lambda plan: (overhead + plan.cost) / (self.picked + plan.count))
+        return min(plans, key=lambda plan: (overhead + plan.cost) / (self.picked + plan.length))
 
     def wants_anchor(self, plan: Plan, last: bool) -> bool:
         """Anchor again once replays from the old anchor would have paid for a new one."""

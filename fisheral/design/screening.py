@@ -54,9 +54,9 @@ class Screening:
             )
             run = Run(self.listed[swept.members], swept.scores, swept.steps)
             plan = self._plan(frame, run)
-            self.expired = self.schedule.wants_anchor(plan, last=plan.count == count)
+            self.expired = self.schedule.wants_anchor(plan, last=plan.length == count)
             if not self.expired:
-                positions, scores = self._check(frame, run.head(plan.count), shortlist, plan)
+                positions, scores = self._check(frame, run.head(plan.length), shortlist, plan)
                 count -= len(positions)
                 yield positions, scores
 
@@ -70,13 +70,19 @@ class Screening:
             ends, self.anchor.limits(self.criterion, frame, run.steps, bars, ends)
         )
 
-    def _check(self, frame: Frame, run: Run, shortlist: Shortlist, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+    def _check(
+        self, frame: Frame, run: Run, shortlist: Shortlist, plan: Plan
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Make the picks that stand, and the true one in place of the first that falls."""
-        screen = Screen.of(frame, self.root, self.pool.dtype) if self.schedule.picked else self.anchor.screen
+        screen = (
+            Screen.of(frame, self.root, self.pool.dtype)
+            if self.schedule.picked
+            else self.anchor.screen
+        )
         suspects, threats = self._cross_examine(screen, run, plan.limit)
         rows = shortlist.rows[np.searchsorted(shortlist.positions, run.positions)]
         positions, scores = self._settle(run, rows, suspects, threats)
-        if len(positions) < plan.count and positions[-1] == run.positions[len(positions) - 1]:
+        if len(positions) < plan.length and positions[-1] == run.positions[len(positions) - 1]:
             self._look_closer(frame, screen, run, shortlist, suspects, threats)
             positions, scores = self._settle(run, rows, suspects, threats)
 
@@ -93,7 +99,9 @@ class Screening:
             self._restock(suspects[best_positions(threats, self._stock)])
         return positions, scores
 
-    def _cross_examine(self, screen: Screen, run: Run, limit: Limit | None) -> tuple[np.ndarray, np.ndarray]:
+    def _cross_examine(
+        self, screen: Screen, run: Run, limit: Limit | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The strongest of the candidates that the bound leaves, and their threats."""
         if limit is None:
             threats = replay(self.criterion, screen, run, self.pool, None, self.anchor.forms)
@@ -111,7 +119,9 @@ class Screening:
         threats[np.isin(suspects, self.listed) & (threats >= 1)] = _NEARLY
         return suspects, threats
 
-    def _settle(self, run: Run, rows: np.ndarray, suspects: np.ndarray, threats: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _settle(
+        self, run: Run, rows: np.ndarray, suspects: np.ndarray, threats: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The run up to the first pick in doubt, which is decided by sums of squares in float64."""
         doubt = int(first_beaten(threats.max(initial=0)))
         if doubt >= len(run.positions):
@@ -124,7 +134,13 @@ class Screening:
         return np.append(standing, rivals[best]), np.append(run.scores[:doubt], scores[best])
 
     def _look_closer(
-        self, frame: Frame, screen: Screen, run: Run, shortlist: Shortlist, suspects: np.ndarray, threats: np.ndarray
+        self,
+        frame: Frame,
+        screen: Screen,
+        run: Run,
+        shortlist: Shortlist,
+        suspects: np.ndarray,
+        threats: np.ndarray,
     ) -> None:
         """Lower the threats that only rounding raised: for twins of a loser, and by float64."""
         losers = np.flatnonzero(~np.isin(shortlist.positions, run.positions) | self.replicates)
@@ -138,11 +154,17 @@ class Screening:
             if first_beaten(threats[part].max()) >= fallen:
                 break
             rows = self.pool.take(suspects[part])
-            twins = earlier_twins(rows, suspects[part], shortlist.rows[losers], shortlist.positions[losers])
+            twins = earlier_twins(
+                rows, suspects[part], shortlist.rows[losers], shortlist.positions[losers]
+            )
             threats[part[twins]] = _NEARLY / 2
             if not twins.all() and screen.rounding > exact.rounding:
-                among = run._replace(positions=np.searchsorted(suspects[part[~twins]], run.positions))
-                threats[part[~twins]] = replay(self.criterion, exact, among, Pool.of(rows[~twins]), None)
+                among = run._replace(
+                    positions=np.searchsorted(suspects[part[~twins]], run.positions)
+                )
+                threats[part[~twins]] = replay(
+                    self.criterion, exact, among, Pool.of(rows[~twins]), None
+                )
             fallen = min(fallen, int(first_beaten(threats[part].max())))
 
     def _commit(self, positions: np.ndarray, rows: np.ndarray) -> None:

@@ -17,7 +17,7 @@ def best_positions(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 def ranked(scores: np.ndarray, count: int) -> np.ndarray:
-    """The positions of the `count` highest non-negative scores, best first, by the rule for ties."""
+    """Where the `count` highest non-negative scores are, best first, by the rule for ties."""
     contenders = np.flatnonzero(scores >= np.partition(scores, -count)[-count] * (1 - TIE))
     order = contenders[np.argsort(-scores[contenders], kind="stable")]
     falling = scores[order]
@@ -47,7 +47,7 @@ def merged(size: int, eligible: np.ndarray, *groups: np.ndarray) -> np.ndarray:
 def earlier_twins(
     rows: np.ndarray, positions: np.ndarray, others: np.ndarray, other_positions: np.ndarray
 ) -> np.ndarray:
-    """Which rows equal one of `others` that lies before them. The others are in order of position."""
+    """Which rows equal one of `others`, in order of position, that lies before them."""
     if not len(others):
         return np.zeros(len(rows), bool)
     rows, others = rows.reshape(len(rows), -1), others.reshape(len(others), -1)

@@ -12,16 +12,17 @@ import numpy as np
 
 from fisheral.design.arrays import Array, iterate, pad
 from fisheral.design.criteria import Criterion, Steps
-from fisheral.design.recurrence import TIE, Running, restart, update, winner
+from fisheral.design.recurrence import Running, restart, update, winner
 
 SLOTS = 256
 """The most picks of one call. Shapes never depend on the batch's size, so nothing recompiles."""
 
+_WORTH_A_SWAP = 1e-8
 _STEPS_BETWEEN_RESTARTS = 2 * SLOTS
 
 
 class Swept(NamedTuple):
-    """Per slot: its row of the shortlist, that row's score, and its steps in the rows' own coordinates."""
+    """Per slot: its row of the shortlist, and that row's score and steps (not whitened)."""
 
     members: Array
     scores: Array
@@ -67,7 +68,9 @@ class Shortlist(NamedTuple):
         sweeps: int,
     ) -> Swept:
         """Swap members for better candidates until a whole sweep changes nothing."""
-        return self._run(criterion, root, eligible, members, True, replicates, sweeps, TIE)
+        return self._run(
+            criterion, root, eligible, members, True, replicates, sweeps, _WORTH_A_SWAP
+        )
 
     def _run(
         self,

@@ -62,7 +62,8 @@ class Source(ABC):
             return np.broadcast_to(np.eye(width), (blocks, width, width))
         if self.root.shape != (blocks, width, width):
             raise InputError(
-                f"The candidates have {blocks} block(s) of {width} columns, but the source has {self.root.shape[0]} of {self.root.shape[2]}."
+                f"The candidates have {blocks} block(s) of {width} columns, but the source has "
+                f"{self.root.shape[0]} of {self.root.shape[2]}."
             )
         return self.root
 
@@ -72,7 +73,8 @@ class Source(ABC):
         """`read`, with each row's measurement error."""
         if error is None and self.needs_errors:
             raise InputError(
-                f"The labelled rows had errors, so {name} needs them too. Pass error=, or error=0 if it has none."
+                f"The labelled rows had errors, so {name} needs them too. Pass error=, or error=0 "
+                "if it has none."
             )
         source, candidates = self.read(x, name, dtype)
         return source, candidates.with_error(error, x)

@@ -139,7 +139,10 @@ def _trace(
 
 def _explain(error: Exception, columns: Columns, role: str) -> str:
     if isinstance(error, KeyError):
-        return f"{role} looks up {error}, which is neither a parameter nor a column of {columns.name}. {columns.summary()}"
+        return (
+            f"{role} looks up {error}, which is neither a parameter nor a column of "
+            f"{columns.name}. {columns.summary()}"
+        )
     advice = (
         f"It is given one example, not all of {columns.name}, and returns a number or an array."
     )
@@ -154,7 +157,7 @@ def _explain(error: Exception, columns: Columns, role: str) -> str:
 def _check_codes(
     model: Model, values: np.ndarray, columns: Columns, i: int, levels: tuple[str, ...]
 ) -> None:
-    """JAX clamps an index that is out of range, which would give a new level another's parameter."""
+    """JAX clamps an index that is out of range, giving a new level another's parameter."""
     row = int(np.unravel_index(np.argmax(columns.leaves[i]), columns.leaves[i].shape)[0])
     example = jax.tree.map(lambda leaf: leaf[0], columns.take(slice(row, row + 1), 1))
     with precision(values.dtype):
@@ -162,8 +165,9 @@ def _check_codes(
         if error.get():
             code = int(columns.leaves[i].max())
             raise InputError(
-                f"{columns.label(i)} is {levels[code]!r} at row {row}, which has the code {code}, and f indexes "
-                f"past the end of an array there. Give it one entry for each of the {len(levels)} levels."
+                f"{columns.label(i)} is {levels[code]!r} at row {row}, which has the code {code}, "
+                "and f indexes past the end of an array there. Give it one entry for each of the "
+                f"{len(levels)} levels."
             )
 
 

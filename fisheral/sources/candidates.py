@@ -21,7 +21,7 @@ from fisheral.sources.response import Measurement, Response
 
 Part: TypeAlias = Literal["rows", "factors", "gradient", "mean"]
 
-_CHUNK_NUMBERS = 2**19
+_CHUNK_NUMBERS = 2**18
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ class Candidates:
         if values.min() < 0:
             row = first_row(values < 0)
             raise InputError(
-                f"error is negative at row {row}: {np.atleast_1d(values)[row]}. It is a standard deviation."
+                f"error is negative at row {row}: {np.atleast_1d(values)[row]}. It is a standard "
+                "deviation."
             )
         return replace(self, error=values)
 
@@ -78,7 +79,7 @@ class Candidates:
     def shapes(self) -> Measurement:
         """One candidate's measurement, as shapes and types."""
         with precision(self.dtype):
-            return _shapes.eval_shape(self._response, *self.inputs(slice(0, 1), 1))  # type: ignore[no-any-return]
+            return _shapes.eval_shape(self._response, *self.inputs(slice(0, 1), 1))
 
     def pool(self, part: Part) -> Pool:
         """One part of each measurement, as rows for the design layer."""
@@ -98,10 +99,16 @@ class Candidates:
     def collect(self, reader: Part | Callable[[Measurement], Array]) -> np.ndarray:
         """A part of every measurement, or a function of it that is a pytree."""
         reader = Reader(reader) if isinstance(reader, str) else reader
-        size = chunk_size(self.size, math.prod(self.shapes.gradient.shape))
-        result = np.empty(0)
+        numbers_read = sum(leaf[:1].size for leaf in self.columns.leaves if leaf.strides[0])
+        size = chunk_size(self.size, max(numbers_read, math.prod(self.shapes.gradient.shape)))
+        result, ahead = np.empty(0), self._launch(reader, slice(0, size), size)
         for start in range(0, self.size, size):
-            part = np.asarray(self._evaluate(reader, slice(start, start + size), size))
+            current = ahead
+            if (
+                start + size < self.size
+            ):  # the device works on the next chunk while this one is copied
+                ahead = self._launch(reader, slice(start + size, start + 2 * size), size)
+            part = np.asarray(self._checked(*current, slice(start, start + size), size))
             if not start:
                 result = np.empty((self.size, *part.shape[1:]), part.dtype)
             result[start : start + size] = part[: self.size - start]
@@ -116,24 +123,33 @@ class Candidates:
     @cached_property
     def _response(self) -> Response:
         with precision(self.dtype):
-            return jax.device_put(cast(self.response, self.dtype))  # type: ignore[no-any-return]
+            return jax.device_put(cast(self.response, self.dtype))
 
     def _evaluate(self, reader: Callable[[Measurement], Array], which: Rows, size: int) -> Array:
+        return self._checked(*self._launch(reader, which, size), which, size)
+
+    def _launch(
+        self, reader: Callable[[Measurement], Array], which: Rows, size: int
+    ) -> tuple[Array, Array]:
         with precision(self.dtype):
-            result, checksum = _measure(self._response, reader, *self.inputs(which, size))
-            if not math.isfinite(checksum):
+            return _measure(self._response, reader, *self.inputs(which, size))
+
+    def _checked(self, result: Array, checksum: Array, which: Rows, size: int) -> Array:
+        if not math.isfinite(checksum):
+            with precision(self.dtype):
                 self._explain(result, which, size)
         return result
 
     def _explain(self, result: Array, which: Rows, size: int) -> None:
-        """Name the first row whose measurement is not finite. The checksum alone may have overflowed."""
+        """Name the first row that is not finite, unless only the checksum overflowed."""
         found = jax.tree.map(np.asarray, _shapes(self._response, *self.inputs(which, size)))
         positions = np.arange(self.size)[which]
         name = self.columns.name
         for faults, message in (
             (
                 ~np.isfinite(found.mean),
-                "The model's prediction is not finite at row {} of {}. Drop that row or change the model.",
+                "The model's prediction is not finite at row {} of {}. Drop that row or change "
+                "the model.",
             ),
             (
                 ~np.isfinite(found.gradient),
@@ -149,8 +165,14 @@ class Candidates:
                 raise InputError(message.format(positions[first_row(faults)], name))
 
 
-GRADIENT_ADVICE = "A root, logarithm or division at zero does this, even in a branch that jnp.where does not take."
-ZERO_NOISE = "Row {} of {} has zero error and the scatter is zero, so its label would hold infinite information. Give it an error, or set a scatter."
+GRADIENT_ADVICE = (
+    "A root, logarithm or division at zero does this, even in a branch that jnp.where does not "
+    "take."
+)
+ZERO_NOISE = (
+    "Row {} of {} has zero error and the scatter is zero, so its label would hold infinite "
+    "information. Give it an error, or set a scatter."
+)
 
 
 @jax.tree_util.register_static
@@ -168,7 +190,8 @@ def _measure(
 ) -> tuple[Array, Array]:
     measurement = response.over(x, error)
     result = reader(measurement)
-    return result, result.sum() + measurement.mean.sum()
+    # A row that may be picked needs a prediction too; a score needs only the gradient.
+    return result, result.sum() + (measurement.mean.sum() if reader == Reader("rows") else 0)
 
 
 @jax.jit

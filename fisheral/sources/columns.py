@@ -42,7 +42,8 @@ class Columns:
                 raise InputError(f"{columns.label(i)} must have one row per example; got {leaf!r}.")
             if len(leaf) != columns.size:
                 raise InputError(
-                    f"{columns.label(i)} has {len(leaf)} rows but {columns.label(0)} has {columns.size}."
+                    f"{columns.label(i)} has {len(leaf)} rows but {columns.label(0)} has "
+                    f"{columns.size}."
                 )
         return columns
 
@@ -128,7 +129,8 @@ def numbers(values: Any, label: str) -> np.ndarray:
                 raise InputError(f"{label} must hold numbers, but row {row} is {item!r}.")
     if array.dtype.kind in "mMc":
         raise InputError(
-            f"{label} has the type {array.dtype}. Convert it to real numbers, such as days since a date."
+            f"{label} has the type {array.dtype}. Convert it to real numbers, such as days since "
+            "a date."
         )
     if array.dtype.kind not in "fiub":
         array = array.astype(np.float64)
@@ -169,8 +171,8 @@ def check_resolution(array: np.ndarray, label: str, advice: str) -> None:
         column = array.reshape(len(array), -1)[:, np.argmax(columns)]
         distinct = len(np.unique(column.astype(np.float32)))
         raise InputError(
-            f"{label} spans only {np.ptp(column):.3g} near {column[0]:.8g}, which leaves {distinct} distinct "
-            f"values in float32. {advice}"
+            f"{label} spans only {np.ptp(column):.3g} near {column[0]:.8g}, which leaves "
+            f"{distinct} distinct values in float32. {advice}"
         )
 
 
@@ -214,8 +216,8 @@ def _encode(values: Any, label: str, known: tuple[str, ...]) -> tuple[np.ndarray
     if declared is None and 2 * sum(map(_looks_numeric, distinct)) > len(distinct):
         row = next((row for row, item in enumerate(items) if not _looks_numeric(item)), 0)
         raise InputError(
-            f"{label} holds numbers as text (row {row} is {items[row]!r}). Convert it to numbers, or to a "
-            "pandas category if they are names."
+            f"{label} holds numbers as text (row {row} is {items[row]!r}). Convert it to numbers, "
+            "or to a pandas category if they are names."
         )
     levels = (
         *known,

@@ -128,7 +128,7 @@ def fit(
         return jax.tree.map(
             lambda term: jnp.where(mask.reshape(-1, *(1,) * (term.ndim - 1)), term, 0),
             row_terms(point, x, error, y),
-        )  # type: ignore[no-any-return]
+        )
 
     estimation = Estimation.of(
         model,

@@ -53,7 +53,8 @@ class Factors(Source):
             or is_text(columns.first_rows()[0])
         ):
             raise InputError(
-                f"For Factors, {name} must be one array of numbers: (candidate, [block,] [row,] dimension)."
+                f"For Factors, {name} must be one array of numbers: (candidate, [block,] [row,] "
+                "dimension)."
             )
         array = numbers(columns.leaves[0], name)
         if dtype is None:

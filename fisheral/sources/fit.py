@@ -36,6 +36,14 @@ class Linearization(Response):
     def __call__(self, x: PyTree, error: Array) -> Measurement:
         return self.measure(*self.model.linearize(self.values, x), error)
 
+    def only(self, columns: tuple[int, ...]) -> "Linearization":
+        """With every free parameter but these frozen."""
+        layout = self.model.layout
+        frozen = np.setdiff1d(np.arange(len(self.values)), layout.free[list(columns)])
+        return replace(
+            self, model=replace(self.model, layout=replace(layout, frozen=tuple(frozen.tolist())))
+        )
+
     def measure(self, output: Array, jacobian: Array, error: Array) -> Measurement:
         """From one example's output and Jacobian."""
         flat = output.ravel()
@@ -172,9 +180,15 @@ class Fit(Source):
             bound = bind(model, values, columns, conventions.levels, DOUBLE)
         likelihood = self.linearization.likelihood
         likelihood.label_shape(bound.output_shape)
+        if self.labelled is not None and self.labelled.residuals.shape[1:] != bound.output_shape:
+            raise InputError(
+                f"f returns {bound.output_shape} for a row of {name}, but returned "
+                f"{self.labelled.residuals.shape[1:]} for a labelled row. Their shapes must match."
+            )
         if np.shape(self.linearization.variance) not in ((), bound.output_shape):
             raise InputError(
-                f"scatter has the shape {np.shape(self.linearization.variance)}, but f returns {bound.output_shape} for {name}."
+                f"scatter has the shape {np.shape(self.linearization.variance)}, but f returns "
+                f"{bound.output_shape} for {name}."
             )
         scattered = isinstance(likelihood, Scattered)
         candidates = Candidates(
@@ -233,9 +247,7 @@ class Fit(Source):
         if len(values) > 20:
             lines.append(f"  and {len(values) - 20} more")
         if self.scatter is not None:
-            lines.append(
-                f"  scatter {np.array2string(np.asarray(self.scatter), formatter={'all': lambda v: f'{v:.4g}'})}"
-            )
+            lines.append(f"  scatter {listing(f'{s:.4g}' for s in np.ravel(self.scatter))}")
         return "\n".join(lines)
 
     @property
@@ -251,8 +263,9 @@ class Fit(Source):
         free = spectrum.involved(self._tolerance)
         if not isinstance(free, jax.core.Tracer) and free.any():
             raise UnidentifiedError(
-                f"The data do not determine {listing(self.unidentified)}: a combination of them changes no "
-                "prediction. Freeze one, add a prior or label more rows. A target that is determined still works."
+                f"The data do not determine {listing(self.unidentified)}: a combination of them "
+                "changes no prediction. Freeze one, add a prior or label more rows. A target "
+                "that is determined still works."
             )
         return spectrum.whiten()[0], free
 

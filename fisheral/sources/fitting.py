@@ -110,7 +110,8 @@ def assume(
     source, own_prior = _setup(f, params, likelihood, prior, frozen, checked_dtype(dtype))
     if likelihood.split()[1] is None:
         raise InputError(
-            f"With no labels the scatter cannot be estimated. Pass {type(likelihood).__name__}(scatter=...)."
+            "With no labels the scatter cannot be estimated. Pass "
+            f"{type(likelihood).__name__}(scatter=...)."
         )
     terms = _prior_terms(own_prior, source.linearization.values)
     if terms is None:
@@ -162,7 +163,8 @@ def _labels(
     if (faults := ~likelihood.accepts(labels, math.prod(output_shape))).any():
         row = first_row(faults)
         raise InputError(
-            f"y is {labels[row]} at row {row}, but {type(likelihood).__name__} labels are {likelihood.labels}."
+            f"y is {labels[row]} at row {row}, but {type(likelihood).__name__} labels are "
+            f"{likelihood.labels}."
         )
     return labels
 
@@ -172,8 +174,8 @@ def _box(point: Linearization, bounds: Any, prior: Prior | None) -> tuple[np.nda
     if (outside := (point.values < lower) | (point.values > upper)).any():
         i = first_row(outside)
         raise InputError(
-            f"{point.model.layout.names[i]} starts at {point.values[i]}, outside its bounds or its prior's "
-            f"support, {lower[i]} to {upper[i]}."
+            f"{point.model.layout.names[i]} starts at {point.values[i]}, outside its bounds or "
+            f"its prior's support, {lower[i]} to {upper[i]}."
         )
     return lower, upper
 
@@ -237,8 +239,9 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
     names = np.array(layout.names)[layout.free]
     if status == Status.TOO_FEW_LABELS:
         return InputError(
-            f"{len(estimation.mask)} labels leave nothing from which to estimate the scatter once {len(names)} "
-            "parameters are fitted. Fix it, as in Gaussian(scatter=...), or label more rows."
+            f"{len(estimation.mask)} labels leave nothing from which to estimate the scatter once "
+            f"{len(names)} parameters are fitted. Fix it, as in Gaussian(scatter=...), or label "
+            "more rows."
         )
     if status == Status.NOT_FINITE:
         return InputError(
@@ -253,12 +256,14 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
             else ""
         )
         return ConvergenceError(
-            f"The likelihood has no finite maximum in {listing(names[lost] if lost.any() else names)} from this "
-            f"start; the search ended at {where}. {cause}Add a prior (prior=) or bounds, or start elsewhere."
+            "The likelihood has no finite maximum in "
+            f"{listing(names[lost] if lost.any() else names)} from this start; the search ended "
+            f"at {where}. {cause}Add a prior (prior=) or bounds, or start elsewhere."
         )
     return ConvergenceError(
-        f"The fit did not converge: it ended at {where}, {search.local.distance:.2g} standard errors from the "
-        "next optimum. Try other starting values, bounds or a prior, and check that f is smooth."
+        f"The fit did not converge: it ended at {where}, {search.local.distance:.2g} standard "
+        "errors from the next optimum. Try other starting values, bounds or a prior, and check "
+        "that f is smooth."
     )
 
 
@@ -268,12 +273,18 @@ def _not_finite(terms: Terms, names: np.ndarray) -> str:
         return f"f is not finite at row {first_row(faults)} of x. {advice}"
     if (faults := ~np.isfinite(terms.jacobian)).any():
         row = first_row(faults)
-        return f"The gradient by {listing(names[faults[row].any(axis=0)])} is not finite at row {row} of x. {GRADIENT_ADVICE}"
+        return (
+            f"The gradient by {listing(names[faults[row].any(axis=0)])} is not finite at row "
+            f"{row} of x. {GRADIENT_ADVICE}"
+        )
     if (faults := ~np.isfinite(terms.noise_slope)).any():
         return ZERO_NOISE.format(first_row(faults), "x")
     if (faults := ~np.isfinite(terms.loss) | ~np.isfinite(terms.rows).all(axis=(1, 2))).any():
         return f"The likelihood is not finite at row {first_row(faults)} of x. {advice}"
-    return "The prior's density is zero or not smooth at the starting values. Start inside its support."
+    return (
+        "The prior's density is zero or not smooth at the starting values. Start inside its "
+        "support."
+    )
 
 
 def _is_single(candidates: Candidates, y: Any) -> bool:
@@ -284,7 +295,7 @@ def _is_single(candidates: Candidates, y: Any) -> bool:
 
 
 def _survives_float32(search: Search) -> bool:
-    """Whether rounding the estimates and the gradients to float32 would change nothing that matters."""
+    """Whether rounding the estimates and gradients to float32 changes nothing that matters."""
     values = Spectrum.of(search.local.root, 0.0).values
     shift = search.local.root @ (search.free * np.finfo(SINGLE).eps)
     return bool(values[-1] > 1e-3 * values[0] and np.linalg.norm(shift) < 0.01)

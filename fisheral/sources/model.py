@@ -29,7 +29,8 @@ class Model:
         """From a function, a Linen module or an NNX module."""
         if not callable(f):
             raise InputError(
-                f"The model must be a function f(params, x) or a Flax module; got {type(f).__name__}."
+                "The model must be a function f(params, x) or a Flax module; got "
+                f"{type(f).__name__}."
             )
         linen, nnx = sys.modules.get("flax.linen"), sys.modules.get("flax.nnx")
         if linen and isinstance(f, linen.Module):
@@ -48,7 +49,7 @@ class Model:
         """The output for one example, and its gradient as (output, free parameter)."""
 
         def moved(free: Array) -> tuple[Array, Array]:
-            output = self(values.at[self.layout.free].set(free) if self.layout.frozen else free, x)
+            output = jnp.asarray(self.f(self.layout.merge(values, free), x))
             output = (
                 output if jnp.issubdtype(output.dtype, jnp.floating) else output.astype(free.dtype)
             )
@@ -58,7 +59,8 @@ class Model:
         try:
             gradient, output = jax.jacrev(moved, has_aux=True)(free)
         except ValueError:
-            # A loop of unknown length differentiates only forwards; most ODE solvers only backwards.
+            # A loop of unknown length differentiates only forwards; most ODE solvers only
+            # backwards.
             gradient, output = jax.jacfwd(moved, has_aux=True)(free)
         return output, gradient
 

@@ -42,7 +42,16 @@ def row_terms(linearization: Linearization, x: PyTree, error: Array, y: Array) -
         )
         noise_slope = jax.grad(lambda v: jnp.log(likelihood.noise(flat, v)).sum())(variance)
         residuals = likelihood.observed(flat, y).reshape(output.shape) - measurement.mean
-        return Terms(loss, flat, jacobian, residuals, measurement.weighted[0], *slopes, noise_slope)
+        return Terms(
+            loss,
+            flat,
+            jacobian,
+            residuals,
+            measurement.weighted[0],
+            slopes[0],
+            slopes[1],
+            noise_slope,
+        )
 
     return jax.vmap(one, in_axes=(0, 0 if error.ndim else None, 0))(x, error, y)
 

@@ -74,6 +74,24 @@ class Layout:
             [vector[a:b].reshape(shape) if shape else vector[a] for a, b, shape in spans]
         )
 
+    def merge(self, values: Array, free: Array) -> PyTree:
+        """The pytree of `values` with `free` in its free entries.
+
+        A leaf that is wholly frozen never touches `free`, so no derivative by it is computed.
+        """
+        cuts, leaves = np.searchsorted(self.free, self.offsets), []
+        for i, shape in enumerate(self.shapes):
+            leaf, moving = (
+                values[self.offsets[i] : self.offsets[i + 1]],
+                free[cuts[i] : cuts[i + 1]],
+            )
+            if len(moving) == len(leaf):
+                leaf = moving
+            elif len(moving):
+                leaf = leaf.at[self.free[cuts[i] : cuts[i + 1]] - self.offsets[i]].set(moving)
+            leaves.append(leaf.reshape(shape))
+        return self.structure.unflatten(leaves)
+
     def spread(self, free_values: Array) -> Array:
         """Values of the free entries, along the first axis, with zeros put in for the frozen."""
         if not self.frozen:
@@ -122,7 +140,10 @@ class Layout:
         advice = f" Did you mean {close[0]!r}?" if close else ""
         if isinstance(name, tuple):
             advice += " A tuple is one path; use a list for several parameters."
-        return f"{argument} {name!r} is not a parameter. The parameters are {listing(self.names)}.{advice}"
+        return (
+            f"{argument} {name!r} is not a parameter. The parameters are "
+            f"{listing(self.names)}.{advice}"
+        )
 
 
 def listing(names: Any, most: int = 12) -> str:

@@ -52,7 +52,7 @@ class Prior:
 
     @jax.jit
     def terms(self, values: Array) -> tuple[Array, Array, Array]:
-        """Minus the log density, its gradient, and a root of its curvature where that is positive."""
+        """Minus the log density, its gradient, and a root of its positive curvature."""
 
         def loss(free: Array) -> Array:
             full = values.at[self.layout.free].set(free)
@@ -98,7 +98,8 @@ def box(layout: Layout, bounds: Any, prior: Prior | None) -> tuple[np.ndarray, n
     if (empty := ~(lower < upper)).any():
         i = int(np.argmax(empty))
         raise InputError(
-            f"The bounds of {layout.names[i]} leave no room: {lower[i]} to {upper[i]}. To fix a value, use frozen=."
+            f"The bounds of {layout.names[i]} leave no room: {lower[i]} to {upper[i]}. To fix a "
+            "value, use frozen=."
         )
     return lower, upper
 

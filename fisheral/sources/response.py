@@ -31,7 +31,7 @@ class Measurement(NamedTuple):
 
 
 class Response(ABC):
-    """A pytree that holds only what a candidate's rows depend on, so labels can grow without a retrace."""
+    """A pytree of only what a candidate's rows depend on, so that more labels retrace nothing."""
 
     @abstractmethod
     def __call__(self, x: PyTree, error: Array) -> Measurement:

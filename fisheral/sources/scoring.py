@@ -19,7 +19,7 @@ _ACCEPTABLE = 0.02
 
 
 class Settings(NamedTuple):
-    """What stays fixed during a search. `least_variance` is `None` when the scatter is not estimated."""
+    """What stays fixed during a search. `least_variance` is `None` for a known scatter."""
 
     lower: Array
     upper: Array

@@ -1,4 +1,4 @@
-"""Algorithm 1 of "Active Learning for Parameter Estimation in the Presence of Noise for Linear Models"."""
+"""Algorithm 1 of the Fisher paper: the top scores by adjusted Fisher information."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,8 +25,9 @@ from fisheral.strategies.request import Request
 class AdjustedFisher(Strategy):
     """Centre the targets' gradients, score by Eq. 10, and take the top n.
 
-    The score is Σ (∂mean/∂θ)² / (scatter² + error²) over the targets. It is right only where targets
-    and nuisances are uncorrelated, and it does not spread a batch; `DOptimal` has neither limit.
+    The score is Σ (∂mean/∂θ)² / (scatter² + error²) over the targets. It is right only where
+    targets and nuisances are uncorrelated, and it does not spread a batch; `DOptimal` has neither
+    limit.
 
     Args:
         centre: measure gradients from their labelled mean, if the model has an intercept. A
@@ -80,7 +81,7 @@ class AdjustedFisher(Strategy):
                     labelled.output.dtype
                 )
                 response = replace(response, variance=squares)
-        return _Centred(response, origin, np.array(columns))
+        return _Centred(response.only(columns), origin)
 
 
 def target_columns(source: Any, target: Target | None) -> tuple[int, ...]:
@@ -89,9 +90,10 @@ def target_columns(source: Any, target: Target | None) -> tuple[int, ...]:
         return tuple(range(source.root.shape[-1]))
     if target.columns is None:
         raise InputError(
-            "Eq. 10 needs targets that are parameters. For a function of them, select with DOptimal()."
+            "Eq. 10 needs targets that are parameters. For a function of them, select with "
+            "DOptimal()."
         )
-    return target.columns
+    return tuple(sorted(set(target.columns)))
 
 
 @jax.tree_util.register_dataclass
@@ -101,11 +103,10 @@ class _Centred(Response):
 
     inner: Linearization
     origin: Array
-    columns: Array
 
     def __call__(self, x: PyTree, error: Array) -> Measurement:
         output, jacobian = self.inner.model.linearize(self.inner.values, x)
-        return self.inner.measure(output, jacobian[:, self.columns] - self.origin, error)
+        return self.inner.measure(output, jacobian - self.origin, error)
 
 
 def _score(measurement: Measurement) -> Array:

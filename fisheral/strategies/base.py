@@ -33,7 +33,7 @@ class Problem:
     n: int = field(metadata={"static": True})
 
     def measure(self) -> Measurement:
-        """Every candidate's factors, noise and prediction. Masked padding that is not finite counts as nothing."""
+        """Every candidate's measurement. Masked padding that is not finite counts as nothing."""
         measurement = self.source.response.over(self.pool, self.error)
         usable = self.mask | jnp.isfinite(measurement.weighted).all(axis=(1, 2, 3))
         blank = Measurement(factors=0, noise=1, mean=0, gradient=0)
@@ -41,7 +41,7 @@ class Problem:
             lambda part, fill: jnp.where(usable.reshape(-1, *(1,) * (part.ndim - 1)), part, fill),
             measurement,
             blank,
-        )  # type: ignore[no-any-return]
+        )
 
 
 class Picks(NamedTuple):
@@ -73,6 +73,7 @@ class Strategy(ABC):
 
     def choose(self, request: Request) -> Batch:
         """What `select` calls. This holds the whole pool at once; override it to work in chunks."""
+        request.pool.check()
         candidates = request.candidates
         size = max(1024, 2 ** (candidates.size - 1).bit_length())
         x, error = candidates.inputs(slice(None), size)
@@ -87,7 +88,7 @@ class Strategy(ABC):
             )
         if status != Status.OK:
             raise InputError(
-                f"{type(self).__name__} could not select: its status is {Status(status).name}."
+                f"{type(self).__name__} could not select: its status is {Status(int(status)).name}."
             )
         return Batch(indices.astype(np.int64), gains)
 

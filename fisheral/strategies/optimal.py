@@ -99,7 +99,8 @@ class Optimal(Strategy):
         if not len(batch.positions):
             goal = "any prediction" if request.target is None else request.target.describe()
             raise UnidentifiedError(
-                f"No candidate carries information about {goal}, so no batch is better than another."
+                f"No candidate carries information about {goal}, so no batch is better than "
+                "another."
             )
         return (
             refine(criterion, roots, pool, eligible, batch, request.replicates)

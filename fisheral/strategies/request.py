@@ -18,7 +18,7 @@ _SHARES = tuple(10.0**-k for k in range(10))
 
 @dataclass(frozen=True)
 class Request:
-    """`eligible` marks who may be picked, and `pending` lists who is ordered and not yet labelled."""
+    """`eligible` marks who may be picked; `pending` lists who is ordered and not labelled."""
 
     source: Source
     candidates: Candidates
@@ -63,7 +63,7 @@ class Request:
         return "prediction_root" in vars(self)
 
     def roots(self) -> list[np.ndarray]:
-        """The root to start from, then with less and less borrowed. A tiny share at once misleads greedy."""
+        """The root to start from, then with ever less borrowed: a tiny share misleads greedy."""
         return [self.root] if self.start is None else [self.start.root(share) for share in _SHARES]
 
     def require_reach(self, jacobian: np.ndarray, describe: Callable[[np.ndarray], str]) -> None:
@@ -74,9 +74,9 @@ class Request:
         ):
             tangled = self.source.describe(self.start.reach.involved(self.tolerance))
             raise UnidentifiedError(
-                f"No batch can determine {describe(lost)}: the labels and all the candidates together leave "
-                f"a direction in {tangled} free. Target a combination that they do determine, freeze a "
-                "parameter, or add a prior."
+                f"No batch can determine {describe(lost)}: the labels and all the candidates "
+                f"together leave a direction in {tangled} free. Target a combination that they do "
+                "determine, freeze a parameter, or add a prior."
             )
 
     def conditioned(self) -> Source:

@@ -17,7 +17,8 @@ class Likelihood(ABC):
 
     `output` is f's result for one example, flattened to a vector. `variance` has the same shape
     and holds scatter² + error²; it is zero unless the class derives from `Scattered`. One label's
-    Fisher information about `output` is A'A, where A is `fisher_root` with its rows divided by `noise`.
+    Fisher information about `output` is A'A, where A is `fisher_root` with its rows divided by
+    `noise`.
     """
 
     labels: ClassVar[str] = "finite numbers"

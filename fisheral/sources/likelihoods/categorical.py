@@ -35,7 +35,8 @@ class Categorical(Likelihood):
     def label_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
         if len(output_shape) != 1 or output_shape[0] < 2:
             raise InputError(
-                f"Categorical needs f to return one logit per class; it returns the shape {output_shape}."
+                "Categorical needs f to return one logit per class; it returns the shape "
+                f"{output_shape}."
             )
         return ()
 

@@ -1,0 +1,83 @@
+"""The peers' side of each benchmark. It runs in their own environment and never imports fisheral.
+
+Usage: python peers.py JOB INPUT.npy COUNT. It prints one line of JSON.
+"""
+
+import json
+import sys
+import time
+
+import numpy as np
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def timed(job):
+    start = time.perf_counter()
+    result = job().cpu()
+    return time.perf_counter() - start, result
+
+
+def selection(job, z, count):
+    """bmdal_reg's feature-space methods, which at these batch sizes beat its kernel-space ones."""
+    np.Inf = np.inf  # noqa: NPY201  bmdal_reg predates NumPy 2
+    from bmdal_reg.bmdal import selection as methods
+    from bmdal_reg.bmdal.feature_data import TensorFeatureData
+    from bmdal_reg.bmdal.feature_maps import IdentityFeatureMap
+    from bmdal_reg.bmdal.features import Features
+
+    def features(rows):
+        return Features(IdentityFeatureMap(z.shape[1]), TensorFeatureData(rows))
+
+    rule, options = {
+        "bait": (methods.BaitFeatureSpaceSelectionMethod, {"noise_sigma": 1.0}),
+        "maxdet": (methods.MaxDetFeatureSpaceSelectionMethod, {"noise_sigma": 1.0}),
+    }[job]
+
+    def run(n):
+        return timed(
+            lambda: rule(features(z), features(0 * z[:1]), verbosity=0, **options).select(n)
+        )
+
+    # Every pick costs the same, so a large pool's time is scaled up from its first picks.
+    made = count if len(z) < 10**5 else min(count, 48)
+    setup = min(run(1)[0] for _ in range(2))
+    seconds, picks = min((run(made) for _ in range(3 if made == count else 1)), key=lambda r: r[0])
+    return {
+        "seconds": setup + (seconds - setup) * (count - 1) / (made - 1),
+        "result": picks[:48].tolist(),
+    }
+
+
+def scores(job, t):
+    """Eq. 10 for one parameter by torch.func: as people write it, or tuned to this job."""
+
+    def model(params, t):
+        return params["c"] * (torch.exp(-params["ke"] * t) - torch.exp(-params["ka"] * t))
+
+    values = {"c": 21.8, "ke": 0.05884, "ka": 4.298}
+    params = {
+        name: torch.tensor(value, dtype=t.dtype, device=DEVICE) for name, value in values.items()
+    }
+
+    def plain(t):
+        return torch.func.grad(model)(params, t)["ka"] ** 2
+
+    def tuned(t):
+        return torch.func.grad(lambda ka: model({**params, "ka": ka}, t))(params["ka"]) ** 2
+
+    score, sizes = (tuned, (2**16, 2**18, None)) if job == "tuned scores" else (plain, (None,))
+    runs = [
+        timed(lambda size=size: torch.func.vmap(score, chunk_size=size)(t)) for size in sizes * 3
+    ]
+    return {"seconds": min(seconds for seconds, _ in runs), "result": runs[0][1][:48].tolist()}
+
+
+if __name__ == "__main__":
+    job, rows, count = (
+        sys.argv[1],
+        torch.as_tensor(np.load(sys.argv[2]), device=DEVICE),
+        int(sys.argv[3]),
+    )
+    print(json.dumps(scores(job, rows) if job.endswith("scores") else selection(job, rows, count)))

@@ -1,0 +1,12 @@
+"""Progress bars for long jobs."""
+
+from typing import Any
+
+from tqdm.auto import tqdm
+
+DELAY = 2.0
+"""Seconds before a bar appears, so that short jobs print nothing."""
+
+
+def progress_bar(title: str, total: int, unit: str) -> Any:
+    return tqdm(total=total, desc=title, unit=unit, delay=DELAY, leave=False)

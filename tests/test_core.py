@@ -1,0 +1,89 @@
+"""The pure core inside a user's own transformations."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fisheral as fal
+from fisheral.core import Status
+from tests.models import LINE, decay, line, product
+
+START = {"dose": 4.0, "rate": 2.0}
+
+
+@pytest.mark.parametrize("x64", [True, False])
+def test_campaigns_under_jit_vmap_scan_match_the_checked_level(x64, rng):
+    pools, noises = rng.uniform(0, 4, (2, 3, 4, 50)), 0.2 * rng.normal(size=(2, 3, 16))
+    rule = fal.DOptimal(refine=False)
+
+    def campaign(pools, noise):
+        def one_round(carry, step):
+            (t, count), pool = carry, step
+            y = 5 * jnp.exp(-t) + noise
+            fit, fitted = fal.core.fit(decay, START, t, y, mask=jnp.arange(16) < count)
+            picks = fal.core.greedy(fit, pool, 2, rule, target="rate")
+            t = jax.lax.dynamic_update_slice(t, pool[picks.indices], (count,))
+            return (t, count + 2), (picks.indices, fit.stderr["rate"], fitted | picks.status)
+
+        t = jnp.full(16, jnp.nan, pools.dtype).at[:8].set(jnp.linspace(0, 3, 8))
+        return jax.lax.scan(one_round, (t, 8), pools)[1]
+
+    chex.clear_trace_counter()
+    with jax.enable_x64(x64), jax.numpy_rank_promotion("raise"):
+        run = jax.jit(jax.vmap(chex.assert_max_traces(campaign, n=1)))
+        run(pools[0], noises[0])
+        indices, errors, statuses = map(np.asarray, run(pools[1], noises[1]))
+    assert (statuses == Status.OK).all()
+    for own_pools, noise, own_indices, own_errors in zip(
+        pools[1], noises[1], indices, errors, strict=True
+    ):
+        t = np.linspace(0, 3, 8)
+        for pool, picked, error in zip(own_pools, own_indices, own_errors, strict=True):
+            fit = fal.fit(decay, START, t, 5 * np.exp(-t) + noise[: len(t)])
+            assert_array_equal(picked, fal.select(fit, pool, 2, "rate", strategy=rule).indices)
+            assert_allclose(error, fit.stderr["rate"], rtol=1e-7 if x64 else 2e-3)
+            t = np.append(t, pool[picked])
+
+
+def test_the_pure_fit_takes_errors_priors_bounds_and_frozen(strict, rng):
+    x, error = rng.normal(size=40), rng.uniform(0.1, 1, 40)
+    y = 1 + 2 * x + rng.normal(size=40)
+    for options in (
+        {"prior": {"a": dist.Normal(0, 0.1)}, "bounds": {"b": (None, 1.0)}},
+        {"frozen": "a"},
+    ):
+        pure, status = jax.jit(
+            lambda x, y, e, options=options: fal.core.fit(line, LINE, x, y, e, **options)
+        )(x, y, error)
+        checked = fal.fit(line, LINE, x, y, error, **options)
+        assert status == Status.OK
+        chex.assert_trees_all_close((pure.params, pure.stderr), (checked.params, checked.stderr))
+
+
+def test_failures_are_statuses(strict):
+    x = jnp.arange(6.0)
+    logistic = jax.jit(lambda y: fal.core.fit(line, LINE, x, y, likelihood=fal.Bernoulli())[1])
+    assert logistic(jnp.array([0.0, 1, 0, 1, 0, 1])) == Status.OK
+    assert logistic(jnp.array([0.0, 0, 0, 1, 1, 1])) == Status.NO_OPTIMUM
+    assert logistic(jnp.array([0.0, 1, 0, 1, 0, jnp.nan])) == Status.NOT_FINITE
+    tangled = fal.assume(product, {"a": 1.0, "b": 2.0})
+    assert fal.core.greedy(tangled, x, 2, fal.DOptimal(), "a").status == Status.OUT_OF_REACH
+    picks = fal.core.greedy(tangled, x, 2, fal.DOptimal(), lambda p: p["a"] * p["b"])
+    assert (picks.status, list(picks.indices)) == (Status.OK, [5, 4])
+
+
+def test_sources_are_pytrees(strict, rng):
+    z = rng.normal(size=(30, 4))
+    scatters = np.array([0.01, 30.0])
+    picks = jax.vmap(lambda source: fal.core.greedy(source, z, 6, fal.IOptimal()).indices)(
+        fal.Factors(scatters)
+    )
+    for scatter, indices in zip(scatters, picks, strict=True):
+        assert_array_equal(
+            indices,
+            fal.select(fal.Factors(scatter), z, 6, strategy=fal.IOptimal(refine=False)).indices,
+        )
