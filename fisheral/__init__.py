@@ -15,17 +15,28 @@ from fisheral.sources.likelihoods.poisson import Poisson
 from fisheral.sources.likelihoods.student_t import StudentT
 from fisheral.strategies.a_optimal import AOptimal
 from fisheral.strategies.adjusted_fisher import AdjustedFisher
+from fisheral.strategies.bait import Bait
 from fisheral.strategies.base import Strategy
+from fisheral.strategies.core_set import CoreSet
 from fisheral.strategies.d_optimal import DOptimal
 from fisheral.strategies.i_optimal import IOptimal
+from fisheral.strategies.lcmd import Lcmd
+from fisheral.strategies.max_variance import MaxVariance
 from fisheral.strategies.random import Random
+from fisheral.studies import theory
+from fisheral.studies.learner import Learner
+from fisheral.studies.replay import replay
+from fisheral.studies.simulate import simulate
+from fisheral.studies.study import Study
 
 __all__ = [
     "AOptimal",
     "AdjustedFisher",
+    "Bait",
     "Bernoulli",
     "Categorical",
     "ConvergenceError",
+    "CoreSet",
     "DOptimal",
     "Factors",
     "FisheralError",
@@ -33,17 +44,24 @@ __all__ = [
     "Gaussian",
     "IOptimal",
     "InputError",
+    "Lcmd",
+    "Learner",
     "Likelihood",
+    "MaxVariance",
     "Poisson",
     "Random",
     "Scattered",
     "Selection",
     "Strategy",
     "StudentT",
+    "Study",
     "UnidentifiedError",
     "assume",
     "core",
     "fisher_scores",
     "fit",
+    "replay",
     "select",
+    "simulate",
+    "theory",
 ]

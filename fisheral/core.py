@@ -57,7 +57,7 @@ def greedy(
         dtype = jax.eval_shape(source.response.over, pool, error).factors.dtype
         goal = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), goal)
         key = jax.random.key(0) if key is None else key
-        return run(strategy, Problem(source, pool, error, goal, mask, key, n), replicates)
+        return run(strategy, Problem(source, pool, error, goal, mask, key, n, replicates))
 
 
 def fit(
@@ -72,13 +72,25 @@ def fit(
     bounds: dict[Any, Any] | None = None,
     frozen: Any = None,
     mask: Array | None = None,
+    initial_scatter: Array | None = None,
 ) -> tuple[Fit, Array]:
     """`fisheral.fit` as a pure function: the fit and a status.
 
     `mask` is true for the rows that are labelled, so arrays of one size serve a growing data set.
     This runs one search from `params`, where `fisheral.fit` tries again if that fails.
+    `initial_scatter` starts the estimate of the scatter, say from the previous round.
     """
     with jax.default_matmul_precision("highest"):
         return estimation.fit(
-            f, params, x, y, error, likelihood, prior, bounds=bounds, frozen=frozen, mask=mask
+            f,
+            params,
+            x,
+            y,
+            error,
+            likelihood,
+            prior,
+            bounds=bounds,
+            frozen=frozen,
+            mask=mask,
+            initial_scatter=initial_scatter,
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from fisheral.design.arrays import PyTree, one_host_thread, precision
 from fisheral.design.greedy import Batch
-from fisheral.design.information import Spectrum, absorb
+from fisheral.design.information import Inverse, absorb
 from fisheral.errors import InputError, UnidentifiedError
 from fisheral.sources.base import Source
 from fisheral.sources.binding import DOUBLE, checked_dtype
@@ -122,8 +122,8 @@ def select(
         UnidentifiedError: if neither the labels nor the pool can determine the target.
     """
     check_source(source)
-    strategy = _strategy(strategy, source)
-    n, seed, dtype = _count(n, "n"), _count(seed, "seed"), checked_dtype(dtype)
+    strategy = checked_strategy(strategy, source)
+    n, seed, dtype = checked_count(n, "n"), checked_count(seed, "seed"), checked_dtype(dtype)
     size = Columns.of(pool, "pool").size
     waiting, eligible = _positions(pending, size, "pending"), np.ones(size, bool)
     eligible[waiting] = replicates
@@ -157,7 +157,7 @@ def check_source(source: Any) -> None:
         raise InputError(f"The source must come from fit, assume or Factors(); got {source!r}.")
 
 
-def _strategy(strategy: Any, source: Source) -> Strategy:
+def checked_strategy(strategy: Any, source: Source) -> Strategy:
     if strategy is None:
         return DOptimal() if source.parametric else IOptimal()
     if not isinstance(strategy, Strategy):
@@ -167,13 +167,13 @@ def _strategy(strategy: Any, source: Source) -> Strategy:
     return strategy
 
 
-def _count(value: Any, name: str) -> int:
+def checked_count(value: Any, name: str, least: int = 0) -> int:
     try:
         count = operator.index(value)
     except TypeError:
         count = -1
-    if count < 0 or isinstance(value, bool):
-        raise InputError(f"{name} must be a whole number, zero or more; got {value!r}.")
+    if count < least or isinstance(value, bool):
+        raise InputError(f"{name} must be a whole number, {least} or more; got {value!r}.")
     return count
 
 
@@ -213,9 +213,7 @@ def _forecast(request: Request, batch: Batch) -> _Forecast:
         jacobian = points.pool("gradient").average_root(exact=False).mT
 
     def variances(root: np.ndarray) -> np.ndarray:
-        spectrum = Spectrum.of(root, request.tolerance)
-        known = ((spectrum.whiten().mT @ jacobian) ** 2).sum(axis=(0, 1))
-        each = np.where(spectrum.unreached(jacobian, request.tolerance), np.inf, known)
+        each = Inverse.of(root, request.tolerance).variances(jacobian, request.tolerance)
         return (
             each
             if target is not None

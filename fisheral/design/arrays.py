@@ -56,6 +56,16 @@ def identity_like(matrices: Array) -> Array:
     return xp.broadcast_to(xp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
 
 
+def keep_rows(mask: Array, array: Array, fill: float = 0) -> Array:
+    """`array` with `fill` in the rows that `mask` leaves out."""
+    return namespace(mask, array).where(mask.reshape(-1, *(1,) * (array.ndim - 1)), array, fill)
+
+
+def bucket(size: int, least: int) -> int:
+    """The power of two to pad `size` to, so that nearby sizes share compiled code."""
+    return max(least, 2 ** (size - 1).bit_length())
+
+
 def pad(array: Array, size: int) -> Array:
     """Repeat the last row up to `size` rows, so that padding is as valid as the data."""
     missing = size - len(array)

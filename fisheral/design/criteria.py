@@ -21,9 +21,11 @@ from typing import ClassVar, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from fisheral.design import small
 from fisheral.design.arrays import Array, namespace
 from fisheral.design.elimination import diagonal, eliminate_form, eliminate_rows
-from fisheral.design.information import invert, triangular
+from fisheral.design.information import invert, spanning, triangular
+from fisheral.design.small import matmul
 
 Forms: TypeAlias = tuple[Array, ...]
 Steps: TypeAlias = tuple[Array, ...]
@@ -43,9 +45,11 @@ class Frame(NamedTuple):
         """Each candidate's forms, as sums of squares."""
         blocks, width, height, count = rotated.shape
         products = rotated[:, :, :, None] * rotated[:, :, None]
-        if height == len(self.weights) == 1:  # a lone form has unit weights
+        if height == len(self.weights) == 1 and not small.suits(
+            rotated, width
+        ):  # a lone form has unit weights
             return (products.sum(axis=1),)
-        sums = self.weights.swapaxes(0, 1) @ products.reshape(blocks, width, -1)
+        sums = matmul(self.weights.swapaxes(0, 1), products.reshape(blocks, width, -1))
         return tuple(
             sums[:, i].reshape(blocks, height, height, count) for i in range(len(self.weights))
         )
@@ -138,9 +142,13 @@ class Trace(Criterion):
     def frame(self, root: Array) -> Frame:
         xp = namespace(root)
         whiten = invert(root)
-        basis, values, _ = xp.linalg.svd(whiten.mT @ self.targets)
+        seen = matmul(whiten.mT, self.targets)
+        if seen.shape[-1] == 1:
+            basis, values = spanning(seen), xp.linalg.norm(seen, axis=-2)
+        else:
+            basis, values, _ = xp.linalg.svd(seen)
         weights = xp.pad(values**2, ((0, 0), (0, root.shape[-1] - values.shape[-1])))
-        return Frame(whiten @ basis, xp.stack([weights, xp.ones_like(weights)]))
+        return Frame(matmul(whiten, basis), xp.stack([weights, xp.ones_like(weights)]))
 
     def value(self, root: Array) -> Array:
         return ((invert(root).mT @ self.targets) ** 2).sum()
@@ -199,10 +207,10 @@ class Marginal(Criterion):
     def frame(self, root: Array) -> Frame:
         xp = namespace(root)
         whiten = invert(root)
-        basis = xp.linalg.qr(whiten.mT @ self.targets, mode="complete")[0]
+        basis = spanning(matmul(whiten.mT, self.targets))
         chosen = (xp.arange(root.shape[-1]) < self.targets.shape[-1]).astype(root.dtype)
         chosen = xp.broadcast_to(chosen, root.shape[:2])
-        return Frame(whiten @ basis, xp.stack([chosen, 1 - chosen]))
+        return Frame(matmul(whiten, basis), xp.stack([chosen, 1 - chosen]))
 
     def value(self, root: Array) -> Array:
         return _log_det(triangular(invert(root).mT @ self.targets))
@@ -227,6 +235,8 @@ def project(vectors: Array, rows: Array) -> Array:
     flat = rows.transpose(1, 2, 0, 3).reshape(blocks, height * count, width)
     if namespace(vectors, rows) is np:
         return (vectors @ flat.mT).reshape(blocks, -1, height, count)
+    if small.suits(rows, width):
+        return matmul(vectors, flat.mT).reshape(blocks, -1, height, count)
     products = jax.lax.dot_general(vectors, flat, (((2,), (2,)), ((0,), (0,))))
     return products.reshape(blocks, -1, height, count)
 

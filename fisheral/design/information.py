@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fisheral.design.arrays import Array, identity_like, namespace
+from fisheral.design import small
+from fisheral.design.arrays import Array, identity_like, namespace, when
+from fisheral.design.small import matmul
 
 
 def rank_tolerance(dtype: Any) -> float:
@@ -24,10 +26,19 @@ def triangular(stack: Array) -> Array:
     """The square upper-triangular root of stack'stack."""
     xp = namespace(stack)
     *blocks, height, width = stack.shape
+    if small.suits(stack, width):
+        return small.triangular(stack)
     if height < width:
         filler = xp.zeros((*blocks, width - height, width), stack.dtype)
         stack = xp.concatenate([stack, filler], axis=-2)
     return xp.linalg.qr(stack, mode="r")
+
+
+def spanning(columns: Array) -> Array:
+    """An orthonormal basis of the whole space whose first vectors span `columns`."""
+    if small.suits(columns, columns.shape[-2]):
+        return small.spanning(columns)
+    return namespace(columns).linalg.qr(columns, mode="complete")[0]
 
 
 def stacked(rows: Array) -> Array:
@@ -50,6 +61,8 @@ def invert(root: Array) -> Array:
     """H = R⁻¹, so that the covariance is HH'."""
     if namespace(root) is np:
         return np.linalg.inv(root)
+    if small.suits(root, root.shape[-1]):
+        return small.invert(root)
     return jax.lax.linalg.triangular_solve(root, identity_like(root), left_side=True)
 
 
@@ -68,40 +81,53 @@ def conditioning(root: Array, whiten: Array) -> Array:
     return xp.sqrt(((column_norms(root)[..., None] * whiten) ** 2).sum(axis=(-2, -1))).max()
 
 
-class Spectrum(NamedTuple):
-    """A root's SVD on unit-norm columns, so that no decision depends on units."""
+class Inverse(NamedTuple):
+    """A root's pseudo-inverse. Rank is decided on unit-norm columns, so units do not matter."""
 
-    scale: Array
-    values: Array
-    directions: Array
-    identified: Array
+    whiten: Array  # H, with HH' a pseudo-inverse of the information; zero columns come last
+    scale: Array  # the columns' norms
+    blind: Array  # the unidentified directions as rows, on that scale, with zero rows for the rest
 
     @classmethod
-    def of(cls, root: Array, tolerance: float, fallback_scale: Array = 1.0) -> "Spectrum":
-        scale = column_norms(root, fallback_scale)
+    def of(cls, root: Array, tolerance: float) -> "Inverse":
+        """For a triangular root. This takes an SVD only if the rank is in doubt."""
         xp = namespace(root)
-        _, values, directions = xp.linalg.svd(root / scale[..., None, :], full_matrices=False)
-        return cls(scale, values, directions, values > tolerance * values[..., :1])
+        scale = column_norms(root)
+        regular = (xp.abs(xp.diagonal(root, axis1=-2, axis2=-1)) > tolerance * scale).all()
+        whiten = invert(xp.where(regular, root, identity_like(root)))
+        clear = regular & (conditioning(root, whiten) * root.shape[-1] ** 0.5 * tolerance < 1)
+        plain = cls(whiten, scale, xp.zeros_like(root))
+        return when(~clear, lambda _: cls.by_svd(root, tolerance), plain)
 
-    def whiten(self) -> Array:
-        """H with HH' a pseudo-inverse of the information."""
-        xp = namespace(self)
-        inverse = self.identified / xp.where(self.identified, self.values, 1)
-        return (self.directions * inverse[..., None]).mT / self.scale[..., None]
+    @classmethod
+    def by_svd(cls, matrix: Array, tolerance: float, fallback_scale: Array = 1.0) -> "Inverse":
+        """For any matrix. `fallback_scale` stands in for the norm of a zero column."""
+        xp = namespace(matrix)
+        scale = column_norms(matrix, fallback_scale)
+        _, values, directions = xp.linalg.svd(matrix / scale[..., None, :], full_matrices=False)
+        identified = values > tolerance * values[..., :1]
+        inverse = identified / xp.where(identified, values, 1)
+        whiten = (directions * inverse[..., None]).mT / scale[..., None]
+        return cls(whiten, scale, directions * ~identified[..., None])
 
-    def blind(self) -> Array:
-        """The unidentified directions as rows, with zero rows for the others."""
-        return self.directions * ~self.identified[..., None]
+    @property
+    def rank(self) -> Array:
+        return (self.blind == 0).all(axis=-1).sum(axis=-1)
 
     def unreached(self, targets: Array, tolerance: float) -> Array:
         """Which targets depend on an unidentified direction."""
         scaled = targets / self.scale[..., None]
-        leak = ((self.blind() @ (scaled / column_norms(scaled)[..., None, :])) ** 2).sum(axis=-2)
+        leak = (matmul(self.blind, scaled / column_norms(scaled)[..., None, :]) ** 2).sum(axis=-2)
         return (leak > 10 * tolerance).any(axis=0)
 
     def involved(self, tolerance: float) -> Array:
         """Which coordinates take part in an unidentified direction."""
-        return self.unreached(identity_like(self.directions), tolerance)
+        return ((self.blind**2).sum(axis=-2) > 10 * tolerance).any(axis=0)
+
+    def variances(self, targets: Array, tolerance: float) -> Array:
+        """Each target's variance, summed over blocks; infinite if it is not determined."""
+        known = (matmul(self.whiten.mT, targets) ** 2).sum(axis=(0, 1))
+        return namespace(known).where(self.unreached(targets, tolerance), np.inf, known)
 
 
 class Start(NamedTuple):
@@ -113,18 +139,18 @@ class Start(NamedTuple):
 
     known: Array
     borrowed: Array
-    reach: Spectrum
+    reach: Inverse
 
     @classmethod
     def of(cls, root: Array, average: Array, tolerance: float) -> "Start":
         xp = namespace(root, average)
-        reach = Spectrum.of(join(root, average), tolerance)
-        labelled = Spectrum.of(root, tolerance, reach.scale)
-        seen_blind = average @ (labelled.blind() / labelled.scale[..., None, :]).mT
+        reach = Inverse.by_svd(join(root, average), tolerance)
+        labelled = Inverse.by_svd(root, tolerance, reach.scale)
+        seen_blind = average @ (labelled.blind / labelled.scale[..., None, :]).mT
         basis = xp.linalg.svd(seen_blind)[0]
-        missing = reach.identified.sum(axis=-1) - labelled.identified.sum(axis=-1)
+        missing = reach.rank - labelled.rank
         keep = xp.arange(root.shape[-1])[None] < missing[:, None]
-        known = join(root, reach.blind() * reach.scale[..., None, :])
+        known = join(root, reach.blind * reach.scale[..., None, :])
         return cls(known, (basis.mT @ average) * keep[..., None], reach)
 
     def root(self, share: float = 1.0) -> Array:

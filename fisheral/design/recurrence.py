@@ -4,12 +4,12 @@ The recurrence subtracts, so it loses digits as scores fall. It tracks how many,
 start again from a QR root with sums of squares.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from fisheral.design.arrays import Array, namespace
+from fisheral.design.arrays import Array, namespace, when
 from fisheral.design.criteria import Criterion, Forms, Frame, Steps, total
 from fisheral.design.information import absorb
 
@@ -38,9 +38,9 @@ def restart(
     criterion: Criterion, root: Array, rows: Array, members: Array, present: Array
 ) -> tuple[Basis, Running]:
     """Score `rows` afresh, with those of `members` that are `present` added to `root`."""
-    frame = criterion.frame(
-        absorb(root, rows[members] * present.astype(rows.dtype)[:, None, None, None])
-    )
+    if len(members):
+        root = absorb(root, rows[members] * present.astype(rows.dtype)[:, None, None, None])
+    frame = criterion.frame(root)
     rotated = frame.rotate(rows)
     forms = frame.forms(rotated)
     peaks = frame.weights[0].max() * criterion.leverage(forms).max(), total(forms[-1]).max()
@@ -55,7 +55,7 @@ def update(
 ) -> tuple[Running, Steps]:
     """Add (sign 1) or take out (-1) a candidate. Its steps are (block, row, dimension)."""
 
-    def one_row(matrices: Forms, row: Array) -> tuple[Forms, tuple[Steps, Array]]:
+    def one_row(matrices: Forms, row: Array) -> tuple[Forms, Any]:
         images = tuple((row[:, None] @ matrix[..., 0])[:, 0] for matrix in matrices)
         sizes = tuple((image[:, None] @ row[..., None])[:, 0] for image in images)
         steps = criterion.steps(images, sizes, sign)
@@ -82,12 +82,38 @@ def update(
     return Running(matrices, forms, scores, ~sound), steps
 
 
+def follow(
+    criterion: Criterion,
+    root: Array,
+    rows: Array,
+    members: Array,
+    present: Array,
+    state: tuple[Basis, Running],
+    index: Array,
+    sign: int,
+    eligible: Array,
+) -> tuple[Basis, Running]:
+    """`update`, then `restart` if it is due. `present` describes the batch after the change."""
+    running, _ = update(criterion, *state, index, sign, eligible)
+    return when(
+        running.stale,
+        lambda _: restart(criterion, root, rows, members, present),
+        (state[0], running),
+    )
+
+
 def first_at_least(scores: Array, bar: Array) -> Array:
     """The lowest index whose score reaches the bar. On a CPU this is far faster than `argmax`."""
     xp = namespace(scores)
     last = len(scores) - 1
     order = xp.arange(len(scores), dtype=xp.float32 if last < 2**24 else xp.int32)
     return xp.where(scores >= bar, order, last).min().astype(xp.int32)
+
+
+def first_best(scores: Array) -> Array:
+    """The lowest index among the scores that tie for the highest."""
+    best = scores.max()
+    return first_at_least(scores, best - TIE * abs(best))
 
 
 def tie_edge(criterion: Criterion, score: Array, terms: int, width: float = -TIE) -> Array:

@@ -1,8 +1,8 @@
 """The protocol of a source."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -14,15 +14,30 @@ from fisheral.sources.response import Response
 from fisheral.sources.targets import Target
 
 
+class Seen(NamedTuple):
+    """The rows that are labelled or ordered, for rules that keep away from them."""
+
+    factors: Array  # (example, block, row, dimension)
+    noise: Array
+    mask: Array  # false for padding
+
+    def joined(self, earlier: "Seen | None") -> "Seen":
+        return (
+            self if earlier is None else Seen(*map(np.concatenate, zip(earlier, self, strict=True)))
+        )
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Source(ABC):
     """What is known so far. A source is a pytree, so it passes through `jit`, `vmap` and `scan`.
 
     Attributes:
         root: R with R'R the information, as (block, dimension, dimension). `None` is the identity.
+        seen: the rows behind that information.
     """
 
     root: Array = None
+    seen: Seen | None = field(default=None, repr=False)
 
     parametric: ClassVar[bool] = False
     """Whether its dimensions are parameters that a user knows by name."""
@@ -89,8 +104,15 @@ class Source(ABC):
     def condition(self, x: Any, error: Any = None) -> Self:
         """The source once `x` is ordered, before any label is known."""
         source, candidates = self.candidates(x, error, "x")
+        return source.ordered(candidates)
+
+    def ordered(self, candidates: Candidates) -> Self:
+        """`condition`, for checked candidates."""
         pool = candidates.pool("rows")
-        root = source.information(pool.shape)
+        root = self.information(pool.shape)
         for count, rows in pool.chunks():
             root = absorb(root, np.asarray(rows)[:count])
-        return replace(source, root=root)
+        seen = Seen(
+            candidates.collect("factors"), candidates.collect("noise"), np.ones(pool.size, bool)
+        )
+        return replace(self, root=root, seen=seen.joined(self.seen))

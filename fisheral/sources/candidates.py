@@ -19,7 +19,7 @@ from fisheral.sources.model import Model
 from fisheral.sources.parameters import Layout
 from fisheral.sources.response import Measurement, Response
 
-Part: TypeAlias = Literal["rows", "factors", "gradient", "mean"]
+Part: TypeAlias = Literal["rows", "factors", "gradient", "mean", "noise"]
 
 _CHUNK_NUMBERS = 2**18
 
@@ -75,13 +75,19 @@ class Candidates:
             )
         return replace(self, error=values)
 
+    def subset(self, positions: np.ndarray) -> "Candidates":
+        """Only these rows."""
+        leaves = tuple(leaf[positions] for leaf in self.columns.leaves)
+        error = self.error[positions] if self.error.ndim else self.error
+        return replace(self, columns=replace(self.columns, leaves=leaves), error=error)
+
     @cached_property
     def shapes(self) -> Measurement:
         """One candidate's measurement, as shapes and types."""
         with precision(self.dtype):
             return _shapes.eval_shape(self._response, *self.inputs(slice(0, 1), 1))
 
-    def pool(self, part: Part) -> Pool:
+    def pool(self, part: Part, cache: bool = False) -> Pool:
         """One part of each measurement, as rows for the design layer."""
         blocks, height, width = getattr(self.shapes, "factors" if part == "rows" else part).shape[
             1:
@@ -93,7 +99,7 @@ class Candidates:
             self.size,
             shape,
             self.dtype,
-            cache=part == "rows",
+            cache,
         )
 
     def collect(self, reader: Part | Callable[[Measurement], Array]) -> np.ndarray:

@@ -12,7 +12,7 @@ from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.sources.fit import Fit, Linearization
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.model import Model
-from fisheral.sources.objective import Local, Terms, examine, row_terms
+from fisheral.sources.objective import Local, Terms, examine, masked_terms
 from fisheral.sources.parameters import Layout
 from fisheral.sources.priors import Prior, box
 from fisheral.sources.scoring import Search, Settings, solve
@@ -95,7 +95,7 @@ class Estimation:
 
     def result(self, search: Search) -> Fit:
         point = self.at(search.free, search.variance)
-        return Fit(point, self.terms(point).labelled(self.mask), root=search.local.root[None])
+        return self.terms(point).fit(point, search.local.root, self.mask)
 
 
 def fit(
@@ -110,6 +110,7 @@ def fit(
     bounds: Any,
     frozen: Any,
     mask: Array | None,
+    initial_scatter: Array | None,
 ) -> tuple[Fit, Array]:
     """The pure fit; see `fisheral.core.fit`."""
     layout, values = Layout.of(params)
@@ -124,17 +125,11 @@ def fit(
     output_shape = jax.eval_shape(model, values, jax.tree.map(lambda leaf: leaf[0], x)).shape
     y = y.astype(dtype).reshape(len(y), *likelihood.label_shape(output_shape))
 
-    def terms(point: Linearization) -> Terms:
-        return jax.tree.map(
-            lambda term: jnp.where(mask.reshape(-1, *(1,) * (term.ndim - 1)), term, 0),
-            row_terms(point, x, error, y),
-        )
-
     estimation = Estimation.of(
         model,
         values,
         likelihood,
-        terms,
+        lambda point: masked_terms(point, x, error, y, mask),
         lambda values: None if own_prior is None else own_prior.terms(values),
         limits=box(layout, bounds, own_prior),
         y=y,
@@ -143,6 +138,15 @@ def fit(
         output_shape=output_shape,
         dtype=dtype,
     )
+    if initial_scatter is not None and estimation.settings.least_variance is not None:
+        start = estimation.start
+        variance = jnp.broadcast_to(jnp.asarray(initial_scatter, dtype) ** 2, output_shape)
+        usable = jnp.isfinite(variance) & (
+            variance >= estimation.settings.least_variance.reshape(output_shape)
+        )
+        estimation = replace(
+            estimation, start=replace(start, variance=jnp.where(usable, variance, start.variance))
+        )
     search, status = estimation.solve()
     return estimation.result(search), status
 

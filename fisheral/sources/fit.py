@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, namespace
-from fisheral.design.information import Spectrum, rank_tolerance
+from fisheral.design.information import Inverse, rank_tolerance
 from fisheral.errors import InputError, UnidentifiedError
 from fisheral.sources import targets
 from fisheral.sources.base import Source
 from fisheral.sources.binding import DOUBLE, SINGLE, bind
 from fisheral.sources.candidates import Candidates
 from fisheral.sources.columns import Columns, Levels
+from fisheral.sources.lack_of_fit import LackOfFit
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
+from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.model import Model
 from fisheral.sources.parameters import listing
 from fisheral.sources.response import Measurement, Response
@@ -65,6 +67,8 @@ class Labelled(NamedTuple):
     output: Array  # (example, output)
     jacobian: Array  # (example, output, free parameter)
     residuals: Array
+    slope: Array  # of the loss, by the output
+    weight: Array  # the root of the information about each output; 0 if they are not independent
     mask: Array
 
 
@@ -127,7 +131,7 @@ class Fit(Source):
         layout = self.linearization.model.layout
         return [
             layout.names[i]
-            for i in layout.free[np.asarray(self._spectrum().involved(self._tolerance))]
+            for i in layout.free[np.asarray(self._inverse().involved(self._tolerance))]
         ]
 
     @property
@@ -149,6 +153,20 @@ class Fit(Source):
     def residuals(self) -> Array:
         """Each label less its prediction."""
         return np.empty(0) if self.labelled is None else self._result(self.labelled.residuals)
+
+    @property
+    def lack_of_fit(self) -> LackOfFit | None:
+        """Tests of the model against its residuals. A forecast holds only if they pass.
+
+        `None` with too few labels to test, or for a likelihood whose outputs are not independent.
+        """
+        if self.labelled is None:
+            return None
+        rows = Labelled(
+            *(np.asarray(part)[np.asarray(self.labelled.mask)] for part in self.labelled)
+        )
+        normal = isinstance(self.linearization.likelihood, Gaussian)
+        return LackOfFit.of(rows.output, rows.jacobian, rows.slope, rows.weight, normal)
 
     def predict(self, x: Any) -> np.ndarray:
         """The expected label of each row of `x`: a mean, a probability or a rate."""
@@ -226,7 +244,7 @@ class Fit(Source):
         ):
             return f"Fit({listing(self.names)})"
         layout, values = self.linearization.model.layout, np.asarray(self.linearization.values)
-        errors = layout.spread(np.linalg.norm(np.asarray(self._spectrum().whiten())[0], axis=1))
+        errors = layout.spread(np.linalg.norm(np.asarray(self._inverse().whiten)[0], axis=1))
         count = 0 if self.labelled is None else int(self.labelled.mask.sum())
         lines = [f"Fit to {count} labels, {type(self.linearization.likelihood).__name__}"]
         unidentified, width = set(self.unidentified), max(map(len, layout.names[:20]))
@@ -248,6 +266,8 @@ class Fit(Source):
             lines.append(f"  and {len(values) - 20} more")
         if self.scatter is not None:
             lines.append(f"  scatter {listing(f'{s:.4g}' for s in np.ravel(self.scatter))}")
+        if (verdict := self.lack_of_fit) and verdict.findings:
+            lines.append(f"  lack of fit, so distrust forecasts: {'; '.join(verdict.findings)}")
         return "\n".join(lines)
 
     @property
@@ -255,19 +275,19 @@ class Fit(Source):
         rounded = self.conventions.dtype_is_forced and self.conventions.dtype == SINGLE
         return rank_tolerance(SINGLE if rounded else self.root.dtype)
 
-    def _spectrum(self) -> Spectrum:
-        return Spectrum.of(self.root, self._tolerance)
+    def _inverse(self) -> Inverse:
+        return Inverse.of(self.root, self._tolerance)
 
     def _whiten(self) -> tuple[Array, Array]:
-        spectrum = self._spectrum()
-        free = spectrum.involved(self._tolerance)
+        inverse = self._inverse()
+        free = inverse.involved(self._tolerance)
         if not isinstance(free, jax.core.Tracer) and free.any():
             raise UnidentifiedError(
                 f"The data do not determine {listing(self.unidentified)}: a combination of them "
                 "changes no prediction. Freeze one, add a prior or label more rows. A target "
                 "that is determined still works."
             )
-        return spectrum.whiten()[0], free
+        return inverse.whiten[0], free
 
     def _result(self, array: Array) -> Array:
         return np.array(array, self.conventions.dtype)[()] if namespace(array) is np else array

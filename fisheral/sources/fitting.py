@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, precision
-from fisheral.design.information import Spectrum, rank_tolerance, triangular
+from fisheral.design.information import Inverse, column_norms, rank_tolerance, triangular
 from fisheral.errors import ConvergenceError, InputError, Status
 from fisheral.sources.binding import DOUBLE, SINGLE, checked_dtype
 from fisheral.sources.candidates import GRADIENT_ADVICE, ZERO_NOISE, Candidates, cast, chunk_size
@@ -55,11 +55,11 @@ def fit(
         ConvergenceError: if no optimum was found.
     """
     forced = checked_dtype(dtype)
-    start, own_prior = _setup(f, params, likelihood, prior, frozen, forced)
+    start, own_prior = unfitted(f, params, likelihood, prior, frozen, forced)
     source, candidates = start.read(x, "x", DOUBLE if forced is None else forced)
     candidates = candidates.with_error(error, x)
     output_shape = candidates.shapes.mean.shape[1:]
-    labels = _labels(y, candidates.size, likelihood, output_shape)
+    labels = checked_labels(y, candidates.size, likelihood, output_shape)
     assert isinstance(candidates.response, Linearization)
     model = candidates.response.model
     estimation = Estimation.of(
@@ -107,7 +107,7 @@ def assume(
 
     The arguments are those of `fit`, but the likelihood's scatter must be given.
     """
-    source, own_prior = _setup(f, params, likelihood, prior, frozen, checked_dtype(dtype))
+    source, own_prior = unfitted(f, params, likelihood, prior, frozen, checked_dtype(dtype))
     if likelihood.split()[1] is None:
         raise InputError(
             "With no labels the scatter cannot be estimated. Pass "
@@ -121,7 +121,7 @@ def assume(
     return replace(source, root=triangular(terms[2])[None])
 
 
-def _setup(
+def unfitted(
     f: Any, params: PyTree, likelihood: Any, prior: PyTree, frozen: Any, dtype: np.dtype | None
 ) -> tuple[Fit, Prior | None]:
     """The model at its starting values, with no information."""
@@ -148,7 +148,7 @@ def _setup(
     ), Prior.of(prior, layout)
 
 
-def _labels(
+def checked_labels(
     y: Any, count: int, likelihood: Likelihood, output_shape: tuple[int, ...]
 ) -> np.ndarray:
     labels = np.atleast_1d(numbers(y, "y")).astype(np.float64)
@@ -212,7 +212,7 @@ def _solve(estimation: Estimation) -> tuple[Search, int]:
                 search, status = again, outcome
     if status == Status.OK and search.local.rank < search.local.movable.sum():
         # a·b·x at a = b = 0 has no gradient, and is not a minimum.
-        stuck = _spectrum(estimation, search).involved(rank_tolerance(DOUBLE))
+        stuck = _inverse(estimation, search).involved(rank_tolerance(DOUBLE))
         nudge = np.random.default_rng(0).uniform(0.05, 0.15, len(stuck)) * np.where(
             search.free, search.free, 1
         )
@@ -227,8 +227,8 @@ def _excess(estimation: Estimation, search: Search, other: Search) -> float:
     return float(estimation.evaluate(search.free, other.variance).loss - other.local.loss)
 
 
-def _spectrum(estimation: Estimation, search: Search) -> Spectrum:
-    return Spectrum.of(
+def _inverse(estimation: Estimation, search: Search) -> Inverse:
+    return Inverse.of(
         search.local.root[None],
         rank_tolerance(DOUBLE if estimation.settings.epsilon < 1e-10 else SINGLE),
     )
@@ -247,7 +247,7 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
         return InputError(
             _not_finite(estimation.terms(estimation.at(search.free, search.variance)), names)
         )
-    lost = running_off(search) | _spectrum(estimation, search).involved(rank_tolerance(DOUBLE))
+    lost = running_off(search) | _inverse(estimation, search).involved(rank_tolerance(DOUBLE))
     where = listing(f"{name} = {value:.6g}" for name, value in zip(names, search.free, strict=True))
     if status == Status.NO_OPTIMUM:
         cause = (
@@ -296,6 +296,7 @@ def _is_single(candidates: Candidates, y: Any) -> bool:
 
 def _survives_float32(search: Search) -> bool:
     """Whether rounding the estimates and gradients to float32 changes nothing that matters."""
-    values = Spectrum.of(search.local.root, 0.0).values
+    root = search.local.root
+    values = np.linalg.svd(root / column_norms(root), compute_uv=False)
     shift = search.local.root @ (search.free * np.finfo(SINGLE).eps)
     return bool(values[-1] > 1e-3 * values[0] and np.linalg.norm(shift) < 0.01)

@@ -64,6 +64,11 @@ class Model:
             gradient, output = jax.jacfwd(moved, has_aux=True)(free)
         return output, gradient
 
+    def is_linear(self, values: Array, example: PyTree) -> bool:
+        """Whether the gradient is computed without the parameters."""
+        program = jax.make_jaxpr(lambda v, x: self.linearize(v, x)[1])(values, example)
+        return not dce_jaxpr(program.jaxpr, [True])[1][0]
+
     def trace(self, values: Array, example: PyTree) -> "Traced":
         """Run f on shapes alone.
 
@@ -72,9 +77,13 @@ class Model:
         """
         traced = jax.jit(lambda v, x: self.linearize(v, x)).trace(values, example)
         lowered = traced.lower()
-        digest = hashlib.blake2b(lowered.as_text().encode()).digest()
         reads = tuple(dce_jaxpr(traced.jaxpr.jaxpr, [True, True])[1][1:])
-        return Traced(replace(self, identity=(digest, reads)), lowered.out_info[0], reads)
+        return Traced(replace(self, identity=(digest(lowered), reads)), lowered.out_info[0], reads)
+
+
+def digest(lowered: Any) -> bytes:
+    """What identifies a lowered program, constants included."""
+    return hashlib.blake2b(lowered.as_text().encode()).digest()
 
 
 class Traced(NamedTuple):

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fisheral.design.arrays import Array, PyTree, namespace
-from fisheral.design.information import Spectrum, column_norms, rank_tolerance, triangular
-from fisheral.sources.fit import Labelled, Linearization
+from fisheral.design.arrays import Array, PyTree, keep_rows, namespace
+from fisheral.design.information import Inverse, column_norms, rank_tolerance, triangular
+from fisheral.design.small import matmul
+from fisheral.sources.base import Seen
+from fisheral.sources.fit import Fit, Labelled, Linearization
 
 
 class Terms(NamedTuple):
@@ -17,13 +19,28 @@ class Terms(NamedTuple):
     output: Array
     jacobian: Array
     residuals: Array
-    rows: Array
+    factors: Array
+    noise: Array
+    weight: Array  # the root of the information about each output, if outputs are independent
     slope: Array  # of the loss, by the output
     variance_slope: Array  # of the loss, by the variance
     noise_slope: Array  # of the log noise, by the variance
 
-    def labelled(self, mask: Array) -> Labelled:
-        return Labelled(self.output, self.jacobian, self.residuals, mask)
+    @property
+    def rows(self) -> Array:
+        return self.factors / namespace(self).where(self.noise == 0, 1, self.noise)[..., None]
+
+    def fit(self, point: Linearization, root: Array, mask: Array) -> Fit:
+        """The fit at the point where these terms were taken."""
+        labelled = Labelled(
+            self.output, self.jacobian, self.residuals, self.slope, self.weight, mask
+        )
+        return Fit(
+            point,
+            labelled,
+            root=root[None],
+            seen=Seen(self.factors[:, None], self.noise[:, None], mask),
+        )
 
 
 @jax.jit
@@ -42,18 +59,27 @@ def row_terms(linearization: Linearization, x: PyTree, error: Array, y: Array) -
         )
         noise_slope = jax.grad(lambda v: jnp.log(likelihood.noise(flat, v)).sum())(variance)
         residuals = likelihood.observed(flat, y).reshape(output.shape) - measurement.mean
+        root = likelihood.fisher_root(flat)
+        weight = root / measurement.noise[0] if root.ndim == 1 else jnp.zeros_like(flat)
         return Terms(
             loss,
             flat,
             jacobian,
             residuals,
-            measurement.weighted[0],
+            measurement.factors[0],
+            measurement.noise[0],
+            weight,
             slopes[0],
             slopes[1],
             noise_slope,
         )
 
     return jax.vmap(one, in_axes=(0, 0 if error.ndim else None, 0))(x, error, y)
+
+
+def masked_terms(point: Linearization, x: PyTree, error: Array, y: Array, mask: Array) -> Terms:
+    """`row_terms`, with zeros for the rows that are padding."""
+    return jax.tree.map(lambda term: keep_rows(mask, term), row_terms(point, x, error, y))
 
 
 class Local(NamedTuple):
@@ -98,8 +124,8 @@ def examine(
     movable = ~((at_lower & (gradient > 0)) | (at_upper & (gradient < 0)))
     root, gradient = xp.where(finite, root, 0), xp.where(finite & movable, gradient, 0)
 
-    spectrum = Spectrum.of(root * movable[None], rank_tolerance("f8" if epsilon < 1e-10 else "f4"))
-    whiten = spectrum.whiten() * movable[:, None]
+    inverse = Inverse.of(root * movable[None], rank_tolerance("f8" if epsilon < 1e-10 else "f4"))
+    whiten = inverse.whiten * movable[:, None]
     whitened = gradient @ whiten
 
     # An output is rounded at its own size, or at that of the terms which cancelled in it.
@@ -113,7 +139,7 @@ def examine(
     weight = (column_norms(rows, 0.0) / xp.where(reach > 0, reach, 1)).max()
     distance_rounding = epsilon * weight * xp.sqrt((sizes**2).mean() * width)
 
-    leverage = ((terms.rows @ whiten) ** 2).sum(axis=2)
+    leverage = (matmul(terms.rows, whiten[None]) ** 2).sum(axis=2)
     if leverage.shape != terms.noise_slope.shape:
         leverage = xp.zeros_like(terms.noise_slope)
     spare = (terms.noise_slope != 0) * (1 - leverage)
@@ -128,7 +154,7 @@ def examine(
         movable,
         -whiten @ whitened,
         xp.linalg.norm(whitened),
-        spectrum.identified.sum(),
+        inverse.rank,
         reach,
         loss_rounding,
         distance_rounding,

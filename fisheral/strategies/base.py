@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree, pad, precision
+from fisheral.design.arrays import Array, PyTree, bucket, keep_rows, pad, precision
 from fisheral.design.greedy import Batch
-from fisheral.design.recurrence import TIE, first_at_least
+from fisheral.design.recurrence import first_best
 from fisheral.errors import InputError, Status
 from fisheral.sources.base import Source
 from fisheral.sources.candidates import cast
@@ -31,17 +31,14 @@ class Problem:
     mask: Array
     key: Array
     n: int = field(metadata={"static": True})
+    replicates: bool = field(metadata={"static": True})
 
     def measure(self) -> Measurement:
         """Every candidate's measurement. Masked padding that is not finite counts as nothing."""
         measurement = self.source.response.over(self.pool, self.error)
         usable = self.mask | jnp.isfinite(measurement.weighted).all(axis=(1, 2, 3))
         blank = Measurement(factors=0, noise=1, mean=0, gradient=0)
-        return jax.tree.map(
-            lambda part, fill: jnp.where(usable.reshape(-1, *(1,) * (part.ndim - 1)), part, fill),
-            measurement,
-            blank,
-        )
+        return jax.tree.map(lambda part, fill: keep_rows(usable, part, fill), measurement, blank)
 
 
 class Picks(NamedTuple):
@@ -75,17 +72,22 @@ class Strategy(ABC):
         """What `select` calls. This holds the whole pool at once; override it to work in chunks."""
         request.pool.check()
         candidates = request.candidates
-        size = max(1024, 2 ** (candidates.size - 1).bit_length())
+        size = bucket(candidates.size, 1024)
         x, error = candidates.inputs(slice(None), size)
         mask = pad(request.eligible, size) & (np.arange(size) < candidates.size)
         with precision(candidates.dtype):
-            source, target = cast((request.conditioned(), request.target), candidates.dtype)
+            source, target = cast((_padded(request.conditioned), request.target), candidates.dtype)
             problem = Problem(
-                source, x, error, target, mask, jax.random.key(request.seed), request.n
+                source,
+                x,
+                error,
+                target,
+                mask,
+                jax.random.key(request.seed),
+                request.n,
+                request.replicates,
             )
-            indices, gains, status = (
-                np.asarray(part) for part in _compiled_run(self, problem, request.replicates)
-            )
+            indices, gains, status = (np.asarray(part) for part in _compiled_run(self, problem))
         if status != Status.OK:
             raise InputError(
                 f"{type(self).__name__} could not select: its status is {Status(int(status)).name}."
@@ -93,7 +95,7 @@ class Strategy(ABC):
         return Batch(indices.astype(np.int64), gains)
 
 
-def run(strategy: Strategy, problem: Problem, replicates: bool) -> Picks:
+def run(strategy: Strategy, problem: Problem) -> Picks:
     """Pick `problem.n` times. Gains within 1e-9 tie, and the lowest index wins."""
     state, status = strategy.init(problem)
 
@@ -102,23 +104,33 @@ def run(strategy: Strategy, problem: Problem, replicates: bool) -> Picks:
     ) -> tuple[tuple[PyTree, Array], tuple[Array, Array, Array]]:
         state, mask = carry
         scores = strategy.score(state)
-        finite = (jnp.isfinite(scores) | ~mask).all()
         scores = jnp.where(mask, scores, -jnp.inf)
-        best = scores.max()
-        index = first_at_least(scores, best - TIE * jnp.abs(best))
-        return (strategy.update(state, index), mask.at[index].set(replicates)), (
-            index,
-            scores[index],
-            finite,
-        )
+        index = first_best(scores)
+        if problem.n > 1:
+            carry = strategy.update(state, index), mask.at[index].set(problem.replicates)
+        return carry, (index, scores[index], jnp.isfinite(scores.max()))
 
     indices, gains, finite = jax.lax.scan(
         pick, (state, problem.mask), length=problem.n, unroll=problem.n == 1
     )[1]
     status = jnp.where((status == Status.OK) & ~finite.all(), Status.NOT_FINITE, status)
-    needed = min(problem.n, 1) if replicates else problem.n
+    needed = min(problem.n, 1) if problem.replicates else problem.n
     status = jnp.where(problem.mask.sum() < needed, Status.TOO_FEW_CANDIDATES, status)
     return Picks(indices, gains, status.astype(jnp.int32))
 
 
-_compiled_run = jax.jit(run, static_argnums=(0, 2))
+def _padded(source: Source) -> Source:
+    """With its records of rows, those that have a mask, padded so that they can grow."""
+
+    def grow(record: PyTree) -> PyTree:
+        if not hasattr(record, "mask"):
+            return record
+        missing = bucket(len(record.mask), 1024) - len(record.mask)
+        return jax.tree.map(
+            lambda part: np.pad(part, [(0, missing)] + [(0, 0)] * (part.ndim - 1)), record
+        )
+
+    return jax.tree.map(grow, source, is_leaf=lambda node: hasattr(node, "mask"))
+
+
+_compiled_run = jax.jit(run, static_argnums=0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fisheral.design.criteria import Criterion, Determinant, Marginal
-from fisheral.design.information import Spectrum, column_norms
+from fisheral.design.information import Inverse, column_norms
 from fisheral.sources.response import Measurement
 from fisheral.strategies.base import Problem
 from fisheral.strategies.optimal import Optimal
@@ -32,10 +32,10 @@ class DOptimal(Optimal):
         # Targets that depend on each other, such as a, b and a + b, have a singular covariance.
         jacobian = request.target.jacobian
         scaled = jacobian / column_norms(request.roots()[0])[..., None]
-        spectrum = Spectrum.of(scaled, 100 * request.tolerance)
-        rank = int(spectrum.identified.sum(axis=1).min())
+        inverse = Inverse.by_svd(scaled, 100 * request.tolerance)
+        rank = int(inverse.rank.min())
         if 0 < rank < jacobian.shape[2]:
-            jacobian = jacobian @ spectrum.whiten()[..., :rank]
+            jacobian = jacobian @ inverse.whiten[..., :rank]
         return _about(jacobian)
 
 

@@ -54,59 +54,78 @@ class Optimal(Strategy):
 
     def init(self, problem: Problem) -> tuple[State, Array]:
         measurement = problem.measure()
-        rows, criterion = measurement.rows, self.criterion(problem, measurement)
-        root = jnp.asarray(problem.source.information(rows.shape[1:]), rows.dtype)
-        tolerance = rank_tolerance(rows.dtype)
-
-        def borrow(_: tuple[Array, Array]) -> tuple[Array, Array]:
-            start = Start.of(root, mean_root(rows, problem.mask), tolerance)
-            targets = getattr(criterion, "targets", root[..., :0])
-            return start.root(), start.reach.unreached(targets, tolerance).any()
-
-        doubtful = ~(conditioning(root, invert(root)) < 1 / (len(root[0]) * tolerance))
-        start, lost = when(doubtful, borrow, (root, jnp.array(False)))
-        members = jnp.zeros(max(problem.n, 1), jnp.int32)
-        scored = recurrence.restart(criterion, start, rows, members[:0], jnp.zeros(0, bool))
-        state = State(criterion, start, rows, problem.mask, members, jnp.int32(0), *scored)
-        finite = jnp.isfinite(rows).all()
-        return state, jnp.where(
-            finite, jnp.where(lost, Status.OUT_OF_REACH, Status.OK), Status.NOT_FINITE
-        )
+        return begin(self.criterion(problem, measurement), problem, measurement.rows, problem.n)
 
     def score(self, state: State) -> Array:
         return state.criterion.gain(state.running.scores, state.rows.shape[1] * state.rows.shape[2])
 
     def update(self, state: State, index: Array) -> State:
-        members, count = state.members.at[state.count].set(index), state.count + 1
-        eligible = state.eligible.at[index].set(False)
-        running, _ = recurrence.update(
-            state.criterion, state.basis, state.running, index, 1, eligible
-        )
-        present = jnp.arange(len(members), dtype=jnp.int32) < count
-        basis, running = when(
-            running.stale,
-            lambda _: recurrence.restart(state.criterion, state.root, state.rows, members, present),
-            (state.basis, running),
-        )
-        return state._replace(
-            eligible=eligible, members=members, count=count, basis=basis, running=running
-        )
+        return advance(state, index)
 
     def choose(self, request: Request) -> Batch:
         criterion, roots = self.checked_criterion(request), request.roots()
-        pool, eligible = request.pool, request.eligible
-        batch = greedy(criterion, roots[0], pool, eligible, request.n, request.replicates)
-        if not len(batch.positions):
-            goal = "any prediction" if request.target is None else request.target.describe()
-            raise UnidentifiedError(
-                f"No candidate carries information about {goal}, so no batch is better than "
-                "another."
-            )
-        return (
-            refine(criterion, roots, pool, eligible, batch, request.replicates)
-            if self.refine
-            else batch
+        batch = greedy_batch(criterion, roots[0], request, request.n)
+        if not self.refine:
+            return batch
+        return refine(criterion, roots, request.pool, request.eligible, batch, request.replicates)
+
+
+def greedy_batch(criterion: Criterion, root: Array, request: Request, count: int) -> Batch:
+    """`count` greedy picks, or an error if nobody gains anything."""
+    batch = greedy(criterion, root, request.pool, request.eligible, count, request.replicates)
+    if not len(batch.positions):
+        goal = "any prediction" if request.target is None else request.target.describe()
+        raise UnidentifiedError(
+            f"No candidate carries information about {goal}, so no batch is better than another."
         )
+    return batch
+
+
+def starting_root(
+    problem: Problem, rows: Array, targets: Array | None = None
+) -> tuple[Array, Array]:
+    """The source's root, with information borrowed where it has none, and a `Status`."""
+    root = jnp.asarray(problem.source.information(rows.shape[1:]), rows.dtype)
+    tolerance = rank_tolerance(rows.dtype)
+
+    def borrow(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        start = Start.of(root, mean_root(rows, problem.mask), tolerance)
+        return start.root(), jnp.array(False) if targets is None else start.reach.unreached(
+            targets, tolerance
+        ).any()
+
+    clear = conditioning(root, invert(root)) * root.shape[-1] ** 0.5 * tolerance < 1
+    start, lost = when(~clear, borrow, (root, jnp.array(False)))
+    return start, jnp.where(lost, Status.OUT_OF_REACH, Status.OK)
+
+
+def begin(criterion: Criterion, problem: Problem, rows: Array, picks: int) -> tuple[State, Array]:
+    """The state before the first of `picks` picks, and a `Status`."""
+    root, status = starting_root(problem, rows, getattr(criterion, "targets", None))
+    members = jnp.zeros(max(picks, 1), jnp.int32)
+    scored = recurrence.restart(criterion, root, rows, members[:0], jnp.zeros(0, bool))
+    return State(criterion, root, rows, problem.mask, members, jnp.int32(0), *scored), status
+
+
+def advance(state: State, index: Array) -> State:
+    """The state once `index` is picked."""
+    members, count = state.members.at[state.count].set(index), state.count + 1
+    eligible = state.eligible.at[index].set(False)
+    present = jnp.arange(len(members), dtype=jnp.int32) < count
+    basis, running = recurrence.follow(
+        state.criterion,
+        state.root,
+        state.rows,
+        members,
+        present,
+        (state.basis, state.running),
+        index,
+        1,
+        eligible,
+    )
+    return state._replace(
+        eligible=eligible, members=members, count=count, basis=basis, running=running
+    )
 
 
 def mean_root(rows: Array, mask: Array | None = None) -> Array:

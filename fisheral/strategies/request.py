@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from fisheral.design.information import Spectrum, Start, absorb
+from fisheral.design.information import Inverse, Start, absorb
 from fisheral.design.pool import Pool
 from fisheral.errors import UnidentifiedError
-from fisheral.sources.base import Source
+from fisheral.sources.base import Seen, Source
 from fisheral.sources.candidates import Candidates
 from fisheral.sources.targets import Target
 
@@ -33,7 +33,7 @@ class Request:
     @cached_property
     def pool(self) -> Pool:
         """The candidates' rows, divided by their noise."""
-        return self.candidates.pool("rows")
+        return self.candidates.pool("rows", cache=True)
 
     @cached_property
     def root(self) -> np.ndarray:
@@ -48,7 +48,7 @@ class Request:
     @cached_property
     def start(self) -> Start | None:
         """What stands in for missing information; `None` if none is missing."""
-        if Spectrum.of(self.root, self.tolerance).identified.all():
+        if not Inverse.of(self.root, self.tolerance).blind.any():
             return None
         average = self.pool.average_root(self.eligible) if self.eligible.any() else 0 * self.root
         return Start.of(self.root, average, self.tolerance)
@@ -79,6 +79,22 @@ class Request:
                 "determine, freeze a parameter, or add a prior."
             )
 
+    @cached_property
     def conditioned(self) -> Source:
         """The source with the pending rows counted."""
-        return replace(self.source, root=self.root)
+        if not len(self.pending):
+            return replace(self.source, root=self.root)
+        self.pool.check()  # so that a bad row is named by its place in the pool
+        return self.source.ordered(self.candidates.subset(self.pending))
+
+    def factors(self) -> Pool:
+        """The candidates' factors z, for a rule that reads them many times."""
+        replace(self.pool, cache=False).check()
+        return self.candidates.pool("factors", cache=True)
+
+    def seen(self) -> Seen:
+        """The labelled and the pending rows, without padding."""
+        if (seen := self.conditioned.seen) is None:
+            shape = self.candidates.shapes.factors.shape[1:]
+            return Seen(np.empty((0, *shape)), np.empty((0, *shape[:2])), np.empty(0, bool))
+        return Seen(*(np.asarray(part)[np.asarray(seen.mask)] for part in seen))

@@ -40,6 +40,12 @@ class Likelihood(ABC):
         """The expected label, which `predict` returns."""
         return output
 
+    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+        """Draw a label. Only `simulate` needs this."""
+        raise InputError(
+            f"{type(self).__name__} needs a sample(key, output, variance) method to be simulated."
+        )
+
     def label_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of one label."""
         return output_shape

@@ -25,5 +25,8 @@ class Bernoulli(Likelihood):
     def mean(self, output: Array) -> Array:
         return jax.nn.sigmoid(output)
 
+    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+        return jax.random.bernoulli(key, self.mean(output)).astype(output.dtype)
+
     def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
         return np.isin(y, (0, 1))

@@ -43,5 +43,8 @@ class Categorical(Likelihood):
     def observed(self, output: Array, y: Array) -> Array:
         return (jnp.arange(len(output), dtype=y.dtype) == y).astype(output.dtype)
 
+    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+        return jax.random.categorical(key, output).astype(output.dtype)
+
     def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
         return np.isin(y, np.arange(outputs))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 
 from fisheral.design.arrays import Array
@@ -33,6 +34,11 @@ class Gaussian(Scattered):
             return jnp.sqrt(variance)
         # The size of the noise tells of the mean too.
         return jnp.sqrt(variance / (1 + 2 * self.proportional**4 * output**2 / variance))
+
+    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+        return output + jnp.sqrt(self._total(output, variance)) * jax.random.normal(
+            key, output.shape, output.dtype
+        )
 
     def _total(self, output: Array, variance: Array) -> Array:
         return variance + (self.proportional * output) ** 2 if self.proportional else variance

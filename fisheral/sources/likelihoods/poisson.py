@@ -25,5 +25,8 @@ class Poisson(Likelihood):
     def mean(self, output: Array) -> Array:
         return jnp.exp(output)
 
+    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+        return jax.random.poisson(key, self.mean(output)).astype(output.dtype)
+
     def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
         return (y >= 0) & (y == np.round(y))

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+import jax
 import jax.numpy as jnp
 
 from fisheral.design.arrays import Array
@@ -34,6 +35,9 @@ class StudentT(Scattered):
             constant
             - (jnp.log(variance) + (df + 1) * jnp.log1p((y - output) ** 2 / (df * variance))) / 2
         )
+
+    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+        return output + jnp.sqrt(variance) * jax.random.t(key, self.df, output.shape, output.dtype)
 
     def noise(self, output: Array, variance: Array) -> Array:
         return jnp.sqrt(variance * (self.df + 3) / (self.df + 1))

@@ -1,0 +1,101 @@
+"""Do the residuals look as the model says they should?"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from fisheral.design.information import Inverse, column_norms, triangular
+
+_ALARM = 0.003
+"""Three tests at this level raise a false alarm on about one fit in a hundred."""
+
+
+class LackOfFit(NamedTuple):
+    """Three tests on the standardised residuals. A small p-value means the model is wrong.
+
+    Attributes:
+        chi_square: their sum of squares.
+        freedom: its degrees of freedom.
+        p_spread: they are wider than the errors and the scatter allow. An estimated scatter passes.
+        p_trend: they bend with the prediction or with the leverage, so f misses some structure.
+        p_outlier: the largest is too large for Gaussian noise. It is 1 for other likelihoods.
+    """
+
+    chi_square: float
+    freedom: int
+    p_spread: float
+    p_trend: float
+    p_outlier: float
+
+    @classmethod
+    def of(
+        cls,
+        output: np.ndarray,
+        jacobian: np.ndarray,
+        slope: np.ndarray,
+        weight: np.ndarray,
+        normal: bool,
+    ) -> "LackOfFit | None":
+        """From each row's output, its Jacobian, the loss's slope and the root of its information."""
+        used = weight.ravel() > 0
+        if not used.any():
+            return None
+        jacobian = jacobian.reshape(len(used), -1)[used].astype(np.float64)
+        weight = weight.ravel()[used, None].astype(np.float64)
+        residuals = -slope.ravel()[used] / weight[:, 0]
+        whiten = _whiten(weight * jacobian)
+        basis = weight * jacobian @ whiten
+        freedom = len(residuals) - basis.shape[1]
+        # An exact fit leaves only rounding, which is not random.
+        if freedom < 1 or np.abs(output.ravel()[used] * weight[:, 0]).max() > 1e12:
+            return None
+        chi_square = float(residuals @ residuals)
+        if normal:
+            p_spread = special.chdtrc(freedom, chi_square)
+            p_outlier = min(1.0, 2 * len(residuals) * special.ndtr(-np.abs(residuals).max()))
+        else:
+            p_spread = special.ndtr(
+                (len(residuals) - chi_square) / (np.linalg.norm(residuals**2 - 1) or 1)
+            )
+            p_outlier = 1.0
+
+        centred = output - output.mean(axis=0)
+        level = (centred / column_norms(centred)).ravel()[used]
+        leverage = ((jacobian @ whiten) ** 2).sum(axis=1)
+        bends = weight * np.column_stack([level**2, level**3, leverage, leverage * level])
+        return cls(
+            chi_square,
+            freedom,
+            float(p_spread),
+            _p_explained(residuals, basis, bends),
+            float(p_outlier),
+        )
+
+    @property
+    def findings(self) -> list[str]:
+        """The tests that fail, in words."""
+        tests = [
+            (self.p_spread, f"χ² is {self.chi_square:.0f} on {self.freedom} degrees of freedom"),
+            (self.p_trend, "the residuals have a trend"),
+            (self.p_outlier, "there are outliers"),
+        ]
+        return [f"{text} (p = {p:.1g})" for p, text in tests if p < _ALARM]
+
+
+def _whiten(matrix: np.ndarray) -> np.ndarray:
+    inverse = Inverse.of(triangular(matrix), 1e-13)
+    return inverse.whiten[:, : inverse.rank]
+
+
+def _p_explained(residuals: np.ndarray, basis: np.ndarray, extra: np.ndarray) -> float:
+    """The F test that `extra` explains nothing beyond the orthonormal `basis`."""
+    extra = extra / column_norms(extra)
+    directions, values, _ = np.linalg.svd(extra - basis @ (basis.T @ extra), full_matrices=False)
+    directions = directions[:, values > 1e-5]
+    added, left = directions.shape[1], len(residuals) - basis.shape[1] - directions.shape[1]
+    explained = ((residuals @ directions) ** 2).sum()
+    rest = residuals @ residuals - ((residuals @ basis) ** 2).sum() - explained
+    if not added or left < 1:
+        return 1.0
+    return float(special.fdtrc(added, left, explained * left / added / rest)) if rest > 0 else 0.0

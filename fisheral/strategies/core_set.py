@@ -1,0 +1,75 @@
+"""CoreSet (Sener and Savarese, 2018), as greedy k-centre."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fisheral.design.arrays import Array
+from fisheral.design.distances import Ruler, farness, flat, nearest_on_host, squared
+from fisheral.design.greedy import Batch
+from fisheral.design.lazy import lazy_greedy
+from fisheral.design.pool import Pool
+from fisheral.strategies.request import Request
+from fisheral.strategies.spacing import Clusters, Spacing
+
+
+@dataclass(frozen=True)
+class CoreSet(Spacing):
+    """Take the candidate farthest from everything labelled or picked.
+
+    Distances are between factors z, so they depend on units, and targets and errors play no part.
+    With no labels the first pick is the longest z. A pick's gain is its squared distance.
+    """
+
+    def score(self, state: Clusters) -> Array:
+        return farness(state.points, state.distances)
+
+    def choose(self, request: Request) -> Batch:
+        pool, eligible = request.factors(), request.eligible.copy()
+        centres = flat(request.seen().factors).astype(np.float64)
+        start = Batch(np.empty(0, np.int64), np.empty(0))
+        if not len(centres):
+            start = longest(pool, eligible)
+            centres, eligible[start.positions] = (
+                flat(pool.take(start.positions)).astype(np.float64),
+                request.replicates,
+            )
+        rest = lazy_greedy(
+            _Distances(pool, centres),
+            eligible,
+            request.n - len(start.positions),
+            request.replicates,
+            pool.shortlist_size,
+        )
+        return Batch(*map(np.concatenate, zip(start, rest, strict=True)))
+
+
+def longest(pool: Pool, eligible: np.ndarray) -> Batch:
+    """The first pick when nothing is labelled: the farthest from the origin."""
+    origin = np.zeros((1, int(np.prod(pool.shape))))
+    return lazy_greedy(_Distances(pool, origin), eligible, 1, False, pool.shortlist_size)
+
+
+class _Distances:
+    def __init__(self, pool: Pool, centres: np.ndarray) -> None:
+        self.pool, self.centres, self.measured = pool, list(centres), 0
+        self.ruler: Ruler | None = None
+        self.upper = np.full(pool.size, np.inf, pool.dtype)
+
+    def bounds(self) -> np.ndarray:
+        self.ruler = self.ruler or Ruler(self.pool)
+        self.upper = np.minimum(
+            self.upper, self.ruler.bound(np.array(self.centres[self.measured :]), 1)
+        )
+        self.measured = len(self.centres)
+        return self.upper.astype(np.float64)
+
+    def watch(self, positions: np.ndarray) -> np.ndarray:
+        self.points = flat(self.pool.take(positions)).astype(np.float64)
+        self.distances = nearest_on_host(self.points, np.array(self.centres))[0]
+        return self.distances
+
+    def pick(self, index: int) -> np.ndarray:
+        self.centres.append(self.points[index])
+        self.distances = np.minimum(self.distances, squared(self.points, self.points[index]))
+        return self.distances

@@ -1,0 +1,91 @@
+"""Uncertainty sampling."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fisheral.design.anchor import Anchor
+from fisheral.design.arrays import Array
+from fisheral.design.criteria import Determinant, project
+from fisheral.design.greedy import Batch
+from fisheral.design.information import absorb, invert
+from fisheral.design.lazy import lazy_greedy
+from fisheral.design.pool import Pool
+from fisheral.strategies.base import Problem, Strategy
+from fisheral.strategies.optimal import starting_root
+from fisheral.strategies.request import Request
+
+
+class State(NamedTuple):
+    """The information so far, and the candidates' prediction gradients and weighted rows."""
+
+    root: Array
+    gradients: Array
+    rows: Array
+
+    def variances(self) -> Array:
+        return (project(invert(self.root).mT, self.gradients) ** 2).sum(axis=(0, 1, 2))
+
+    def after(self, index: Array) -> "State":
+        return self._replace(root=absorb(self.root, self.rows[index][None]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxVariance(Strategy):
+    """Take the candidate whose prediction is least certain, whatever its own error or the target.
+
+    A pick's gain is that variance, summed over outputs.
+
+    Args:
+        diverse: let each pick lower the others' variances. `False` takes the top n as they stand.
+    """
+
+    diverse: bool = True
+
+    def init(self, problem: Problem) -> tuple[State, Array]:
+        measurement = problem.measure()
+        root, status = starting_root(problem, measurement.rows)
+        return State(root, measurement.gradient, measurement.rows), status
+
+    def score(self, state: State) -> Array:
+        return state.variances()
+
+    def update(self, state: State, index: Array) -> State:
+        return state.after(index) if self.diverse else state
+
+    def choose(self, request: Request) -> Batch:
+        request.pool.check()
+        gradients = request.candidates.pool("gradient", cache=True)
+        variances = _Variances(self, request.roots()[0], gradients, request.pool)
+        return lazy_greedy(
+            variances,
+            request.eligible,
+            request.n,
+            request.replicates,
+            gradients.shortlist_size // 4,
+        )
+
+
+class _Variances:
+    def __init__(self, rule: MaxVariance, root: np.ndarray, gradients: Pool, rows: Pool) -> None:
+        self.rule, self.gradients, self.rows = rule, gradients, rows
+        self.state = State(root, None, None)
+
+    def bounds(self) -> np.ndarray:
+        anchor = Anchor.of(Determinant(), self.state.root, self.gradients)
+        return np.fmin(
+            anchor.summary.numerator.astype(np.float64) * (1 + anchor.screen.rounding), np.inf
+        )
+
+    def watch(self, positions: np.ndarray) -> np.ndarray:
+        self.state = State(
+            self.state.root,
+            self.gradients.take(positions).astype(np.float64),
+            self.rows.take(positions),
+        )
+        return self.state.variances()
+
+    def pick(self, index: int) -> np.ndarray:
+        self.state = self.rule.update(self.state, index)
+        return self.state.variances()

@@ -1,0 +1,1 @@
+"""Whole campaigns, many times over: does a strategy deliver what it forecasts?"""

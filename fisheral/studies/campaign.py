@@ -1,0 +1,267 @@
+"""One campaign as a scan over rounds, and many as a vmap of it, a chunk at a time."""
+
+import os
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral import core
+from fisheral.design.arrays import Array, PyTree, pad, precision
+from fisheral.design.information import Inverse, rank_tolerance
+from fisheral.design.progress import progress_bar
+from fisheral.errors import InputError, Status
+from fisheral.selection import checked_count
+from fisheral.sources.fit import Fit
+from fisheral.sources.model import digest
+from fisheral.strategies.base import Strategy
+from fisheral.studies.learner import Belief, Labels, Refit
+
+_CPU_NUMBERS, _ACCELERATOR_NUMBERS = 2**19, 2**27
+"""How many factor entries a chunk of realizations may hold: a cache's worth, or memory's."""
+
+_PROGRAMS: OrderedDict[Any, Any] = OrderedDict()
+
+
+class Offer(NamedTuple):
+    """One round's candidates. `label(indices, x, error)` reveals some."""
+
+    pool: PyTree
+    error: Array
+    label: Callable[[Array, PyTree, Array], Array]
+
+    def labels(self, indices: Array) -> Labels:
+        error = (
+            self.error[indices] if self.error.ndim else jnp.broadcast_to(self.error, indices.shape)
+        )
+        x = jax.tree.map(lambda leaf: leaf[indices], self.pool)
+        return Labels(x, error, self.label(indices, x, error))
+
+
+class World(Protocol):
+    """Where one realization's candidates and labels come from. Every strategy meets the same one."""
+
+    def begin(self, key: Array) -> tuple[Labels, Array | None]:
+        """The initial rows, and who is left to pick: `None` if each pool is new."""
+
+    def offer(self, key: Array) -> Offer:
+        """A round's candidates."""
+
+    def at_random(self, mask: Array | None, count: int) -> Array:
+        """Picks for a round in which a strategy has no fit to go by."""
+
+    def record(self, indices: Array, labels: Labels) -> PyTree:
+        """What to keep of the picks."""
+
+
+class Track(NamedTuple):
+    """One strategy's history, with the axes (realization, round, ...)."""
+
+    estimates: Array
+    stderr: Array
+    failed: Array
+    chosen: PyTree
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A study's shape."""
+
+    initial: int
+    rounds: int
+    batch: int
+    realizations: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        for name, least in (
+            ("initial", 1),
+            ("rounds", 0),
+            ("batch", 1),
+            ("realizations", 1),
+            ("seed", 0),
+        ):
+            checked_count(getattr(self, name), name, least)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.initial + self.batch * np.arange(self.rounds + 1)
+
+
+class _Lab(NamedTuple):
+    belief: Belief
+    labels: Labels
+    mask: Array | None
+
+
+@dataclass(frozen=True)
+class Campaign:
+    """Refit, record, select, reveal."""
+
+    refit: Refit
+    strategies: Mapping[str, Strategy]
+    target: Any
+    sizes: Sizes
+    dtype: np.dtype
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.strategies, Mapping) or not self.strategies:
+            raise InputError(
+                f"strategies must be a dict such as {{'ours': DOptimal(), 'random': Random()}}; "
+                f"got {self.strategies!r}."
+            )
+        for name, strategy in self.strategies.items():
+            if not isinstance(strategy, Strategy):
+                raise InputError(
+                    f"The strategy {name!r} must be an instance such as DOptimal(); got "
+                    f"{strategy!r}."
+                )
+        free = len(self.refit.start.model.layout.free)
+        labels = self.sizes.initial * self.refit.start.variance.size
+        if self.estimates_scatter and labels <= free and self.refit.learner.prior is None:
+            raise InputError(
+                f"{self.sizes.initial} initial rows leave nothing from which to estimate the "
+                f"scatter once {free} parameters are fitted. Raise initial, or give the learner a "
+                "likelihood with a known scatter."
+            )
+
+    @property
+    def estimates_scatter(self) -> bool:
+        return self.refit.likelihood.split()[1] is None
+
+    def goal(self, values: Array) -> Array:
+        """The targets at these parameter values, as a vector."""
+        layout = self.refit.start.model.layout
+        if callable(self.target):
+            return jnp.concatenate(
+                [jnp.ravel(leaf) for leaf in jax.tree.leaves(self.target(layout.tree(values)))]
+            )
+        return values[
+            layout.free if self.target is None else layout.find(self.target, "target").ravel()
+        ]
+
+    def reference(self, values: np.ndarray) -> np.ndarray:
+        """`goal`, on the host."""
+        with precision(self.dtype):
+            return np.asarray(self.goal(values.astype(self.dtype)))
+
+    def stderr(self, fit: Fit) -> Array:
+        """The targets' standard errors; infinite for one that the fit does not determine."""
+        root, tolerance = fit.root, rank_tolerance(self.dtype)
+        jacobian = (
+            np.eye(root.shape[-1])[None]
+            if self.target is None
+            else fit.target(self.target).jacobian
+        )
+        return jnp.sqrt(
+            Inverse.of(root, tolerance).variances(jnp.asarray(jacobian, root.dtype), tolerance)
+        )
+
+    def run(
+        self, world: Callable[[PyTree, PyTree], World], shared: PyTree, each: PyTree, pool_size: int
+    ) -> dict[str, Track]:
+        """Every realization. `world(shared, own)` builds one from its row of the arrays in `each`."""
+        count = self.sizes.realizations
+        width = len(self.refit.start.model.layout.free) * self.refit.start.variance.size
+        on_cpu = jax.default_backend() == "cpu"
+        most = max(
+            1,
+            (_CPU_NUMBERS if on_cpu else _ACCELERATOR_NUMBERS)
+            // (width * (pool_size + self.sizes.labels[-1])),
+        )
+        workers = min(os.cpu_count() or 1, count) if on_cpu else 1
+        size = -(-count // (workers * -(-count // (most * workers))))
+
+        def chunk(shared: PyTree, root_key: Array, numbers: Array, each: PyTree) -> list[Track]:
+            return jax.vmap(
+                lambda number, own: self._realization(
+                    world(shared, own), jax.random.fold_in(root_key, number)
+                )
+            )(numbers, each)
+
+        def arguments(start: int) -> tuple[Array, PyTree]:
+            return jax.tree.map(
+                lambda rows: pad(rows[start : start + size], size),
+                (np.arange(count, dtype=np.int32), each),
+            )
+
+        with precision(self.dtype), progress_bar("simulating", count, "realization") as progress:
+            fixed = jax.device_put((shared, jax.random.key(self.sizes.seed)))
+            program = _compiled(jax.jit(chunk).lower(*fixed, *arguments(0)))
+            parts, running = [], deque()  # type: ignore[var-annotated]
+            for start in range(0, count + workers * size, size):
+                if start < count:
+                    running.append(program(*fixed, *arguments(start)))
+                if running and start >= workers * size:
+                    parts.append(jax.device_get(running.popleft()))
+                    progress.update(min(size, count - progress.n))
+        tracks = jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
+        return dict(zip(self.strategies, tracks, strict=True))
+
+    def _realization(self, world: World, key: Array) -> list[Track]:
+        sizes = self.sizes
+        first, mask = world.begin(jax.random.fold_in(key, 0))
+        room = sizes.batch * (sizes.rounds + 1)
+        labels = jax.tree.map(
+            lambda rows: jnp.concatenate([rows, jnp.repeat(rows[:1], room, axis=0)]), first
+        )
+        start = _Lab(self.refit.note(self.refit.begin(self.dtype), first), labels, mask)
+
+        def one_round(labs: list[_Lab], number: Array) -> tuple[list[_Lab], list[Track]]:
+            pool_key, strategy_key = jax.random.split(jax.random.fold_in(key, number + 1))
+            offer, count = world.offer(pool_key), sizes.initial + number * sizes.batch
+            turns = [
+                self._turn(strategy, lab, world, offer, count, strategy_key)
+                for strategy, lab in zip(self.strategies.values(), labs, strict=True)
+            ]
+            return [lab for lab, _ in turns], [track for _, track in turns]
+
+        # The last pass is for its fit. Its picks are dropped, which spares compiling a second fit.
+        rounds = jnp.arange(sizes.rounds + 1, dtype=jnp.int32)
+        tracks = jax.lax.scan(one_round, [start] * len(self.strategies), rounds)[1]
+        return [
+            t._replace(
+                chosen=jax.tree.map(
+                    lambda c: c[:-1].reshape(sizes.rounds * sizes.batch, *c.shape[2:]), t.chosen
+                )
+            )
+            for t in tracks
+        ]
+
+    def _turn(
+        self, strategy: Strategy, lab: _Lab, world: World, offer: Offer, count: Array, key: Array
+    ) -> tuple[_Lab, Track]:
+        batch = self.sizes.batch
+        labelled = jnp.arange(len(lab.labels.y), dtype=jnp.int32) < count
+        belief, fit, fitted = self.refit.fit(lab.belief, lab.labels, labelled)
+        stderr = jnp.where(fitted, self.stderr(fit), jnp.inf)
+        picks = core.greedy(
+            fit, offer.pool, batch, strategy, self.target, offer.error, lab.mask, key
+        )
+        picked = fitted & (picks.status == Status.OK)
+        indices = jnp.where(picked, picks.indices, world.at_random(lab.mask, batch))
+
+        new = offer.labels(indices)
+        labels = jax.tree.map(
+            lambda old, rows: jax.lax.dynamic_update_slice_in_dim(old, rows, count, 0),
+            lab.labels,
+            new,
+        )
+        mask = None if lab.mask is None else lab.mask.at[indices].set(False)
+        last = count == self.sizes.labels[-1]
+        failed = ~(jnp.isfinite(stderr).all() & (picked | last))
+        track = Track(self.goal(belief.values), stderr, failed, world.record(indices, new))
+        return _Lab(self.refit.note(belief, new), labels, mask), track
+
+
+def _compiled(lowered: Any) -> Any:
+    """Compile once per program text, since a study's functions are usually written anew each call."""
+    key = digest(lowered), lowered.in_tree, lowered.out_tree, str(lowered.in_avals)
+    _PROGRAMS[key] = _PROGRAMS.pop(key, None) or lowered.compile()
+    if len(_PROGRAMS) > 8:
+        _PROGRAMS.popitem(last=False)
+    return _PROGRAMS[key]
