@@ -1,5 +1,7 @@
 """The pure core inside a user's own transformations."""
 
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -74,6 +76,22 @@ def test_failures_are_statuses(strict):
     assert fal.core.greedy(tangled, x, 2, fal.DOptimal(), "a").status == Status.OUT_OF_REACH
     picks = fal.core.greedy(tangled, x, 2, fal.DOptimal(), lambda p: p["a"] * p["b"])
     assert (picks.status, list(picks.indices)) == (Status.OK, [5, 4])
+
+
+def test_no_stack_of_matrices_reaches_lapack_on_a_cpu(strict, rng):
+    """Concurrent batched calls deadlock jaxlib 0.10's thread pool."""
+
+    def one(x, y):
+        fit, _ = fal.core.fit(lambda w, x: x @ w, np.zeros(6), x, y, prior=dist.Normal(0, 1))
+        return [fal.core.greedy(fit, x, 2, rule, [0, 1]) for rule in (fal.DOptimal(), fal.Bait())]
+
+    text = (
+        jax.jit(jax.vmap(one))
+        .lower(rng.normal(size=(3, 20, 6)), rng.normal(size=(3, 20)))
+        .as_text()
+    )
+    if jax.default_backend() == "cpu":
+        assert set(re.findall(r'num_batch_dims = "(\d)', text)) == {"0"}
 
 
 def test_sources_are_pytrees(strict, rng):

@@ -27,9 +27,20 @@ class Loudest(fal.Strategy):
 
 
 OPTIMAL = [fal.AOptimal(), fal.DOptimal(), fal.IOptimal()]
-EVERY = [*OPTIMAL, fal.DOptimal(refine=False), fal.AdjustedFisher(), fal.Random(), Loudest()]
+BLIND = [fal.CoreSet(), fal.Lcmd(), fal.MaxVariance()]
+EVERY = [
+    *OPTIMAL,
+    fal.DOptimal(refine=False),
+    fal.AdjustedFisher(),
+    fal.Random(),
+    Loudest(),
+    fal.Bait(),
+    *BLIND,
+]
 every = pytest.mark.parametrize("strategy", EVERY, ids=repr)
-informed = pytest.mark.parametrize("strategy", [s for s in EVERY if s != fal.Random()], ids=repr)
+informed = pytest.mark.parametrize(
+    "strategy", [s for s in EVERY if s not in (fal.Random(), *BLIND)], ids=repr
+)
 
 
 @every

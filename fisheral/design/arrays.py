@@ -38,9 +38,21 @@ def iterate(going: Callable[[State], Array], step: Callable[[State], State], sta
 def when(condition: Array, change: Callable[[State], State], state: State) -> State:
     """Apply `change` if `condition` holds.
 
-    Under `vmap`, `lax.cond` always runs both branches; a loop runs only if some lane needs it.
+    Under `vmap`, a plain `lax.cond` always runs both branches. This runs only if a lane needs it.
     """
-    return iterate(lambda s: s[0], lambda s: (s[0] & False, change(s[1])), (condition, state))[1]
+    if namespace(condition, state) is np:
+        return change(state) if condition else state
+    return jax.lax.cond(
+        _in_any_lane(condition), lambda: either(condition, change(state), state), lambda: state
+    )
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_lane(condition: Array) -> Array:
+    return condition
+
+
+_in_any_lane.def_vmap(lambda size, batched, condition: (_in_any_lane(condition.any()), False))
 
 
 def either(condition: Array, first: State, second: State) -> State:

@@ -21,7 +21,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from fisheral.design import small
+from fisheral.design import lapack, small
 from fisheral.design.arrays import Array, namespace
 from fisheral.design.elimination import diagonal, eliminate_form, eliminate_rows
 from fisheral.design.information import invert, spanning, triangular
@@ -146,7 +146,7 @@ class Trace(Criterion):
         if seen.shape[-1] == 1:
             basis, values = spanning(seen), xp.linalg.norm(seen, axis=-2)
         else:
-            basis, values, _ = xp.linalg.svd(seen)
+            basis, values, _ = lapack.svd(seen)
         weights = xp.pad(values**2, ((0, 0), (0, root.shape[-1] - values.shape[-1])))
         return Frame(matmul(whiten, basis), xp.stack([weights, xp.ones_like(weights)]))
 

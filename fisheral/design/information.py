@@ -6,10 +6,9 @@ Targets are the columns of L, with the axes (block, dimension, target).
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from fisheral.design import small
+from fisheral.design import lapack, small
 from fisheral.design.arrays import Array, identity_like, namespace, when
 from fisheral.design.small import matmul
 
@@ -31,14 +30,14 @@ def triangular(stack: Array) -> Array:
     if height < width:
         filler = xp.zeros((*blocks, width - height, width), stack.dtype)
         stack = xp.concatenate([stack, filler], axis=-2)
-    return xp.linalg.qr(stack, mode="r")
+    return lapack.qr(stack, "r")
 
 
 def spanning(columns: Array) -> Array:
     """An orthonormal basis of the whole space whose first vectors span `columns`."""
     if small.suits(columns, columns.shape[-2]):
         return small.spanning(columns)
-    return namespace(columns).linalg.qr(columns, mode="complete")[0]
+    return lapack.qr(columns, "complete")[0]
 
 
 def stacked(rows: Array) -> Array:
@@ -59,11 +58,9 @@ def absorb(root: Array, rows: Array) -> Array:
 
 def invert(root: Array) -> Array:
     """H = R⁻¹, so that the covariance is HH'."""
-    if namespace(root) is np:
-        return np.linalg.inv(root)
     if small.suits(root, root.shape[-1]):
         return small.invert(root)
-    return jax.lax.linalg.triangular_solve(root, identity_like(root), left_side=True)
+    return lapack.invert_triangular(root)
 
 
 def column_norms(matrix: Array, otherwise: Array = 1.0) -> Array:
@@ -104,7 +101,7 @@ class Inverse(NamedTuple):
         """For any matrix. `fallback_scale` stands in for the norm of a zero column."""
         xp = namespace(matrix)
         scale = column_norms(matrix, fallback_scale)
-        _, values, directions = xp.linalg.svd(matrix / scale[..., None, :], full_matrices=False)
+        _, values, directions = lapack.svd(matrix / scale[..., None, :], full=False)
         identified = values > tolerance * values[..., :1]
         inverse = identified / xp.where(identified, values, 1)
         whiten = (directions * inverse[..., None]).mT / scale[..., None]
@@ -147,7 +144,7 @@ class Start(NamedTuple):
         reach = Inverse.by_svd(join(root, average), tolerance)
         labelled = Inverse.by_svd(root, tolerance, reach.scale)
         seen_blind = average @ (labelled.blind / labelled.scale[..., None, :]).mT
-        basis = xp.linalg.svd(seen_blind)[0]
+        basis = lapack.svd(seen_blind)[0]
         missing = reach.rank - labelled.rank
         keep = xp.arange(root.shape[-1])[None] < missing[:, None]
         known = join(root, reach.blind * reach.scale[..., None, :])

@@ -27,7 +27,9 @@ def lazy_greedy(
     scores: Falling, eligible: np.ndarray, count: int, replicates: bool, size: int
 ) -> Batch:
     """Pick from the `size` highest bounds for as long as the pick beats every other bound."""
-    eligible, positions, gains = eligible.copy(), [], []
+    eligible = eligible.copy()
+    positions: list[int] = []
+    gains: list[float] = []
     with progress_bar("selecting", count, "pick") as progress:
         while len(positions) < count:
             bounds = np.where(
@@ -48,7 +50,7 @@ def lazy_greedy(
                     positions, gains = [*positions, *rest], gains + [0.0] * len(rest)
                 current = scores.pick(index)
             progress.update(len(positions) - done)
-    return Batch(np.array(positions), np.array(gains))
+    return Batch(np.array(positions, np.int64), np.array(gains))
 
 
 def _shortlist(

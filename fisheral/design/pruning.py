@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from fisheral.design.arrays import Array, iterate
+from fisheral.design import lapack
+from fisheral.design.arrays import Array
 from fisheral.design.criteria import Forms, Trace
 from fisheral.design.recurrence import Basis, Running, first_best, follow, restart
 
@@ -15,14 +16,16 @@ def prune(
     """Which `keep` of the `present` rows remain, and how much the criterion would rise without each."""
     members = jnp.arange(len(rows), dtype=jnp.int32)
 
-    def drop(state: tuple[Array, tuple[Basis, Running]]) -> tuple[Array, tuple[Basis, Running]]:
+    def drop(
+        _: Array, state: tuple[Array, tuple[Basis, Running]]
+    ) -> tuple[Array, tuple[Basis, Running]]:
         present, scored = state
         index = first_best(jnp.where(present, -_losses(scored[1].forms), -jnp.inf))
         present = present.at[index].set(False)
         return present, follow(criterion, root, rows, members, present, scored, index, -1, present)
 
     start = present, restart(criterion, root, rows, members, present)
-    present, scored = iterate(lambda state: state[0].sum() > keep, drop, start)
+    present, scored = jax.lax.fori_loop(0, present.sum() - keep, drop, start)
     return present, _losses(scored[1].forms)
 
 
@@ -32,6 +35,6 @@ def _losses(forms: Forms) -> Array:
     if denominator.shape[-1] == 1:
         along, leverages = numerator[..., 0], denominator[..., 0]
     else:
-        leverages, directions = jnp.linalg.eigh(denominator)
+        leverages, directions = lapack.eigh(denominator)
         along = (directions * (numerator @ directions)).sum(axis=-2)
     return (along / jnp.maximum(1 - leverages, jnp.finfo(along.dtype).eps)).sum(axis=(1, 2))

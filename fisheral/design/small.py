@@ -42,7 +42,8 @@ def triangular(stack: Array) -> Array:
 
 def invert(root: Array) -> Array:
     """The inverse of an upper-triangular matrix, by back substitution."""
-    unit, rows = identity_like(root), {}
+    unit = identity_like(root)
+    rows: dict[int, Array] = {}
     for i in reversed(range(root.shape[-1])):
         rest = unit[..., i, :]
         for k, row in rows.items():

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisheral.design import lapack
 from fisheral.design.arrays import Array, PyTree
 from fisheral.errors import InputError
 from fisheral.sources.parameters import Layout
@@ -65,7 +66,7 @@ class Prior:
         hessian = jax.hessian(loss)(free)
         scale = jnp.sqrt(jnp.abs(jnp.diag(hessian)))
         safe = jnp.where(scale > 0, scale, 1)
-        curvatures, directions = jnp.linalg.eigh(hessian / safe[:, None] / safe[None])
+        curvatures, directions = lapack.eigh(hessian / safe[:, None] / safe[None])
         kept = jnp.where(curvatures > 100 * jnp.finfo(values.dtype).eps, curvatures, 0)
         return *jax.value_and_grad(loss)(free), jnp.sqrt(kept)[:, None] * directions.T * scale[None]
 

@@ -7,6 +7,7 @@ steps for the scatter, which maximise the restricted likelihood: without errors,
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fisheral.design import lapack
 from fisheral.design.arrays import Array, either, iterate, namespace, when
 from fisheral.design.information import column_norms
 from fisheral.errors import Status
@@ -152,7 +153,7 @@ def _limited_step(search: Search) -> Array:
     scale = xp.where(search.scale > 0, search.scale, 1)
 
     def damped(_: Array) -> Array:
-        _, values, directions = xp.linalg.svd(local.root * (local.movable / scale)[None])
+        _, values, directions = lapack.svd(local.root * (local.movable / scale)[None])
         pull = directions @ (local.gradient / scale)
         damping = xp.maximum(
             (xp.abs(pull) / search.radius - values**2).max(), (1e-15 * values[0]) ** 2

@@ -68,6 +68,12 @@ class Strategy(ABC):
         """The state once `index` is picked. By default scores stay as they are."""
         return state
 
+    def pick(self, state: PyTree, mask: Array) -> tuple[Array, Array, Array]:
+        """The winner among `mask`, its gain, and whether the scores were finite."""
+        scores = jnp.where(mask, self.score(state), -jnp.inf)
+        index = first_best(scores)
+        return index, scores[index], jnp.isfinite(scores.max())
+
     def choose(self, request: Request) -> Batch:
         """What `select` calls. This holds the whole pool at once; override it to work in chunks."""
         request.pool.check()
@@ -99,19 +105,17 @@ def run(strategy: Strategy, problem: Problem) -> Picks:
     """Pick `problem.n` times. Gains within 1e-9 tie, and the lowest index wins."""
     state, status = strategy.init(problem)
 
-    def pick(
+    def turn(
         carry: tuple[PyTree, Array], _: None
     ) -> tuple[tuple[PyTree, Array], tuple[Array, Array, Array]]:
         state, mask = carry
-        scores = strategy.score(state)
-        scores = jnp.where(mask, scores, -jnp.inf)
-        index = first_best(scores)
+        index, gain, finite = strategy.pick(state, mask)
         if problem.n > 1:
             carry = strategy.update(state, index), mask.at[index].set(problem.replicates)
-        return carry, (index, scores[index], jnp.isfinite(scores.max()))
+        return carry, (index, gain, finite)
 
     indices, gains, finite = jax.lax.scan(
-        pick, (state, problem.mask), length=problem.n, unroll=problem.n == 1
+        turn, (state, problem.mask), length=problem.n, unroll=problem.n == 1
     )[1]
     status = jnp.where((status == Status.OK) & ~finite.all(), Status.NOT_FINITE, status)
     needed = min(problem.n, 1) if problem.replicates else problem.n

@@ -59,6 +59,15 @@ class Optimal(Strategy):
     def score(self, state: State) -> Array:
         return state.criterion.gain(state.running.scores, state.rows.shape[1] * state.rows.shape[2])
 
+    def pick(self, state: State, mask: Array) -> tuple[Array, Array, Array]:
+        """As the default, without taking the logarithm of every score."""
+        scores, terms = (
+            jnp.where(mask, state.running.scores, -1),
+            state.rows.shape[1] * state.rows.shape[2],
+        )
+        index = recurrence.winner(state.criterion, scores, terms)
+        return index, state.criterion.gain(scores[index], terms), jnp.isfinite(scores.max())
+
     def update(self, state: State, index: Array) -> State:
         return advance(state, index)
 

@@ -1,8 +1,10 @@
 """One campaign as a scan over rounds, and many as a vmap of it, a chunk at a time."""
 
 import os
-from collections import OrderedDict, deque
+import re
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral import core
-from fisheral.design.arrays import Array, PyTree, pad, precision
+from fisheral.design.arrays import Array, PyTree, one_host_thread, pad, precision
 from fisheral.design.information import Inverse, rank_tolerance
 from fisheral.design.progress import progress_bar
 from fisheral.errors import InputError, Status
@@ -189,16 +191,29 @@ class Campaign:
                 (np.arange(count, dtype=np.int32), each),
             )
 
-        with precision(self.dtype), progress_bar("simulating", count, "realization") as progress:
+        with (
+            precision(self.dtype),
+            one_host_thread(),
+            progress_bar("simulating", count, "realization") as progress,
+        ):
             fixed = jax.device_put((shared, jax.random.key(self.sizes.seed)))
-            program = _compiled(jax.jit(chunk).lower(*fixed, *arguments(0)))
-            parts, running = [], deque()  # type: ignore[var-annotated]
-            for start in range(0, count + workers * size, size):
-                if start < count:
-                    running.append(program(*fixed, *arguments(start)))
-                if running and start >= workers * size:
-                    parts.append(jax.device_get(running.popleft()))
+            lowered = jax.jit(chunk).lower(*fixed, *arguments(0))
+            program = _compiled(lowered)
+            if re.search(r'num_batch_dims = "[1-9]', lowered.as_text()):
+                workers = 1  # the user's own LAPACK calls could deadlock; see design/lapack.py
+
+            def launch(start: int) -> list[Track]:
+                with precision(self.dtype):  # the scope does not reach other threads
+                    return jax.device_get(program(*fixed, *arguments(start)))
+
+            # On a CPU, XLA runs one chunk's small loops on one core.
+            parts, threads = [], ThreadPoolExecutor(workers)
+            try:
+                for part in threads.map(launch, range(0, count, size)):
+                    parts.append(part)
                     progress.update(min(size, count - progress.n))
+            finally:
+                threads.shutdown(cancel_futures=True)
         tracks = jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
         return dict(zip(self.strategies, tracks, strict=True))
 
