@@ -342,6 +342,10 @@ def test_lack_of_fit_is_calibrated_and_finds_each_fault(rng):
     assert "trend" in verdict(noise + 0.4 * x[:, 1] ** 2).findings[0]
     assert "outliers" in verdict(noise + 9 * (np.arange(200) == 7)).findings[-1]
     assert verdict(0.0) is None
+    error = rng.lognormal(0, 0.3, 200)
+    for tilt in (0, 2):
+        fit = fal.fit(linear, np.zeros(2), x, error * noise + tilt * np.log(error), error)
+        assert ("follow the quoted errors" in repr(fit)) == bool(tilt)
     counts = fal.fit(
         linear, np.zeros(2), x, rng.negative_binomial(2, 0.2, 200), likelihood=fal.Poisson()
     )

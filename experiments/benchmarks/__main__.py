@@ -5,10 +5,16 @@ import os
 
 import jax
 
-from experiments.benchmarks import first_call, scoring, selecting
+from experiments.benchmarks import baselines, first_call, scoring, selecting, simulating
 from experiments.benchmarks.harness import HEADER, Bench, line
 
-GROUPS = {"first_call": first_call, "scoring": scoring, "selecting": selecting}
+GROUPS = {
+    "first_call": first_call,
+    "scoring": scoring,
+    "selecting": selecting,
+    "baselines": baselines,
+    "simulating": simulating,
+}
 
 
 def main(arguments=None):

@@ -73,6 +73,16 @@ def line(row):
     )
 
 
+def agreement(theirs, ours):
+    """How long the peer's picks match ours."""
+    if theirs is None:
+        return ""
+    return (
+        f"; the peer's first {np.cumprod(theirs == ours[: len(theirs)]).sum()} of {len(theirs)} "
+        "agree"
+    )
+
+
 def require(condition, message):
     if not condition:
         raise SystemExit(f"Wrong result: {message}")

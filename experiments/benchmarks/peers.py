@@ -33,6 +33,12 @@ def selection(job, z, count):
     rule, options = {
         "bait": (methods.BaitFeatureSpaceSelectionMethod, {"noise_sigma": 1.0}),
         "maxdet": (methods.MaxDetFeatureSpaceSelectionMethod, {"noise_sigma": 1.0}),
+        "bait backward": (
+            methods.BaitFeatureSpaceSelectionMethod,
+            {"noise_sigma": 1.0, "overselection_factor": 2.0},
+        ),
+        "coreset": (methods.MaxDistSelectionMethod, {"sel_with_train": False}),
+        "lcmd": (methods.LargestClusterMaxDistSelectionMethod, {"sel_with_train": False}),
     }[job]
 
     def run(n):
@@ -41,7 +47,7 @@ def selection(job, z, count):
         )
 
     # Every pick costs the same, so a large pool's time is scaled up from its first picks.
-    made = count if len(z) < 10**5 else min(count, 48)
+    made = count if len(z) < 10**5 else min(count, 16 if job == "bait backward" else 48)
     setup = min(run(1)[0] for _ in range(2))
     seconds, picks = min((run(made) for _ in range(3 if made == count else 1)), key=lambda r: r[0])
     return {

@@ -3,7 +3,7 @@
 import numpy as np
 
 import fisheral as fal
-from experiments.benchmarks.harness import Row, require
+from experiments.benchmarks.harness import Row, agreement, require
 
 
 def factors(kind, size, width=63):
@@ -75,11 +75,8 @@ def run(bench):
                 require(
                     shortfall(z, picks.indices, criterion) < 1e-8, f"{criterion} picks on {kind}"
                 )
-                check = "all picks exact"
                 seconds, theirs = bench.peer(job, z, count)
-                if theirs is not None:
-                    agreed = np.cumprod(theirs == picks.indices[: len(theirs)]).sum()
-                    check += f"; the peer's first {agreed} of {len(theirs)} agree"
+                check = "all picks exact" + agreement(theirs, picks.indices)
                 yield Row(
                     f"{criterion}-optimal, {count} of {size:,} x 63, {kind}",
                     first,

@@ -16,13 +16,13 @@ def flat(rows: Array) -> Array:
 
 
 def squared(points: Array, centres: Array) -> Array:
-    """From each point to its own centre, or to one for all. Differences, so a twin is at exactly 0."""
+    """From each point to its own centre, or to one for all. A twin is at exactly 0."""
     gaps = points - centres
     return np.einsum("ij,ij->i", gaps, gaps) if namespace(gaps) is np else (gaps**2).sum(axis=1)
 
 
 def nearest(points: Array, centres: Array, mask: Array) -> tuple[Array, Array]:
-    """Each point's distance to the nearest centre in `mask`, and which that is. With none, infinity."""
+    """Each point's distance to the nearest centre in `mask`, or infinity, and which that is."""
     xp = namespace(points, centres)
     if not len(centres):
         return xp.full(len(points), xp.inf, points.dtype), xp.zeros(len(points), xp.int32)

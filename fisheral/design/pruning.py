@@ -13,7 +13,7 @@ from fisheral.design.recurrence import Basis, Running, first_best, follow, resta
 def prune(
     criterion: Trace, root: Array, rows: Array, present: Array, keep: Array
 ) -> tuple[Array, Array]:
-    """Which `keep` of the `present` rows remain, and how much the criterion would rise without each."""
+    """Which `keep` of the `present` rows remain, and the criterion's rise without each."""
     members = jnp.arange(len(rows), dtype=jnp.int32)
 
     def drop(

@@ -166,7 +166,9 @@ class Fit(Source):
             *(np.asarray(part)[np.asarray(self.labelled.mask)] for part in self.labelled)
         )
         normal = isinstance(self.linearization.likelihood, Gaussian)
-        return LackOfFit.of(rows.output, rows.jacobian, rows.slope, rows.weight, normal)
+        return LackOfFit.of(
+            rows.output, rows.jacobian, rows.slope, rows.weight, normal, self.needs_errors
+        )
 
     def predict(self, x: Any) -> np.ndarray:
         """The expected label of each row of `x`: a mean, a probability or a rate."""

@@ -7,12 +7,12 @@ from scipy import special
 
 from fisheral.design.information import Inverse, column_norms, triangular
 
-_ALARM = 0.003
-"""Three tests at this level raise a false alarm on about one fit in a hundred."""
+_ALARM = 0.0025
+"""Four tests at this level raise a false alarm on about one fit in a hundred."""
 
 
 class LackOfFit(NamedTuple):
-    """Three tests on the standardised residuals. A small p-value means the model is wrong.
+    """Four tests on the standardised residuals. A small p-value means the model is wrong.
 
     Attributes:
         chi_square: their sum of squares.
@@ -20,6 +20,8 @@ class LackOfFit(NamedTuple):
         p_spread: they are wider than the errors and the scatter allow. An estimated scatter passes.
         p_trend: they bend with the prediction or with the leverage, so f misses some structure.
         p_outlier: the largest is too large for Gaussian noise. It is 1 for other likelihoods.
+        p_errors: they rise or fall with the quoted errors, as when an error is derived from the
+            measured value. Preferring precise rows then biases the estimate.
     """
 
     chi_square: float
@@ -27,6 +29,7 @@ class LackOfFit(NamedTuple):
     p_spread: float
     p_trend: float
     p_outlier: float
+    p_errors: float
 
     @classmethod
     def of(
@@ -36,8 +39,9 @@ class LackOfFit(NamedTuple):
         slope: np.ndarray,
         weight: np.ndarray,
         normal: bool,
+        errors: bool,
     ) -> "LackOfFit | None":
-        """From each row's output, its Jacobian, the loss's slope and the root of its information."""
+        """From each row's output, Jacobian, slope of the loss and root of its information."""
         used = weight.ravel() > 0
         if not used.any():
             return None
@@ -64,12 +68,16 @@ class LackOfFit(NamedTuple):
         level = (centred / column_norms(centred)).ravel()[used]
         leverage = ((jacobian @ whiten) ** 2).sum(axis=1)
         bends = weight * np.column_stack([level**2, level**3, leverage, leverage * level])
+        precision = np.log(weight).reshape(-1, 1) - np.log(weight).mean()
+        varied = errors and np.ptp(precision) > 1e-6
+        tilts = weight * precision * np.column_stack([np.ones_like(level), level])
         return cls(
             chi_square,
             freedom,
             float(p_spread),
             _p_explained(residuals, basis, bends),
             float(p_outlier),
+            _p_explained(residuals, basis, tilts) if varied else 1.0,
         )
 
     @property
@@ -79,6 +87,7 @@ class LackOfFit(NamedTuple):
             (self.p_spread, f"χ² is {self.chi_square:.0f} on {self.freedom} degrees of freedom"),
             (self.p_trend, "the residuals have a trend"),
             (self.p_outlier, "there are outliers"),
+            (self.p_errors, "the residuals follow the quoted errors"),
         ]
         return [f"{text} (p = {p:.1g})" for p, text in tests if p < _ALARM]
 

@@ -45,7 +45,7 @@ class Offer(NamedTuple):
 
 
 class World(Protocol):
-    """Where one realization's candidates and labels come from. Every strategy meets the same one."""
+    """Where one realization's candidates and labels come from, for every strategy alike."""
 
     def begin(self, key: Array) -> tuple[Labels, Array | None]:
         """The initial rows, and who is left to pick: `None` if each pool is new."""
@@ -166,7 +166,7 @@ class Campaign:
     def run(
         self, world: Callable[[PyTree, PyTree], World], shared: PyTree, each: PyTree, pool_size: int
     ) -> dict[str, Track]:
-        """Every realization. `world(shared, own)` builds one from its row of the arrays in `each`."""
+        """Every realization. `world(shared, own)` builds one from its row of `each`."""
         count = self.sizes.realizations
         width = len(self.refit.start.model.layout.free) * self.refit.start.variance.size
         on_cpu = jax.default_backend() == "cpu"
@@ -274,7 +274,7 @@ class Campaign:
 
 
 def _compiled(lowered: Any) -> Any:
-    """Compile once per program text, since a study's functions are usually written anew each call."""
+    """Compile once per program text, since users' functions are often written anew each call."""
     key = digest(lowered), lowered.in_tree, lowered.out_tree, str(lowered.in_avals)
     _PROGRAMS[key] = _PROGRAMS.pop(key, None) or lowered.compile()
     if len(_PROGRAMS) > 8:

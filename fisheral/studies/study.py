@@ -121,7 +121,7 @@ class Study:
         return {name: failed.sum(axis=0) for name, failed in self.failed.items()}
 
     def gain(self, name: str, baseline: str | None = None) -> np.ndarray:
-        """Eq. 11: the baseline's mean squared error over this strategy's. The default is `Random`."""
+        """Eq. 11: the mean squared error of the baseline, by default `Random`, over this one's."""
         return self.gain_interval(name, baseline).value
 
     def gain_interval(self, name: str, baseline: str | None = None) -> Interval:

@@ -44,7 +44,7 @@ def pick_density(x: ArrayLike, pool_size: int, scale: float = 1.0) -> np.ndarray
 
 
 def score_density(y: ArrayLike, pool_size: int, targets: int = 1) -> np.ndarray:
-    """Theorem 3: the joint density of the top k of a pool's χ² scores, rising along the last axis."""
+    """Theorem 3: the joint density of a pool's top k χ² scores, rising along the last axis."""
     y = np.atleast_1d(np.asarray(y, float))
     half, inside = targets / 2, np.maximum(y, 0)
     log_density = (

@@ -1,0 +1,16 @@
+"""Figure 4: the gain for the slope, which widens with the pool."""
+
+from experiments import drawing
+from experiments.fisher import problems
+from experiments.fisher.run import script
+
+
+def main(run):
+    figure, axes = drawing.panels(3)
+    for axis, size in zip(axes, run.sweep((20, 200, 2000)), strict=False):
+        drawing.gains(axis, problems.one_slope(run, size), f"Pools of {size}")
+    run.save(figure, "figure_04")
+
+
+if __name__ == "__main__":
+    script(main)
