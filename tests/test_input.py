@@ -119,6 +119,7 @@ X, Y = [0.0, 1.0, 2.0, 3.0], [0.0, 1.0, 1.0, 0.0]
         ({"params": {"a": 0}}, "looks up 'b'"),
         ({"params": {"a": 0, "b": None}}, "f failed"),
         ({"params": {}}, "not empty"),
+        ({"params": np.zeros(10**5)}, "100,000 free parameters"),
         ({"f": lambda p, x: p["a"] + np.exp(p["b"] * x)}, "jax.numpy"),
         ({"f": lambda p, x: p["a"] + p["b"] / x}, "f is not finite at row 0"),
         ({"f": lambda p, x: p["a"] + jnp.sqrt(p["b"] + x)}, "gradient by b is not finite at row 0"),

@@ -7,6 +7,7 @@ import numpy as np
 from fisheral.design.arrays import Array, bucket, namespace, pad
 from fisheral.design.pool import Pool
 
+FLAGS = 16
 _CENTRES_PER_PASS = 256
 
 
@@ -64,38 +65,43 @@ class Ruler:
         self.margin = float((8 + 2 * sample.shape[1] ** 0.5) * np.finfo(pool.dtype).eps)
         self.lengths = [_lengths(rows, self.origin) for _, rows in pool.chunks()]
 
-    def bound(self, centres: np.ndarray, side: int) -> np.ndarray:
-        """An upper (`side` 1) or lower (-1) bound on each distance to the nearest of `centres`."""
-        result = None
+    def upper(self, centres: np.ndarray) -> np.ndarray:
+        """An upper bound on each candidate's distance to the nearest of `centres`."""
+        result = np.full(self.pool.size, np.inf, self.pool.dtype)
         for start in range(0, len(centres), _CENTRES_PER_PASS):
-            shifted = centres[start : start + _CENTRES_PER_PASS] - self.origin
-            if len(shifted) > 1:
-                shifted = pad(
-                    shifted, _CENTRES_PER_PASS if len(shifted) > 64 else bucket(len(shifted), 16)
-                )
-            # The rows are not shifted, which would cost a copy, so their product rounds at their
-            # own size.
-            size = (shifted**2).sum(axis=1)
-            slack = self.margin * (2 * size + 4 * np.abs(shifted) @ np.abs(self.origin))
-            offsets = size + 2 * shifted @ self.origin + side * slack
-            fixed = jax.device_put(
-                [
-                    np.asarray(a, self.pool.dtype)
-                    for a in (-2 * shifted, offsets, 1 + 2 * side * self.margin)
-                ]
+            part = centres[start : start + _CENTRES_PER_PASS]
+            terms = self._terms(
+                pad(part, _CENTRES_PER_PASS if len(part) > 64 else bucket(len(part), 16)), 1
             )
-            chunks = zip(self.pool.chunks(), self.lengths, strict=True)
-            found = np.concatenate(
-                [_closest(rows, lengths, *fixed) for (_, rows), lengths in chunks]
-            )[: self.pool.size]
-            result = found if result is None else np.minimum(result, found)
-        if result is None:
-            return np.full(self.pool.size, np.inf)
-        return (
-            result
-            if np.isfinite(result.sum())
-            else np.where(np.isfinite(result), result, side * np.inf)
+            found = [
+                _closest(rows, lengths, terms)
+                for (_, rows), lengths in zip(self.pool.chunks(), self.lengths, strict=True)
+            ]
+            result = np.fmin(result, np.concatenate(found)[: self.pool.size])
+        return result
+
+    def within(self, centres: np.ndarray, distances: np.ndarray) -> np.ndarray:
+        """Per candidate, a bit for each of `FLAGS` centres that may be nearer than `distances`."""
+        terms, size = self._terms(pad(centres, FLAGS), -1), self.pool.chunk_size
+        limits = pad(distances.astype(self.pool.dtype), size * len(self.lengths)).reshape(-1, size)
+        parts = zip(self.pool.chunks(), self.lengths, limits, strict=True)
+        return np.concatenate(
+            [_flags(rows, lengths, terms, limit) for (_, rows), lengths, limit in parts]
+        )[: self.pool.size]
+
+    def _terms(self, centres: np.ndarray, side: int) -> tuple[Array, ...]:
+        """What turns rows and their lengths into upper (`side` 1) or lower (-1) bounds."""
+        shifted = centres - self.origin
+        size = (shifted**2).sum(axis=1)
+        # The rows are not shifted, which would cost a copy, so their product rounds at their own
+        # size.
+        slack = self.margin * (2 * size + 4 * np.abs(shifted) @ np.abs(self.origin))
+        terms = (
+            -2 * shifted,
+            size + 2 * shifted @ self.origin + side * slack,
+            1 + 2 * side * self.margin,
         )
+        return jax.device_put(tuple(np.asarray(term, self.pool.dtype) for term in terms))
 
 
 @jax.jit
@@ -103,7 +109,21 @@ def _lengths(rows: Array, origin: Array) -> Array:
     return squared(flat(rows), origin[None])
 
 
-@jax.jit
-def _closest(rows: Array, lengths: Array, pulls: Array, offsets: Array, stretch: Array) -> Array:
+def _bounds(rows: Array, lengths: Array, terms: tuple[Array, ...]) -> Array:
+    pulls, offsets, stretch = terms
     products = jax.lax.dot_general(pulls, flat(rows), (((1,), (1,)), ((), ())))
-    return stretch * lengths + jnp.min(products + offsets[:, None], axis=0)
+    return products + offsets[:, None] + stretch * lengths[None]
+
+
+@jax.jit
+def _closest(rows: Array, lengths: Array, terms: tuple[Array, ...]) -> Array:
+    return _bounds(rows, lengths, terms).min(axis=0)
+
+
+@jax.jit
+def _flags(rows: Array, lengths: Array, terms: tuple[Array, ...], limits: Array) -> Array:
+    bounds = _bounds(rows, lengths, terms)
+    return sum(
+        jnp.where((bounds[i] >= limits) | (limits == 0), 0, 1 << i).astype(jnp.uint16)
+        for i in range(FLAGS)
+    )

@@ -13,6 +13,17 @@ from fisheral.sources.candidates import Candidates
 from fisheral.sources.response import Response
 from fisheral.sources.targets import Target
 
+MOST_DIMENSIONS = 8192
+
+
+def check_dimensions(count: int, what: str) -> None:
+    """Refuse at once a covariance that would take hours to factor."""
+    if count > MOST_DIMENSIONS:
+        raise InputError(
+            f"There are {count:,} {what}, and the limit is {MOST_DIMENSIONS:,}: one covariance "
+            f"would take {8 * count**2 / 1e9:.1f} GB. Freeze some, or project to fewer."
+        )
+
 
 class Seen(NamedTuple):
     """The rows that are labelled or ordered, for rules that keep away from them."""

@@ -10,7 +10,7 @@ import numpy as np
 from fisheral.design.arrays import Array
 from fisheral.design.pool import Rows
 from fisheral.errors import InputError
-from fisheral.sources.base import Source
+from fisheral.sources.base import Source, check_dimensions
 from fisheral.sources.binding import DOUBLE, SINGLE
 from fisheral.sources.candidates import Candidates, Reader
 from fisheral.sources.columns import Columns, is_text, numbers
@@ -56,6 +56,7 @@ class Factors(Source):
                 f"For Factors, {name} must be one array of numbers: (candidate, [block,] [row,] "
                 "dimension)."
             )
+        check_dimensions(shape[-1], f"columns in {name}")
         array = numbers(columns.leaves[0], name)
         if dtype is None:
             dtype = SINGLE if array.dtype.kind == "f" and array.dtype.itemsize <= 4 else DOUBLE

@@ -9,6 +9,7 @@ import numpy as np
 from fisheral.design.arrays import Array, PyTree, precision
 from fisheral.design.information import Inverse, column_norms, rank_tolerance, triangular
 from fisheral.errors import ConvergenceError, InputError, Status
+from fisheral.sources.base import check_dimensions
 from fisheral.sources.binding import DOUBLE, SINGLE, checked_dtype
 from fisheral.sources.candidates import GRADIENT_ADVICE, ZERO_NOISE, Candidates, cast, chunk_size
 from fisheral.sources.columns import first_row, numbers, rows_of
@@ -131,6 +132,7 @@ def unfitted(
         )
     layout, values = Layout.of(params)
     layout = layout if frozen is None else layout.freeze(frozen)
+    check_dimensions(len(layout.free), "free parameters")
     if not np.isfinite(values).all():
         raise InputError(
             f"The parameter {layout.names[first_row(~np.isfinite(values))]} is not finite."

@@ -59,7 +59,7 @@ class _Distances:
     def bounds(self) -> np.ndarray:
         self.ruler = self.ruler or Ruler(self.pool)
         self.upper = np.minimum(
-            self.upper, self.ruler.bound(np.array(self.centres[self.measured :]), 1)
+            self.upper, self.ruler.upper(np.array(self.centres[self.measured :]))
         )
         self.measured = len(self.centres)
         return self.upper.astype(np.float64)

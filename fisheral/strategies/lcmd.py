@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array
-from fisheral.design.distances import Ruler, farness, flat, nearest_on_host, squared
+from fisheral.design.distances import FLAGS, Ruler, farness, flat, nearest_on_host, squared
 from fisheral.design.greedy import Batch
+from fisheral.design.pool import Pool
 from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import first_best
 from fisheral.strategies.core_set import longest
@@ -30,59 +31,87 @@ class Lcmd(Spacing):
 
     def choose(self, request: Request) -> Batch:
         pool, eligible = request.factors(), request.eligible.copy()
-        centres = flat(request.seen().factors).astype(np.float64)
-        found = [
-            nearest_on_host(np.asarray(rows)[:count], centres) for count, rows in pool.chunks()
-        ]
-        distances, owners = (np.concatenate(column) for column in zip(*found, strict=True))
-        distances[~eligible] = 0
-        sizes = (
-            np.bincount(owners, distances, len(centres) + request.n)
-            if len(centres)
-            else np.zeros(request.n)
+        clusters = _Clusters(
+            pool, flat(request.seen().factors).astype(np.float64), eligible, request.n
         )
-        ruler = Ruler(pool) if pool.size > pool.shortlist_size else None
         positions, gains = np.empty(request.n, np.int64), np.empty(request.n)
         with progress_bar("selecting", request.n, "pick") as progress:
-            for step, centre in enumerate(range(len(centres), len(sizes))):
-                if not centre:
-                    (position,), (gain,) = longest(pool, eligible)
+            for step in range(request.n):
+                if clusters.count:
+                    position = clusters.next_pick(eligible)
+                    gain = clusters.distances[position]
                 else:
-                    position = _farthest_in_largest(distances, owners, sizes, eligible)
-                    gain = distances[position]
+                    (position,), (gain,) = longest(pool, eligible)
                 positions[step], gains[step], eligible[position] = (
                     position,
                     gain,
                     request.replicates,
                 )
-
-                # Only those whom the bound cannot rule out get a float64 distance.
-                point = flat(pool.take(positions[step : step + 1])).astype(np.float64)
-                maybe = np.flatnonzero((ruler.bound(point, -1) if ruler else -1) < distances)
-                for part in np.split(
-                    maybe, range(pool.shortlist_size, len(maybe), pool.shortlist_size)
-                ):
-                    new = squared(flat(pool.take(part)), point)
-                    closer = new < distances[part]
-                    moved, new = part[closer], new[closer]
-                    if centre:
-                        sizes -= np.bincount(owners[moved], distances[moved], len(sizes))
-                    sizes[centre] += new.sum()
-                    distances[moved], owners[moved] = new, centre
+                clusters.add(position)
                 progress.update()
         return Batch(positions, gains)
 
 
-def _farthest_in_largest(
-    distances: np.ndarray, owners: np.ndarray, sizes: np.ndarray, eligible: np.ndarray
-) -> int:
-    """`sizes` are running sums, so the winner's is recomputed in place until it stands."""
-    while True:
-        largest = first_best(sizes)
-        members = np.flatnonzero(owners == largest)
-        sizes[largest] = distances[members].sum()
-        if first_best(sizes) == largest:
-            break
-    if not sizes[largest]:
-        return int(np.argmax(eligible))
-    return int(members[first_best(distances[members])])
+class _Clusters:
+    """Every candidate's nearest centre and float64 distance, and each cluster's running sum."""
+
+    def __init__(self, pool: Pool, centres: np.ndarray, eligible: np.ndarray, picks: int) -> None:
+        self.pool, self.count = pool, len(centres)
+        found = [
+            nearest_on_host(np.asarray(rows)[:count], centres) for count, rows in pool.chunks()
+        ]
+        self.distances, self.owners = (
+            np.concatenate(column) for column in zip(*found, strict=True)
+        )
+        self.distances[~eligible] = 0
+        self.sizes = np.bincount(self.owners, self.distances, self.count + picks)
+        self.ruler = Ruler(pool) if pool.size > pool.shortlist_size else None
+        self.foreseen: list[int] = []
+
+    def next_pick(self, eligible: np.ndarray) -> int:
+        while True:  # until the largest running sum stands when it is renewed
+            largest = int(first_best(self.sizes))
+            position = self._farthest(largest)
+            if first_best(self.sizes) == largest:
+                return position if self.sizes[largest] else int(np.argmax(eligible))
+
+    def add(self, position: int) -> None:
+        point, maybe = (
+            flat(self.pool.take(np.array([position]))).astype(np.float64),
+            self._near(position),
+        )
+        for part in np.split(
+            maybe, range(self.pool.shortlist_size, len(maybe), self.pool.shortlist_size)
+        ):
+            new = squared(flat(self.pool.take(part)), point)
+            closer = new < self.distances[part]
+            moved, new = part[closer], new[closer]
+            if self.count:
+                self.sizes -= np.bincount(
+                    self.owners[moved], self.distances[moved], len(self.sizes)
+                )
+            self.distances[moved], self.owners[moved] = new, self.count
+        self._farthest(self.count)
+        self.count += 1
+
+    def _farthest(self, cluster: int) -> int:
+        """A cluster's farthest member. This also renews its sum."""
+        members = np.flatnonzero(self.owners == cluster)
+        distances = self.distances[members]
+        self.sizes[cluster] = distances.sum()
+        return int(members[first_best(distances)]) if len(members) else 0
+
+    def _near(self, position: int) -> np.ndarray:
+        """Who may be nearer to this pick than to their centre.
+
+        One pass over the pool answers that for the likely next picks too. Distances only fall, so
+        its answers stay safe.
+        """
+        if self.ruler is None or not self.count:
+            return np.arange(self.pool.size)
+        if position not in self.foreseen:
+            following = np.argsort(-self.sizes[: self.count])[1:FLAGS]
+            self.foreseen = [position, *(self._farthest(cluster) for cluster in following)]
+            points = flat(self.pool.take(np.array(self.foreseen))).astype(np.float64)
+            self.flags = self.ruler.within(points, self.distances)
+        return np.flatnonzero((self.flags & (1 << self.foreseen.index(position))) != 0)
