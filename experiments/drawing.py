@@ -9,7 +9,7 @@ def panels(count=1, rows=1):
     figure, axes = plt.subplots(
         rows,
         count // rows,
-        figsize=(5.2 * count / rows, 3.9 * rows),
+        figsize=(5.2 * count / rows, 4.3 * rows),
         layout="constrained",
         squeeze=False,
     )
@@ -24,13 +24,22 @@ def save(figure, folder, name):
     print(f"The plot is in {path}.")
 
 
+def _style(study, name):
+    """The first strategy is drawn wide, so that it shows under one that picks the same."""
+    return (
+        {"color": "0.4"}
+        if name == "random"
+        else {"linewidth": 3.5 if name == next(iter(study.mse)) else 1.3}
+    )
+
+
 def errors(axis, study, title, root=False):
     for name, mse in study.mse.items():
         axis.plot(
             study.labels,
             mse**0.5 if root else mse,
             label=name,
-            color="0.4" if name == "random" else None,
+            **_style(study, name),
         )
     axis.set(
         xlabel="labels",
@@ -46,7 +55,7 @@ def gains(axis, study, title, forecast=False):
     for name in study.mse:
         if name != "random":
             value, low, high = study.gain_interval(name)
-            (curve,) = axis.plot(study.labels, value, label=name)
+            (curve,) = axis.plot(study.labels, value, label=name, **_style(study, name))
             axis.fill_between(
                 study.labels, low, high, color=curve.get_color(), alpha=0.15, linewidth=0
             )
@@ -57,4 +66,6 @@ def gains(axis, study, title, forecast=False):
         )
     axis.axhline(1, color="0.4", linewidth=1)
     axis.set(xlabel="labels", ylabel="gain over random", title=title)
-    axis.legend(fontsize="small")
+    axis.legend(
+        fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=2, frameon=False
+    )

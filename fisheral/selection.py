@@ -179,7 +179,12 @@ def checked_count(value: Any, name: str, least: int = 0) -> int:
 
 def _positions(given: Any, size: int, name: str) -> np.ndarray:
     given = sorted(given) if isinstance(given, set | frozenset) else given
-    array = np.empty(0, np.int64) if given is None else np.atleast_1d(np.asarray(given))
+    try:
+        array = np.empty(0, np.int64) if given is None else np.atleast_1d(np.asarray(given))
+    except ValueError as error:
+        raise InputError(
+            f"{name} must be flat; join several batches with np.concatenate."
+        ) from error
     if array.dtype == bool and array.shape == (size,):
         return np.flatnonzero(array)
     if array.size and (array.dtype.kind not in "iu" or array.ndim != 1):

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -65,8 +66,43 @@ def test_a_level_that_only_the_pool_has(table):
     fit = fal.fit(per_site, {"offset": np.zeros(3), "b": 0}, done, done["y"])
     assert "north" in set(table["site"].iloc[fal.select(fit, table, 3).indices])
     short = fal.fit(per_site, {"offset": np.zeros(2), "b": 0}, done, done["y"])
-    with pytest.raises(fal.InputError, match="'north' at row 0"):
+    with pytest.raises(fal.InputError, match="'north' .code 2. at row 0"):
         fal.select(short, table, 3)
+
+
+@pytest.mark.parametrize(
+    "f", [per_site, lambda p, x: per_site(p, {**x, "site": x["site"].astype(int)})]
+)
+def test_an_integer_code_out_of_range_is_refused(table, f):
+    start, table = {"offset": np.zeros(3), "b": 0}, table.assign(site=np.arange(40) % 3)
+    fit = fal.fit(f, start, table, table["y"])
+    for shift in (1, -4):
+        with pytest.raises(fal.InputError, match="past the end"):
+            fal.fit(f, start, table.assign(site=table["site"] + shift), table["y"])
+    with pytest.raises(fal.InputError, match="is 7 at row 0"):
+        fit.predict(table.assign(site=7))
+
+
+@pytest.mark.parametrize(
+    "test", [lambda s: s == "east", lambda s: s != "east", lambda s: s in ("east", "south")]
+)
+def test_comparing_a_code_with_text_is_refused(table, test):
+    with pytest.raises(fal.InputError, match="compared with"):
+        fal.fit(
+            lambda p, x: per_site(p, x) + test(x["site"]),
+            {"offset": np.zeros(3), "b": 0},
+            table,
+            table["y"],
+        )
+
+
+def test_a_guess_keeps_each_levels_code_whoever_is_in_the_pool(table):
+    guess, later = fal.assume(per_site, {"offset": [0, 10, 20], "b": 0}), table["site"] != "east"
+    with pytest.raises(fal.InputError, match="category"):
+        guess.predict(table[later])
+    assert_array_equal(
+        guess.predict(table.astype({"site": "category"})[later]), guess.predict(table)[later]
+    )
 
 
 def test_integers_lists_and_columns_give_the_floats_result():
@@ -128,6 +164,8 @@ X, Y = [0.0, 1.0, 2.0, 3.0], [0.0, 1.0, 1.0, 0.0]
         ({"bounds": {"c": (0, 1)}}, "'c' is not a parameter"),
         ({"frozen": ["a", "b"]}, "Every parameter is frozen"),
         ({"prior": {"a": 1.0}}, "NumPyro"),
+        ({"params": [0.5, 0.5], "prior": dist.Dirichlet(np.ones(2))}, "only intervals"),
+        ({"prior": dist.Poisson(1.0)}, "only intervals"),
         ({"dtype": "int32"}, "float32 or float64"),
     ],
 )
@@ -155,6 +193,7 @@ def test_fit_names_the_cause(changes, message):
             "targets that are parameters",
         ),
         ({"strategy": "d-optimal"}, "an instance"),
+        ({"pending": [[1, 2], [3]]}, "must be flat"),
         ({"pending": [4]}, "pending holds 4"),
         ({"exclude": [-1]}, "exclude holds -1"),
         ({"exclude": [0.5]}, "integer positions"),

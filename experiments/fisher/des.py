@@ -56,8 +56,8 @@ def remedies(table):
         excess = excess_error(table)
         yield "no scatter", table.but(likelihood=fal.Gaussian(0.0)), default
         yield (
-            "the typical error at each redshift",
-            table.but(error=table.error / np.exp(excess)),
+            "errors raised to the typical one",
+            table.but(error=table.error / np.exp(np.minimum(excess, 0))),
             default,
         )
         rows, start = {"z": table.x, "excess": excess}, {**table.start, "tilt": np.zeros(2)}
@@ -132,7 +132,8 @@ def main(run):
                 f"  {remedy}:",
                 *figures,
                 f"{study.forecast_gain('default')[-1]:.2f}",
-                f"reference {study.reference[0]:.3f}",
+                f"rms error {study.mse['default'][-1] ** 0.5:.3f}, reference "
+                f"{study.reference[0]:.3f}",
                 sep="  ",
                 flush=True,
             )

@@ -40,7 +40,7 @@ def main(run):
             xlim=(-5.5, 5.5),
             ylim=(-5.5, 5.5),
         )
-        axis.legend(fontsize="small", markerscale=4)
+        axis.legend(fontsize="small", markerscale=4, loc="upper left", bbox_to_anchor=(1, 1))
     run.save(figure, "figure_10")
 
 

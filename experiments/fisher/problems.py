@@ -53,7 +53,7 @@ def one_slope(run, pool_size):
 @cache
 def shifted(run):
     strategies = run.against_random(
-        {"Algorithm 1, not centred": fal.AdjustedFisher(centre=False), **RIVALS}
+        RIVALS | {"Algorithm 1, not centred": fal.AdjustedFisher(centre=False)}
     )
     return report(
         "One slope, x ~ N(2, 1)", run.simulate(line, TRUTH, normal(2.0), strategies, "slope")

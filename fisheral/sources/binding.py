@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import checkify
 
 from fisheral.design.arrays import precision
 from fisheral.errors import FisheralError, InputError
+from fisheral.sources.codes import check_comparisons, check_range
 from fisheral.sources.columns import Columns, Levels, check_resolution, is_text
 from fisheral.sources.model import Model, Traced
 
@@ -67,9 +67,13 @@ def bind(
             check_resolution(
                 leaf.astype(DOUBLE, copy=False), read.label(i), f"{cause} Or subtract an offset."
             )
-    for i, key in enumerate(read.keys):
-        if traced.reads[i] and key in dict(levels):
-            _check_codes(traced.model, values.astype(dtype), read, i, dict(levels)[key])
+    texts, values = [i for i, first in enumerate(firsts) if is_text(first)], values.astype(dtype)
+    if texts:
+        check_comparisons(model, values, read, texts)
+    for i, leaf in enumerate(read.leaves):
+        whole = leaf.dtype.kind in "iu" and (dtypes[i].kind == "i" or traced.plainly_indexes)
+        if traced.reads[i] and whole:
+            check_range(traced.model, values, read, i, dict(levels).get(read.keys[i]))
     given = [leaf.dtype for leaf in floats.values() if leaf.dtype.kind == "f"]
     single_input = bool(given) and DOUBLE not in given
     return Bound(traced.model, read, levels, traced.output.shape, dtype, single_input)
@@ -152,25 +156,3 @@ def _explain(error: Exception, columns: Columns, role: str) -> str:
         advice = "Write it with jax.numpy, not NumPy or math, and with jnp.where in place of `if`."
     reason = str(error).partition("The error occurred while tracing")[0].strip()
     return f"{role} failed on a row of {columns.name}. {advice} {type(error).__name__}: {reason}"
-
-
-def _check_codes(
-    model: Model, values: np.ndarray, columns: Columns, i: int, levels: tuple[str, ...]
-) -> None:
-    """JAX clamps an index that is out of range, giving a new level another's parameter."""
-    row = int(np.unravel_index(np.argmax(columns.leaves[i]), columns.leaves[i].shape)[0])
-    example = jax.tree.map(lambda leaf: leaf[0], columns.take(slice(row, row + 1), 1))
-    with precision(values.dtype):
-        error, _ = _checked_call(model, values, example)
-        if error.get():
-            code = int(columns.leaves[i].max())
-            raise InputError(
-                f"{columns.label(i)} is {levels[code]!r} at row {row}, which has the code {code}, "
-                "and f indexes past the end of an array there. Give it one entry for each of the "
-                f"{len(levels)} levels."
-            )
-
-
-@jax.jit(static_argnums=0)
-def _checked_call(model: Model, values: Any, example: Any) -> Any:
-    return checkify.checkify(model, checkify.index_checks)(values, example)

@@ -14,6 +14,7 @@ from fisheral.sources import targets
 from fisheral.sources.base import Source
 from fisheral.sources.binding import DOUBLE, SINGLE, bind
 from fisheral.sources.candidates import Candidates
+from fisheral.sources.codes import check_complete
 from fisheral.sources.columns import Columns, Levels
 from fisheral.sources.lack_of_fit import LackOfFit
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
@@ -79,6 +80,7 @@ class Conventions(NamedTuple):
     dtype_is_forced: bool = False
     had_errors: bool = False
     levels: Levels = ()
+    guessed: bool = False
 
 
 @jax.tree_util.register_dataclass
@@ -198,6 +200,10 @@ class Fit(Source):
             and not (conventions.dtype_is_forced or bound.single_input)
         ):
             bound = bind(model, values, columns, conventions.levels, DOUBLE)
+        for key, levels in bound.levels[len(conventions.levels) :] if conventions.guessed else ():
+            i = columns.keys.index(key)
+            if not hasattr(getattr(columns.leaves[i], "dtype", None), "categories"):
+                check_complete(bound.model, values.astype(bound.dtype), bound.columns, i, levels)
         likelihood = self.linearization.likelihood
         likelihood.label_shape(bound.output_shape)
         if self.labelled is not None and self.labelled.residuals.shape[1:] != bound.output_shape:
@@ -286,8 +292,8 @@ class Fit(Source):
         if not isinstance(free, jax.core.Tracer) and free.any():
             raise UnidentifiedError(
                 f"The data do not determine {listing(self.unidentified)}: a combination of them "
-                "changes no prediction. Freeze one, add a prior or label more rows. A target "
-                "that is determined still works."
+                "changes no prediction. Freeze one, add a prior that curves downward at these "
+                "values, or label more rows. A target that is determined still works."
             )
         return inverse.whiten[0], free
 

@@ -114,6 +114,8 @@ def assume(
             "With no labels the scatter cannot be estimated. Pass "
             f"{type(likelihood).__name__}(scatter=...)."
         )
+    _box(source.linearization, None, own_prior)
+    source = replace(source, conventions=source.conventions._replace(guessed=True))
     terms = _prior_terms(own_prior, source.linearization.values)
     if terms is None:
         return source
@@ -265,7 +267,7 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
     return ConvergenceError(
         f"The fit did not converge: it ended at {where}, {search.local.distance:.2g} standard "
         "errors from the next optimum. Try other starting values, bounds or a prior, and check "
-        "that f is smooth."
+        "that f and any prior are smooth there (a Laplace prior is not)."
     )
 
 

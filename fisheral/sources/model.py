@@ -78,20 +78,26 @@ class Model:
         traced = jax.jit(lambda v, x: self.linearize(v, x)).trace(values, example)
         lowered = traced.lower()
         reads = tuple(dce_jaxpr(traced.jaxpr.jaxpr, [True, True])[1][1:])
-        return Traced(replace(self, identity=(digest(lowered), reads)), lowered.out_info[0], reads)
+        text = lowered.as_text()
+        # Solvers index their own buffers out of range on purpose, so a loop hides the answer.
+        indexes = ("gather" in text or "dynamic_slice" in text) and "while" not in text
+        return Traced(
+            replace(self, identity=(digest(text), reads)), lowered.out_info[0], reads, indexes
+        )
 
 
-def digest(lowered: Any) -> bytes:
+def digest(program: str) -> bytes:
     """What identifies a lowered program, constants included."""
-    return hashlib.blake2b(lowered.as_text().encode()).digest()
+    return hashlib.blake2b(program.encode()).digest()
 
 
 class Traced(NamedTuple):
-    """A model, its output's shape and dtype, and which leaves of x it reads."""
+    """A model, its output's shape and dtype, which leaves of x it reads, and if it indexes."""
 
     model: Model
     output: Any
     reads: tuple[bool, ...]
+    plainly_indexes: bool
 
 
 class _Same:

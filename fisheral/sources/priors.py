@@ -33,6 +33,15 @@ class Prior:
                 raise InputError(
                     f"The prior of {name!r} must be a NumPyro distribution; got {distribution!r}."
                 )
+            support = getattr(distribution.support, "base_constraint", distribution.support)
+            box_like = hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
+            if distribution.support.is_discrete or not (
+                box_like or type(support).__name__ == "_Real"
+            ):
+                raise InputError(
+                    f"The prior of {name!r} has the support {distribution.support}, and only "
+                    "intervals can be kept. Fit free parameters and transform them inside f."
+                )
             entries.append(layout.find(name, "prior"))
             shape, own = distribution.batch_shape + distribution.event_shape, entries[-1].shape
             if len(shape) > len(own) or any(

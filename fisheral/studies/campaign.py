@@ -275,7 +275,7 @@ class Campaign:
 
 def _compiled(lowered: Any) -> Any:
     """Compile once per program text, since users' functions are often written anew each call."""
-    key = digest(lowered), lowered.in_tree, lowered.out_tree, str(lowered.in_avals)
+    key = digest(lowered.as_text()), lowered.in_tree, lowered.out_tree, str(lowered.in_avals)
     _PROGRAMS[key] = _PROGRAMS.pop(key, None) or lowered.compile()
     if len(_PROGRAMS) > 8:
         _PROGRAMS.popitem(last=False)

@@ -1,0 +1,90 @@
+"""Guards on columns that a model uses as codes. JAX accepts each of these mistakes in silence."""
+
+import contextlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import checkify
+
+from fisheral.design.arrays import PyTree, precision
+from fisheral.errors import InputError
+from fisheral.sources.columns import Columns
+from fisheral.sources.model import Model
+
+
+def check_range(
+    model: Model, values: np.ndarray, columns: Columns, i: int, levels: tuple[str, ...] | None
+) -> None:
+    """An index out of range is clamped, which would give one group another's parameter."""
+    leaf = columns.leaves[i]
+    for extreme in (np.argmax(leaf), np.argmin(leaf)):
+        row, code = int(np.unravel_index(extreme, leaf.shape)[0]), int(leaf.flat[extreme])
+        if _out_of_range(model, values, _example(columns, row)):
+            shown = code if levels is None else f"{levels[code]!r} (code {code})"
+            raise InputError(
+                f"{columns.label(i)} is {shown} at row {row}, and f indexes past the end of an "
+                "array there. Codes start at 0, and the array needs an entry for each."
+            )
+
+
+def check_complete(
+    model: Model, values: np.ndarray, columns: Columns, i: int, levels: tuple[str, ...]
+) -> None:
+    """Guessed parameters belong to particular levels, so codes must not shift between tables."""
+    beyond = jax.tree.leaves(_example(columns, 0))
+    beyond[i] = np.full_like(beyond[i], len(levels))
+    if not _out_of_range(model, values, columns.structure.unflatten(beyond)):
+        raise InputError(
+            f"{columns.label(i)} has only the values {levels}, and f allows for more, so it is "
+            "unclear which code is whose. Make it a pandas category that lists them all, or pass "
+            "integer codes."
+        )
+
+
+def check_comparisons(model: Model, values: np.ndarray, columns: Columns, texts: list[int]) -> None:
+    """A code is never equal to a string, so `row["site"] == "west"` would always be false."""
+
+    def call(values: Any, leaves: list[Any]) -> None:
+        for i in texts:
+            leaves[i] = leaves[i] if leaves[i].ndim else _Code()
+        # Whatever else a plain integer cannot do is not the concern here.
+        with contextlib.suppress(Exception):
+            model(values, columns.structure.unflatten(leaves))
+        for i in texts:
+            if (text := getattr(leaves[i], "compared_with", None)) is not None:
+                raise InputError(
+                    f"{columns.label(i)} is compared with {text!r}, but text arrives as integer "
+                    "codes. Make that comparison a column of the table, and read it in f."
+                )
+
+    with precision(values.dtype):
+        jax.eval_shape(call, values, jax.tree.leaves(_example(columns, 0)))
+
+
+class _Code(int):
+    compared_with: str | None = None
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, str):
+            self.compared_with = other
+        return other == 0
+
+    def __ne__(self, other: object) -> Any:
+        return (self == other) ^ True
+
+    __hash__ = int.__hash__
+
+
+def _example(columns: Columns, row: int) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[0], columns.take(slice(row, row + 1), 1))
+
+
+def _out_of_range(model: Model, values: np.ndarray, example: PyTree) -> bool:
+    with precision(values.dtype):
+        return bool(_checked_call(model, values, example)[0].get())
+
+
+@jax.jit(static_argnums=0)
+def _checked_call(model: Model, values: Any, example: PyTree) -> Any:
+    return checkify.checkify(model, checkify.index_checks)(values, example)
