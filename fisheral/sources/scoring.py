@@ -39,8 +39,8 @@ class Search(NamedTuple):
     scale: Array
     radius: Array
     misses: Array  # steps too small to judge that did not help
-    last_move: Array  # of the variance, in its standard errors
-    damping: Array
+    last_variance: Array  # before its latest move, with the scoring step that was found there
+    last_variance_step: Array
     best_rank: Array
     steps: Array
 
@@ -52,15 +52,15 @@ def solve(
     xp = namespace(free)
     tolerance = 1e-9 if settings.epsilon < 1e-10 else 1e-4
 
-    def variance_move(search: Search) -> tuple[Array, Array]:
+    def moved_variance(search: Search, stretch: Array) -> Array:
         if settings.least_variance is None:
-            return search.variance, xp.zeros_like(search.variance)
+            return search.variance
         least = xp.maximum(settings.least_variance, 1e-6 * search.variance)
-        wanted = xp.maximum(search.variance + search.local.variance_step, least)
-        return wanted, (wanted - search.variance) * search.local.variance_precision
+        return xp.maximum(search.variance + stretch * search.local.variance_step, least)
 
     def progress(search: Search) -> tuple[Array, Array, Array]:
-        local, gap = search.local, xp.abs(variance_move(search)[1]).max()
+        local = search.local
+        gap = xp.abs((moved_variance(search, 1) - search.variance) * local.variance_precision).max()
         settled = (local.distance <= xp.maximum(tolerance, local.distance_rounding)) | (
             search.misses >= 4
         )
@@ -79,12 +79,7 @@ def solve(
         rescale = ~variance_settled & (
             settled | (search.local.distance < 0.01 * xp.minimum(gap, 1))
         )
-        wanted, move = variance_move(search)
-        swinging = (move * search.last_move < 0) & (2 * xp.abs(move) > xp.abs(search.last_move))
-        damping = xp.where(swinging, search.damping / 2, search.damping)
-        variance = xp.where(
-            rescale, damping * wanted + (1 - damping) * search.variance, search.variance
-        )
+        variance = xp.where(rescale, moved_variance(search, _secant(search)), search.variance)
         free = xp.where(
             rescale,
             search.free,
@@ -93,7 +88,7 @@ def solve(
         trial = evaluate(free, variance)
         search = either(
             rescale,
-            _rescaled(search._replace(variance=variance, last_move=move, damping=damping), trial),
+            _rescaled(search, variance, trial),
             _judged(search, free, trial),
         )
         return search._replace(
@@ -112,8 +107,8 @@ def solve(
         scale,
         radius,
         none,
+        variance,
         xp.zeros_like(variance),
-        xp.ones_like(variance),
         local.rank,
         none,
     )
@@ -199,11 +194,27 @@ def _judged(search: Search, free: Array, trial: Local) -> Search:
     return either(accept, moved, search)._replace(radius=radius, misses=misses)
 
 
-def _rescaled(search: Search, trial: Local) -> Search:
+def _secant(search: Search) -> Array:
+    """How far to stretch the variance's scoring step. Unequal errors make it crawl or swing."""
+    xp = namespace(search)
+    moved = search.variance - search.last_variance
+    fall = search.last_variance_step - search.local.variance_step
+    concave = xp.sign(moved) * xp.sign(fall) > 0
+    stretch = xp.where(concave, xp.clip(moved / xp.where(concave, fall, 1), 0.1, 20), 3)
+    return xp.where(moved == 0, 1, stretch)
+
+
+def _rescaled(search: Search, variance: Array, trial: Local) -> Search:
     """Carry the trust region over to a new scatter."""
     xp = namespace(search)
     ratio = column_norms(trial.root) / column_norms(search.local.root)
     radius = xp.where(search.misses > 0, xp.inf, search.radius * ratio.max())
     return search._replace(
-        local=trial, scale=search.scale * ratio, radius=radius, misses=0 * search.misses
+        variance=variance,
+        last_variance=search.variance,
+        last_variance_step=search.local.variance_step,
+        local=trial,
+        scale=search.scale * ratio,
+        radius=radius,
+        misses=0 * search.misses,
     )

@@ -21,10 +21,13 @@ from fisheral.selection import checked_count
 from fisheral.sources.fit import Fit
 from fisheral.sources.model import digest
 from fisheral.strategies.base import Strategy
-from fisheral.studies.learner import Belief, Labels, Refit
+from fisheral.studies.learner import Belief, Labels, Refit, RunningRefit
 
 _CPU_NUMBERS, _ACCELERATOR_NUMBERS = 2**19, 2**27
 """How many factor entries a chunk of realizations may hold: a cache's worth, or memory's."""
+
+_ITERATING_LANES = 32
+"""An iterative fit keeps every lane of a chunk busy until the slowest has converged."""
 
 _PROGRAMS: OrderedDict[Any, Any] = OrderedDict()
 
@@ -175,6 +178,8 @@ class Campaign:
             (_CPU_NUMBERS if on_cpu else _ACCELERATOR_NUMBERS)
             // (width * (pool_size + self.sizes.labels[-1])),
         )
+        if on_cpu and not isinstance(self.refit, RunningRefit):
+            most = min(most, _ITERATING_LANES)
         workers = min(os.cpu_count() or 1, count) if on_cpu else 1
         size = -(-count // (workers * -(-count // (most * workers))))
 
