@@ -19,6 +19,7 @@ from fisheral.design.shortlisting import best_positions, earlier_twins, merged, 
 from fisheral.design.sweep import SLOTS, Shortlist
 
 _SEGMENTS = 8
+_WITHIN_SIGHT = 0.9
 _NEARLY = 1 - 1e-6
 """The threat of a candidate who comes close to a pick and does not beat it."""
 
@@ -88,7 +89,9 @@ class Screening:
 
         if np.array_equal(positions, run.positions):
             self._commit(positions, rows)
-            self.length = min(SLOTS, 2 * STRIDE * -(-len(positions) // STRIDE))
+            # A run that no outsider came near can be followed by a much longer one.
+            growth = 2 if (threats[~np.isin(suspects, self.listed)] >= _WITHIN_SIGHT).any() else 4
+            self.length = min(SLOTS, growth * STRIDE * -(-len(positions) // STRIDE))
         else:
             self._commit(positions, self.pool.take(positions))
             self._remember_rivals(suspects[threats >= 1], threats[threats >= 1])
@@ -105,7 +108,7 @@ class Screening:
         """The strongest of the candidates that the bound leaves, and their threats."""
         if limit is None:
             threats = replay(self.criterion, screen, run, self.pool, None, self.anchor.forms)
-            suspects = np.flatnonzero((threats >= _NEARLY) & self.eligible)
+            suspects = np.flatnonzero((threats >= _WITHIN_SIGHT) & self.eligible)
             threats = threats[suspects]
         else:
             alive = self.anchor.summary.passes(limit) & self.eligible
