@@ -66,7 +66,7 @@ def test_a_level_that_only_the_pool_has(table):
     fit = fal.fit(per_site, {"offset": np.zeros(3), "b": 0}, done, done["y"])
     assert "north" in set(table["site"].iloc[fal.select(fit, table, 3).indices])
     short = fal.fit(per_site, {"offset": np.zeros(2), "b": 0}, done, done["y"])
-    with pytest.raises(fal.InputError, match="'north' .code 2. at row 0"):
+    with pytest.raises(fal.InputError, match=r"'north' .code 2. at row 0"):
         fal.select(short, table, 3)
 
 

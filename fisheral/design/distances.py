@@ -122,8 +122,6 @@ def _closest(rows: Array, lengths: Array, terms: tuple[Array, ...]) -> Array:
 
 @jax.jit
 def _flags(rows: Array, lengths: Array, terms: tuple[Array, ...], limits: Array) -> Array:
-    bounds = _bounds(rows, lengths, terms)
-    return sum(
-        jnp.where((bounds[i] >= limits) | (limits == 0), 0, 1 << i).astype(jnp.uint16)
-        for i in range(FLAGS)
-    )
+    nearer = ~(_bounds(rows, lengths, terms) >= limits[None]) & (limits[None] > 0)
+    bits = (jnp.where(nearer[i], jnp.float32(1 << i), 0) for i in range(FLAGS))
+    return jnp.asarray(sum(bits), jnp.uint16)

@@ -11,9 +11,12 @@ from fisheral.design.greedy import Batch
 from fisheral.design.pool import Pool
 from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import first_best
+from fisheral.design.shortlisting import best_positions
 from fisheral.strategies.core_set import longest
 from fisheral.strategies.request import Request
 from fisheral.strategies.spacing import Clusters, Spacing
+
+_RIVAL_CLUSTERS = 8
 
 
 @dataclass(frozen=True)
@@ -110,8 +113,17 @@ class _Clusters:
         if self.ruler is None or not self.count:
             return np.arange(self.pool.size)
         if position not in self.foreseen:
-            following = np.argsort(-self.sizes[: self.count])[1:FLAGS]
-            self.foreseen = [position, *(self._farthest(cluster) for cluster in following)]
+            self.foreseen = [position, *self._likely_next(position)]
             points = flat(self.pool.take(np.array(self.foreseen))).astype(np.float64)
             self.flags = self.ruler.within(points, self.distances)
         return np.flatnonzero((self.flags & (1 << self.foreseen.index(position))) != 0)
+
+    def _likely_next(self, position: int) -> list[int]:
+        """The farthest members of the largest clusters, of which one may stay largest for long."""
+        near_largest = self.sizes >= self.sizes.max() / 2
+        rivals = np.argsort(-self.sizes)[: min(_RIVAL_CLUSTERS, near_largest.sum())]
+        found: list[int] = []
+        for cluster in rivals:
+            members = np.flatnonzero(self.owners == cluster)
+            found += members[best_positions(self.distances[members], FLAGS // len(rivals))].tolist()
+        return [other for other in found if other != position][: FLAGS - 1]
