@@ -7,7 +7,7 @@ import numpy as np
 from fisheral.design.arrays import Array, bucket, namespace, pad
 from fisheral.design.pool import Pool
 
-FLAGS = 16
+FLAGS = 24  # as many as a float32 sum holds exactly
 _CENTRES_PER_PASS = 256
 
 
@@ -124,4 +124,4 @@ def _closest(rows: Array, lengths: Array, terms: tuple[Array, ...]) -> Array:
 def _flags(rows: Array, lengths: Array, terms: tuple[Array, ...], limits: Array) -> Array:
     nearer = ~(_bounds(rows, lengths, terms) >= limits[None]) & (limits[None] > 0)
     bits = (jnp.where(nearer[i], jnp.float32(1 << i), 0) for i in range(FLAGS))
-    return jnp.asarray(sum(bits), jnp.uint16)
+    return jnp.asarray(sum(bits), jnp.int32)
