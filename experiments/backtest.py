@@ -42,7 +42,7 @@ def show(table, name, realizations, folder="output"):
             f"{labels:6}  {ours**0.5:8.3g}  {theirs**0.5:8.3g}  {gain[0]:.1f} ({gain[1]:.1f} to "
             f"{gain[2]:.1f})"
         )
-    print(f"\n{study}")
+    print(f"\n{study}\nA gain above the forecast is this table's luck: expect the forecast.")
     figure, (left, right) = drawing.panels(2)
     drawing.errors(left, study, f"The error of {table.target}", root=True)
     drawing.gains(right, study, "Random labels that one chosen label is worth", forecast=True)

@@ -1,5 +1,7 @@
 """Squared distances from candidates to their nearest centre, in the space of their factors."""
 
+from functools import cached_property
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from fisheral.design.arrays import Array, bucket, namespace, pad
 from fisheral.design.pool import Pool
 
 FLAGS = 24  # as many as a float32 sum holds exactly
-_CENTRES_PER_PASS = 256
+_CENTRES_PER_PASS = 64
 
 
 def flat(rows: Array) -> Array:
@@ -63,16 +65,17 @@ class Ruler:
         sample = flat(pool.take(np.unique(np.linspace(0, pool.size - 1, 64).astype(int))))
         self.origin = np.median(sample, axis=0).astype(pool.dtype)
         self.margin = float((8 + 2 * sample.shape[1] ** 0.5) * np.finfo(pool.dtype).eps)
-        self.lengths = [_lengths(rows, self.origin) for _, rows in pool.chunks()]
+
+    @cached_property
+    def lengths(self) -> list[Array]:
+        return [_lengths(rows, self.origin) for _, rows in self.pool.chunks()]
 
     def upper(self, centres: np.ndarray) -> np.ndarray:
         """An upper bound on each candidate's distance to the nearest of `centres`."""
         result = np.full(self.pool.size, np.inf, self.pool.dtype)
         for start in range(0, len(centres), _CENTRES_PER_PASS):
             part = centres[start : start + _CENTRES_PER_PASS]
-            terms = self._terms(
-                pad(part, _CENTRES_PER_PASS if len(part) > 64 else bucket(len(part), 16)), 1
-            )
+            terms = self._terms(pad(part, bucket(len(part), 16)), 1)
             found = [
                 _closest(rows, lengths, terms)
                 for (_, rows), lengths in zip(self.pool.chunks(), self.lengths, strict=True)

@@ -8,7 +8,6 @@ from fisheral.design.arrays import Array
 from fisheral.design.distances import Ruler, farness, flat, nearest_on_host, squared
 from fisheral.design.greedy import Batch
 from fisheral.design.lazy import lazy_greedy
-from fisheral.design.pool import Pool
 from fisheral.strategies.request import Request
 from fisheral.strategies.spacing import Clusters, Spacing
 
@@ -26,16 +25,17 @@ class CoreSet(Spacing):
 
     def choose(self, request: Request) -> Batch:
         pool, eligible = request.factors(), request.eligible.copy()
+        ruler = Ruler(pool)
         centres = flat(request.seen().factors).astype(np.float64)
         start = Batch(np.empty(0, np.int64), np.empty(0))
         if not len(centres):
-            start = longest(pool, eligible)
+            start = longest(ruler, eligible)
             centres, eligible[start.positions] = (
                 flat(pool.take(start.positions)).astype(np.float64),
                 request.replicates,
             )
         rest = lazy_greedy(
-            _Distances(pool, centres),
+            _Distances(ruler, centres),
             eligible,
             request.n - len(start.positions),
             request.replicates,
@@ -44,20 +44,18 @@ class CoreSet(Spacing):
         return Batch(*map(np.concatenate, zip(start, rest, strict=True)))
 
 
-def longest(pool: Pool, eligible: np.ndarray) -> Batch:
+def longest(ruler: Ruler, eligible: np.ndarray) -> Batch:
     """The first pick when nothing is labelled: the farthest from the origin."""
-    origin = np.zeros((1, int(np.prod(pool.shape))))
-    return lazy_greedy(_Distances(pool, origin), eligible, 1, False, pool.shortlist_size)
+    origin = np.zeros((1, int(np.prod(ruler.pool.shape))))
+    return lazy_greedy(_Distances(ruler, origin), eligible, 1, False, ruler.pool.shortlist_size)
 
 
 class _Distances:
-    def __init__(self, pool: Pool, centres: np.ndarray) -> None:
-        self.pool, self.centres, self.measured = pool, list(centres), 0
-        self.ruler: Ruler | None = None
-        self.upper = np.full(pool.size, np.inf, pool.dtype)
+    def __init__(self, ruler: Ruler, centres: np.ndarray) -> None:
+        self.ruler, self.pool, self.centres, self.measured = ruler, ruler.pool, list(centres), 0
+        self.upper = np.full(self.pool.size, np.inf, self.pool.dtype)
 
     def bounds(self) -> np.ndarray:
-        self.ruler = self.ruler or Ruler(self.pool)
         self.upper = np.minimum(
             self.upper, self.ruler.upper(np.array(self.centres[self.measured :]))
         )

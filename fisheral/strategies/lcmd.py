@@ -44,7 +44,7 @@ class Lcmd(Spacing):
                     position = clusters.next_pick(eligible)
                     gain = clusters.distances[position]
                 else:
-                    (position,), (gain,) = longest(pool, eligible)
+                    (position,), (gain,) = longest(clusters.ruler, eligible)
                 positions[step], gains[step], eligible[position] = (
                     position,
                     gain,
@@ -68,7 +68,7 @@ class _Clusters:
         )
         self.distances[~eligible] = 0
         self.sizes = np.bincount(self.owners, self.distances, self.count + picks)
-        self.ruler = Ruler(pool) if pool.size > pool.shortlist_size else None
+        self.ruler = Ruler(pool)
         self.foreseen: list[int] = []
 
     def next_pick(self, eligible: np.ndarray) -> int:
@@ -110,7 +110,7 @@ class _Clusters:
         One pass over the pool answers that for the likely next picks too. Distances only fall, so
         its answers stay safe.
         """
-        if self.ruler is None or not self.count:
+        if self.pool.size <= self.pool.shortlist_size or not self.count:
             return np.arange(self.pool.size)
         if position not in self.foreseen:
             self.foreseen = [position, *self._likely_next(position)]
