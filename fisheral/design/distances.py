@@ -8,6 +8,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, bucket, namespace, pad
 from fisheral.design.pool import Pool
+from fisheral.design.shortlisting import spread
 
 FLAGS = 24  # as many as a float32 sum holds exactly
 _CENTRES_PER_PASS = 64
@@ -62,7 +63,7 @@ class Ruler:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        sample = flat(pool.take(np.unique(np.linspace(0, pool.size - 1, 64).astype(int))))
+        sample = flat(pool.take(np.unique(spread(pool.size, 64))))
         self.origin = np.median(sample, axis=0).astype(pool.dtype)
         self.margin = float((8 + 2 * sample.shape[1] ** 0.5) * np.finfo(pool.dtype).eps)
 

@@ -78,6 +78,11 @@ def conditioning(root: Array, whiten: Array) -> Array:
     return xp.sqrt(((column_norms(root)[..., None] * whiten) ** 2).sum(axis=(-2, -1))).max()
 
 
+def surely_full_rank(root: Array, whiten: Array, tolerance: float) -> Array:
+    """Whether no singular value can be under the tolerance, judged without an SVD."""
+    return conditioning(root, whiten) * root.shape[-1] ** 0.5 * tolerance < 1
+
+
 class Inverse(NamedTuple):
     """A root's pseudo-inverse. Rank is decided on unit-norm columns, so units do not matter."""
 
@@ -92,7 +97,7 @@ class Inverse(NamedTuple):
         scale = column_norms(root)
         regular = (xp.abs(xp.diagonal(root, axis1=-2, axis2=-1)) > tolerance * scale).all()
         whiten = invert(xp.where(regular, root, identity_like(root)))
-        clear = regular & (conditioning(root, whiten) * root.shape[-1] ** 0.5 * tolerance < 1)
+        clear = regular & surely_full_rank(root, whiten, tolerance)
         plain = cls(whiten, scale, xp.zeros_like(root))
         return when(~clear, lambda _: cls.by_svd(root, tolerance), plain)
 

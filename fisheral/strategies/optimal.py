@@ -13,10 +13,10 @@ from fisheral.design.exchange import refine
 from fisheral.design.greedy import Batch, greedy
 from fisheral.design.information import (
     Start,
-    conditioning,
     invert,
     rank_tolerance,
     stacked,
+    surely_full_rank,
     triangular,
 )
 from fisheral.errors import Status, UnidentifiedError
@@ -103,7 +103,7 @@ def starting_root(
             targets, tolerance
         ).any()
 
-    clear = conditioning(root, invert(root)) * root.shape[-1] ** 0.5 * tolerance < 1
+    clear = surely_full_rank(root, invert(root), tolerance)
     start, lost = when(~clear, borrow, (root, jnp.array(False)))
     return start, jnp.where(lost, Status.OUT_OF_REACH, Status.OK)
 
