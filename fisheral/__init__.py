@@ -13,6 +13,10 @@ from fisheral.sources.likelihoods.categorical import Categorical
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.likelihoods.poisson import Poisson
 from fisheral.sources.likelihoods.student_t import StudentT
+from fisheral.sources.networks.ensemble import Ensemble
+from fisheral.sources.networks.half_sampling import half_sample
+from fisheral.sources.networks.linearized import Linearized, linearize
+from fisheral.sources.shards import orthogonal_array
 from fisheral.strategies.a_optimal import AOptimal
 from fisheral.strategies.adjusted_fisher import AdjustedFisher
 from fisheral.strategies.bait import Bait
@@ -24,8 +28,10 @@ from fisheral.strategies.lcmd import Lcmd
 from fisheral.strategies.max_variance import MaxVariance
 from fisheral.strategies.random import Random
 from fisheral.studies import theory
+from fisheral.studies.efficiency import Efficiency
 from fisheral.studies.learner import Learner
 from fisheral.studies.replay import replay
+from fisheral.studies.retraining import relative_efficiency
 from fisheral.studies.simulate import simulate
 from fisheral.studies.study import Study
 
@@ -38,6 +44,8 @@ __all__ = [
     "ConvergenceError",
     "CoreSet",
     "DOptimal",
+    "Efficiency",
+    "Ensemble",
     "Factors",
     "FisheralError",
     "Fit",
@@ -47,6 +55,7 @@ __all__ = [
     "Lcmd",
     "Learner",
     "Likelihood",
+    "Linearized",
     "MaxVariance",
     "Poisson",
     "Random",
@@ -60,6 +69,10 @@ __all__ = [
     "core",
     "fisher_scores",
     "fit",
+    "half_sample",
+    "linearize",
+    "orthogonal_array",
+    "relative_efficiency",
     "replay",
     "select",
     "simulate",

@@ -1,6 +1,9 @@
 """How fisheral fails: an exception at the checked level, a status in the core."""
 
+import importlib
+import operator
 from enum import IntEnum
+from typing import Any
 
 
 class FisheralError(Exception):
@@ -29,3 +32,23 @@ class Status(IntEnum):
     NOT_CONVERGED = 4
     NO_OPTIMUM = 5
     TOO_FEW_LABELS = 6
+
+
+def checked_count(value: Any, name: str, least: int = 0) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        count = -1
+    if count < least or isinstance(value, bool):
+        raise InputError(f"{name} must be a whole number, {least} or more; got {value!r}.")
+    return count
+
+
+def optional(library: str, extra: str) -> Any:
+    """Import a library that only an extra installs."""
+    try:
+        return importlib.import_module(library)
+    except ModuleNotFoundError as error:
+        raise FisheralError(
+            f'This needs {error.name}, which comes with pip install "fisheral[{extra}]".'
+        ) from error

@@ -1,6 +1,5 @@
 """`select`: check the input, join a source to a strategy, and forecast what the batch buys."""
 
-import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from fisheral.design.arrays import PyTree, one_host_thread, precision
 from fisheral.design.greedy import Batch
 from fisheral.design.information import Inverse, absorb
-from fisheral.errors import InputError, UnidentifiedError
+from fisheral.errors import InputError, UnidentifiedError, checked_count
 from fisheral.sources.base import Source
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.columns import Columns
@@ -125,9 +124,9 @@ def select(
     strategy = checked_strategy(strategy, source)
     n, seed, dtype = checked_count(n, "n"), checked_count(seed, "seed"), checked_dtype(dtype)
     size = Columns.of(pool, "pool").size
-    waiting, eligible = _positions(pending, size, "pending"), np.ones(size, bool)
+    waiting, eligible = checked_positions(pending, size, "pending"), np.ones(size, bool)
     eligible[waiting] = replicates
-    eligible[_positions(exclude, size, "exclude")] = False
+    eligible[checked_positions(exclude, size, "exclude")] = False
     if (available := int(eligible.sum())) < (min(n, 1) if replicates else n):
         taken = f" that are neither pending nor excluded, of {size}" if available < size else ""
         raise InputError(f"Cannot pick {n} from a pool of {available} candidates{taken}.")
@@ -154,7 +153,7 @@ def select(
 
 def check_source(source: Any) -> None:
     if not isinstance(source, Source):
-        raise InputError(f"The source must come from fit, assume or Factors(); got {source!r}.")
+        raise InputError(f"The source must come from fit, half_sample, Factors() or the like; got {source!r}.")
 
 
 def checked_strategy(strategy: Any, source: Source) -> Strategy:
@@ -167,17 +166,7 @@ def checked_strategy(strategy: Any, source: Source) -> Strategy:
     return strategy
 
 
-def checked_count(value: Any, name: str, least: int = 0) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        count = -1
-    if count < least or isinstance(value, bool):
-        raise InputError(f"{name} must be a whole number, {least} or more; got {value!r}.")
-    return count
-
-
-def _positions(given: Any, size: int, name: str) -> np.ndarray:
+def checked_positions(given: Any, size: int, name: str) -> np.ndarray:
     given = sorted(given) if isinstance(given, set | frozenset) else given
     try:
         array = np.empty(0, np.int64) if given is None else np.atleast_1d(np.asarray(given))

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import fisheral as fal
 from fisheral.design import pool, schedule
+from tests import networks
 from tests.models import line
 
 settings.register_profile(
@@ -73,3 +74,8 @@ def compilations():
 def strict():
     with jax.numpy_rank_promotion("raise"), jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(scope="session")
+def ensemble():
+    return fal.half_sample(networks.SMALL, *networks.wave(256), **networks.BRIEF)

@@ -8,7 +8,7 @@ import pytest
 from experiments import supernovae
 from experiments.benchmarks import __main__ as benchmarks
 from experiments.fisher.__main__ import ON_TABLES, SIMULATED
-from experiments.fisher.run import Run
+from experiments.run import Run
 
 matplotlib.use("agg")
 

@@ -5,7 +5,7 @@ import os
 
 import jax
 
-from experiments.benchmarks import baselines, first_call, scoring, selecting, simulating
+from experiments.benchmarks import baselines, ensembles, first_call, scoring, selecting, simulating
 from experiments.benchmarks.harness import HEADER, Bench, line
 
 GROUPS = {
@@ -14,6 +14,7 @@ GROUPS = {
     "selecting": selecting,
     "baselines": baselines,
     "simulating": simulating,
+    "ensembles": ensembles,
 }
 
 

@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import torch
+from torch import nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -56,7 +57,7 @@ def selection(job, z, count):
     }
 
 
-def scores(job, t):
+def scores(job, t, _):
     """Eq. 10 for one parameter by torch.func: as people write it, or tuned to this job."""
 
     def model(params, t):
@@ -80,10 +81,45 @@ def scores(job, t):
     return {"seconds": min(seconds for seconds, _ in runs), "result": runs[0][1][:48].tolist()}
 
 
+def convolutional():
+    layers = []
+    for channels in (3, 32):
+        layers += [nn.Conv2d(channels, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()]
+        layers += [nn.MaxPool2d(2), nn.Dropout(0.25)]
+    dense = nn.Flatten(), nn.Linear(1152, 512), nn.ReLU(), nn.Dropout(0.5), nn.Linear(512, 10)
+    return nn.Sequential(*layers, *dense).to(memory_format=torch.channels_last)
+
+
+def training(job, x, steps):
+    """Fused Adam on batches of 32, at the better thread count. Width 0 is the paper's network."""
+    if width := int(job.split()[1]):
+        hidden = nn.Linear(x.shape[1], width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+        model, y, loss = nn.Sequential(*hidden, nn.Linear(width, 1)), x[:, :1].sin(), nn.MSELoss()
+    else:
+        model, y, loss = convolutional(), torch.randint(10, x.shape[:1]), nn.CrossEntropyLoss()
+        x = x.permute(0, 3, 1, 2)
+    model, y = model.to(DEVICE), y.to(DEVICE)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+
+    def epoch():
+        for rows in torch.randperm(len(x), device=DEVICE).split(32):
+            optimizer.zero_grad()
+            (value := loss(model(x[rows]), y[rows])).backward()
+            optimizer.step()
+        return value.detach()
+
+    seconds = []
+    for threads in (torch.get_num_threads(), 1):
+        torch.set_num_threads(threads)
+        seconds += [timed(epoch)[0] for _ in range(12 if width else 3)]
+    return {"seconds": min(seconds) * steps / (len(x) / 32), "result": []}
+
+
 if __name__ == "__main__":
     job, rows, count = (
         sys.argv[1],
         torch.as_tensor(np.load(sys.argv[2]), device=DEVICE),
         int(sys.argv[3]),
     )
-    print(json.dumps(scores(job, rows) if job.endswith("scores") else selection(job, rows, count)))
+    run = scores if "scores" in job else training if "train" in job else selection
+    print(json.dumps(run(job, rows, count)))

@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-from experiments.fisher.run import Run
+from experiments.run import Run
 
 SIMULATED = [
     *(f"figure_{number:02}" for number in range(1, 13)),

@@ -7,7 +7,7 @@ import numpy as np
 
 import fisheral as fal
 from experiments import cosmology, drawing, tables
-from experiments.fisher.run import script
+from experiments.run import script
 
 PAIR = {"default": fal.DOptimal(), "random": fal.Random()}
 

@@ -2,7 +2,7 @@
 
 from experiments import drawing
 from experiments.fisher import problems
-from experiments.fisher.run import script
+from experiments.run import script
 
 
 def main(run):

@@ -6,7 +6,7 @@ from scipy import stats
 import fisheral as fal
 from experiments import drawing
 from experiments.fisher import problems
-from experiments.fisher.run import script
+from experiments.run import script
 
 
 def main(run):

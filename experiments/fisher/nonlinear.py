@@ -7,7 +7,7 @@ import numpy as np
 import fisheral as fal
 from experiments import drawing
 from experiments.fisher import problems
-from experiments.fisher.run import script
+from experiments.run import script
 
 
 def concentration(params, t):

@@ -78,6 +78,11 @@ def bucket(size: int, least: int) -> int:
     return max(least, 2 ** (size - 1).bit_length())
 
 
+def parts(array: Array, size: int) -> list[Array]:
+    """`array` in pieces of `size` rows; the last may be shorter."""
+    return [array[start : start + size] for start in range(0, len(array), size)]
+
+
 def pad(array: Array, size: int) -> Array:
     """Repeat the last row up to `size` rows, so that padding is as valid as the data."""
     missing = size - len(array)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fisheral.design.arrays import parts
 from fisheral.design.criteria import Criterion, Trace
 from fisheral.design.information import absorb
 from fisheral.design.pool import Pool
@@ -52,7 +53,7 @@ def greedy(
 def in_order(criterion: Criterion, root: np.ndarray, pool: Pool, positions: np.ndarray) -> Batch:
     """The gains of picks that are made in the given order."""
     scores = []
-    for part in np.split(positions, range(SLOTS, len(positions), SLOTS)):
+    for part in parts(positions, SLOTS):
         rows = pool.take(part)
         shortlist = Shortlist.of(part, rows, max(SLOTS, pool.shortlist_size))
         scores.append(shortlist.follow(criterion, root, np.arange(len(part))).scores)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, identity_like, pad
+from fisheral.design.arrays import Array, identity_like, pad, parts
 from fisheral.design.information import stacked, triangular
 
 SHORTLIST_ROWS = 4096
@@ -61,8 +61,7 @@ class Pool:
         """(how many rows are real, the padded rows) over the pool or over some positions."""
         size = self.chunk_size
         if positions is not None:
-            for start in range(0, len(positions), size):
-                part = positions[start : start + size]
+            for part in parts(positions, size):
                 yield len(part), self.compute(part, size)
             return
         for start in range(0, self.size, size):
@@ -99,8 +98,7 @@ class Pool:
         if self.size <= self.chunk_size:
             return np.asarray(next(self.chunks())[1])[positions]
         size = self.shortlist_size
-        parts = [positions[start : start + size] for start in range(0, len(positions), size)]
-        rows = [np.asarray(self.compute(part, size))[: len(part)] for part in parts]
+        rows = [np.asarray(self.compute(part, size))[: len(part)] for part in parts(positions, size)]
         return np.concatenate([np.empty((0, *self.shape), self.dtype), *rows])
 
     def average_root(self, eligible: np.ndarray | None = None, exact: bool = True) -> np.ndarray:

@@ -1,11 +1,14 @@
-"""Drop from a batch, one at a time, the members that it would miss least."""
+"""What a batch would lose without each member, and dropping those that it would miss least."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fisheral.design import lapack
-from fisheral.design.arrays import Array
-from fisheral.design.criteria import Forms, Trace
+from fisheral.design.arrays import Array, namespace, parts
+from fisheral.design.criteria import Forms, Trace, project
+from fisheral.design.information import Inverse
+from fisheral.design.pool import shortlist_size
 from fisheral.design.recurrence import Basis, Running, first_best, follow, restart
 
 
@@ -20,21 +23,34 @@ def prune(
         _: Array, state: tuple[Array, tuple[Basis, Running]]
     ) -> tuple[Array, tuple[Basis, Running]]:
         present, scored = state
-        index = first_best(jnp.where(present, -_losses(scored[1].forms), -jnp.inf))
+        index = first_best(jnp.where(present, -losses(scored[1].forms), -jnp.inf))
         present = present.at[index].set(False)
         return present, follow(criterion, root, rows, members, present, scored, index, -1, present)
 
     start = present, restart(criterion, root, rows, members, present)
     present, scored = jax.lax.fori_loop(0, present.sum() - keep, drop, start)
-    return present, _losses(scored[1].forms)
+    return present, losses(scored[1].forms)
 
 
-def _losses(forms: Forms) -> Array:
+def influences(root: Array, targets: Array, rows: Array, tolerance: float) -> np.ndarray:
+    """The rise in tr(L'ΣL) without each of the rows that `root` holds, on the host."""
+    whiten = Inverse.of(root, tolerance).whiten
+    toward = (whiten @ whiten.mT @ targets).mT
+    found = []
+    for part in parts(rows, shortlist_size(rows[0].size * rows.shape[2])):
+        seen = (project(vectors, part) for vectors in (toward, whiten.mT))
+        found.append(losses(tuple(np.einsum("bvrc,bvsc->brsc", s, s) for s in seen)))
+    found, whole = np.concatenate(found), ((whiten.mT @ targets) ** 2).sum()
+    return np.where(found > 1e6 * whole, np.inf, found)
+
+
+def losses(forms: Forms) -> Array:
     """tr((I - GΣG')⁻¹ GΣWΣG'). A member that alone determines a direction gets a huge loss."""
-    numerator, denominator = (jnp.moveaxis(form, -1, 0) for form in forms)
+    xp = namespace(forms)
+    numerator, denominator = (xp.moveaxis(form, -1, 0) for form in forms)
     if denominator.shape[-1] == 1:
         along, leverages = numerator[..., 0], denominator[..., 0]
     else:
         leverages, directions = lapack.eigh(denominator)
         along = (directions * (numerator @ directions)).sum(axis=-2)
-    return (along / jnp.maximum(1 - leverages, jnp.finfo(along.dtype).eps)).sum(axis=(1, 2))
+    return (along / xp.maximum(1 - leverages, xp.finfo(along.dtype).eps)).sum(axis=(1, 2))

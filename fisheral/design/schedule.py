@@ -41,7 +41,7 @@ class Schedule:
         cheap_passes = (
             self.pool.chunk_size == size and size * np.prod(self.pool.shape) > _CACHED_NUMBERS
         )
-        return size // 4 if cheap_passes else size
+        return size // (4 if self.pool.terms == 1 else 2) if cheap_passes else size
 
     def anchored(self) -> None:
         self.spent, self.picked = 0.0, 0

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fisheral.design.anchor import Anchor, Limit, Screen
+from fisheral.design.arrays import parts
 from fisheral.design.criteria import Criterion, Frame
 from fisheral.design.information import absorb
 from fisheral.design.pool import Pool
@@ -206,7 +207,6 @@ def exact_scores(
 ) -> np.ndarray:
     """Some candidates' scores in float64, on the host."""
     frame = criterion.frame(root)
-    parts = np.split(positions, range(pool.shortlist_size, len(positions), pool.shortlist_size))
     return np.concatenate(
-        [criterion.exact_score(frame, frame.rotate(pool.take(part))) for part in parts]
+        [criterion.exact_score(frame, frame.rotate(pool.take(part))) for part in parts(positions, pool.shortlist_size)]
     )

@@ -6,8 +6,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from fisheral.design.arrays import Array
+from fisheral.design.arrays import Array, precision
 from fisheral.design.information import absorb, rank_tolerance
+from fisheral.design.pool import Pool
+from fisheral.design.pruning import influences
 from fisheral.errors import InputError
 from fisheral.sources.candidates import Candidates
 from fisheral.sources.response import Response
@@ -31,6 +33,11 @@ class Seen(NamedTuple):
     factors: Array  # (example, block, row, dimension)
     noise: Array
     mask: Array  # false for padding
+
+    @classmethod
+    def of(cls, candidates: Candidates) -> "Seen":
+        factors, noise = candidates.collect("factors"), candidates.collect("noise")
+        return cls(factors, noise, np.ones(candidates.size, bool))
 
     def joined(self, earlier: "Seen | None") -> "Seen":
         return (
@@ -112,6 +119,23 @@ class Source(ABC):
         """
         return self.read(x, "x")[1].collect("factors")
 
+    def influence(self, points: Any = None) -> np.ndarray:
+        """How much the mean variance of predictions would rise without each labelled row (Eq. 5).
+
+        Rows that `condition` added come last. A row that alone determines a direction gets infinity.
+
+        Args:
+            points: where predictions matter. By default, at the labelled rows.
+        """
+        if self.seen is None:
+            return np.empty(0)
+        factors, noise = (np.asarray(part)[np.asarray(self.seen.mask)] for part in self.seen[:2])
+        with precision():
+            where = Pool.of(factors) if points is None else self.read(points, "points")[1].pool("factors")
+            targets = where.average_root().mT
+        root = np.asarray(self.information(factors.shape[1:]), np.float64)
+        return influences(root, targets, factors / noise[..., None], self.rank_tolerance(factors.dtype))
+
     def condition(self, x: Any, error: Any = None) -> Self:
         """The source once `x` is ordered, before any label is known."""
         source, candidates = self.candidates(x, error, "x")
@@ -123,7 +147,4 @@ class Source(ABC):
         root = self.information(pool.shape)
         for count, rows in pool.chunks():
             root = absorb(root, np.asarray(rows)[:count])
-        seen = Seen(
-            candidates.collect("factors"), candidates.collect("noise"), np.ones(pool.size, bool)
-        )
-        return replace(self, root=root, seen=seen.joined(self.seen))
+        return replace(self, root=root, seen=Seen.of(candidates).joined(self.seen))

@@ -23,6 +23,7 @@ class Bound(NamedTuple):
     output_shape: tuple[int, ...]
     dtype: np.dtype
     single_input: bool  # every float that the model reads came as float32
+    reads: tuple[bool, ...]
 
 
 def bind(
@@ -76,7 +77,7 @@ def bind(
             check_range(traced.model, values, read, i, dict(levels).get(read.keys[i]))
     given = [leaf.dtype for leaf in floats.values() if leaf.dtype.kind == "f"]
     single_input = bool(given) and DOUBLE not in given
-    return Bound(traced.model, read, levels, traced.output.shape, dtype, single_input)
+    return Bound(traced.model, read, levels, traced.output.shape, dtype, single_input, traced.reads)
 
 
 def checked_dtype(dtype: Any) -> np.dtype | None:

@@ -48,32 +48,8 @@ class Candidates:
         """With `error`: a number, an array, a column's name or a function of one row of x."""
         if error is None:
             return self
-        if self.error_shape is None:
-            raise InputError(
-                "This likelihood has no measurement error, so it takes no error argument."
-            )
-        values = per_row(error, Columns.of(x, self.columns.name), "error")
-        if values.shape == self.error_shape and values.shape != (self.size,):
-            values = (
-                np.broadcast_to(values, (self.size, *self.error_shape)) if values.ndim else values
-            )
-        if values.ndim and len(values) != self.size:
-            raise InputError(
-                f"error has {len(values)} rows but {self.columns.name} has {self.size}."
-            )
-        if math.prod(values.shape[1:]) == 1:
-            values = values.reshape(values.shape[:1])
-        elif values.shape[1:] != self.error_shape:
-            raise InputError(
-                f"error has the shape {values.shape}; expected {(self.size, *self.error_shape)}."
-            )
-        if values.min() < 0:
-            row = first_row(values < 0)
-            raise InputError(
-                f"error is negative at row {row}: {np.atleast_1d(values)[row]}. It is a standard "
-                "deviation."
-            )
-        return replace(self, error=values)
+        table = Columns.of(x, self.columns.name)
+        return replace(self, error=checked_errors(error, table, self.error_shape))
 
     def subset(self, positions: np.ndarray) -> "Candidates":
         """Only these rows."""
@@ -217,6 +193,28 @@ def chunk_size(rows: int, width: int, small: int = 4096) -> int:
     """One of two sizes, so that a table that grows or shrinks keeps its compiled code."""
     large = 2 ** int(np.log2(max(16, _CHUNK_NUMBERS // width)))
     return large if rows > large else min(small, large)
+
+
+def checked_errors(error: Any, table: Columns, shape: tuple[int, ...] | None) -> np.ndarray:
+    """One number, one for each row, or `shape` of them for each row."""
+    if shape is None:
+        raise InputError("This likelihood has no measurement error, so it takes no error argument.")
+    values = per_row(error, table, "error")
+    if values.ndim and values.shape == shape != (table.size,):
+        values = np.broadcast_to(values, (table.size, *shape))
+    if values.ndim and len(values) != table.size:
+        raise InputError(f"error has {len(values)} rows but {table.name} has {table.size}.")
+    if math.prod(values.shape[1:]) == 1:
+        values = values.reshape(values.shape[:1])
+    elif values.shape[1:] != shape:
+        raise InputError(f"error has the shape {values.shape}; expected {(table.size, *shape)}.")
+    if values.min() < 0:
+        row = first_row(values < 0)
+        raise InputError(
+            f"error is negative at row {row}: {np.atleast_1d(values)[row]}. It is a standard "
+            "deviation."
+        )
+    return values
 
 
 def per_row(value: Any, table: Columns, name: str) -> np.ndarray:

@@ -49,13 +49,8 @@ class Linearization(Response):
 
     def measure(self, output: Array, jacobian: Array, error: Array) -> Measurement:
         """From one example's output and Jacobian."""
-        flat = output.ravel()
-        root = self.likelihood.fisher_root(flat)
-        factors = root[:, None] * jacobian if root.ndim == 1 else root @ jacobian
-        noise = self.likelihood.noise(flat, self.total_variance(flat, error))[: len(factors)]
-        mean, slope = jax.linearize(self.likelihood.mean, flat)
-        gradient = jax.vmap(slope, in_axes=1, out_axes=1)(jacobian.astype(flat.dtype))
-        return Measurement(factors[None], noise[None], mean.reshape(output.shape), gradient[None])
+        variance = self.total_variance(output.ravel(), error)
+        return Measurement.of(self.likelihood, output, jacobian, variance)
 
     def total_variance(self, flat_output: Array, error: Array) -> Array:
         """scatter² + error² for each output."""
@@ -222,8 +217,7 @@ class Fit(Source):
             bound.columns,
             bound.dtype,
             bound.output_shape if scattered else None,
-            plain=(type(likelihood).fisher_root, type(likelihood).mean)
-            == (Likelihood.fisher_root, Likelihood.mean),
+            plain=likelihood.is_plain,
         )
         linearization = replace(self.linearization, model=bound.model)
         if bound.dtype == SINGLE and conventions.dtype == DOUBLE:

@@ -15,7 +15,7 @@ from fisheral.sources.candidates import GRADIENT_ADVICE, ZERO_NOISE, Candidates,
 from fisheral.sources.columns import first_row, numbers, rows_of
 from fisheral.sources.estimation import Estimation
 from fisheral.sources.fit import Conventions, Fit, Linearization
-from fisheral.sources.likelihoods.base import Likelihood
+from fisheral.sources.likelihoods.base import Likelihood, check_likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.model import Model
 from fisheral.sources.objective import Terms, row_terms
@@ -128,10 +128,7 @@ def unfitted(
     f: Any, params: PyTree, likelihood: Any, prior: PyTree, frozen: Any, dtype: np.dtype | None
 ) -> tuple[Fit, Prior | None]:
     """The model at its starting values, with no information."""
-    if not isinstance(likelihood, Likelihood):
-        raise InputError(
-            f"likelihood must be an instance such as Gaussian() or Bernoulli(); got {likelihood!r}."
-        )
+    check_likelihood(likelihood)
     layout, values = Layout.of(params)
     layout = layout if frozen is None else layout.freeze(frozen)
     check_dimensions(len(layout.free), "free parameters")

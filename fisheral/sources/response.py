@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from fisheral.design.arrays import Array, PyTree
 from fisheral.design.information import triangular
+from fisheral.sources.likelihoods.base import Likelihood
 
 
 class Measurement(NamedTuple):
@@ -17,6 +18,19 @@ class Measurement(NamedTuple):
     noise: Array  # s: (block, row)
     mean: Array  # the expected label
     gradient: Array  # of the mean: (block, output, dimension)
+
+    @classmethod
+    def of(
+        cls, likelihood: Likelihood, output: Array, jacobian: Array, variance: Array
+    ) -> "Measurement":
+        """From one example's output, its Jacobian, and each output's scatter² + error²."""
+        flat = output.ravel()
+        root = likelihood.fisher_root(flat)
+        factors = root[:, None] * jacobian if root.ndim == 1 else root @ jacobian
+        noise = likelihood.noise(flat, variance)[: len(factors)]
+        mean, slope = jax.linearize(likelihood.mean, flat)
+        gradient = jax.vmap(slope, in_axes=1, out_axes=1)(jacobian.astype(flat.dtype))
+        return cls(factors[None], noise[None], mean.reshape(output.shape), gradient[None])
 
     @property
     def weighted(self) -> Array:

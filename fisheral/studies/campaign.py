@@ -16,8 +16,7 @@ from fisheral import core
 from fisheral.design.arrays import Array, PyTree, one_host_thread, pad, precision
 from fisheral.design.information import Inverse, rank_tolerance
 from fisheral.design.progress import progress_bar
-from fisheral.errors import InputError, Status
-from fisheral.selection import checked_count
+from fisheral.errors import InputError, Status, checked_count
 from fisheral.sources.fit import Fit
 from fisheral.sources.model import digest
 from fisheral.strategies.base import Strategy

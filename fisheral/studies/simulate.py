@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, precision
-from fisheral.errors import FisheralError, InputError
-from fisheral.selection import checked_count
+from fisheral.errors import FisheralError, InputError, checked_count
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.candidates import cast
 from fisheral.sources.fit import Linearization

@@ -212,14 +212,8 @@ class Study:
                     f"{value:.2f} ({low:.2f} to {high:.2f})",
                     f"{self.forecast_gain(name)[-1]:.2f}",
                 ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
-            "  "
-            + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-            for row in table
-        ]
         count = len(next(iter(self.errors.values())))
-        return "\n".join([f"Study of {count} realizations, at {self.labels[-1]} labels", *lines])
+        return "\n".join([f"Study of {count} realizations, at {self.labels[-1]} labels", *aligned(table)])
 
     def _squares(self, name: str) -> np.ndarray:
         return (self.errors[name].astype(np.float64) ** 2).sum(axis=2)
@@ -237,6 +231,15 @@ class Study:
                     f"The study has no strategy {one!r}; it has {listing(self.errors)}."
                 )
         return baseline, name
+
+
+def aligned(table: list[list[str]]) -> list[str]:
+    """A table's lines, indented."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        "  " + "  ".join(cell.ljust(w) for cell, w in zip(row, widths, strict=True)).rstrip()
+        for row in table
+    ]
 
 
 def _ratio(top: np.ndarray, bottom: np.ndarray) -> Interval:

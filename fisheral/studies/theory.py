@@ -4,8 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from fisheral.errors import InputError
-from fisheral.selection import checked_count
+from fisheral.errors import InputError, checked_count
 
 __all__ = ["exact_gain", "pick_density", "score_density"]
 

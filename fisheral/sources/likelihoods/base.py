@@ -58,6 +58,12 @@ class Likelihood(ABC):
         """Which labels are possible."""
         return np.ones(y.shape, bool)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether f returns the mean itself, with unit Fisher weights."""
+        own = type(self)
+        return (own.fisher_root, own.mean) == (Likelihood.fisher_root, Likelihood.mean)
+
     def split(self) -> tuple[Self, Any]:
         """This likelihood without its scatter, and the scatter, which is data and not code."""
         return self, 0.0
@@ -78,6 +84,13 @@ class Scattered(Likelihood):
 
     def split(self) -> tuple[Self, Any]:
         return replace(self, scatter=None), self.scatter
+
+
+def check_likelihood(likelihood: Any) -> None:
+    if not isinstance(likelihood, Likelihood):
+        raise InputError(
+            f"likelihood must be an instance such as Gaussian() or Bernoulli(); got {likelihood!r}."
+        )
 
 
 def check_spread(value: Any, name: str) -> None:

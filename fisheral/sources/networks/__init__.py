@@ -1,0 +1,1 @@
+"""Neural networks as sources: half-sample ensembles and linearised networks."""

@@ -1,0 +1,58 @@
+"""Named arrays and a JSON note in a folder, written whole or not at all, with orbax."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fisheral.design.arrays import PyTree
+from fisheral.errors import InputError, optional
+
+VERSION = 1
+
+
+def write(path: Path, kind: str, note: dict[str, Any], **trees: PyTree) -> None:
+    """Each tree is stored as its numbered leaves. Orbax renames the folder into place at the end."""
+    arrays = {
+        f"{name}-{i}": np.asarray(leaf)
+        for name, tree in trees.items()
+        for i, leaf in enumerate(jax.tree.leaves(tree))
+    }
+    # Orbax refuses an array without entries, so the note describes those.
+    empty = {name: (a.shape, a.dtype.str) for name, a in arrays.items() if not a.size}
+    text = json.dumps({"kind": kind, "version": VERSION, "empty": empty, **note})
+    arrays = {name: a for name, a in arrays.items() if a.size}
+    _checkpointer().save(path.absolute(), {"note": np.frombuffer(text.encode(), np.uint8), **arrays})
+
+
+def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """The note, and each tree's leaves."""
+    checkpointer = _checkpointer()
+    try:
+        arrays = checkpointer.restore(Path(path).absolute())
+        note = json.loads(arrays.pop("note").tobytes())
+    except Exception as error:
+        raise InputError(f"{path} does not hold a readable {kind}: {error}") from error
+    if note["kind"] != kind:
+        raise InputError(f"{path} holds a {note['kind']}, and not a {kind}.")
+    if note["version"] > VERSION:
+        raise InputError(
+            f"{path} has format version {note['version']}, and this fisheral reads up to "
+            f"{VERSION}. Upgrade it."
+        )
+    arrays |= {name: np.empty(*form) for name, form in note["empty"].items()}
+    trees: dict[str, list[Any]] = {}
+    for name in sorted(arrays, key=lambda name: int(name.rpartition("-")[2])):
+        trees.setdefault(name.rpartition("-")[0], []).append(np.asarray(arrays[name]))
+    return note, trees
+
+
+def like(template: PyTree, leaves: list[Any]) -> PyTree:
+    return jax.tree.structure(template).unflatten(leaves)
+
+
+def _checkpointer() -> Any:
+    return optional("orbax.checkpoint", "networks").PyTreeCheckpointer()

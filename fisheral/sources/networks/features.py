@@ -1,0 +1,152 @@
+"""A network's rows are dear, so each candidate's are computed once and kept."""
+
+import math
+import tempfile
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree
+from fisheral.design.criteria import project
+from fisheral.design.information import invert
+from fisheral.design.progress import progress_bar
+from fisheral.errors import InputError
+from fisheral.sources.base import Source
+from fisheral.sources.binding import SINGLE
+from fisheral.sources.candidates import Candidates
+from fisheral.sources.columns import Columns, first_row
+from fisheral.sources.likelihoods.base import Scattered
+from fisheral.sources.networks.inputs import Leaves
+from fisheral.sources.networks.network import Network, Scaling, side_by_side
+from fisheral.sources.networks.trained import Trained
+from fisheral.sources.response import Measurement, Response
+
+_BYTES_IN_MEMORY = 2**32
+
+
+class Features(NamedTuple):
+    """Per candidate: (output,) values, and (output, dimension) rows."""
+
+    values: Array
+    rows: Array
+
+    @classmethod
+    def gathered(cls, chunks: Iterable[tuple[slice, "Features"]], size: int, name: str) -> "Features":
+        """Past 4 GiB, the rows go to a temporary file."""
+        whole = None
+        with progress_bar("predicting", size, "row") as progress:
+            for which, part in chunks:
+                whole = whole or cls(*(_empty((size, *column.shape[1:])) for column in part))
+                count = which.stop - which.start
+                for column, found in zip(whole, part, strict=True):
+                    if (faults := ~np.isfinite(found[:count])).any():
+                        raise InputError(
+                            f"The network is not finite at row {which.start + first_row(faults)} of "
+                            f"{name}. Drop that row or change the network."
+                        )
+                    column[which] = found[:count]
+                progress.update(count)
+        assert whole is not None
+        return whole
+
+
+class Staged(Response):
+    """A response in two stages. It takes a raw example, or the `Features` of one."""
+
+    network: Network
+    scaling: Scaling
+
+    @property
+    def chunk_size(self) -> int:
+        return self.network.chunk_size()
+
+    @abstractmethod
+    def features(self, x: Leaves) -> Features:
+        """The dear stage, for a chunk of scaled rows."""
+
+    @abstractmethod
+    def measure(self, features: Features, error: Array) -> Measurement:
+        """The cheap stage, for one candidate."""
+
+    @abstractmethod
+    def light(self) -> "Staged":
+        """Without the weights, which the cheap stage does not need."""
+
+    def __call__(self, x: PyTree, error: Array) -> Measurement:
+        if not isinstance(x, Features):
+            form = self.network.inputs
+            batch = self.scaling.inputs(tuple(leaf[None] for leaf in form.pick(x)), form)
+            x = jax.tree.map(lambda leaf: leaf[0].astype(self.scaling.unit.dtype), self.features(batch))
+        return self.measure(x, error)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NetworkSource(Source):
+    """What an ensemble and a linearised network share."""
+
+    trained: Trained
+
+    @property
+    @abstractmethod
+    def response(self) -> Staged: ...
+
+    def evaluate(self, x: Leaves, name: str) -> Features:
+        """Every row's features, on the host."""
+        with jax.enable_x64(False):
+            response = jax.device_put(self.response)
+        chunks = response.network.chunks(x, self.trained.scaling, response.chunk_size)
+        found = side_by_side(lambda chunk: (chunk[0], response.features(chunk[1])), chunks)
+        return Features.gathered(found, len(x[0]), name)
+
+    @property
+    def params(self) -> PyTree:
+        """The parameters that were trained on all rows, in standardized units if those were used."""
+        return self.trained.weights.params
+
+    @property
+    def needs_errors(self) -> bool:
+        return bool(self.trained.examples.error.any())
+
+    def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
+        features = self.evaluate(self.trained.network.read(x, name), name)
+        return self, self.stored(features, name, SINGLE if dtype is None else dtype)
+
+    def stored(self, features: Features, name: str, dtype: np.dtype = SINGLE) -> Candidates:
+        columns = Columns(name, jax.tree.structure(features), ("", ""), features, (dtype, dtype))
+        likelihood = self.trained.recipe.likelihood
+        shape = self.trained.network.result_shape if isinstance(likelihood, Scattered) else None
+        return Candidates(self.response.light(), columns, dtype, shape, self.plain)
+
+    @property
+    def plain(self) -> bool:
+        """Whether the factors are the mean's gradient."""
+        return True
+
+    def labelled(self, features: Features) -> Candidates:
+        """The labelled rows as candidates, from their features."""
+        return replace(self.stored(features, "x"), error=self.trained.examples.error)
+
+    def stderr(self, x: Any) -> np.ndarray:
+        """The standard error of each prediction, counting the rows that `condition` has added."""
+        pool = self.read(x, "x")[1].pool("gradient")
+        whiten = invert(np.asarray(self.information(pool.shape), np.float64)).mT.astype(SINGLE)
+        found = [
+            np.linalg.norm(project(whiten, np.asarray(rows)[:count]), axis=1).reshape(-1, count)
+            for count, rows in pool.chunks()
+        ]
+        return self.shaped(np.concatenate(found, axis=1).T)
+
+    def shaped(self, array: np.ndarray, *more: int) -> np.ndarray:
+        """From (example, output, ...) to the shape of the user's labels."""
+        return array.reshape(len(array), *self.trained.network.result_shape, *more)
+
+
+def _empty(shape: tuple[int, ...]) -> np.ndarray:
+    if 4 * math.prod(shape) <= _BYTES_IN_MEMORY:
+        return np.empty(shape, SINGLE)
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, SINGLE, "w+", shape=shape)

@@ -1,0 +1,82 @@
+"""`half_sample`: from a network and labelled rows to an ensemble."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from fisheral.design.arrays import PyTree
+from fisheral.sources.columns import Columns
+from fisheral.sources.likelihoods.base import Likelihood
+from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.networks.checkpoints import Checkpoint
+from fisheral.sources.networks.ensemble import Ensemble
+from fisheral.sources.networks.warm_start import prepare, warm_start
+from fisheral.sources.shards import Shards
+
+
+def half_sample(
+    module: Any,
+    x: Any,
+    y: Any,
+    params: PyTree = None,
+    shards: Any = 64,
+    epochs: int = 24,
+    seed: int = 0,
+    *,
+    likelihood: Likelihood = Gaussian(),
+    error: Any = None,
+    groups: Any = None,
+    optimizer: Any = None,
+    loss: Any = None,
+    warm_epochs: int | None = None,
+    batch_size: int | None = None,
+    anneal: bool = True,
+    standardize: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Ensemble:
+    """Train a warm start on all rows, then 2(M − 1) members from it on complementary halves.
+
+    Args:
+        module: a Linen module, an NNX module, or a function `f(params, x)` of one example.
+        x: the labelled examples: an array, a pytree of arrays or a data frame.
+        y: their labels.
+        params: the warm start, if you have trained it. Values that predict no better than the
+            labels' mean count as a start for training. A plain function always needs them.
+        shards: M, a power of two; or each row's own shard, as an array or a column's name.
+        epochs: how many times a member reads its half.
+        seed: for the shards, the initial weights, the order of rows and dropout.
+        likelihood: the labels' distribution, which gives the loss.
+        error: each row's known standard deviation, as for `fit`.
+        groups: an array or a column's name. Rows of one group stay in one shard.
+        optimizer: an optax optimizer. By default Adam.
+        loss: `loss(output, y)` for one example in your own units, in place of the likelihood's.
+        warm_epochs: for the warm start. By default 64, and more for a small table.
+        batch_size: by default a sixteenth of the rows, from 8 to 256.
+        anneal: ramp the optimizer's steps up at first, and down to nothing over the second half.
+        standardize: let the network see inputs and labels of zero mean and unit spread. By default
+            it does, unless it is already trained or is a function of at most 16 parameters.
+        checkpoint: a folder to keep progress in. The same call resumes from it.
+
+    Raises:
+        ConvergenceError: if the warm start or a member diverged.
+    """
+    start = prepare(
+        module,
+        params,
+        x,
+        y,
+        error,
+        likelihood,
+        optimizer=optimizer,
+        loss=loss,
+        epochs=epochs,
+        warm_epochs=warm_epochs,
+        batch_size=batch_size,
+        anneal=anneal,
+        seed=seed,
+    )
+    dealt, count = Shards.of(shards, groups, Columns.of(x, "x"), np.random.default_rng(seed))
+    saved = Checkpoint.of(checkpoint, start, dealt, count, standardize, params is None)
+    trained = saved.warm_start(start, lambda start: warm_start(start, module, params, standardize))
+    return Ensemble.train(trained, dealt, count, saved)

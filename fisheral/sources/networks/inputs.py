@@ -1,0 +1,151 @@
+"""How a user's table becomes a network's input."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree
+from fisheral.errors import InputError
+from fisheral.sources.binding import DOUBLE, SINGLE, bind
+from fisheral.sources.columns import Columns, Levels, first_row, is_text
+from fisheral.sources.model import Model
+from fisheral.sources.networks.modules import adapt, batch_of, is_module
+from fisheral.sources.parameters import Layout
+
+Leaves = tuple[Array, ...]
+"""The columns that a network reads, with examples on the first axis."""
+
+
+class Field(NamedTuple):
+    """One leaf of x. `dtype` is float32, or int32 for codes."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    read: bool
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The form of the training table, which later tables must share.
+
+    Attributes:
+        order: for a data frame that the network takes as one matrix, the order of its columns.
+    """
+
+    structure: Any
+    fields: tuple[Field, ...]
+    levels: Levels
+    order: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, module: Any, params: PyTree, x: Any) -> "Inputs":
+        """Find which columns the network reads, and which of them it indexes with."""
+        table = Columns.of(x, "x")
+        table.require_rows()
+        try:
+            return cls._as_given(module, params, table)
+        except InputError as error:
+            if error.__cause__ is None or not is_module(module):
+                raise
+            cause = error.__cause__
+        if hasattr(x, "columns") and not isinstance(cause, KeyError):
+            return cls._as_matrix(table, tuple(table.keys.index(f"[{c!r}]") for c in x.columns))
+        raise InputError(
+            f"The network failed on rows of x. {table.summary()} {type(cause).__name__}: {cause}"
+        ) from cause
+
+    @classmethod
+    def _as_given(cls, module: Any, params: PyTree, table: Columns) -> "Inputs":
+        def probe(_: Any, example: PyTree) -> Array:
+            example = jax.tree.map(lambda leaf: leaf.astype(_narrow(leaf.dtype)), example)
+            code = adapt(module, params, example)
+            shapes = jax.eval_shape(code.start, jax.random.key(0), batch_of(example, 2))
+            weights = jax.tree.map(jnp.zeros_like, shapes)
+            batch = jax.tree.map(lambda leaf: leaf[None], example)
+            return code.apply(weights, batch, None)[0].astype(float)
+
+        layout, nothing = Layout.of(0.0)
+        bound = bind(Model.of(probe, layout), nothing, table, (), DOUBLE)
+        if not any(bound.reads):
+            raise InputError("The network's output does not depend on x.")
+        fields = zip(table.keys, table.first_rows(), bound.columns.dtypes, bound.reads, strict=True)
+        return cls(
+            table.structure,
+            tuple(Field(key, row.shape[1:], _narrow(own), read) for key, row, own, read in fields),
+            bound.levels,
+        )
+
+    @classmethod
+    def _as_matrix(cls, table: Columns, order: tuple[int, ...]) -> "Inputs":
+        kinds = ["int32" if is_text(row) else SINGLE.name for row in table.first_rows()]
+        levels = table.read((True,) * len(kinds), tuple(map(np.dtype, kinds)), ())[1]
+        fields = (Field(key, (), kind, True) for key, kind in zip(table.keys, kinds, strict=True))
+        return cls(table.structure, tuple(fields), levels, order)
+
+    @property
+    def used(self) -> list[Field]:
+        return [field for field in self.fields if field.read]
+
+    def read(self, x: Any, name: str) -> Leaves:
+        """The checked columns of a table, in the units and precision that they came in."""
+        table = Columns.of(x, name)
+        table.require_rows()
+        if self.order and table.keys == ("",):
+            raise InputError(f"{name} must be a data frame with the columns of the labelled rows.")
+        if missing := [field.key for field in self.used if field.key not in table.keys]:
+            raise InputError(
+                f"The network reads {name}{missing[0]}, which is not there. {table.summary()}"
+            )
+        keys = tuple(field.key for field in self.used)
+        table = replace(table, keys=keys, leaves=tuple(table.leaves[table.keys.index(k)] for k in keys))
+        table, levels = table.read((True,) * len(keys), (), self.levels)
+        for i, (field, leaf) in enumerate(zip(self.used, table.leaves, strict=True)):
+            if leaf.shape[1:] != field.shape:
+                raise InputError(
+                    f"A row of {table.label(i)} has the shape {leaf.shape[1:]}, but a labelled "
+                    f"row had {field.shape}."
+                )
+            known, found = (dict(each).get(field.key, ()) for each in (self.levels, levels))
+            if found and (new := leaf >= len(known)).any():
+                raise InputError(
+                    f"{table.label(i)} is {found[leaf[new][0]]!r} at row {first_row(new)}, which "
+                    "the network does not know. Train with that column as a pandas category that "
+                    "lists every value."
+                )
+            if field.dtype == "int32" and (broken := leaf != np.round(leaf)).any():
+                raise InputError(
+                    f"{table.label(i)} holds codes, but is not whole at row {first_row(broken)}."
+                )
+        return table.leaves
+
+    def pick(self, x: PyTree) -> Leaves:
+        """`read` without checks, for traced arrays."""
+        found = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(x)}
+        return tuple(found[field.key] for field in self.used)
+
+    def tree(self, leaves: Leaves) -> PyTree:
+        """What the network receives."""
+        if self.order is None:
+            given, size = iter(leaves), len(leaves[0])
+            return self.structure.unflatten(
+                [next(given) if f.read else jnp.zeros((size, *f.shape), f.dtype) for f in self.fields]
+            )
+        levels = dict(self.levels)
+        parts = [
+            jax.nn.one_hot(leaf, len(levels[field.key]), dtype=SINGLE)
+            if field.key in levels
+            else leaf[:, None]
+            for field, leaf in zip(self.fields, leaves, strict=True)
+        ]
+        return jnp.concatenate([parts[i] for i in self.order], axis=1)
+
+    def shapes(self, size: int) -> Leaves:
+        return tuple(jax.ShapeDtypeStruct((size, *f.shape), f.dtype) for f in self.used)
+
+
+def _narrow(dtype: np.dtype) -> str:
+    return {"f": SINGLE.name, "b": "bool"}.get(np.dtype(dtype).kind, "int32")

@@ -1,0 +1,170 @@
+"""A trained network as a source, by its gradients."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree, precision
+from fisheral.design.information import absorb, invert
+from fisheral.errors import checked_count
+from fisheral.sources.base import check_dimensions
+from fisheral.sources.likelihoods.base import Likelihood, Scattered
+from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.networks import sketch
+from fisheral.sources.networks.features import Features, NetworkSource, Staged
+from fisheral.sources.networks.inputs import Leaves
+from fisheral.sources.networks.modules import Weights
+from fisheral.sources.networks.network import Network, Scaling
+from fisheral.sources.networks.trained import STATIC, Trained
+from fisheral.sources.networks.warm_start import as_given, magnitude, prepare, warm_start
+from fisheral.sources.response import Measurement
+
+_ROWS_FOR_SCATTER = 8192
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Slopes(Staged):
+    """The output and its sketched Jacobian, in units in which the prior is the identity."""
+
+    weights: Weights | None
+    sketch: sketch.Sketch | None
+    scaling: Scaling
+    noise: Array
+    moving: tuple[int, ...] = field(metadata=STATIC)
+    network: Network = field(metadata=STATIC)
+    likelihood: Likelihood = field(metadata=STATIC)
+
+    @property
+    def chunk_size(self) -> int:
+        assert self.sketch is not None
+        return self.network.chunk_size(self.network.outputs * self.sketch.entries.size)
+
+    @jax.jit
+    def features(self, x: Leaves) -> Features:
+        assert self.weights is not None
+        assert self.sketch is not None
+        output, rows = sketch.sketched(self.network, self.weights, self.moving, self.sketch, x)
+        return Features(output, rows * self.scaling.unit[None, :, None])
+
+    def measure(self, features: Features, error: Array) -> Measurement:
+        output = features.values * self.scaling.unit + self.scaling.offset
+        variance = self.noise**2 + jnp.ravel(error) ** 2
+        output = output.reshape(self.network.result_shape)
+        return Measurement.of(self.likelihood, output, features.rows, variance)
+
+    def light(self) -> "Slopes":
+        return replace(self, weights=None, sketch=None)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Linearized(NetworkSource):
+    """A network taken as linear in its weights, from `linearize`."""
+
+    slopes: Slopes
+
+    @classmethod
+    def of(cls, trained: Trained, rank: int, last_layer: bool, noise: Array | None) -> "Linearized":
+        network, recipe = trained.network, trained.recipe
+        leaves = jax.tree.leaves(trained.weights.params)
+        moving = sketch.last_layer(network) if last_layer else tuple(range(len(leaves)))
+        scales = np.concatenate([np.full(leaves[i].size, magnitude(leaves[i])) for i in moving])
+        check_dimensions(min(checked_count(rank, "rank", 1), len(scales)), "dimensions in rank")
+        slopes = Slopes(
+            trained.weights,
+            sketch.Sketch.of(scales, rank, np.random.default_rng(recipe.seed)),
+            trained.scaling,
+            np.zeros(network.outputs),
+            moving,
+            network,
+            recipe.likelihood,
+        )
+        features = cls(trained, slopes).evaluate(trained.examples.x, "x")
+        if isinstance(recipe.likelihood, Scattered):
+            noise = recipe.scatter or (_scatter(trained, features.rows) if noise is None else noise)
+            slopes = replace(slopes, noise=np.array(noise))
+        prior = cls(trained, slopes)
+        with precision():
+            return prior.ordered(prior.labelled(features))
+
+    @property
+    def scatter(self) -> Any:
+        """The noise's standard deviation, one per output; `None` if the likelihood has none."""
+        if not isinstance(self.slopes.likelihood, Scattered):
+            return None
+        return self.shaped(np.array(self.slopes.noise)[None])[0]
+
+    def predict(self, x: Any) -> np.ndarray:
+        """The network's expected labels, or for a classifier its probabilities."""
+        return self.shaped(self.trained.predict(self.trained.network.read(x, "x")))
+
+    @property
+    def response(self) -> Slopes:
+        return self.slopes
+
+    @property
+    def plain(self) -> bool:
+        return self.slopes.likelihood.is_plain
+
+    def __repr__(self) -> str:
+        return (
+            f"Linearized network of {self.trained.network.size:,} parameters in "
+            f"{np.shape(self.root)[-1]} dimensions, from {self.trained.examples.size:,} labels"
+        )
+
+
+def linearize(
+    module: Any,
+    params: PyTree,
+    x: Any,
+    y: Any,
+    rank: int = 512,
+    *,
+    last_layer: bool = False,
+    likelihood: Likelihood = Gaussian(),
+    error: Any = None,
+    seed: int = 0,
+) -> Linearized:
+    """A trained network as a source, by its gradients. It needs no further training.
+
+    Each array of weights gets a normal prior as wide as its own root mean square.
+
+    Args:
+        module: a Linen module, an NNX module, or a function `f(params, x)` of one example.
+        params: its trained parameters. With `None`, an NNX module's own are used, and a Linen
+            module is first trained as `half_sample` trains its warm start.
+        x: the examples that it was trained on.
+        y: their labels.
+        rank: the dimensions that the gradients are sketched to, if there are more parameters.
+        last_layer: use only the gradients by the last layer, which are far cheaper.
+        likelihood: the labels' distribution.
+        error: each row's known standard deviation, as for `fit`.
+        seed: for the sketch.
+    """
+    checked_count(rank, "rank", 1)
+    start = prepare(module, params, x, y, error, likelihood, seed=seed)
+    untrained = params is None and hasattr(module, "apply")
+    trained = warm_start(start, module, None, None) if untrained else as_given(start)
+    return Linearized.of(trained, rank, last_layer, None)
+
+
+def _scatter(trained: Trained, rows: np.ndarray) -> np.ndarray:
+    """By leaving each row out of a regression of the labels on the gradients.
+
+    The network's own residuals would not do: it may have memorised its labels.
+    """
+    which = np.random.default_rng(0).permutation(len(rows))[: max(64, _ROWS_FOR_SCATTER // rows.shape[1])]
+    examples, rows = trained.examples.take(which), rows[which].astype(np.float64)
+    y, scatter = examples.observed - trained.scaling.offset, examples.spread / 4
+    for _ in range(3):
+        noise = np.hypot(scatter, examples.error)
+        weighted = rows / noise[..., None]
+        whitened = weighted @ invert(absorb(np.eye(rows.shape[2])[None], weighted[:, None]))[0]
+        residuals = y - noise * (whitened @ np.tensordot(y / noise, whitened, 2))
+        residuals /= np.maximum(1 - (whitened**2).sum(axis=2), 1e-9)
+        scatter = examples.scatter(trained.recipe.likelihood, examples.observed - residuals)
+    return scatter

@@ -1,0 +1,192 @@
+"""A network's code joined to the form of its input, and the units that it works in."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from fisheral.design.arrays import Array, PyTree, pad
+from fisheral.errors import InputError
+from fisheral.sources.codes import check_range
+from fisheral.sources.columns import Columns
+from fisheral.sources.model import Model, digest
+from fisheral.sources.networks.inputs import Inputs, Leaves
+from fisheral.sources.networks.modules import Code, Weights, adapt
+from fisheral.sources.networks.rewriting import rewritten
+from fisheral.sources.parameters import Layout
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Scaling(NamedTuple):
+    """The network sees (x − centre) / spread, and its output counts `unit`s from `offset`."""
+
+    centres: Leaves
+    spreads: Leaves
+    offset: Array
+    unit: Array
+
+    def inputs(self, leaves: Leaves, form: Inputs) -> Leaves:
+        """On the host this subtracts in float64, so that an offset costs no digits."""
+        return tuple(
+            ((leaf - centre) / spread if own.dtype == "float32" else leaf).astype(own.dtype)
+            for leaf, centre, spread, own in zip(
+                leaves, self.centres, self.spreads, form.used, strict=True
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Network:
+    """Networks of equal `identity`, a digest of their programs, share compiled code.
+
+    Attributes:
+        footprint: how many numbers a forward pass makes of one example.
+    """
+
+    inputs: Inputs
+    identity: bytes
+    code: Code = field(compare=False)
+    shapes: Weights = field(compare=False)
+    output_shape: tuple[int, ...] = field(compare=False)
+    footprint: int = field(compare=False)
+    convolves: bool = field(compare=False)
+
+    @classmethod
+    def of(cls, module: Any, params: PyTree, inputs: Inputs) -> "Network":
+        key, leaves = jax.random.key(0), inputs.shapes(2)
+        try:
+            example = jax.eval_shape(lambda x: jax.tree.map(lambda a: a[0], inputs.tree(x)), leaves)
+            code = adapt(module, params, example)
+            shapes = jax.eval_shape(lambda x: code.start(key, inputs.tree(x)), leaves)
+            run = jax.jit(rewritten(lambda w, x, k: code.apply(w, inputs.tree(x), k)))
+            testing, training = run.trace(shapes, leaves, None), run.trace(shapes, leaves, key)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The network failed on rows of x. {type(error).__name__}: {error}"
+            ) from error
+        steps = testing.jaxpr.eqns
+        made = [v.aval.shape for step in steps for v in step.outvars if hasattr(v.aval, "shape")]
+        return cls(
+            inputs,
+            digest(testing.lower().as_text() + training.lower().as_text() + str(shapes)),
+            code,
+            shapes,
+            testing.out_info[0].shape[1:],
+            max(1, sum(math.prod(shape[1:]) for shape in made if shape[:1] == (2,))),
+            any(step.primitive is jax.lax.conv_general_dilated_p for step in steps),
+        )
+
+    @cached_property
+    def size(self) -> int:
+        """How many parameters it has."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes.params))
+
+    @property
+    def outputs(self) -> int:
+        return math.prod(self.output_shape)
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        """The shape of a prediction. A lone output is a number."""
+        return () if self.outputs == 1 else self.output_shape
+
+    @property
+    def needs_rewriting(self) -> bool:
+        """If so, it must also stay out of `vmap`, which would group its convolutions."""
+        return self.convolves and on_cpu()
+
+    def at_speed(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        return rewritten(function) if self.needs_rewriting else function
+
+    @cached_property
+    def is_linear(self) -> bool:
+        """Whether its gradient does not depend on its parameters."""
+        gradient = jax.grad(lambda p, s, x: self.apply(Weights(p, s), x)[0].sum())
+        program = jax.make_jaxpr(gradient)(*self.shapes, self.inputs.shapes(2)).jaxpr
+        used = dce_jaxpr(program, [True] * len(program.outvars))[1]
+        return not any(used[: len(jax.tree.leaves(self.shapes.params))])
+
+    def start(self, seed: int) -> Weights:
+        """The given weights, or else new ones."""
+        with jax.enable_x64(False):
+            return jax.device_get(_drawn(self, jax.random.key(seed)) if self.code.given is None else self.code.given)
+
+    def apply(self, weights: Weights, x: Leaves, key: Array = None) -> tuple[Array, PyTree]:
+        """(example, output) and the new state, for scaled inputs. With a key it is in training."""
+        output, state = self.code.apply(weights, self.inputs.tree(x), key)
+        return output.reshape(len(output), -1).astype(jnp.float32), state
+
+    def read(self, x: Any, name: str) -> Leaves:
+        """The checked columns of a table."""
+        leaves, used = self.inputs.read(x, name), self.inputs.used
+        table = Columns(
+            name,
+            jax.tree.structure(leaves),
+            tuple(own.key for own in used),
+            leaves,
+            tuple(np.dtype(own.dtype) for own in used),
+        )
+        layout, nothing = Layout.of(0.0)
+        for i, own in enumerate(used):
+            if own.dtype == "int32" and own.key not in dict(self.inputs.levels):
+                check_range(Model(self._blank, layout, self), np.float32(nothing), table, i, None)
+        return leaves
+
+    def chunks(self, x: Leaves, scaling: Scaling, size: int) -> Iterator[tuple[slice, Leaves]]:
+        """Where each chunk lies, and its scaled rows padded to `size`."""
+        for start in range(0, len(x[0]), size):
+            which = slice(start, min(start + size, len(x[0])))
+            part = scaling.inputs(tuple(leaf[which] for leaf in x), self.inputs)
+            yield which, tuple(pad(leaf, size) for leaf in part)
+
+    def chunk_size(self, extra: int = 0) -> int:
+        """Rows to a chunk, if each also makes `extra` numbers."""
+        numbers = 2**22 if on_cpu() else 2**27
+        most = 1024 if on_cpu() else 16384
+        return min(most, 2 ** int(np.log2(max(1, numbers // (self.footprint + extra)))))
+
+    def _blank(self, _: Any, example: Leaves) -> Array:
+        weights = jax.tree.map(jnp.zeros_like, self.shapes)
+        return self.apply(weights, tuple(leaf[None] for leaf in example))[0]
+
+
+@jax.jit(static_argnums=0)
+def _drawn(network: Network, key: Array) -> Weights:
+    zeros = tuple(map(jnp.zeros_like, network.inputs.shapes(2)))
+    return network.code.start(key, network.inputs.tree(zeros))
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def side_by_side(job: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map` in threads, with results on the host: a network's small steps use one core each."""
+    workers = min(os.cpu_count() or 1, 16) if on_cpu() else 2
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+
+    def run(item: Item) -> Result:
+        with jax.enable_x64(False), jax.default_device(device):
+            return jax.device_get(job(item))
+
+    threads, items = ThreadPoolExecutor(workers), iter(items)
+    try:
+        waiting = [threads.submit(run, item) for item in islice(items, 2 * workers)]
+        while waiting:
+            waiting += [threads.submit(run, item) for item in islice(items, 1)]
+            yield waiting.pop(0).result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)

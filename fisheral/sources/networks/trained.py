@@ -1,0 +1,203 @@
+"""A network with its weights, units and labelled rows: what a source of either kind starts from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree
+from fisheral.design.progress import progress_bar
+from fisheral.errors import InputError
+from fisheral.sources.candidates import ZERO_NOISE
+from fisheral.sources.columns import first_row
+from fisheral.sources.likelihoods.base import Likelihood
+from fisheral.sources.networks.examples import Examples, has_no_units
+from fisheral.sources.networks.inputs import Leaves
+from fisheral.sources.networks.modules import Weights
+from fisheral.sources.networks.network import Network, Scaling, on_cpu, side_by_side
+from fisheral.sources.networks.training import Batches, Lane, Trainer, adam
+
+STATIC = {"static": True}
+
+_WHITENED_RATE = 0.05
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train. `None` leaves a choice to the size of the network and of the data."""
+
+    likelihood: Likelihood  # without its scatter
+    scatter: tuple[float, ...] | None
+    loss: Any
+    optimizer: Any
+    epochs: int
+    warm_epochs: int | None
+    batch_size: int | None
+    anneal: bool
+    seed: int
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """The warm start.
+
+    Attributes:
+        scatter: what weighs the rows in training, beside their errors.
+        basis: for a model that `fit` has solved, the steps that whiten its parameters.
+        magnitudes: how large each leaf of the parameters was at the start.
+        memory: over how many epochs weights decay. Without decay, a member would remember from the
+            warm start the half that it never reads, and understate the noise and its own error.
+    """
+
+    weights: Weights
+    scaling: Scaling
+    examples: Examples
+    scatter: Array
+    basis: Array | None
+    magnitudes: PyTree
+    memory: Array
+    network: Network = field(metadata=STATIC)
+    recipe: Recipe = field(metadata=STATIC)
+
+    @property
+    def trainer(self) -> Trainer:
+        recipe = self.recipe
+        return Trainer(
+            self.network,
+            recipe.likelihood,
+            recipe.loss,
+            adam() if recipe.optimizer is None else recipe.optimizer,
+            recipe.batch_size or 2 ** int(np.clip(np.log2(self.examples.size / 16), 3, 8)),
+            recipe.anneal,
+        )
+
+    def steps(self, rows: float, epochs: float) -> int:
+        return int(np.ceil(rows * epochs / self.trainer.batch_size))
+
+    @property
+    def warm_epochs(self) -> float:
+        """The paper's 64, and for a small table as many as make 2,000 steps."""
+        if self.recipe.warm_epochs is not None:
+            return self.recipe.warm_epochs
+        return float(np.clip(2000 * self.trainer.batch_size / self.examples.size, 64, 256))
+
+    @property
+    def decays(self) -> bool:
+        """Whether weights decay, as they do under the default optimizer."""
+        return self.recipe.optimizer is None and self.basis is None
+
+    def lane(self, rows: Callable[[], np.ndarray], *seed: int, memory: float | None = None) -> Lane:
+        steps = self.steps(self.examples.size, self.memory if memory is None else memory)
+        return Lane(rows, (self.recipe.seed, *seed), self.decays / max(32, steps))
+
+    def loss_units(self) -> tuple[np.ndarray, np.ndarray]:
+        """The offset and unit in which the loss sees labels: the network's own where it may."""
+        if self.recipe.loss is None and has_no_units(self.recipe.likelihood):
+            return self.scaling.offset, self.scaling.unit
+        return np.zeros_like(self.scaling.offset), np.ones_like(self.scaling.unit)
+
+    def batches(self) -> Batches:
+        examples, scaling, likelihood = self.examples, self.scaling, self.recipe.likelihood
+        offset, unit = self.loss_units()
+        y = (examples.y - offset) / unit if likelihood.is_plain else examples.y
+        if examples.weigh_equally(likelihood):
+            variance = np.broadcast_to((scaling.unit / unit) ** 2, examples.error.shape)
+        else:
+            variance = (self.scatter**2 + examples.error**2) / unit**2
+            if not variance.all() and has_no_units(likelihood):
+                raise InputError(ZERO_NOISE.format(first_row(variance == 0), "x"))
+        # Scaled to be like half a mean squared error in the network's units, for any optimizer.
+        relative = (scaling.unit / unit) ** 2 / np.where(variance > 0, variance, np.inf)
+        weight = np.full(examples.size, 1 / (relative.mean() or 1))
+        if self.recipe.loss is not None:
+            weight *= relative.mean(axis=1) / np.mean(scaling.unit**2)
+        plain = 1.0 if self.basis is None else _WHITENED_RATE
+        rates = jax.tree.map(lambda size: size if self.decays else plain, self.magnitudes)
+        rest = y, variance, weight, (scaling.offset - offset) / unit, scaling.unit / unit, self.basis, rates
+        return Batches(
+            scaling.inputs(examples.x, self.network.inputs), *jax.tree.map(np.float32, rest)
+        )
+
+    def copies(
+        self, lanes: Sequence[Lane], steps: int, title: str, groups: Sequence[range], first: int = 0
+    ) -> Iterator[Weights]:
+        """Train a copy from these weights for each lane, and yield the groups from `first` on."""
+        with progress_bar(title, len(lanes) * steps, "step") as progress:
+            progress.update(sum(map(len, groups[:first])) * steps)
+            yield from self.trainer.run(
+                self.weights, self.batches(), lanes, steps, groups, first, progress.update
+            )
+
+    def each(self, lanes: Sequence[Lane], steps: int, title: str) -> list["Trained"]:
+        """`copies`, for a few lanes."""
+        alone = [range(i, i + 1) for i in range(len(lanes))]
+        return [
+            replace(self, weights=jax.tree.map(lambda leaf: leaf[0], weights))
+            for weights in self.copies(lanes, steps, title, alone)
+        ]
+
+    def further(self, epochs: float) -> "Trained":
+        """After more training on all rows."""
+        size = self.examples.size
+        lane = self.lane(partial(np.arange, size), 0, size)
+        return self.each([lane], self.steps(size, epochs), "warm start")[0]
+
+    @property
+    def shift(self) -> np.ndarray:
+        """What `expected` leaves out, to be added in float64."""
+        return self.scaling.offset * self.recipe.likelihood.is_plain
+
+    def values(self, members: Weights, x: Leaves) -> Iterator[tuple[slice, np.ndarray]]:
+        """Each chunk's place, and its `expected` values as (member, example, output)."""
+        size = self.network.chunk_size()
+        with jax.enable_x64(False):
+            fixed = jax.device_put((members, self.scaling.offset, self.scaling.unit))
+
+        def job(chunk: tuple[slice, Leaves]) -> tuple[slice, np.ndarray]:
+            which, rows = chunk
+            found = expected(self.network, self.recipe.likelihood, *fixed, rows)
+            return which, np.asarray(found)[:, : which.stop - which.start]
+
+        return side_by_side(job, self.network.chunks(x, self.scaling, size))
+
+    def predict(self, x: Leaves) -> np.ndarray:
+        """The expected labels, as (example, output)."""
+        alone = jax.tree.map(lambda leaf: leaf[None], self.weights)
+        return np.concatenate([part[0] for _, part in self.values(alone, x)]) + self.shift
+
+    def squares(self, examples: Examples, predictions: np.ndarray) -> np.ndarray:
+        """Squared residuals, summed over outputs that are put on one scale, and over no other axis."""
+        unit = self.examples.spread if self.recipe.likelihood.is_plain else 1
+        with np.errstate(all="ignore"):
+            return (((examples.observed - predictions) / unit) ** 2).sum(axis=-1)
+
+    def errors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each labelled row's `squares` under this network, and under the labels' mean."""
+        examples = self.examples
+        guesses = self.predict(examples.x), examples.observed.mean(axis=0)
+        return self.squares(examples, guesses[0]), self.squares(examples, guesses[1])
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def expected(
+    network: Network, likelihood: Likelihood, members: Weights, offset: Array, unit: Array, x: Leaves
+) -> Array:
+    """Each member's expected labels. A plain mean is without its offset, which float32 would blur."""
+
+    def one(weights: Weights) -> Array:
+        output = network.apply(weights, x)[0] * unit[None].astype(jnp.float32)
+        if likelihood.is_plain:
+            return output
+        return jax.vmap(likelihood.mean)(output + offset[None].astype(jnp.float32))
+
+    # Contrasts are small differences, which a GPU's default TF32 would swamp.
+    with jax.default_matmul_precision("highest"):
+        together = 2**28 // (network.footprint * len(x[0]))
+        return jax.lax.map(
+            network.at_speed(one), members, batch_size=None if on_cpu() else max(1, together)
+        )

@@ -1,0 +1,195 @@
+"""From a user's network and labelled rows to the one trained network that the rest starts from."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree
+from fisheral.design.information import Inverse, rank_tolerance
+from fisheral.errors import ConvergenceError, FisheralError, InputError, checked_count
+from fisheral.sources.fitting import fit
+from fisheral.sources.likelihoods.base import Likelihood, Scattered, check_likelihood
+from fisheral.sources.networks.examples import Examples
+from fisheral.sources.networks.inputs import Inputs, Leaves
+from fisheral.sources.networks.modules import Weights, is_module
+from fisheral.sources.networks.network import Network
+from fisheral.sources.networks.trained import Recipe, Trained
+
+_FEW = 16
+_FEW_IF_LINEAR = 512
+_MEMORIES = 4.0, 10.0, 30.0, 100.0
+
+DIVERGENCE_ADVICE = "Lower the optimizer's learning rate, or check the loss and the inputs' units."
+
+
+def prepare(
+    module: Any,
+    params: PyTree,
+    x: Any,
+    y: Any,
+    error: Any,
+    likelihood: Likelihood,
+    *,
+    optimizer: Any = None,
+    loss: Any = None,
+    epochs: int = 24,
+    warm_epochs: int | None = None,
+    batch_size: int | None = None,
+    anneal: bool = True,
+    seed: int = 0,
+) -> Trained:
+    """Check everything, and train nothing yet."""
+    check_likelihood(likelihood)
+    if optimizer is not None and not hasattr(optimizer, "update"):
+        raise InputError(f"optimizer must be one such as optax.adam(1e-3); got {optimizer!r}.")
+    if loss is not None and not callable(loss):
+        raise InputError(f"loss must be a function of one output and its label; got {loss!r}.")
+    network = Network.of(module, params, Inputs.of(module, params, x))
+    code, fixed = likelihood.split()
+    if np.size(fixed) not in (1, network.outputs):
+        raise InputError(
+            f"scatter has the shape {np.shape(fixed)}, but the network returns {network.output_shape}."
+        )
+    known = isinstance(likelihood, Scattered) and fixed is not None
+    recipe = Recipe(
+        code,
+        tuple(np.broadcast_to(np.ravel(fixed) * 1.0, network.outputs).tolist()) if known else None,
+        loss,
+        optimizer,
+        checked_count(epochs, "epochs", 1),
+        None if warm_epochs is None else checked_count(warm_epochs, "warm_epochs", 1),
+        None if batch_size is None else checked_count(batch_size, "batch_size", 1),
+        bool(anneal),
+        checked_count(seed, "seed"),
+    )
+    examples = Examples.of(network, code, x, y, error)
+    if not np.ptp(examples.y, axis=0).any():
+        raise InputError(
+            f"All {examples.size} labels are equal, so the network has nothing to learn. Label "
+            "more rows, or use fit with a prior."
+        )
+    scaling = examples.as_written(network)
+    weights = network.start(seed)
+    magnitudes = jax.tree.map(magnitude, weights.params)
+    memory = np.array(_MEMORIES[0])
+    return Trained(weights, scaling, examples, examples.spread, None, magnitudes, memory, network, recipe)
+
+
+def warm_start(start: Trained, module: Any, params: PyTree, standardize: bool | None) -> Trained:
+    """Train `start`, unless `params` were given and already beat the labels' mean."""
+    network, examples = start.network, start.examples
+    formula = network.size <= _FEW and not is_module(module)
+    fresh = params is None and hasattr(module, "apply")
+    fitted = not fresh and not standardize and _beats_the_mean(start)
+    if not (fitted or formula) if standardize is None else standardize:
+        start = replace(start, scaling=examples.standardized(network, start.recipe.likelihood))
+    examples.check_resolution(network, start.scaling)
+    defaults = start.recipe.optimizer is None and start.recipe.loss is None
+    if defaults and (formula or (network.size <= _FEW_IF_LINEAR and network.is_linear)):
+        try:
+            return _solved(start)
+        except FisheralError:
+            if formula:
+                raise
+    given = params is not None and fitted
+    if start.decays or not examples.weigh_equally(start.recipe.likelihood):
+        start = _piloted(start, forget=fitted)
+    return start if given else _checked(start.further(start.warm_epochs))
+
+
+def as_given(start: Trained) -> Trained:
+    """For weights that must already be trained."""
+    start.examples.check_resolution(start.network, start.scaling)
+    own, constant = start.errors()
+    if not own.mean() < constant.mean():
+        raise InputError(
+            f"The network's squared error on x and y is {own.mean() / constant.mean():.3g} times "
+            "that of the labels' mean. Train it first, and pass x and y in the units it was "
+            "trained in."
+        )
+    return start
+
+
+def continued(trained: Trained) -> Trained:
+    """The warm start once its examples have grown."""
+    if trained.basis is not None:
+        return _solved(trained)
+    return _checked(trained.further(max(trained.recipe.epochs, trained.warm_epochs / 2)))
+
+
+def _piloted(start: Trained, forget: bool) -> Trained:
+    """With the memory and the scatter that suit a fifth of the rows, after training on the rest."""
+    examples, rng = start.examples, np.random.default_rng(start.recipe.seed)
+    if start.recipe.scatter is not None:
+        start = replace(start, scatter=np.array(start.recipe.scatter))
+    if examples.size < 20:
+        return start
+    unseen, seen = np.split(rng.permutation(examples.size), [min(4096, examples.size // 5)])
+    judges, blank = examples.take(unseen), start
+    if forget:  # shuffled weights keep their magnitudes and know nothing
+        params = jax.tree.map(lambda w: rng.permuted(w) if w.ndim > 1 else w, start.weights.params)
+        blank = replace(start, weights=Weights(params, start.weights.state))
+    memories = _MEMORIES if start.decays else _MEMORIES[:1]
+    lanes = [start.lane(lambda: seen, 0, memory=memory) for memory in memories]
+    pilots = blank.each(lanes, start.steps(len(seen), start.warm_epochs), "pilot")
+    predictions = np.stack([pilot.predict(judges.x) for pilot in pilots])
+    squares = np.nan_to_num(start.squares(judges, predictions), nan=np.inf, posinf=np.inf)
+    if not np.isfinite(squares).all(axis=1).any():
+        return start  # the warm start will tell why
+    noise = ((judges.error / examples.spread) ** 2).sum(axis=1) + np.median(squares, axis=1).min()
+    losses = squares @ (1 / (noise + 1e-30))
+    best = int(np.argmax(losses <= 1.15 * losses.min()))  # the shortest that is nearly the best
+    start = replace(start, memory=np.array(memories[best]))
+    if start.recipe.scatter is not None:
+        return start
+    return replace(start, scatter=judges.scatter(start.recipe.likelihood, predictions[best]))
+
+
+def magnitude(leaf: np.ndarray) -> np.ndarray:
+    """Its root mean square, or for a leaf that starts near zero what is usual for its shape."""
+    usual = 0.125 if leaf.ndim < 2 else 0.5 * (leaf.shape[-1] / leaf.size) ** 0.5
+    return np.maximum(np.sqrt(np.mean(leaf**2)), np.float32(usual))
+
+
+def _beats_the_mean(trained: Trained) -> bool:
+    own, constant = trained.errors()
+    return bool(own.mean() < constant.mean())
+
+
+def _checked(trained: Trained) -> Trained:
+    own, constant = trained.errors()
+    if not own.mean() < 2 * constant.mean():
+        raise ConvergenceError(
+            f"The warm start diverged: its squared error is {own.mean() / constant.mean():.3g} "
+            f"times that of the labels' mean. {DIVERGENCE_ADVICE} If it needs x in raw units, "
+            "pass standardize=False."
+        )
+    return trained
+
+
+def _solved(start: Trained) -> Trained:
+    """A small or linear model is solved by `fit`, and its members step in whitened parameters.
+
+    Plain gradient steps would barely move along its weak directions, and so understate its errors.
+    """
+    network, examples, recipe = start.network, start.examples, start.recipe
+    data, unit = start.batches(), start.loss_units()[1]
+
+    def f(params: PyTree, row: Leaves) -> Array:
+        weights = Weights(params, start.weights.state)
+        return network.apply(weights, tuple(leaf[None] for leaf in row))[0][0] * data.unit + data.offset
+
+    likelihood = recipe.likelihood
+    if recipe.scatter is not None:
+        likelihood = replace(likelihood, scatter=recipe.scatter / unit)  # type: ignore[type-var]
+    error = examples.error / unit if examples.error.any() else None
+    result = fit(f, start.weights.params, data.x, data.y, error, likelihood)
+    whiten = Inverse.of(result.root, rank_tolerance(np.float32)).whiten[0]
+    return replace(
+        start,
+        weights=Weights(result.params, start.weights.state),
+        scatter=start.scatter if result.scatter is None else result.scatter * unit,
+        basis=whiten * np.sqrt(examples.size),
+    )

@@ -1,0 +1,75 @@
+import numpy as np
+import optax
+import pytest
+from flax import linen as nn
+
+import fisheral as fal
+from experiments.halves.networks import Perceptron
+from fisheral.sources.networks import archive, checkpoints, training
+from tests.networks import BRIEF, SMALL, wave
+
+POOL, TRUTH = wave(100, seed=1)
+
+
+def test_a_loaded_ensemble_selects_and_updates_as_the_saved_one(ensemble, tmp_path):
+    ordered = ensemble.condition(POOL[:5])
+    ensemble.save(tmp_path / "plate")
+    ordered.save(tmp_path / "plate")
+    assert [path.name for path in tmp_path.iterdir()] == ["plate"]
+    loaded = fal.Ensemble.load(tmp_path / "plate", SMALL)
+    for read in (
+        lambda source: source.stderr(POOL),
+        lambda source: source.influence(),
+        lambda source: fal.select(source, POOL, 8).indices,
+        lambda source: source.update(POOL, TRUTH).contrasts(POOL),
+    ):
+        assert (read(loaded) == read(ordered)).all()
+
+
+class Tanh(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.tanh(nn.Dense(16)(x))
+        return nn.Dense(1)(x)
+
+
+def test_nothing_is_overwritten_or_misread(ensemble, tmp_path, monkeypatch):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(fal.InputError, match="not a saved ensemble"):
+        ensemble.save(tmp_path)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    ensemble.save(tmp_path / "saved")
+    for path, module, message in [
+        ("missing", SMALL, "does not hold"),
+        ("saved", Perceptron((8,)), "not the network.*Dense_0"),
+        ("saved", Tanh(), "predicts otherwise"),
+    ]:
+        with pytest.raises(fal.InputError, match=message):
+            fal.Ensemble.load(tmp_path / path, module)
+    monkeypatch.setattr(archive, "VERSION", 0)
+    with pytest.raises(fal.InputError, match="format version 1"):
+        fal.Ensemble.load(tmp_path / "saved", SMALL)
+
+
+def test_an_interrupted_run_resumes_to_the_same_result(ensemble, tmp_path, monkeypatch):
+    x, y = wave(256)
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
+    run, trained = training.Trainer.run, []
+
+    def interrupted(self, start, data, lanes, *rest):
+        for weights in run(self, start, data, lanes, *rest):
+            trained.append(len(lanes))
+            yield weights
+            if trained.count(14) == 1:
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr(training.Trainer, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fal.half_sample(SMALL, x, y, checkpoint=tmp_path, **BRIEF)
+    before = len(trained)
+    resumed = fal.half_sample(SMALL, x, y, checkpoint=tmp_path, **BRIEF)
+    assert trained[before:] == [14]  # the second of two groups, and no warm start
+    assert np.array_equal(resumed.contrasts(POOL), ensemble.contrasts(POOL))
+    for labels, options in [(-y, {}), (y, {"optimizer": optax.adam(1e-3)}), (y, {"seed": 1})]:
+        with pytest.raises(fal.InputError, match="other data, settings"):
+            fal.half_sample(SMALL, x, labels, checkpoint=tmp_path, **BRIEF, **options)
