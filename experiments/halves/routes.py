@@ -48,14 +48,14 @@ def _posterior_rows(ensemble, pool):
     return source.factors(pool)[:, 0, 0] @ np.linalg.inv(source.root[0]).astype(np.float32)
 
 
-def both(share):
+def both(share, strategy=GREEDY):
     """The ensemble's covariance, with a share of it replaced by that of the gradients."""
 
     def route(ensemble, pool, n, error):
         z, slopes = ensemble.factors(pool)[:, 0, 0], _posterior_rows(ensemble, pool)
         slopes *= np.linalg.norm(z) / np.linalg.norm(slopes)
         rows = np.hstack([(1 - share) ** 0.5 * z, share**0.5 * slopes])
-        return fal.select(fal.Factors(ensemble.scatter), rows, n, strategy=GREEDY)
+        return fal.select(fal.Factors(ensemble.scatter), rows, n, strategy=strategy)
 
     return route
 
@@ -95,5 +95,6 @@ CONTENDERS = {
     "gradients": on_gradients(GREEDY),
     "last layer": on_gradients(GREEDY, last_layer=True),
     "both, 0.3 gradients": both(0.3),
+    "both, exchange": both(0.3, fal.IOptimal()),
     "gradients, ensemble's sizes": gradients_with_ensemble_sizes,
 }

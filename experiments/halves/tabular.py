@@ -11,6 +11,7 @@ ROUTES = {
     "default": fal.IOptimal(),
     "as printed": routes.as_printed,
     "gradients": routes.on_gradients(routes.GREEDY),
+    "both": routes.CONTENDERS["both, exchange"],
     **routes.BASELINES,
 }
 

@@ -1,7 +1,7 @@
 """Programs with convolutions, rewritten into the forms that XLA runs fast on a CPU.
 
-Inside a loop, XLA runs only convolutions with channels last at speed, and the ones that autodiff
-writes are 20 times slower. Its gradient of max pooling takes as long as the rest of a step.
+Inside a loop, XLA runs only convolutions with channels last at speed, so autodiff's make a step
+20 times slower. Its gradient of max pooling takes as long as the rest of a step.
 """
 
 import itertools
