@@ -15,7 +15,7 @@ test: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/pytest -n auto --dist worksteal
 
-bench: $(VENV)/.demo $(PEERS)/.ready
+bench: $(VENV)/.test $(PEERS)/.ready
 	$(BIN)/python -m experiments.benchmarks --peers $(PEERS)/bin/python
 
 $(BIN)/python:

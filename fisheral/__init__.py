@@ -2,8 +2,14 @@
 
 from fisheral import core
 from fisheral.errors import ConvergenceError, FisheralError, InputError, UnidentifiedError
+from fisheral.gains import InformationGain, information_gain
 from fisheral.scores import fisher_scores
 from fisheral.selection import Selection, select
+from fisheral.sources.bayes.hyperparameters import gaussian_process
+from fisheral.sources.bayes.nuts import Nuts
+from fisheral.sources.bayes.posterior import Posterior
+from fisheral.sources.bayes.process import GaussianProcess
+from fisheral.sources.bayes.sampling import sample_posterior
 from fisheral.sources.factors import Factors
 from fisheral.sources.fit import Fit
 from fisheral.sources.fitting import assume, fit
@@ -20,6 +26,7 @@ from fisheral.sources.shards import orthogonal_array
 from fisheral.strategies.a_optimal import AOptimal
 from fisheral.strategies.adjusted_fisher import AdjustedFisher
 from fisheral.strategies.bait import Bait
+from fisheral.strategies.bald import Bald
 from fisheral.strategies.base import Strategy
 from fisheral.strategies.core_set import CoreSet
 from fisheral.strategies.d_optimal import DOptimal
@@ -39,6 +46,7 @@ __all__ = [
     "AOptimal",
     "AdjustedFisher",
     "Bait",
+    "Bald",
     "Bernoulli",
     "Categorical",
     "ConvergenceError",
@@ -50,14 +58,18 @@ __all__ = [
     "FisheralError",
     "Fit",
     "Gaussian",
+    "GaussianProcess",
     "IOptimal",
+    "InformationGain",
     "InputError",
     "Lcmd",
     "Learner",
     "Likelihood",
     "Linearized",
     "MaxVariance",
+    "Nuts",
     "Poisson",
+    "Posterior",
     "Random",
     "Scattered",
     "Selection",
@@ -69,11 +81,14 @@ __all__ = [
     "core",
     "fisher_scores",
     "fit",
+    "gaussian_process",
     "half_sample",
+    "information_gain",
     "linearize",
     "orthogonal_array",
     "relative_efficiency",
     "replay",
+    "sample_posterior",
     "select",
     "simulate",
     "theory",

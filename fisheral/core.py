@@ -13,12 +13,17 @@ from fisheral.design.arrays import Array, PyTree
 from fisheral.errors import Status
 from fisheral.sources import estimation
 from fisheral.sources.base import Source
+from fisheral.sources.bayes.nuts import Nuts
+from fisheral.sources.bayes.posterior import BLOCKS, Posterior
+from fisheral.sources.bayes.process import GaussianProcess
+from fisheral.sources.bayes.sampling import Rows, sample_pure
 from fisheral.sources.fit import Fit
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.strategies.base import Picks, Problem, Strategy, run
+from fisheral.strategies.on_process import OnProcess
 
-__all__ = ["Picks", "Problem", "Status", "fit", "greedy"]
+__all__ = ["Picks", "Problem", "Status", "fit", "greedy", "sample_posterior"]
 
 
 def greedy(
@@ -54,10 +59,39 @@ def greedy(
             if mask is None
             else jnp.asarray(mask, bool)
         )
-        dtype = jax.eval_shape(source.response.over, pool, error).factors.dtype
-        goal = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), goal)
+        if isinstance(source, GaussianProcess):
+            strategy = OnProcess.of(strategy) or strategy
+        elif goal is not None:
+            dtype = jax.eval_shape(source.response.over, pool, error).factors.dtype
+            goal = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), goal)
         key = jax.random.key(0) if key is None else key
-        return run(strategy, Problem(source, pool, error, goal, mask, key, n, replicates))
+        picks = run(strategy, Problem(source, pool, error, goal, mask, key, n, replicates))
+        return picks._replace(gains=picks.gains * source.block_weight**strategy.sums_blocks)
+
+
+def sample_posterior(
+    f: Any,
+    prior: PyTree,
+    x: PyTree,
+    y: Array,
+    key: Array,
+    likelihood: Likelihood = Gaussian(),
+    *,
+    error: Array | None = None,
+    mask: Array | None = None,
+    scatter_prior: Any = None,
+    sampler: Nuts = Nuts(),
+    blocks: int = BLOCKS,
+) -> tuple[Posterior, Array]:
+    """`fisheral.sample_posterior` as a pure function: the posterior and a status.
+
+    `mask` is true for the rows that are labelled. The status is `NOT_CONVERGED` if R-hat passes
+    1.2 or more than 5% of the steps diverged.
+    """
+    mask = jnp.ones(len(y), bool) if mask is None else mask
+    rows = jax.tree.map(jnp.asarray, Rows(x, y, 0.0 if error is None else error, mask))
+    with jax.default_matmul_precision("highest"):
+        return sample_pure(f, prior, rows, likelihood, key, scatter_prior, sampler, blocks)
 
 
 def fit(

@@ -25,14 +25,16 @@ def fisher_scores(
     already known; `select` accounts for those. The arguments are those of `select`.
     """
     check_source(source)
-    if target is not None:
-        columns = target_columns(source, source.target(target, DOUBLE))
-        assert isinstance(source, Fit)  # only a fit has targets that are parameters
-        source = replace(source, linearization=source.linearization.only(columns))
-    return source.candidates(pool, error, "pool", checked_dtype(dtype))[1].collect(
-        Partial(_information)
+    columns = None if target is None else target_columns(source, source.target(target, DOUBLE))
+    if isinstance(source, Fit) and columns is not None:  # then no other derivative is computed
+        source, columns = replace(source, linearization=source.linearization.only(columns)), None
+    candidates = source.candidates(pool, error, "pool", checked_dtype(dtype))[1]
+    scores = candidates.collect(
+        Partial(_information, None if columns is None else np.array(columns))
     )
+    return scores if source.block_weight == 1 else scores * source.block_weight
 
 
-def _information(measurement: Measurement) -> Array:
-    return (measurement.weighted**2).sum(axis=(1, 2, 3))
+def _information(columns: Array | None, measurement: Measurement) -> Array:
+    rows = measurement.weighted
+    return ((rows if columns is None else rows[..., columns]) ** 2).sum(axis=(1, 2, 3))

@@ -1,7 +1,7 @@
 """`select`: check the input, join a source to a strategy, and forecast what the batch buys."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,14 +10,19 @@ from fisheral.design.greedy import Batch
 from fisheral.design.information import Inverse, absorb
 from fisheral.errors import InputError, UnidentifiedError, checked_count
 from fisheral.sources.base import Source
+from fisheral.sources.bayes.process import GaussianProcess, Sites
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.columns import Columns
+from fisheral.sources.factors import Factors
 from fisheral.sources.parameters import Layout, listing
 from fisheral.sources.targets import Target
 from fisheral.strategies.base import Strategy
 from fisheral.strategies.d_optimal import DOptimal
 from fisheral.strategies.i_optimal import IOptimal
+from fisheral.strategies.on_process import OnProcess, features
 from fisheral.strategies.request import Request
+
+_NOTHING = Batch(np.empty(0, np.int64), np.empty(0))
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,10 @@ class _Forecast:
     layout: Layout
     before: np.ndarray
     after: np.ndarray
+
+    @classmethod
+    def of_predictions(cls, before: np.ndarray, after: np.ndarray) -> "_Forecast":
+        return cls(("the predictions",), Layout.of(0.0)[0], before, after)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,30 +139,73 @@ def select(
     if (available := int(eligible.sum())) < (min(n, 1) if replicates else n):
         taken = f" that are neither pending nor excluded, of {size}" if available < size else ""
         raise InputError(f"Cannot pick {n} from a pool of {available} candidates{taken}.")
-    batch = Batch(np.empty(0, np.int64), np.empty(0))
     if not size:
-        return Selection(*batch, strategy)
+        return Selection(*_NOTHING, strategy)
 
+    ask = _Ask(n, strategy, eligible, waiting, bool(replicates), seed)
     with precision(), one_host_thread():
-        source, candidates = source.candidates(pool, error, "pool", dtype)
-        points = getattr(strategy, "points", None)
-        points = candidates if points is None else source.read(points, "points", dtype)[1]
         goal = None if target is None else source.target(target, DOUBLE)
-        request = Request(
-            source, candidates, points, n, goal, eligible, waiting, bool(replicates), seed
+        if isinstance(source, GaussianProcess):
+            batch, forecast = _on_process(source, source.sites(pool, error, "pool"), ask)
+        else:
+            batch, forecast = _on_rows(source, pool, error, goal, dtype, ask)
+    gains = batch.gains * source.block_weight**strategy.sums_blocks
+    return Selection(batch.positions.astype(np.int64), gains, strategy, forecast)
+
+
+class _Ask(NamedTuple):
+    n: int
+    strategy: Strategy
+    eligible: np.ndarray
+    pending: np.ndarray
+    replicates: bool
+    seed: int
+
+
+def _on_rows(
+    source: Source, pool: Any, error: Any, goal: Target | None, dtype: np.dtype | None, ask: _Ask
+) -> tuple[Batch, _Forecast]:
+    source, candidates = source.candidates(pool, error, "pool", dtype)
+    points = getattr(ask.strategy, "points", None)
+    points = candidates if points is None else source.read(points, "points", dtype)[1]
+    request = Request(source, candidates, points, ask.n, goal, *ask[2:])
+    if goal is not None:
+        _check_target(request, goal)
+    batch = ask.strategy.choose(request) if ask.n else _NOTHING
+    return batch, _forecast(request, batch)
+
+
+def _on_process(source: GaussianProcess, sites: Sites, ask: _Ask) -> tuple[Batch, _Forecast]:
+    source, batch = source.given(sites.take(ask.pending)), _NOTHING
+    if ask.n and (rule := OnProcess.of(ask.strategy)):
+        batch = rule.picks(source, sites, ask.eligible, ask.n, ask.replicates)
+        batch = batch._replace(
+            gains=batch.gains * source.block_weight ** (not ask.strategy.sums_blocks)
         )
-        if goal is not None:
-            _check_target(request, goal)
-        if n:
-            batch = strategy.choose(request)
-        return Selection(
-            batch.positions.astype(np.int64), batch.gains, strategy, _forecast(request, batch)
-        )
+    elif ask.n:
+        source.moments(sites.x, "pool")  # so that a bad row is named
+        errors = source.known.error[source.known.mask], sites.error
+        noise = [np.sqrt(source.noise(error)).T[..., None] for error in errors]
+        known, rows = features(source, sites.x)
+        linear = Factors(0.0).condition(known, noise[0]) if len(known) else Factors(0.0)
+        batch = _on_rows(linear, rows, noise[1], None, None, ask._replace(pending=batch.positions))[
+            0
+        ]
+    points = getattr(ask.strategy, "points", None)
+    x, name = (
+        (sites.x, "pool") if points is None else (source.kernel.read(points, "points"), "points")
+    )
+    ends = source, source.given(sites.take(batch.positions))
+    return batch, _Forecast.of_predictions(
+        *(np.sqrt([end.moments(x, name)[1].mean()]) for end in ends)
+    )
 
 
 def check_source(source: Any) -> None:
     if not isinstance(source, Source):
-        raise InputError(f"The source must come from fit, half_sample, Factors() or the like; got {source!r}.")
+        raise InputError(
+            f"The source must come from fit, half_sample, Factors() or the like; got {source!r}."
+        )
 
 
 def checked_strategy(strategy: Any, source: Source) -> Strategy:
@@ -209,7 +261,7 @@ def _forecast(request: Request, batch: Batch) -> _Forecast:
     def variances(root: np.ndarray) -> np.ndarray:
         each = Inverse.of(root, request.tolerance).variances(jacobian, request.tolerance)
         return (
-            each
+            each * request.source.block_weight
             if target is not None
             else each.sum(keepdims=True) / np.prod(points.shapes.gradient.shape[:3])
         )
@@ -217,7 +269,7 @@ def _forecast(request: Request, batch: Batch) -> _Forecast:
     roots = request.root, absorb(request.root, request.pool.take(batch.positions))
     before, after = (np.sqrt(variances(root)).astype(request.candidates.dtype) for root in roots)
     if target is None:
-        return _Forecast(("the predictions",), Layout.of(0.0)[0], before, after)
+        return _Forecast.of_predictions(before, after)
     return _Forecast(target.names, target.layout, before, after)
 
 

@@ -48,7 +48,9 @@ def test_a_study_resumes_without_training(tmp_path, monkeypatch):
     def run():
         sizes = {"initial": 256, "batch": 16, "multiples": [2], "realizations": 1, "draws": 2}
         routes = {"ours": fal.IOptimal()}
-        return fal.relative_efficiency(SMALL, *wave(600), routes, checkpoint=tmp_path, **sizes, **BRIEF)
+        return fal.relative_efficiency(
+            SMALL, *wave(600), routes, checkpoint=tmp_path, **sizes, **BRIEF
+        )
 
     first = run()
     monkeypatch.setattr("fisheral.sources.networks.training._advance", None)
@@ -64,7 +66,9 @@ def test_the_smaller_claims_hold():
 
 def test_the_official_archive_is_read_in_the_papers_split(tmp_path, monkeypatch, rng):
     pixels = rng.integers(256, size=(8, 32, 32, 3), dtype=np.uint8)
-    records = np.column_stack([np.arange(8, dtype=np.uint8), pixels.transpose(0, 3, 1, 2).reshape(8, -1)])
+    records = np.column_stack(
+        [np.arange(8, dtype=np.uint8), pixels.transpose(0, 3, 1, 2).reshape(8, -1)]
+    )
     path = tmp_path / "cifar-10-binary.tar.gz"
     with tarfile.open(path, "w:gz") as archive:
         for i, name in enumerate(["data_batch_1", "data_batch_2", "data_batch_3", "test_batch"]):

@@ -112,7 +112,9 @@ def test_a_member_reads_only_its_half():
     second = fal.half_sample(SMALL, x, y + 0.2 * (first.shards == 5), params, **options)
     kernels = [one.members.weights.params["Dense_0"]["kernel"] for one in (first, second)]
     signs = fal.orthogonal_array(8)[5]
-    assert list((kernels[0] != kernels[1]).any(axis=(1, 2))) == list(np.ravel([signs > 0, signs < 0], "F"))
+    assert list((kernels[0] != kernels[1]).any(axis=(1, 2))) == list(
+        np.ravel([signs > 0, signs < 0], "F")
+    )
 
 
 def test_errors_weigh_rows_and_leave_the_scatter(rng):
@@ -143,7 +145,10 @@ def test_a_classifier_has_contrasts_in_probabilities():
 class Stateful(nnx.Module):
     def __init__(self, rngs):
         self.first, self.last = nnx.Linear(2, 16, rngs=rngs), nnx.Linear(16, 1, rngs=rngs)
-        self.norm, self.dropout = nnx.BatchNorm(16, momentum=0.9, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
+        self.norm, self.dropout = (
+            nnx.BatchNorm(16, momentum=0.9, rngs=rngs),
+            nnx.Dropout(0.1, rngs=rngs),
+        )
 
     def __call__(self, x):
         return self.last(self.dropout(nnx.relu(self.norm(self.first(x)))))
@@ -155,9 +160,13 @@ def test_dropout_and_batch_norm_train_and_are_off_in_prediction(make, tmp_path):
     ensemble = fal.half_sample(module, *wave(256), **BRIEF)
     assert rms(ensemble.predict(POOL) - TRUTH) < 0.2
     assert ensemble.predict(POOL[7:8]) == pytest.approx(ensemble.predict(POOL)[7], 1e-5)
-    assert all(np.ptp(leaf, axis=0).any() for leaf in jax.tree.leaves(ensemble.members.weights.state))
+    assert all(
+        np.ptp(leaf, axis=0).any() for leaf in jax.tree.leaves(ensemble.members.weights.state)
+    )
     ensemble.save(tmp_path / "saved")
-    assert (fal.Ensemble.load(tmp_path / "saved", module).contrasts(POOL) == ensemble.contrasts(POOL)).all()
+    assert (
+        fal.Ensemble.load(tmp_path / "saved", module).contrasts(POOL) == ensemble.contrasts(POOL)
+    ).all()
     if isinstance(module, Stateful):
         assert not module.norm.mean[...].any()
 
@@ -184,7 +193,7 @@ def test_a_data_frame_becomes_a_matrix_with_one_hot_text(rng):
     y = table["z"] + 2 * (table["site"] == "s")
     ensemble = fal.half_sample(SMALL, table, y + 0.1 * rng.normal(size=256), **BRIEF)
     assert rms(ensemble.predict(table[["site", "z"]].assign(extra="")) - y) < 0.1
-    with pytest.raises(fal.InputError, match="'e' at row 0, which the network does not know"):
+    with pytest.raises(fal.InputError, match="'e' at row 0, which the model does not know"):
         ensemble.predict(table.assign(site="e"))
 
 
@@ -217,15 +226,22 @@ def test_rewritten_convolutions_have_the_same_gradients(padding, rng):
         image = jax.lax.conv(image, kernel, (2, 1), padding).transpose(0, 2, 3, 1)
         return (nn.max_pool(nn.relu(image) + 1, (2, 2), (2, 2)) ** 2).sum()
 
-    arguments = rng.normal(size=(2, 3, 11, 9)).astype("f"), rng.normal(size=(4, 3, 3, 2)).astype("f")
+    arguments = (
+        rng.normal(size=(2, 3, 11, 9)).astype("f"),
+        rng.normal(size=(4, 3, 3, 2)).astype("f"),
+    )
     gradient = jax.grad(loss, (0, 1))
-    for ours, theirs in zip(jax.jit(rewritten(gradient))(*arguments), jax.jit(gradient)(*arguments), strict=True):
+    for ours, theirs in zip(
+        jax.jit(rewritten(gradient))(*arguments), jax.jit(gradient)(*arguments), strict=True
+    ):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-3)
 
 
 def test_a_convolutional_network_learns_from_bytes(rng):
     labels = rng.integers(2, size=128)
-    images = (rng.integers(100, size=(128, 12, 12, 3)) + 100 * labels[:, None, None, None]).astype(np.uint8)
+    images = (rng.integers(100, size=(128, 12, 12, 3)) + 100 * labels[:, None, None, None]).astype(
+        np.uint8
+    )
     options = {"likelihood": fal.Categorical(), "shards": 2, "warm_epochs": 8, "epochs": 4}
     ensemble = fal.half_sample(Convolutional(4, 16), images, labels, **options)
     assert (ensemble.predict(images).argmax(axis=1) == labels).mean() > 0.95

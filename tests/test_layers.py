@@ -16,6 +16,7 @@ LAYERS = [
     "core",
     "selection",
     "scores",
+    "gains",
     "studies",
     "__init__",
 ]

@@ -40,7 +40,9 @@ def test_at_full_rank_it_is_the_gaussian_process_of_the_gradients(params, last_l
     gains = (covariance**2).sum(axis=0) / (source.scatter**2 + np.diag(covariance))
     assert fal.select(source, POOL, 1).indices == [gains.argmax()]
     assert source.scatter == pytest.approx(0.12, 0.25)
-    assert source.predict(POOL) == pytest.approx(np.ravel(SMALL.apply({"params": params}, POOL)), abs=1e-5)
+    assert source.predict(POOL) == pytest.approx(
+        np.ravel(SMALL.apply({"params": params}, POOL)), abs=1e-5
+    )
 
 
 def test_the_sketch_keeps_inner_products_on_average(params):
@@ -58,7 +60,9 @@ def test_a_classifier_has_its_fisher_information():
     params = fal.half_sample(module, X, labels, **options, **BRIEF).params
     source = fal.linearize(module, params, X, labels, likelihood=classes)
     p, slopes = source.predict(POOL), jacobian(module, params, POOL)
-    information = np.einsum("nkp,nkl,nlp->n", slopes, p[:, None] * (np.eye(3) - p[..., None]), slopes)
+    information = np.einsum(
+        "nkp,nkl,nlp->n", slopes, p[:, None] * (np.eye(3) - p[..., None]), slopes
+    )
     assert fal.fisher_scores(source, POOL) == pytest.approx(information, rel=1e-2, abs=1e-4)
 
 
@@ -79,7 +83,9 @@ def test_influence_is_the_rise_in_variance_without_a_row(rng):
         return np.trace(where @ np.linalg.inv(weighted.T @ weighted) @ where.T) / len(where)
 
     for where, found in ((x, fit.influence()), (points, fit.influence(points))):
-        rises = [variance(np.arange(12) != i, where) - variance(slice(None), where) for i in range(1, 12)]
+        rises = [
+            variance(np.arange(12) != i, where) - variance(slice(None), where) for i in range(1, 12)
+        ]
         assert found == pytest.approx([np.inf, *rises])
 
 

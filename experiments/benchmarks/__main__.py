@@ -5,7 +5,15 @@ import os
 
 import jax
 
-from experiments.benchmarks import baselines, ensembles, first_call, scoring, selecting, simulating
+from experiments.benchmarks import (
+    baselines,
+    bayes,
+    ensembles,
+    first_call,
+    scoring,
+    selecting,
+    simulating,
+)
 from experiments.benchmarks.harness import HEADER, Bench, line
 
 GROUPS = {
@@ -15,6 +23,7 @@ GROUPS = {
     "baselines": baselines,
     "simulating": simulating,
     "ensembles": ensembles,
+    "bayes": bayes,
 }
 
 

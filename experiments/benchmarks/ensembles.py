@@ -15,7 +15,16 @@ def training(bench, name, job, module, x, y, shards, epochs, **options):
     """A whole call, with one epoch of warm start and the predictions for held-out rows."""
     first, best, ensemble = bench.time(
         lambda: fal.half_sample(
-            module, x, y, None, shards, epochs, optimizer=ADAM, warm_epochs=1, batch_size=32, **options
+            module,
+            x,
+            y,
+            None,
+            shards,
+            epochs,
+            optimizer=ADAM,
+            warm_epochs=1,
+            batch_size=32,
+            **options,
         ),
         repeats=2,
     )
@@ -49,10 +58,16 @@ def run(bench):
     y = np.sin(x[:, 0]) + x[:, 1] * x[:, 2] + 0.1 * rng.normal(size=len(x))
     for width in bench.size((64, 256), (64,)):
         sizes = bench.size((64, 24), (4, 1))
-        yield training(bench, f"{width}-{width}", f"train {width}", Perceptron((width,) * 2), x, y, *sizes)
+        yield training(
+            bench, f"{width}-{width}", f"train {width}", Perceptron((width,) * 2), x, y, *sizes
+        )
     if not bench.quick:
         labels = rng.integers(10, size=1024)
-        x = (rng.normal(size=(10, 32, 32, 3))[labels] + rng.normal(size=(1024, 32, 32, 3))).astype("f")
+        x = (rng.normal(size=(10, 32, 32, 3))[labels] + rng.normal(size=(1024, 32, 32, 3))).astype(
+            "f"
+        )
         name, classes = "the paper's network", fal.Categorical()
-        yield training(bench, name, "train 0", Convolutional(), x, labels, 4, 12, likelihood=classes)
+        yield training(
+            bench, name, "train 0", Convolutional(), x, labels, 4, 12, likelihood=classes
+        )
     yield outputs(bench)

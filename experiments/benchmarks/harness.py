@@ -2,7 +2,9 @@
 
 import json
 import subprocess
+import sys
 import tempfile
+import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +83,16 @@ def agreement(theirs, ours):
         f"; the peer's first {np.cumprod(theirs == ours[: len(theirs)]).sum()} of {len(theirs)} "
         "agree"
     )
+
+
+def alone(script):
+    """Run a script in a new process. Gives what it printed, and its peak resident gigabytes."""
+    peak = "import resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+    command = [sys.executable, "-c", f"{textwrap.dedent(script)}\n{peak}"]
+    *lines, last = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split()
+    return [float(word) for word in lines], int(last) * (
+        1 if sys.platform == "darwin" else 1024
+    ) / 1e9
 
 
 def require(condition, message):

@@ -84,7 +84,12 @@ def scores(job, t, _):
 def convolutional():
     layers = []
     for channels in (3, 32):
-        layers += [nn.Conv2d(channels, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()]
+        layers += [
+            nn.Conv2d(channels, 32, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(32, 32, 3),
+            nn.ReLU(),
+        ]
         layers += [nn.MaxPool2d(2), nn.Dropout(0.25)]
     dense = nn.Flatten(), nn.Linear(1152, 512), nn.ReLU(), nn.Dropout(0.5), nn.Linear(512, 10)
     return nn.Sequential(*layers, *dense).to(memory_format=torch.channels_last)
@@ -115,11 +120,36 @@ def training(job, x, steps):
     return {"seconds": min(seconds) * steps / (len(x) / 32), "result": []}
 
 
+def integrated_variance(job, table, count):
+    """BoTorch on 100 labels, 256 points and the pool, which `table` stacks, with y last."""
+    from botorch.acquisition.active_learning import qNegIntegratedPosteriorVariance
+    from botorch.models import SingleTaskGP
+    from botorch.optim import optimize_acqf_discrete
+    from gpytorch.kernels import RBFKernel
+
+    known, points, pool = table[:100], table[100:356, :-1], table[356:, :-1]
+    noise, kernel = torch.full_like(known[:, -1:], 0.01), RBFKernel().to(table)
+    kernel.lengthscale = 0.3
+    model = SingleTaskGP(
+        known[:, :-1], known[:, -1:], noise, covar_module=kernel, outcome_transform=None
+    )
+    rule = qNegIntegratedPosteriorVariance(model.eval(), points)
+
+    def run(n, chunk):
+        rule.set_X_pending(None)
+        return timed(lambda: optimize_acqf_discrete(rule, n, pool, chunk)[0])
+
+    seconds, picks = run(count, min((64, 256, 2048), key=lambda chunk: run(1, chunk)[0]))
+    return {"seconds": seconds, "result": torch.cdist(picks, pool.cpu()).argmin(dim=1).tolist()}
+
+
+JOBS = {"scores": scores, "train": training, "botorch": integrated_variance, "": selection}
+
 if __name__ == "__main__":
     job, rows, count = (
         sys.argv[1],
         torch.as_tensor(np.load(sys.argv[2]), device=DEVICE),
         int(sys.argv[3]),
     )
-    run = scores if "scores" in job else training if "train" in job else selection
+    run = next(function for word, function in JOBS.items() if word in job)
     print(json.dumps(run(job, rows, count)))

@@ -31,10 +31,16 @@ def efficiencies(rows, features, count, rng):
 def main(run):
     rng, count = np.random.default_rng(0), run.size(80_000, 400)
     figure, (axis,) = drawing.panels()
-    print("| rows | features | one corner | all corners | (n - 1) / (n - 1 - p) |\n" + "| --- " * 5 + "|")
+    print(
+        "| rows | features | one corner | all corners | (n - 1) / (n - 1 - p) |\n"
+        + "| --- " * 5
+        + "|"
+    )
     for rows in run.sweep([16, 32, 64, 128, 256]):
         features = np.array([0, 1, 2, 4, 8])
-        middle, width = np.array([efficiencies(rows, p, count, rng) for p in features]).swapaxes(0, 1)
+        middle, width = np.array([efficiencies(rows, p, count, rng) for p in features]).swapaxes(
+            0, 1
+        )
         rule = (rows - 1) / (rows - 1 - features)
         for p, values, widths, expected in zip(features, middle, width, rule, strict=True):
             cells = " | ".join(f"{v:.3f} ± {w:.3f}" for v, w in zip(values, widths, strict=True))

@@ -33,9 +33,19 @@ class Protocol:
 
 
 PRESET = Protocol(
-    "the small preset", 3072, 2000, warm_epochs=20, epochs=2, rate=5e-4, anneal=True, draws=12, repeats=4
+    "the small preset",
+    3072,
+    2000,
+    warm_epochs=20,
+    epochs=2,
+    rate=5e-4,
+    anneal=True,
+    draws=12,
+    repeats=4,
 )
-QUICK = Protocol("a quick check", 64, 64, (4,), 1, 1, draws=2, repeats=1, network=Convolutional(2, 4))
+QUICK = Protocol(
+    "a quick check", 64, 64, (4,), 1, 1, draws=2, repeats=1, network=Convolutional(2, 4)
+)
 
 
 class Halves:
@@ -60,7 +70,11 @@ class Halves:
         weights = z.mT @ z / len(test)
 
         def variance(positions):
-            g = self.contrasts[positions].swapaxes(0, 1) / scale / self.ensemble.scatter[:, None, None]
+            g = (
+                self.contrasts[positions].swapaxes(0, 1)
+                / scale
+                / self.ensemble.scatter[:, None, None]
+            )
             information = np.eye(g.shape[-1]) + g.mT @ g
             return np.linalg.trace(np.linalg.solve(information, weights)).mean()
 
@@ -94,10 +108,14 @@ def plot(run, study, title):
     for n, errors in zip(study.added, study.random[0].T, strict=True):
         axis.ecdf(errors, label=f"random, n = {n}")
     points = {"no new": study.before, **study.errors}
-    for height, (name, errors) in zip(np.linspace(0.05, 0.95, len(points)), points.items(), strict=True):
+    for height, (name, errors) in zip(
+        np.linspace(0.05, 0.95, len(points)), points.items(), strict=True
+    ):
         axis.plot(errors.mean(), height, "kD", markersize=4)
         axis.annotate(f" {name}", (errors.mean(), height), fontsize="x-small")
-    axis.set(xlabel="mean squared error of test probabilities", ylabel="share of draws", title=title)
+    axis.set(
+        xlabel="mean squared error of test probabilities", ylabel="share of draws", title=title
+    )
     axis.legend(fontsize="x-small")
     run.save(figure, "cifar")
 

@@ -34,8 +34,12 @@ def load(folder):
 
         def records(*names):
             files = (archive.extractfile(f"cifar-10-batches-bin/{name}.bin") for name in names)
-            return np.frombuffer(b"".join(file.read() for file in files), np.uint8).reshape(-1, 3073)
+            return np.frombuffer(b"".join(file.read() for file in files), np.uint8).reshape(
+                -1, 3073
+            )
 
         training = records("data_batch_1", "data_batch_2", "data_batch_3")
         split = training[:ROWS], training[ROWS : 2 * ROWS], records("test_batch")
-    return [(part[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), part[:, 0]) for part in split]
+    return [
+        (part[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), part[:, 0]) for part in split
+    ]

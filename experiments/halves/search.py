@@ -27,7 +27,9 @@ def report(studies):
     for name in next(iter(studies.values())).errors:
         values, resampled = across(studies, name)
         cells = [*map(figure, values, resampled), figure(values.mean(), resampled.mean(axis=0))]
-        cells.append(figure(*(part.prod(axis=0) ** (1 / len(part)) for part in (values, resampled))))
+        cells.append(
+            figure(*(part.prod(axis=0) ** (1 / len(part)) for part in (values, resampled)))
+        )
         print(f"| {name} |", " | ".join(cells), "|")
 
 

@@ -27,7 +27,9 @@ def main(run):
     for name in routes.BASELINES:
         theirs = [part.mean(axis=0) for part in search.across(studies, name)]
         low, high = np.quantile(ours[1] - theirs[1], [0.025, 0.975])
-        print(f"The default's mean less {name}'s: {ours[0] - theirs[0]:.2f} ({low:.2f} to {high:.2f})")
+        print(
+            f"The default's mean less {name}'s: {ours[0] - theirs[0]:.2f} ({low:.2f} to {high:.2f})"
+        )
 
     figure, axes = drawing.panels(len(studies))
     for axis, (name, study) in zip(axes, studies.items(), strict=True):

@@ -35,6 +35,19 @@ def invert_triangular(root: Array) -> Array:
     )
 
 
+@jax.custom_jvp
+def whitening(covariance: Array) -> Array:
+    """The inverse of the lower Cholesky factor."""
+    return invert_triangular(_each(jnp.linalg.cholesky, covariance).mT).mT
+
+
+@whitening.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    whiten = whitening(primals[0])
+    change = whiten @ tangents[0] @ whiten.mT
+    return whiten, -(jnp.tril(change) - change * identity_like(change) / 2) @ whiten
+
+
 def _each(decompose: Callable[[Array], Any], matrix: Array) -> Any:
     if namespace(matrix) is not jnp or jax.default_backend() != "cpu":
         return decompose(matrix)

@@ -98,7 +98,9 @@ class Pool:
         if self.size <= self.chunk_size:
             return np.asarray(next(self.chunks())[1])[positions]
         size = self.shortlist_size
-        rows = [np.asarray(self.compute(part, size))[: len(part)] for part in parts(positions, size)]
+        rows = [
+            np.asarray(self.compute(part, size))[: len(part)] for part in parts(positions, size)
+        ]
         return np.concatenate([np.empty((0, *self.shape), self.dtype), *rows])
 
     def average_root(self, eligible: np.ndarray | None = None, exact: bool = True) -> np.ndarray:

@@ -208,5 +208,8 @@ def exact_scores(
     """Some candidates' scores in float64, on the host."""
     frame = criterion.frame(root)
     return np.concatenate(
-        [criterion.exact_score(frame, frame.rotate(pool.take(part))) for part in parts(positions, pool.shortlist_size)]
+        [
+            criterion.exact_score(frame, frame.rotate(pool.take(part)))
+            for part in parts(positions, pool.shortlist_size)
+        ]
     )

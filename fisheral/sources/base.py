@@ -74,6 +74,18 @@ class Source(ABC):
         """Whether the labelled rows had errors, so that candidates must have them too."""
         return False
 
+    @property
+    def block_weight(self) -> float:
+        """What each block counts for: 1 for outputs, which add, and less for draws."""
+        return 1.0
+
+    def require_errors(self, error: Any, name: str) -> None:
+        if error is None and self.needs_errors:
+            raise InputError(
+                f"The labelled rows had errors, so {name} needs them too. Pass error=, or error=0 "
+                "if it has none."
+            )
+
     def target(self, target: Any, dtype: np.dtype | None = None) -> Target:
         """Resolve a target: in `dtype` and checked, or for `None` as a pure function."""
         raise InputError(
@@ -104,11 +116,7 @@ class Source(ABC):
         self, x: Any, error: Any, name: str, dtype: np.dtype | None = None
     ) -> tuple[Self, Candidates]:
         """`read`, with each row's measurement error."""
-        if error is None and self.needs_errors:
-            raise InputError(
-                f"The labelled rows had errors, so {name} needs them too. Pass error=, or error=0 "
-                "if it has none."
-            )
+        self.require_errors(error, name)
         source, candidates = self.read(x, name, dtype)
         return source, candidates.with_error(error, x)
 
@@ -131,10 +139,16 @@ class Source(ABC):
             return np.empty(0)
         factors, noise = (np.asarray(part)[np.asarray(self.seen.mask)] for part in self.seen[:2])
         with precision():
-            where = Pool.of(factors) if points is None else self.read(points, "points")[1].pool("factors")
+            where = (
+                Pool.of(factors)
+                if points is None
+                else self.read(points, "points")[1].pool("factors")
+            )
             targets = where.average_root().mT
         root = np.asarray(self.information(factors.shape[1:]), np.float64)
-        return influences(root, targets, factors / noise[..., None], self.rank_tolerance(factors.dtype))
+        return self.block_weight * influences(
+            root, targets, factors / noise[..., None], self.rank_tolerance(factors.dtype)
+        )
 
     def condition(self, x: Any, error: Any = None) -> Self:
         """The source once `x` is ordered, before any label is known."""

@@ -52,6 +52,13 @@ class Linearization(Response):
         variance = self.total_variance(output.ravel(), error)
         return Measurement.of(self.likelihood, output, jacobian, variance)
 
+    def log_prob(self, x: PyTree, y: Array, error: Array) -> Array:
+        """Of one example's label."""
+        output = self.model(self.values, x)
+        y = y.ravel() if self.likelihood.label_shape(output.shape) == output.shape else y
+        flat = output.ravel().astype(self.values.dtype)
+        return self.likelihood.log_prob(flat, y, self.total_variance(flat, error)).sum()
+
     def total_variance(self, flat_output: Array, error: Array) -> Array:
         """scatter² + error² for each output."""
         return jnp.broadcast_to(jnp.ravel(self.variance) + jnp.ravel(error) ** 2, flat_output.shape)
@@ -229,7 +236,7 @@ class Fit(Source):
     def target(self, target: Any, dtype: np.dtype | None = None) -> targets.Target:
         layout = self.linearization.model.layout
         if callable(target):
-            return targets.derived(layout, self.linearization.values, target, dtype)
+            return targets.derived(layout, self.linearization.values[None], target, dtype)
         return targets.named(layout, target)
 
     def describe(self, dimensions: np.ndarray) -> str:

@@ -67,7 +67,7 @@ def fit(
         model,
         start.linearization.values,
         likelihood,
-        lambda point: _terms(point, candidates, labels),
+        lambda point: labelled_terms(point, candidates, labels),
         lambda values: _prior_terms(own_prior, values),
         limits=_box(start.linearization, bounds, own_prior),
         y=labels,
@@ -181,7 +181,7 @@ def _box(point: Linearization, bounds: Any, prior: Prior | None) -> tuple[np.nda
     return lower, upper
 
 
-def _terms(point: Linearization, candidates: Candidates, labels: np.ndarray) -> Terms:
+def labelled_terms(point: Linearization, candidates: Candidates, labels: np.ndarray) -> Terms:
     """In chunks of one size, so that more labels compile nothing."""
     size = chunk_size(len(labels), math.prod(candidates.shapes.gradient.shape), small=256)
     point, parts = cast(point, candidates.dtype), []

@@ -74,6 +74,11 @@ class Layout:
             [vector[a:b].reshape(shape) if shape else vector[a] for a, b, shape in spans]
         )
 
+    def trees(self, vectors: Array) -> PyTree:
+        """`tree` for many vectors, which become each leaf's first axis."""
+        spans = zip(self.offsets, self.offsets[1:], self.shapes, strict=False)
+        return self.structure.unflatten([vectors[:, a:b].reshape(-1, *s) * 1 for a, b, s in spans])
+
     def merge(self, values: Array, free: Array) -> PyTree:
         """The pytree of `values` with `free` in its free entries.
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, precision
 from fisheral.errors import InputError
-from fisheral.sources.binding import bind
+from fisheral.sources.binding import DOUBLE, bind
+from fisheral.sources.candidates import cast
 from fisheral.sources.columns import Columns
 from fisheral.sources.model import Model
 from fisheral.sources.parameters import Layout, listing
@@ -25,12 +26,14 @@ class Target:
         jacobian: L, as (block, dimension, target).
         layout: the pytree in which results go back to the user.
         columns: the dimensions, if the targets are parameters and not a function of them.
+        draws: their values at each of a posterior's draws, as (draw, target).
     """
 
     jacobian: Array
     layout: Layout = field(metadata={"static": True})
     names: tuple[str, ...] = field(metadata={"static": True})
     columns: tuple[int, ...] | None = field(default=None, metadata={"static": True})
+    draws: Array | None = None
 
     def describe(self, which: Array | None = None) -> str:
         return listing(self.names if which is None else np.array(self.names)[which])
@@ -54,9 +57,13 @@ def named(layout: Layout, target: Any) -> Target:
 
 
 def derived(
-    layout: Layout, values: Array, function: Callable[[PyTree], PyTree], dtype: np.dtype | None
+    layout: Layout,
+    values: Array,
+    function: Callable[[PyTree], PyTree],
+    dtype: np.dtype | None,
+    draws: Array | None = None,
 ) -> Target:
-    """A function of the parameters: compiled and checked in `dtype`, or for `None` traced."""
+    """A function of the parameters, at each block's `values`. It is compiled and checked in `dtype`, or for `None` traced."""
     results = []
 
     def flat(params: PyTree, _: Any) -> Array:
@@ -66,31 +73,35 @@ def derived(
 
     model = Model.of(flat, layout)
     if dtype is None:
-        gradient = model.linearize(values, None)[1]
+        gradient, draws = _evaluate(model, values, draws)
     else:
         try:
-            bound = bind(model, values, Columns.of(np.zeros(1), ""), (), dtype)
+            bound = bind(model, values[0], Columns.of(np.zeros(1), ""), (), dtype)
         except InputError as error:
             cause = error.__cause__
             raise InputError(
                 f"The target function failed on the parameters. {type(cause).__name__}: {cause}"
             ) from cause
         with precision(bound.dtype):
-            gradient = np.asarray(_gradient(bound.model, values.astype(bound.dtype)), np.float64)
+            found = _compiled(bound.model, *cast((values, draws), bound.dtype))
+        gradient, draws = cast(found, DOUBLE)
     result = results[-1]
     title = getattr(function, "__name__", "<lambda>").replace("<lambda>", "target")
     plain = result.paths == [""] and result.shapes == ((),)
     names = tuple(
         title if plain else title + ("" if name[0] == "[" else ".") + name for name in result.names
     )
-    target = Target(gradient.T[None], result, names)
-    if dtype is not None and (faults := ~np.isfinite(gradient).all(axis=1)).any():
+    target = Target(gradient.mT, result, names, None, draws)
+    if dtype is not None and (faults := ~np.isfinite(gradient).all(axis=(0, 2))).any():
         raise InputError(
             f"The gradient of {target.describe(faults)} is not finite at the current parameters."
         )
     return target
 
 
-@jax.jit(static_argnums=0)
-def _gradient(model: Model, values: Array) -> Array:
-    return model.linearize(values, None)[1]
+def _evaluate(model: Model, values: Array, draws: Array | None) -> tuple[Array, Array | None]:
+    gradient = jax.vmap(lambda own: model.linearize(own, None)[1])(values)
+    return gradient, None if draws is None else jax.vmap(lambda own: model(own, None))(draws)
+
+
+_compiled = jax.jit(_evaluate, static_argnums=0)

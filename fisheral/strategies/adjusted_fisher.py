@@ -13,6 +13,7 @@ from fisheral.design.greedy import Batch
 from fisheral.design.shortlisting import ranked
 from fisheral.errors import InputError, Status, UnidentifiedError
 from fisheral.sources.base import Source
+from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.fit import Fit, Labelled, Linearization
 from fisheral.sources.likelihoods.bernoulli import Bernoulli
 from fisheral.sources.response import Measurement, Response
@@ -23,7 +24,7 @@ from fisheral.strategies.request import Request
 
 @dataclass(frozen=True, kw_only=True)
 class AdjustedFisher(Strategy):
-    """Centre the targets' gradients, score by Eq. 10, and take the top n.
+    """Centre the targets' gradients, score by Eq. 10, and take the top n. A posterior is taken at its mean.
 
     The score is Σ (∂mean/∂θ)² / (scatter² + error²) over the targets. It is right only where
     targets and nuisances are uncorrelated, and it does not spread a batch; `DOptimal` has neither
@@ -36,6 +37,8 @@ class AdjustedFisher(Strategy):
         literal_variance: use the mean squared residual for scatter², as printed, although it
             already holds the errors that are then added.
     """
+
+    sums_blocks = False
 
     centre: bool = True
     errors: bool = True
@@ -66,9 +69,10 @@ class AdjustedFisher(Strategy):
         return Batch(positions, scores[positions])
 
     def _response(self, source: Source, target: Target | None) -> Response:
+        source = source.centre if isinstance(source, Posterior) else source
         if not isinstance(source, Fit):
             raise InputError(
-                f"AdjustedFisher needs a source from fit or assume; got {type(source).__name__}."
+                f"AdjustedFisher needs a source with named parameters; got {type(source).__name__}."
             )
         response, labelled = source.linearization, source.labelled
         columns = target_columns(source, target)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,6 +55,9 @@ class Strategy(ABC):
     `init`, `score` and `update` are pure and keep their shapes, so they run inside `jit`, `vmap`
     and `scan`. The caller applies the mask and takes the highest score.
     """
+
+    sums_blocks: ClassVar[bool] = True
+    """Whether its gains add the blocks, so that for a posterior's draws they are yet to be averaged."""
 
     @abstractmethod
     def init(self, problem: Problem) -> tuple[PyTree, Array]:

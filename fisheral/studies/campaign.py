@@ -17,7 +17,8 @@ from fisheral.design.arrays import Array, PyTree, one_host_thread, pad, precisio
 from fisheral.design.information import Inverse, rank_tolerance
 from fisheral.design.progress import progress_bar
 from fisheral.errors import InputError, Status, checked_count
-from fisheral.sources.fit import Fit
+from fisheral.sources.base import Source
+from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.model import digest
 from fisheral.strategies.base import Strategy
 from fisheral.studies.learner import Belief, Labels, Refit, RunningRefit
@@ -153,7 +154,7 @@ class Campaign:
         with precision(self.dtype):
             return np.asarray(self.goal(values.astype(self.dtype)))
 
-    def stderr(self, fit: Fit) -> Array:
+    def stderr(self, fit: Source) -> Array:
         """The targets' standard errors; infinite for one that the fit does not determine."""
         root, tolerance = fit.root, rank_tolerance(self.dtype)
         jacobian = (
@@ -233,9 +234,16 @@ class Campaign:
         def one_round(labs: list[_Lab], number: Array) -> tuple[list[_Lab], list[Track]]:
             pool_key, strategy_key = jax.random.split(jax.random.fold_in(key, number + 1))
             offer, count = world.offer(pool_key), sizes.initial + number * sizes.batch
+            labelled = jnp.arange(len(labels.y), dtype=jnp.int32) < count
+            fits = self.refit.fit_each(
+                [lab.belief for lab in labs],
+                [lab.labels for lab in labs],
+                labelled,
+                jax.random.fold_in(strategy_key, 1),
+            )
             turns = [
-                self._turn(strategy, lab, world, offer, count, strategy_key)
-                for strategy, lab in zip(self.strategies.values(), labs, strict=True)
+                self._turn(strategy, lab, fit, world, offer, count, strategy_key)
+                for strategy, lab, fit in zip(self.strategies.values(), labs, fits, strict=True)
             ]
             return [lab for lab, _ in turns], [track for _, track in turns]
 
@@ -252,12 +260,24 @@ class Campaign:
         ]
 
     def _turn(
-        self, strategy: Strategy, lab: _Lab, world: World, offer: Offer, count: Array, key: Array
+        self,
+        strategy: Strategy,
+        lab: _Lab,
+        refitted: tuple[Belief, Source, Array],
+        world: World,
+        offer: Offer,
+        count: Array,
+        key: Array,
     ) -> tuple[_Lab, Track]:
         batch = self.sizes.batch
-        labelled = jnp.arange(len(lab.labels.y), dtype=jnp.int32) < count
-        belief, fit, fitted = self.refit.fit(lab.belief, lab.labels, labelled)
-        stderr = jnp.where(fitted, self.stderr(fit), jnp.inf)
+        belief, fit, fitted = refitted
+        estimate = self.goal(belief.values)
+        if isinstance(fit, Posterior):
+            draws = jax.vmap(self.goal)(fit.values)
+            estimate, stderr = jnp.where(fitted, draws.mean(axis=0), estimate), draws.std(axis=0)
+        else:
+            stderr = self.stderr(fit)
+        stderr = jnp.where(fitted, stderr, jnp.inf)
         picks = core.greedy(
             fit, offer.pool, batch, strategy, self.target, offer.error, lab.mask, key
         )
@@ -273,7 +293,7 @@ class Campaign:
         mask = None if lab.mask is None else lab.mask.at[indices].set(False)
         last = count == self.sizes.labels[-1]
         failed = ~(jnp.isfinite(stderr).all() & (picked | last))
-        track = Track(self.goal(belief.values), stderr, failed, world.record(indices, new))
+        track = Track(estimate, stderr, failed, world.record(indices, new))
         return _Lab(self.refit.note(belief, new), labels, mask), track
 
 

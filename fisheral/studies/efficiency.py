@@ -85,6 +85,10 @@ class Efficiency:
             figure = f"{capped}{value:.2f} ({low:.2f} to {high:.2f})"
             table.append([str(name), str(count), typical(errors), figure])
         table.append(["no new labels", "0", typical(self.before), ""])
-        table += [["random", str(n), typical(self.random[..., i]), ""] for i, n in enumerate(self.added)]
-        title = f"Relative efficiency over {len(self.before)} realizations, from {self.initial} labels"
+        table += [
+            ["random", str(n), typical(self.random[..., i]), ""] for i, n in enumerate(self.added)
+        ]
+        title = (
+            f"Relative efficiency over {len(self.before)} realizations, from {self.initial} labels"
+        )
         return "\n".join([title, *aligned(table)])

@@ -1,8 +1,10 @@
 """How a study refits after each round."""
 
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,6 +13,9 @@ from fisheral.design.arrays import Array, PyTree, either
 from fisheral.design.information import Inverse, join, rank_tolerance
 from fisheral.design.small import matmul
 from fisheral.errors import InputError, Status
+from fisheral.sources.base import Source
+from fisheral.sources.bayes.latent import Latent
+from fisheral.sources.bayes.nuts import Nuts
 from fisheral.sources.fit import Fit, Linearization
 from fisheral.sources.fitting import unfitted
 from fisheral.sources.likelihoods.base import Likelihood
@@ -29,6 +34,8 @@ class Learner:
         prior, bounds, frozen: as for `fit`.
         likelihood: the one that is fitted. By default the study's own, and in `simulate` with
             its scatter unknown.
+        sampler: `Nuts(...)` to sample the posterior each round, which needs a prior for every
+            parameter. Estimates are then the draws' means. By default a point is fitted.
     """
 
     params: PyTree = None
@@ -36,6 +43,7 @@ class Learner:
     likelihood: Likelihood | None = None
     bounds: dict[Any, Any] | None = None
     frozen: Any = None
+    sampler: Nuts | None = None
 
 
 def checked_learner(learner: Any) -> Learner:
@@ -78,10 +86,23 @@ class Refit:
         errors: bool,
     ) -> "Refit":
         """The fastest refit that is exact for this model."""
-        source, prior = unfitted(f, learner.params, likelihood, learner.prior, learner.frozen, None)
+        sampling = learner.sampler is not None
+        source, prior = unfitted(
+            f, learner.params, likelihood, None if sampling else learner.prior, learner.frozen, None
+        )
         start = source.linearization
         box(start.model.layout, learner.bounds, prior)
         start = replace(start, variance=np.broadcast_to(start.variance, output_shape))
+        if sampling:
+            if learner.frozen is not None or learner.bounds is not None:
+                raise InputError(
+                    "A learner with a sampler takes no frozen or bounds; use its prior."
+                )
+            if Latent.of(learner.prior).layout != start.model.layout:
+                raise InputError(
+                    "A learner with a sampler needs a prior of each parameter's shape."
+                )
+            return SamplingRefit(start, learner, likelihood)
         plain = type(likelihood) is Gaussian and not likelihood.proportional
         fixed_weights = likelihood.split()[1] is not None or not (errors or start.variance.size > 1)
         running = linear and plain and fixed_weights and prior is None and learner.bounds is None
@@ -97,6 +118,12 @@ class Refit:
     def note(self, belief: Belief, new: Labels) -> Belief:
         """Take in new labels before the next call of `fit`."""
         return belief
+
+    def fit_each(
+        self, beliefs: list[Belief], labels: list[Labels], mask: Array, key: Array
+    ) -> list[tuple[Belief, Source, Array]]:
+        """`fit`, for each strategy."""
+        return [self.fit(*own, mask) for own in zip(beliefs, labels, strict=True)]
 
     def fit(self, belief: Belief, labels: Labels, mask: Array) -> tuple[Belief, Fit, Array]:
         """The belief to go on with, the fit, and whether it succeeded."""
@@ -116,6 +143,33 @@ class Refit:
         )
         found = Belief(fit.linearization.values, jnp.sqrt(fit.linearization.variance), None)
         return either(status == Status.OK, found, belief), fit, status == Status.OK
+
+
+class SamplingRefit(Refit):
+    """NUTS on all the labels. The strategies go under one `vmap`, so that it compiles once."""
+
+    def fit_each(
+        self, beliefs: list[Belief], labels: list[Labels], mask: Array, key: Array
+    ) -> list[tuple[Belief, Source, Array]]:
+        def one(belief: Belief, labels: Labels) -> tuple[Belief, Source, Array]:
+            assert self.learner.sampler is not None
+            posterior, status = core.sample_posterior(
+                self.start.model.f,
+                self.learner.prior,
+                labels.x,
+                labels.y,
+                key,
+                self.likelihood,
+                error=labels.error,
+                mask=mask,
+                sampler=self.learner.sampler,
+            )
+            values = jnp.where(status == Status.OK, posterior.values.mean(axis=0), belief.values)
+            return belief._replace(values=values), posterior, status == Status.OK
+
+        stacked = jax.tree.map(lambda *each: jnp.stack(each), *zip(beliefs, labels, strict=True))
+        found = jax.vmap(one)(*stacked)
+        return [jax.tree.map(itemgetter(i), found) for i in range(len(beliefs))]
 
 
 class RunningRefit(Refit):

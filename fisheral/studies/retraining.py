@@ -98,7 +98,11 @@ def relative_efficiency(
         for realization in range(realizations):
             rng = np.random.default_rng([seed, realization])
             order = rng.permutation(size) if shuffle else np.arange(size)
-            known, pool, own = order[:initial], order[initial:][:pool_size], int(rng.integers(2**31))
+            known, pool, own = (
+                order[:initial],
+                order[initial:][:pool_size],
+                int(rng.integers(2**31)),
+            )
             start = replace(
                 whole,
                 weights=whole.network.start(own),
@@ -178,9 +182,13 @@ class _Retraining:
             for own, seed in zip(rows, seeds, strict=True)
         ]
         steps, errors = trained.steps(len(rows[0]), self.epochs), []
-        for weights in trained.copies(lanes, steps, "retraining", trained.trainer.groups(len(lanes))):
+        for weights in trained.copies(
+            lanes, steps, "retraining", trained.trainer.groups(len(lanes))
+        ):
             squares = [
-                ((values + trained.shift - self.judges.observed[which]) ** 2).mean(axis=2).sum(axis=1)
+                ((values + trained.shift - self.judges.observed[which]) ** 2)
+                .mean(axis=2)
+                .sum(axis=1)
                 for which, values in trained.values(weights, self.judges.x)
             ]
             errors.append(np.sum(squares, axis=0) / self.judges.size)
@@ -195,7 +203,9 @@ def _choose(route: Route, ensemble: Ensemble, pool: Any, n: int, error: Any) -> 
         return select(ensemble, pool, n, error=error, strategy=route, seed=seed).indices
     picks = route(ensemble, pool, n, error)
     size = Columns.of(pool, "pool").size
-    if not len(found := checked_positions(getattr(picks, "indices", picks), size, "A route's result")):
+    if not len(
+        found := checked_positions(getattr(picks, "indices", picks), size, "A route's result")
+    ):
         raise InputError("A route returned no positions.")
     return found
 
@@ -204,4 +214,6 @@ def _rows(x: Any, positions: np.ndarray) -> Any:
     if hasattr(x, "iloc"):
         return x.iloc[positions]
     table = Columns.of(x, "x")
-    return jax.tree.unflatten(table.structure, [np.asarray(leaf)[positions] for leaf in table.leaves])
+    return jax.tree.unflatten(
+        table.structure, [np.asarray(leaf)[positions] for leaf in table.leaves]
+    )

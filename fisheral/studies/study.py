@@ -213,7 +213,9 @@ class Study:
                     f"{self.forecast_gain(name)[-1]:.2f}",
                 ]
         count = len(next(iter(self.errors.values())))
-        return "\n".join([f"Study of {count} realizations, at {self.labels[-1]} labels", *aligned(table)])
+        return "\n".join(
+            [f"Study of {count} realizations, at {self.labels[-1]} labels", *aligned(table)]
+        )
 
     def _squares(self, name: str) -> np.ndarray:
         return (self.errors[name].astype(np.float64) ** 2).sum(axis=2)

@@ -41,10 +41,14 @@ class Likelihood(ABC):
         return output
 
     def sample(self, key: Array, output: Array, variance: Array) -> Array:
-        """Draw a label. Only `simulate` needs this."""
+        """Draw a label. Only `simulate` and `Bald` need this."""
         raise InputError(
-            f"{type(self).__name__} needs a sample(key, output, variance) method to be simulated."
+            f"{type(self).__name__} needs a sample(key, output, variance) method for this."
         )
+
+    def support(self, outputs: int) -> np.ndarray | None:
+        """Every possible label, if there are few. `Bald` then sums over them and needs no `sample`."""
+        return None
 
     def label_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of one label."""

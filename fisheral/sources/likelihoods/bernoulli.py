@@ -28,5 +28,8 @@ class Bernoulli(Likelihood):
     def sample(self, key: Array, output: Array, variance: Array) -> Array:
         return jax.random.bernoulli(key, self.mean(output)).astype(output.dtype)
 
+    def support(self, outputs: int) -> np.ndarray | None:
+        return np.array(list(np.ndindex((2,) * outputs)), np.float32) if outputs <= 6 else None
+
     def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
         return np.isin(y, (0, 1))

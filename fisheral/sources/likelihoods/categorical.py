@@ -46,5 +46,8 @@ class Categorical(Likelihood):
     def sample(self, key: Array, output: Array, variance: Array) -> Array:
         return jax.random.categorical(key, output).astype(output.dtype)
 
+    def support(self, outputs: int) -> np.ndarray:
+        return np.arange(outputs)
+
     def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
         return np.isin(y, np.arange(outputs))

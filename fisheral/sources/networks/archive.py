@@ -25,7 +25,9 @@ def write(path: Path, kind: str, note: dict[str, Any], **trees: PyTree) -> None:
     empty = {name: (a.shape, a.dtype.str) for name, a in arrays.items() if not a.size}
     text = json.dumps({"kind": kind, "version": VERSION, "empty": empty, **note})
     arrays = {name: a for name, a in arrays.items() if a.size}
-    _checkpointer().save(path.absolute(), {"note": np.frombuffer(text.encode(), np.uint8), **arrays})
+    _checkpointer().save(
+        path.absolute(), {"note": np.frombuffer(text.encode(), np.uint8), **arrays}
+    )
 
 
 def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[str, list[Any]]]:

@@ -52,12 +52,16 @@ class Checkpoint:
     def warm_start(self, start: Trained, train: Callable[[Trained], Trained]) -> Trained:
         def compute() -> list[Any]:
             done = train(start)
-            return jax.tree.leaves((done.weights, done.scaling, done.scatter, done.memory, done.basis))
+            return jax.tree.leaves(
+                (done.weights, done.scaling, done.scatter, done.memory, done.basis)
+            )
 
         leaves, shape = self.kept("warm-start", compute), (start.weights, start.scaling, 0, 0)
         basis = leaves.pop() if len(leaves) > len(jax.tree.leaves(shape)) else None
         weights, scaling, scatter, memory = archive.like(shape, leaves)
-        return replace(start, weights=weights, scaling=scaling, scatter=scatter, memory=memory, basis=basis)
+        return replace(
+            start, weights=weights, scaling=scaling, scatter=scatter, memory=memory, basis=basis
+        )
 
     def members(
         self,
@@ -98,4 +102,6 @@ class Checkpoint:
 
     def _write(self, name: str, arrays: PyTree) -> None:
         if self.folder is not None:
-            archive.write(self.folder / name, _KIND, {"fingerprint": self.fingerprint}, arrays=arrays)
+            archive.write(
+                self.folder / name, _KIND, {"fingerprint": self.fingerprint}, arrays=arrays
+            )

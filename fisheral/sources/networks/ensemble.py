@@ -95,18 +95,26 @@ class Ensemble(NetworkSource):
         count = len(jax.tree.leaves(weights)[0])
         array = orthogonal_array(count // 2 + 1)
         members = Members(
-            weights, trained.scaling, shards.balance(array), None, trained.network, recipe.likelihood
+            weights,
+            trained.scaling,
+            shards.balance(array),
+            None,
+            trained.network,
+            recipe.likelihood,
         )
         halves = np.stack([array.T > 0, array.T < 0], axis=1).reshape(count, -1)
         squares, held_out, chunks = np.zeros(count), np.empty_like(examples.observed), []
         for which, values in trained.values(weights, examples.x):
             own, means = halves[:, shards.numbers[which]], values + trained.shift
             with np.errstate(all="ignore"):
-                squares += np.where(own, trained.squares(examples.take(which), means), 0).sum(axis=1)
+                squares += np.where(own, trained.squares(examples.take(which), means), 0).sum(
+                    axis=1
+                )
                 held_out[which] = np.where(own[..., None], 0, means).sum(axis=0) / (count // 2)
                 chunks.append((which, members.paired(values)))
         _check_members(
-            squares, *(halves @ np.bincount(shards.numbers, e, len(array)) for e in trained.errors())
+            squares,
+            *(halves @ np.bincount(shards.numbers, e, len(array)) for e in trained.errors()),
         )
         noise = recipe.scatter or examples.scatter(recipe.likelihood, held_out)
         ensemble = cls(trained, replace(members, noise=np.array(noise)), shards, held_out)
@@ -147,15 +155,16 @@ class Ensemble(NetworkSource):
         those of `half_sample`; if that had each row's own shard, pass the new rows' as `groups`.
         """
         old = self.trained
-        if error is None and self.needs_errors:
-            raise InputError("The labelled rows had errors, so x needs them too. Pass error=.")
+        self.require_errors(error, "x")
         if groups is None and (self.sharding.groups >= 0).any():
             raise InputError("The labelled rows had groups, so x needs them too. Pass groups=.")
         storage.require_code(old.recipe)
         added = Examples.of(old.network, old.recipe.likelihood, x, y, error)
         start = replace(old, examples=old.examples.joined(added), scatter=self.members.noise)
         count, rng = len(self.members.balance) + 1, np.random.default_rng(old.recipe.seed)
-        shards = self.sharding.extended(group_codes(groups, Columns.of(x, "x"), "groups"), count, rng)
+        shards = self.sharding.extended(
+            group_codes(groups, Columns.of(x, "x"), "groups"), count, rng
+        )
         saved = Checkpoint.of(checkpoint, start, shards, count)
         return Ensemble.train(saved.warm_start(start, continued), shards, count, saved)
 

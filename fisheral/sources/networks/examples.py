@@ -41,7 +41,9 @@ class Examples(NamedTuple):
             given = np.atleast_1d(checked_errors(error, table, shape))
             errors += given.reshape(len(given), -1)
         # Copied, since they outlive the call and the caller may reuse its arrays.
-        return cls(tuple(map(np.array, leaves)), labels, observed, errors, np.ones(table.size, bool))
+        return cls(
+            tuple(map(np.array, leaves)), labels, observed, errors, np.ones(table.size, bool)
+        )
 
     @property
     def size(self) -> int:

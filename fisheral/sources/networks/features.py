@@ -35,7 +35,9 @@ class Features(NamedTuple):
     rows: Array
 
     @classmethod
-    def gathered(cls, chunks: Iterable[tuple[slice, "Features"]], size: int, name: str) -> "Features":
+    def gathered(
+        cls, chunks: Iterable[tuple[slice, "Features"]], size: int, name: str
+    ) -> "Features":
         """Past 4 GiB, the rows go to a temporary file."""
         whole = None
         with progress_bar("predicting", size, "row") as progress:
@@ -80,7 +82,9 @@ class Staged(Response):
         if not isinstance(x, Features):
             form = self.network.inputs
             batch = self.scaling.inputs(tuple(leaf[None] for leaf in form.pick(x)), form)
-            x = jax.tree.map(lambda leaf: leaf[0].astype(self.scaling.unit.dtype), self.features(batch))
+            x = jax.tree.map(
+                lambda leaf: leaf[0].astype(self.scaling.unit.dtype), self.features(batch)
+            )
         return self.measure(x, error)
 
 

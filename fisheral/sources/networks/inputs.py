@@ -1,5 +1,6 @@
 """How a user's table becomes a network's input."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -7,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree
+from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.errors import InputError
-from fisheral.sources.binding import DOUBLE, SINGLE, bind
+from fisheral.sources.binding import DOUBLE, SINGLE, Bound, bind
 from fisheral.sources.columns import Columns, Levels, first_row, is_text
 from fisheral.sources.model import Model
 from fisheral.sources.networks.modules import adapt, batch_of, is_module
@@ -53,7 +54,7 @@ class Inputs:
                 raise
             cause = error.__cause__
         if hasattr(x, "columns") and not isinstance(cause, KeyError):
-            return cls._as_matrix(table, tuple(table.keys.index(f"[{c!r}]") for c in x.columns))
+            return cls.as_matrix(x, SINGLE)
         raise InputError(
             f"The network failed on rows of x. {table.summary()} {type(cause).__name__}: {cause}"
         ) from cause
@@ -72,18 +73,26 @@ class Inputs:
         bound = bind(Model.of(probe, layout), nothing, table, (), DOUBLE)
         if not any(bound.reads):
             raise InputError("The network's output does not depend on x.")
+        return cls.bound(table, bound, _narrow)
+
+    @classmethod
+    def bound(cls, table: Columns, bound: Bound, named: Callable[[np.dtype], str]) -> "Inputs":
+        """As a model was found to read the table."""
         fields = zip(table.keys, table.first_rows(), bound.columns.dtypes, bound.reads, strict=True)
         return cls(
             table.structure,
-            tuple(Field(key, row.shape[1:], _narrow(own), read) for key, row, own, read in fields),
+            tuple(Field(key, row.shape[1:], named(own), read) for key, row, own, read in fields),
             bound.levels,
         )
 
     @classmethod
-    def _as_matrix(cls, table: Columns, order: tuple[int, ...]) -> "Inputs":
-        kinds = ["int32" if is_text(row) else SINGLE.name for row in table.first_rows()]
+    def as_matrix(cls, frame: Any, dtype: np.dtype) -> "Inputs":
+        """All of a data frame's columns side by side, with text one-hot."""
+        table = Columns.of(frame, "x")
+        kinds = ["int32" if is_text(row) else dtype.name for row in table.first_rows()]
         levels = table.read((True,) * len(kinds), tuple(map(np.dtype, kinds)), ())[1]
         fields = (Field(key, (), kind, True) for key, kind in zip(table.keys, kinds, strict=True))
+        order = tuple(table.keys.index(f"[{name!r}]") for name in frame.columns)
         return cls(table.structure, tuple(fields), levels, order)
 
     @property
@@ -98,10 +107,12 @@ class Inputs:
             raise InputError(f"{name} must be a data frame with the columns of the labelled rows.")
         if missing := [field.key for field in self.used if field.key not in table.keys]:
             raise InputError(
-                f"The network reads {name}{missing[0]}, which is not there. {table.summary()}"
+                f"The model reads {name}{missing[0]}, which is not there. {table.summary()}"
             )
         keys = tuple(field.key for field in self.used)
-        table = replace(table, keys=keys, leaves=tuple(table.leaves[table.keys.index(k)] for k in keys))
+        table = replace(
+            table, keys=keys, leaves=tuple(table.leaves[table.keys.index(k)] for k in keys)
+        )
         table, levels = table.read((True,) * len(keys), (), self.levels)
         for i, (field, leaf) in enumerate(zip(self.used, table.leaves, strict=True)):
             if leaf.shape[1:] != field.shape:
@@ -113,7 +124,7 @@ class Inputs:
             if found and (new := leaf >= len(known)).any():
                 raise InputError(
                     f"{table.label(i)} is {found[leaf[new][0]]!r} at row {first_row(new)}, which "
-                    "the network does not know. Train with that column as a pandas category that "
+                    "the model does not know. Give the labelled rows that column as a pandas category that "
                     "lists every value."
                 )
             if field.dtype == "int32" and (broken := leaf != np.round(leaf)).any():
@@ -132,16 +143,19 @@ class Inputs:
         if self.order is None:
             given, size = iter(leaves), len(leaves[0])
             return self.structure.unflatten(
-                [next(given) if f.read else jnp.zeros((size, *f.shape), f.dtype) for f in self.fields]
+                [
+                    next(given) if f.read else jnp.zeros((size, *f.shape), f.dtype)
+                    for f in self.fields
+                ]
             )
         levels = dict(self.levels)
         parts = [
-            jax.nn.one_hot(leaf, len(levels[field.key]), dtype=SINGLE)
+            (leaf[:, None] == np.arange(len(levels[field.key]))[None]).astype(SINGLE)
             if field.key in levels
             else leaf[:, None]
             for field, leaf in zip(self.fields, leaves, strict=True)
         ]
-        return jnp.concatenate([parts[i] for i in self.order], axis=1)
+        return namespace(leaves).concatenate([parts[i] for i in self.order], axis=1)
 
     def shapes(self, size: int) -> Leaves:
         return tuple(jax.ShapeDtypeStruct((size, *f.shape), f.dtype) for f in self.used)

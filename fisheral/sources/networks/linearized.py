@@ -157,7 +157,9 @@ def _scatter(trained: Trained, rows: np.ndarray) -> np.ndarray:
 
     The network's own residuals would not do: it may have memorised its labels.
     """
-    which = np.random.default_rng(0).permutation(len(rows))[: max(64, _ROWS_FOR_SCATTER // rows.shape[1])]
+    which = np.random.default_rng(0).permutation(len(rows))[
+        : max(64, _ROWS_FOR_SCATTER // rows.shape[1])
+    ]
     examples, rows = trained.examples.take(which), rows[which].astype(np.float64)
     y, scatter = examples.observed - trained.scaling.offset, examples.spread / 4
     for _ in range(3):

@@ -143,11 +143,12 @@ def _nnx(module: Any, given: PyTree) -> Code:
 def _function(f: Any, given: PyTree) -> Code:
     if not callable(f):
         raise InputError(
-            "The network must be a Flax module or a function f(params, x); got "
-            f"{type(f).__name__}."
+            f"The network must be a Flax module or a function f(params, x); got {type(f).__name__}."
         )
     if given is None:
-        raise InputError("A plain function cannot start itself. Pass its starting values as params.")
+        raise InputError(
+            "A plain function cannot start itself. Pass its starting values as params."
+        )
     layout, values = Layout.of(given)
     return Code(
         lambda weights, x, key: (jnp.asarray(f(weights.params, x)), weights.state),

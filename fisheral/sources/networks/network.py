@@ -122,7 +122,9 @@ class Network:
     def start(self, seed: int) -> Weights:
         """The given weights, or else new ones."""
         with jax.enable_x64(False):
-            return jax.device_get(_drawn(self, jax.random.key(seed)) if self.code.given is None else self.code.given)
+            return jax.device_get(
+                _drawn(self, jax.random.key(seed)) if self.code.given is None else self.code.given
+            )
 
     def apply(self, weights: Weights, x: Leaves, key: Array = None) -> tuple[Array, PyTree]:
         """(example, output) and the new state, for scaled inputs. With a key it is in training."""

@@ -71,7 +71,5 @@ def last_layer(network: Network) -> tuple[int, ...]:
         for variable in equation.invars:
             if not isinstance(variable, Literal) and variable in places:
                 first.setdefault(places[variable], step)
-    start = max(
-        (step for i, step in first.items() if leaves[i].size > network.outputs), default=0
-    )
+    start = max((step for i, step in first.items() if leaves[i].size > network.outputs), default=0)
     return tuple(sorted(i for i, step in first.items() if step >= start))

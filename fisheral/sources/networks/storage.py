@@ -105,7 +105,9 @@ def load(
     params = None
     if not is_module(module):
         if note["params"] is None:
-            raise InputError(f"{path} was saved from a module, or with parameters of a custom type.")
+            raise InputError(
+                f"{path} was saved from a module, or with parameters of a custom type."
+            )
         structure = _structure(note["params"])
         params = structure.unflatten(trees["weights"][: structure.num_leaves])
     network = Network.of(module, params, inputs)
@@ -118,7 +120,9 @@ def load(
         raise InputError(f"{path} needs likelihood={note['likelihood']}(...), which is your own.")
     given = {"optimizer": optimizer, "loss": loss}
     given |= {name: _NOT_GIVEN for name in note["own"] if given[name] is None}
-    settings = note["recipe"] | {"scatter": note["recipe"]["scatter"] and tuple(note["recipe"]["scatter"])}
+    settings = note["recipe"] | {
+        "scatter": note["recipe"]["scatter"] and tuple(note["recipe"]["scatter"])
+    }
     columns = (0,) * len(inputs.used)
     trained = Trained(
         archive.like(network.shapes, trees["weights"]),

@@ -118,7 +118,15 @@ class Trained:
             weight *= relative.mean(axis=1) / np.mean(scaling.unit**2)
         plain = 1.0 if self.basis is None else _WHITENED_RATE
         rates = jax.tree.map(lambda size: size if self.decays else plain, self.magnitudes)
-        rest = y, variance, weight, (scaling.offset - offset) / unit, scaling.unit / unit, self.basis, rates
+        rest = (
+            y,
+            variance,
+            weight,
+            (scaling.offset - offset) / unit,
+            scaling.unit / unit,
+            self.basis,
+            rates,
+        )
         return Batches(
             scaling.inputs(examples.x, self.network.inputs), *jax.tree.map(np.float32, rest)
         )
@@ -185,7 +193,12 @@ class Trained:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def expected(
-    network: Network, likelihood: Likelihood, members: Weights, offset: Array, unit: Array, x: Leaves
+    network: Network,
+    likelihood: Likelihood,
+    members: Weights,
+    offset: Array,
+    unit: Array,
+    x: Leaves,
 ) -> Array:
     """Each member's expected labels. A plain mean is without its offset, which float32 would blur."""
 

@@ -124,7 +124,9 @@ class Trainer:
         shapes, rows = self.network.shapes, np.zeros(self.batch_size, np.int32)
         with jax.enable_x64(False):
             carry = shapes, jax.eval_shape(self.optimizer.init, shapes.params)
-            return digest(jax.jit(self.step).lower(carry, data, rows, jax.random.key(0), 1.0, 0.0).as_text())
+            return digest(
+                jax.jit(self.step).lower(carry, data, rows, jax.random.key(0), 1.0, 0.0).as_text()
+            )
 
     def row_loss(self, output: Array, y: Array, variance: Array) -> Array:
         if self.loss is not None:
@@ -133,7 +135,13 @@ class Trainer:
         return -jnp.sum(self.likelihood.log_prob(output, y, variance))
 
     def step(
-        self, carry: tuple[Weights, PyTree], data: Batches, rows: Array, key: Array, pace: Array, decay: Array
+        self,
+        carry: tuple[Weights, PyTree],
+        data: Batches,
+        rows: Array,
+        key: Array,
+        pace: Array,
+        decay: Array,
     ) -> tuple[Weights, PyTree]:
         weights, moments = carry
         x, y, variance, weight = jax.tree.map(lambda column: column[rows], data[:4])

@@ -74,7 +74,9 @@ def prepare(
     weights = network.start(seed)
     magnitudes = jax.tree.map(magnitude, weights.params)
     memory = np.array(_MEMORIES[0])
-    return Trained(weights, scaling, examples, examples.spread, None, magnitudes, memory, network, recipe)
+    return Trained(
+        weights, scaling, examples, examples.spread, None, magnitudes, memory, network, recipe
+    )
 
 
 def warm_start(start: Trained, module: Any, params: PyTree, standardize: bool | None) -> Trained:
@@ -179,7 +181,10 @@ def _solved(start: Trained) -> Trained:
 
     def f(params: PyTree, row: Leaves) -> Array:
         weights = Weights(params, start.weights.state)
-        return network.apply(weights, tuple(leaf[None] for leaf in row))[0][0] * data.unit + data.offset
+        return (
+            network.apply(weights, tuple(leaf[None] for leaf in row))[0][0] * data.unit
+            + data.offset
+        )
 
     likelihood = recipe.likelihood
     if recipe.scatter is not None:

@@ -1,0 +1,1 @@
+"""Experiments on selection under a whole posterior."""

@@ -1,0 +1,90 @@
+"""Greedy picks from a covariance that is known only by its diagonal and by columns on demand.
+
+It is held as the prior's less S'S, where S has a row for each labelled and each picked candidate.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array
+from fisheral.errors import InputError
+
+RESOLUTION = 1e-12
+"""The share of its prior variance below which a variance is rounding."""
+
+
+class Field(NamedTuple):
+    """Every array has the block first and the candidate last.
+
+    Attributes:
+        stack: S, whose first `count` rows are in use.
+        cross: the covariance of some points with the candidates, if their variance is the goal.
+    """
+
+    prior: Array
+    variance: Array
+    noise: Array
+    stack: Array
+    count: Array
+    cross: Array | None
+
+    def uncertainty(self) -> Array:
+        return self.variance.sum(axis=0)
+
+    def information(self) -> Array:
+        """The rise in log det(I + N⁻¹K) that each candidate would bring."""
+        return jnp.log1p(self.variance / self.noise).sum(axis=0)
+
+    def integrated(self) -> Array:
+        """The fall in the points' mean variance."""
+        assert self.cross is not None
+        return (
+            jnp.square(self.cross).mean(axis=1)
+            * self._inverse(self.variance, self.noise, self.prior)
+        ).sum(axis=0)
+
+    def after(self, index: Array, prior_column: Array) -> "Field":
+        """Once a candidate is ordered, given its prior covariance with all."""
+        column = prior_column - (self.stack[:, None, :, index] @ self.stack)[:, 0]
+        own = (part[:, index, None] for part in (self.variance, self.noise, self.prior))
+        scale = jnp.sqrt(self._inverse(*own))
+        step, cross = column * scale, self.cross
+        if cross is not None:
+            cross = cross - (cross[:, :, index] * scale)[..., None] * step[:, None]
+        return self._replace(
+            variance=jnp.maximum(self.variance - step**2, 0),
+            stack=self.stack.at[:, self.count].set(step),
+            count=self.count + 1,
+            cross=cross,
+        )
+
+    @staticmethod
+    def _inverse(variance: Array, noise: Array, prior: Array) -> Array:
+        """One over a label's variance, or 0 if the label is known already."""
+        floor = max(RESOLUTION, 10 * float(jnp.finfo(prior.dtype).eps)) * prior
+        return jnp.where(variance + noise > floor, 1 / jnp.maximum(variance + noise, floor), 0)
+
+
+def pivoted_whitening(covariance: np.ndarray) -> np.ndarray:
+    """W with W'W a generalised inverse. Rows that the others determine are left out, with no ridge."""
+    from scipy.linalg import lapack, solve_triangular
+
+    whiten, diagonal = np.zeros_like(covariance), np.diag(covariance)
+    if not (diagonal > 0).any() and not (diagonal < 0).any():
+        return whiten
+    scale = np.sqrt(np.where(diagonal > 0, diagonal, 1))
+    unit = covariance / scale / scale[:, None]
+    factor, order, rank, _ = lapack.dpstrf(unit, RESOLUTION, lower=True)
+    factor, order = np.tril(factor)[:, :rank], order - 1
+    rest = unit[np.ix_(order[rank:], order[rank:])] - factor[rank:] @ factor[rank:].T
+    if not np.allclose(unit, unit.T, atol=1e-6) or (abs(rest) > 1e7 * RESOLUTION).any():
+        raise InputError(
+            "The kernel is not symmetric and positive semi-definite on these rows. tinygp's Matérn "
+            "kernels need distance=L2Distance() for that in more than one dimension."
+        )
+    whiten[:rank, order[:rank]] = solve_triangular(
+        factor[:rank], np.diag(1 / scale[order[:rank]]), lower=True
+    )
+    return whiten

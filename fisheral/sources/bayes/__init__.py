@@ -1,0 +1,1 @@
+"""Posteriors as sources: NUTS, its draws, and Gaussian processes."""

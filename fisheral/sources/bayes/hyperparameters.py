@@ -1,0 +1,211 @@
+"""`gaussian_process`: with hyperparameters that are fixed, fitted or sampled."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design import lapack
+from fisheral.design.arrays import Array, PyTree, precision
+from fisheral.errors import ConvergenceError, InputError, checked_count
+from fisheral.sources.bayes import nuts
+from fisheral.sources.bayes.kernel import Kernel, over_draws
+from fisheral.sources.bayes.latent import Latent
+from fisheral.sources.bayes.modes import find_mode
+from fisheral.sources.bayes.nuts import Chains, Nuts
+from fisheral.sources.bayes.process import GaussianProcess, Known
+from fisheral.sources.bayes.sampling import with_scatter
+from fisheral.sources.binding import DOUBLE
+from fisheral.sources.candidates import cast, checked_errors
+from fisheral.sources.columns import Columns
+from fisheral.sources.fitting import checked_labels
+from fisheral.sources.likelihoods.base import check_spread
+from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.parameters import Layout
+
+_JITTER = 1e-10
+"""Added to the diagonal, relatively, only while hyperparameters are sought."""
+
+
+def gaussian_process(
+    kernel: Any,
+    x: Any,
+    y: Any = None,
+    scatter: float | None = None,
+    *,
+    error: Any = None,
+    mean: Any = 0.0,
+    params: PyTree = None,
+    prior: PyTree = None,
+    scatter_prior: Any = None,
+    sampler: Nuts = Nuts(draws=500, warmup=200),
+    seed: int = 0,
+) -> GaussianProcess:
+    """A Gaussian process given labelled rows. It computes in float64.
+
+    Args:
+        kernel: `kernel(x1, x2)` returns a Gram matrix. With `params` or `prior`, it is a function
+            of the hyperparameters that returns such a kernel.
+        x: the labelled examples.
+        y: their labels, one number each. With `None`, x only shows what rows look like.
+        scatter: the noise's standard deviation, which may be 0. `None` has it fitted or sampled.
+        error: each row's known standard deviation on top of that, as for `fit`.
+        mean: a number, or `mean(x)` of one example; with hyperparameters, `mean(params, x)`.
+        params: starting values of hyperparameters to fit, by the marginal likelihood.
+        prior: NumPyro distributions of hyperparameters to sample by NUTS.
+        scatter_prior, sampler, seed: as for `sample_posterior`.
+    """
+    if params is not None and prior is not None:
+        raise InputError(
+            "Pass params to fit the hyperparameters or prior to sample them, not both."
+        )
+    if scatter is not None:
+        check_spread(scatter, "scatter")
+        if np.ndim(scatter):
+            raise InputError(
+                "scatter is one number; give noise that differs between rows as error."
+            )
+    if not callable(mean) and not (np.ndim(mean) == 0 and np.isreal(mean) and np.isfinite(mean)):
+        raise InputError(f"mean must be a number or a function; got {mean!r}.")
+    if y is None and (params is not None or (scatter is None and scatter_prior is None)):
+        raise InputError("With no labels nothing can be fitted. Give the scatter, and no params.")
+    latent = None if prior is None else Latent.of(prior)
+    layout, values = (None, np.empty(0)) if params is None else Layout.of(params)
+    if latent is not None:
+        layout, values = latent.layout, np.ones(latent.layout.offsets[-1])
+    own, table = Kernel.of(kernel, mean, layout, values, x), Columns.of(x, "x")
+    leaves = own.read(x, "x")
+    if y is None:
+        known = Known.of(tuple(leaf[:1] for leaf in leaves), np.zeros(1), np.zeros(1))
+        known = known._replace(mask=np.zeros_like(known.mask))
+    else:
+        errors = 0.0 if error is None else checked_errors(error, table, ())
+        labels = checked_labels(y, table.size, Gaussian(), ())
+        known = Known.of(leaves, labels, np.broadcast_to(errors, table.size).astype(DOUBLE))
+
+    diagnostics = None
+    with precision():
+        if latent is not None:
+            if scatter is None:
+                latent = with_scatter(latent, scatter_prior, known.y, known.mask, ())
+            key, names = jax.random.key(checked_count(seed, "seed")), [*layout.names, "scatter"]  # type: ignore[union-attr]
+            sample = partial(_sample, own, known, scatter, cast(latent, DOUBLE), key, sampler)
+            chains, diagnostics = nuts.converged(
+                sample, sampler, names[: latent.layout.offsets[-1]]
+            )
+            draws = chains.flat
+        elif params is not None:
+            draws = _fitted(own, known, scatter, values)[None]
+        else:
+            draws = np.array([[_best_scatter(own, known)] if scatter is None else []])
+    scatters = abs(draws[:, -1]) if scatter is None else np.full(len(draws), float(scatter))
+    return GaussianProcess.of(own, known, draws[:, : len(values)], scatters, diagnostics)
+
+
+def label_moments(
+    kernel: Kernel, known: Known, scatter: Array | None, values: Array
+) -> tuple[Array, Array]:
+    """The labels' prior covariance and mean. An unknown scatter is the last of `values`."""
+    values, scatter = (values[:-1], values[-1]) if scatter is None else (values, scatter)
+    gram, used = kernel.gram(values, known.x, known.x), known.mask
+    noise = scatter**2 + known.error**2 + _JITTER * jnp.diag(gram)
+    covariance = jnp.where(used[:, None] & used[None], gram, 0) + jnp.diag(
+        jnp.where(used, noise, 1)
+    )
+    return covariance, jnp.where(used, kernel.mean(values, known.x), 0)
+
+
+def log_evidence(kernel: Kernel, known: Known, scatter: Array | None, values: Array) -> Array:
+    """The log marginal likelihood, less a constant."""
+    covariance, mean = label_moments(kernel, known, scatter, values)
+    return _log_normal(covariance, jnp.where(known.mask, known.y - mean, 0))
+
+
+@jax.custom_jvp
+def _log_normal(covariance: Array, centred: Array) -> Array:
+    whiten = lapack.whitening(covariance)
+    return jnp.log(jnp.diag(whiten)).sum() - jnp.square(whiten @ centred).sum() / 2
+
+
+@_log_normal.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """In closed form, which is several times faster than going back through the Cholesky factor."""
+    whiten = lapack.whitening(primals[0])
+    whitened = whiten @ primals[1]
+    weights = whitened @ whiten
+    slope = ((jnp.outer(weights, weights) - whiten.T @ whiten) * tangents[0]).sum() / 2
+    return jnp.log(jnp.diag(whiten)).sum() - whitened @ whitened / 2, slope - weights @ tangents[1]
+
+
+def _fitted(kernel: Kernel, known: Known, scatter: float | None, start: np.ndarray) -> np.ndarray:
+    """The best of a few searches, since one from a long length scale ends by calling all noise."""
+    spread = known.y[known.mask].std() or 1.0
+    found = [
+        jax.device_get(
+            _search(
+                kernel,
+                known,
+                scatter,
+                np.append(start * stretch, share * spread)[: len(start) + (scatter is None)],
+            )
+        )
+        for stretch, share in ((1, 0.1), (1, 0.5), (0.2, 0.1), (5, 0.1))
+    ]
+    least = min(mode.loss for mode in found)
+    best = next(mode for mode in found if mode.loss <= least + 1e-3)
+    if not (np.isfinite(best.loss) and best.gap < 0.01):
+        raise ConvergenceError(
+            "The marginal likelihood has no maximum that could be found from params. Start nearer, "
+            "write positive values as exp(...), give a scatter, or sample with prior=."
+        )
+    return best.point
+
+
+@jax.jit(static_argnums=0)
+def _search(kernel: Kernel, known: Known, scatter: Array | None, start: Array) -> Any:
+    """On an arcsinh scale, which crosses orders of magnitude quickly and signs too."""
+    unit = jnp.where(start == 0, 1, jnp.abs(start)) / 10
+
+    def loss(free: Array) -> Array:
+        return -log_evidence(kernel, known, scatter, unit * jnp.sinh(free))
+
+    mode = find_mode(loss, jnp.arcsinh(start / unit), jnp.full(len(start), 10.0), 1e-9)
+    return mode._replace(point=unit * jnp.sinh(mode.point))
+
+
+def _best_scatter(kernel: Kernel, known: Known) -> float:
+    """For a fixed kernel, which may be one in NumPy."""
+    from scipy import linalg, optimize
+
+    used, nothing = known.mask, np.empty((1, 0))
+    gram = np.asarray(over_draws("gram", kernel, nothing, known.x, known.x))[0][used][:, used]
+    centred = (known.y - np.asarray(over_draws("mean", kernel, nothing, known.x))[0])[used]
+    if not np.isfinite(gram).all() or not np.isfinite(centred).all():
+        return 1.0  # the process will name the row
+    sizes, directions = linalg.eigh(gram + np.diag(known.error[used] ** 2))
+    sizes, squares = np.maximum(sizes, _JITTER * sizes.max()), (centred @ directions) ** 2
+
+    def loss(logarithm: float) -> float:
+        total = sizes + np.exp(2 * logarithm)
+        return (np.log(total) + squares / total).sum()
+
+    grid = np.log(np.sqrt(squares.mean()) or 1.0) + np.arange(-14, 1.1, 0.5)
+    near = grid[np.argmin([loss(value) for value in grid])]
+    return np.exp(optimize.minimize_scalar(loss, bounds=(near - 0.5, near + 0.5)).x)
+
+
+@jax.jit(static_argnums=(0, 5))
+def _sample(
+    kernel: Kernel,
+    known: Known,
+    scatter: Array | None,
+    latent: Latent,
+    key: Array,
+    settings: Nuts,
+    acceptance: Array,
+) -> Chains:
+    return nuts.run(
+        partial(log_evidence, kernel, known, scatter), latent, key, settings, acceptance
+    )

@@ -1,0 +1,134 @@
+"""A user's kernel and mean function, joined to the columns that they read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree, parts, precision
+from fisheral.errors import InputError
+from fisheral.sources.binding import DOUBLE, bind
+from fisheral.sources.columns import Columns
+from fisheral.sources.model import Model
+from fisheral.sources.networks.inputs import Field, Inputs, Leaves
+from fisheral.sources.parameters import Layout
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Kernels of equal `identity` share compiled code. One that is not `traceable` runs in NumPy.
+
+    Attributes:
+        layout: that of the hyperparameters, or `None` if the kernel is fixed.
+    """
+
+    inputs: Inputs
+    layout: Layout | None
+    identity: Any
+    traceable: bool
+    function: Any = field(compare=False)
+    mean_function: Any = field(compare=False)
+
+    @classmethod
+    def of(
+        cls, function: Any, mean: Any, layout: Layout | None, values: np.ndarray, x: Any
+    ) -> "Kernel":
+        """Try the table as it is, then a data frame as a matrix, then the same in NumPy."""
+        if not callable(function):
+            raise InputError(f"kernel must be a function kernel(x1, x2); got {function!r}.")
+        table = Columns.of(x, "x")
+        table.require_rows()
+        forms: list[Callable[[], Inputs]] = [lambda: _as_given(table)]
+        if hasattr(x, "columns"):
+            forms.append(lambda: Inputs.as_matrix(x, DOUBLE))
+        failure: Exception | None = None
+        for traceable in (True, False) if layout is None else (True,):
+            for form in forms:
+                try:
+                    kernel = cls(form(), layout, object(), traceable, function, mean)
+                    return kernel._traced(values, table) if traceable else kernel._tried(x)
+                except InputError as error:
+                    if error.__cause__ is None:
+                        raise
+                    failure = failure or error.__cause__  # type: ignore[assignment]
+        call = "kernel(x1, x2)" if layout is None else "kernel(params)(x1, x2), in jax.numpy,"
+        raise InputError(
+            f"{call} must return a Gram matrix for two sets of rows of x, and mean a number for one. "
+            f"{type(failure).__name__}: {failure}"
+        ) from failure
+
+    def gram(self, values: Array, a: Leaves, b: Leaves) -> Array:
+        kernel = self.function if self.layout is None else self.function(self.layout.tree(values))
+        found = kernel(self.inputs.tree(a), self.inputs.tree(b))
+        if found.shape != (len(a[0]), len(b[0])):
+            raise ValueError(f"it has the shape {found.shape} for {len(a[0])} and {len(b[0])} rows")
+        return found.astype(values.dtype)
+
+    def diagonal(self, values: Array, x: Leaves) -> Array:
+        if self.traceable:
+            rows = tuple(leaf[:, None] for leaf in x)
+            return jax.vmap(lambda row: self.gram(values, row, row)[0, 0])(rows)
+        pieces = zip(*(parts(leaf, 64) for leaf in x), strict=True)
+        return np.concatenate([np.diag(self.gram(values, piece, piece)) for piece in pieces])
+
+    def mean(self, values: Array, x: Leaves) -> Array:
+        if not callable(self.mean_function):
+            return np.full(len(x[0]), float(self.mean_function))
+        known = () if self.layout is None else (self.layout.tree(values),)
+        found = jax.vmap(lambda row: self.mean_function(*known, row))(self.inputs.tree(x))
+        return found.reshape(len(x[0])).astype(values.dtype)
+
+    def read(self, x: Any, name: str) -> Leaves:
+        leaves = self.inputs.read(x, name)
+        return tuple(
+            np.asarray(a, own.dtype) for a, own in zip(leaves, self.inputs.used, strict=True)
+        )
+
+    def _traced(self, values: np.ndarray, table: Columns) -> "Kernel":
+        """With only the columns that are read, and the digest of its program."""
+        inputs = self.inputs
+
+        def probe(values: Array, row: PyTree) -> Array:
+            leaves = tuple(leaf[None] for leaf in jax.tree.leaves(row))
+            both = [tuple(leaf.repeat(n, axis=0) for leaf in leaves) for n in (2, 3)]
+            return self.gram(values, *both).sum() + self.mean(values, leaves).sum()
+
+        layout, values = Layout.of(values if len(values) else np.zeros(1))
+        bound = bind(Model.of(probe, layout), values, table, (), DOUBLE)
+        if inputs.order is None:
+            inputs = Inputs.bound(table, bound, lambda dtype: dtype.name)
+        return replace(self, inputs=inputs, identity=bound.model.identity)
+
+    def _tried(self, x: Any) -> "Kernel":
+        leaves = self.read(x, "x")
+        few = [tuple(leaf[:1].repeat(n, axis=0) for leaf in leaves) for n in (2, 3)]
+        try:
+            with precision():
+                self.gram(np.empty(0), *few), self.mean(np.empty(0), few[0])
+        except Exception as error:
+            raise InputError("") from error
+        return self
+
+
+def _as_given(table: Columns) -> Inputs:
+    rows = zip(table.keys, table.first_rows(), strict=True)
+    fields = tuple(Field(key, row.shape[1:], DOUBLE.name, True) for key, row in rows)
+    return Inputs(table.structure, fields, ())
+
+
+def over_draws(method: str, kernel: Kernel, draws: Array, *rows: Leaves) -> Array:
+    """A method of the kernel at each draw of the hyperparameters, stacked."""
+    if kernel.traceable:
+        return _compiled(method, kernel, draws, *rows)
+    return np.stack([np.asarray(getattr(kernel, method)(values, *rows)) for values in draws])
+
+
+@jax.jit(static_argnums=(0, 1))
+def _compiled(method: str, kernel: Kernel, draws: Array, *rows: Leaves) -> Array:
+    def one(values: Array) -> Array:
+        return jnp.asarray(getattr(kernel, method)(values, *rows))
+
+    return one(draws[0])[None] if len(draws) == 1 else jax.vmap(one)(draws)

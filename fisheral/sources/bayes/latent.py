@@ -1,0 +1,101 @@
+"""A pytree of NumPyro distributions, as a density on unconstrained vectors."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design import lapack
+from fisheral.design.arrays import Array, PyTree
+from fisheral.errors import InputError, optional
+from fisheral.sources.parameters import Layout
+
+_DRAWS_FOR_WIDTHS = 256
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Latent:
+    """The prior of a flat vector of values, in the order of `layout`."""
+
+    distributions: tuple[Any, ...]
+    layout: Layout = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, prior: PyTree) -> "Latent":
+        found, structure = jax.tree.flatten_with_path(prior, lambda node: hasattr(node, "log_prob"))
+        if not found:
+            raise InputError("prior must give a NumPyro distribution for each parameter.")
+        for path, one in found:
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            if not hasattr(one, "log_prob"):
+                raise InputError(
+                    f"The prior of {name!r} must be a NumPyro distribution; got {one!r}."
+                )
+            if one.support.is_discrete or type(one).__name__ == "ImproperUniform":
+                raise InputError(f"The prior of {name!r} must be continuous and proper.")
+        distributions = tuple(one for _, one in found)
+        return cls(distributions, Layout(structure, tuple(one.shape() for one in distributions)))
+
+    def plus(self, distribution: Any) -> "Latent":
+        """With more values at the end."""
+        return Latent.of((*self.distributions, distribution))
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        """The values, and the log density of `free`."""
+        values, density, start = [], 0.0, 0
+        for one, transform in zip(self.distributions, self._transforms, strict=True):
+            shape = transform.inverse_shape(one.shape())
+            own = free[start : (start := start + math.prod(shape))].reshape(shape)
+            values.append(value := transform(own))
+            density += one.log_prob(value).sum() + transform.log_abs_det_jacobian(own, value).sum()
+        return jnp.concatenate([value.ravel() for value in values]), density
+
+    def release(self, values: Array) -> Array:
+        """The inverse of `constrain`."""
+        leaves = jax.tree.leaves(self.layout.tree(values))
+        return jnp.concatenate(
+            [t.inv(v).ravel() for t, v in zip(self._transforms, leaves, strict=True)]
+        )
+
+    def draw(self, key: Array, count: int) -> Array:
+        """(draw, value) from the prior."""
+        keys = jax.random.split(key, len(self.distributions))
+        parts = [one.sample(k, (count,)) for one, k in zip(self.distributions, keys, strict=True)]
+        return jnp.concatenate([part.reshape(count, -1) for part in parts], axis=1).astype(float)
+
+    def free_draws(self, key: Array) -> Array:
+        return jax.vmap(self.release)(self.draw(key, _DRAWS_FOR_WIDTHS))
+
+    @jax.jit
+    def root(self) -> Array:
+        """The root of the prior's information: one over its variance, which a bounded prior has too."""
+        draws, blocks = self.draw(jax.random.key(0), _DRAWS_FOR_WIDTHS), []
+        for one, start in zip(self.distributions, self.layout.offsets, strict=False):
+            size = math.prod(one.shape())
+            if hasattr(one, "precision_matrix") and not one.batch_shape:
+                blocks.append(lapack.invert_triangular(one.scale_tril.T).T)
+                continue
+            try:
+                spread = jnp.broadcast_to(one.variance, one.shape()).ravel() ** 0.5
+            except NotImplementedError:
+                spread = np.full(size, np.inf)
+            usable = jnp.isfinite(spread) & (spread > 0)
+            blocks.append(
+                jnp.diag(1 / jnp.where(usable, spread, widths(draws[:, start:][:, :size])))
+            )
+        return jax.scipy.linalg.block_diag(*blocks)
+
+    @property
+    def _transforms(self) -> list[Any]:
+        biject = optional("numpyro.distributions", "priors").biject_to
+        return [biject(one.support) for one in self.distributions]
+
+
+def widths(draws: Array) -> Array:
+    """Standard deviations by the quartiles, which heavy tails do not upset."""
+    ordered, quarter = jnp.sort(draws, axis=0), len(draws) // 4
+    return (ordered[-quarter - 1] - ordered[quarter]) / 1.349

@@ -1,0 +1,267 @@
+"""A Gaussian process as a source. It is not of low rank, so it offers columns on demand."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from fisheral.design.arrays import Array, PyTree, bucket, pad, precision
+from fisheral.design.columns import RESOLUTION, pivoted_whitening
+from fisheral.errors import InputError
+from fisheral.sources.base import Source
+from fisheral.sources.bayes.kernel import Kernel, over_draws
+from fisheral.sources.bayes.nuts import Diagnostics
+from fisheral.sources.bayes.posterior import thinned
+from fisheral.sources.candidates import Candidates, checked_errors
+from fisheral.sources.columns import Columns, first_row
+from fisheral.sources.networks.inputs import Leaves
+from fisheral.sources.parameters import listing
+from fisheral.sources.response import Response
+
+BLOCKS = 16
+"""How many draws of the hyperparameters a criterion is averaged over."""
+
+MOST_LABELS = 10_000
+
+_CHUNK_NUMBERS = 2**22
+
+
+class Known(NamedTuple):
+    """Labelled rows, then ordered ones, whose y is NaN. Padding, where `mask` is false, is last."""
+
+    x: Leaves
+    y: Array
+    error: Array
+    mask: Array
+
+    @classmethod
+    def of(cls, x: Leaves, y: np.ndarray, error: np.ndarray) -> "Known":
+        count = len(y)
+        if count > MOST_LABELS:
+            raise InputError(
+                f"There are {count:,} rows, and a Gaussian process takes at most {MOST_LABELS:,}: "
+                "its cost is cubic in them. Use fewer, or half_sample."
+            )
+        size = min(bucket(count, 64), 256 * -(-count // 256))
+        return cls(
+            *jax.tree.map(lambda a: pad(np.array(a), size), (x, y, error)), np.arange(size) < count
+        )
+
+
+class Sites(NamedTuple):
+    """Checked candidates."""
+
+    x: Leaves
+    error: np.ndarray
+
+    def take(self, which: Any) -> "Sites":
+        return jax.tree.map(lambda leaf: leaf[which], self)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class GaussianProcess(Source):
+    """A Gaussian process given its labels, from `gaussian_process`.
+
+    Attributes:
+        values: the hyperparameters, as (draw, value), and `scatters` each draw's scatter.
+        whiten: for each block W, with W'W the inverse covariance of the known rows' labels.
+        weights: for each block, that inverse times the labels less their mean.
+    """
+
+    known: Known
+    values: Array
+    scatters: Array
+    whiten: Array
+    weights: Array
+    diagnostics: Diagnostics | None
+    kernel: Kernel = field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls,
+        kernel: Kernel,
+        known: Known,
+        values: np.ndarray,
+        scatters: np.ndarray,
+        diagnostics: Diagnostics | None = None,
+    ) -> "GaussianProcess":
+        draws, size = thinned(values, BLOCKS), len(known.y)
+        count, labelled = int(known.mask.sum()), int((known.mask & ~np.isnan(known.y)).sum())
+        whiten, weights = np.zeros((len(draws), size, size)), np.zeros((len(draws), size))
+        for i, (own, scatter) in enumerate(
+            zip(draws[:, None], thinned(scatters, BLOCKS), strict=True)
+        ):
+            with precision():
+                gram = np.array(over_draws("gram", kernel, own, known.x, known.x))[
+                    0, :count, :count
+                ]
+                centred = (known.y - np.asarray(over_draws("mean", kernel, own, known.x))[0])[
+                    :labelled
+                ]
+            _check_finite(np.diag(gram) + np.pad(centred, (0, count - labelled)), "x")
+            _check_finite(gram, "x")
+            gram[np.diag_indices(count)] += scatter**2 + known.error[:count] ** 2
+            whiten[i, :count, :count] = part = pivoted_whitening(gram)
+            if labelled:
+                own = gram[:labelled, :labelled]
+                part = part if labelled == count else pivoted_whitening(own)
+                weights[i, :labelled] = part.T @ (part @ centred)
+                _check_consistent(own @ weights[i, :labelled] - centred, centred)
+        return cls(known, values, scatters, whiten, weights, diagnostics, kernel)
+
+    @property
+    def samples(self) -> PyTree:
+        """The hyperparameters' draws, as a pytree like the prior; `None` unless they were sampled."""
+        return self.diagnostics and self.kernel.layout and self.kernel.layout.trees(self.values)
+
+    @property
+    def params(self) -> PyTree:
+        """The hyperparameters as fitted, or their draws' means; `None` for a fixed kernel."""
+        return self.kernel.layout and self.kernel.layout.tree(self.values.mean(axis=0))
+
+    @property
+    def scatter(self) -> float:
+        """The noise's standard deviation: as given, as fitted, or its draws' mean."""
+        return self.scatters.mean()
+
+    def predict(self, x: Any) -> np.ndarray:
+        """The posterior mean at each row of `x`."""
+        return self.moments(self.kernel.read(x, "x"), "x")[0].mean(axis=0)
+
+    def stderr(self, x: Any) -> np.ndarray:
+        """The posterior standard deviation of the function, without the noise."""
+        means, variances = self.moments(self.kernel.read(x, "x"), "x")
+        return np.sqrt(variances.mean(axis=0) + means.var(axis=0))
+
+    def condition(self, x: Any, error: Any = None) -> Self:
+        return self.given(self.sites(x, error, "x"))
+
+    def given(self, sites: Sites) -> Self:
+        """`condition`, for checked candidates."""
+        if not len(sites.error):
+            return self
+        old = jax.tree.map(lambda leaf: leaf[self.known.mask], self.known[:3])
+        new = sites.x, np.full(len(sites.error), np.nan), sites.error
+        known = Known.of(*jax.tree.map(lambda a, b: np.concatenate([a, b]), old, new))
+        found = GaussianProcess.of(self.kernel, known, self.values, self.scatters)
+        return replace(self, known=known, whiten=found.whiten, weights=found.weights)
+
+    def sites(self, x: Any, error: Any, name: str) -> Sites:
+        self.require_errors(error, name)
+        leaves, table = self.kernel.read(x, name), Columns.of(x, name)
+        errors = 0.0 if error is None else checked_errors(error, table, ())
+        return Sites(leaves, np.broadcast_to(errors, table.size).astype(np.float64))
+
+    @property
+    def draws(self) -> Array:
+        """The hyperparameters of the blocks."""
+        return thinned(self.values, BLOCKS)
+
+    def noise(self, error: Array) -> Array:
+        """The labels' noise variances, as (block, candidate)."""
+        return thinned(self.scatters, BLOCKS)[:, None] ** 2 + error[None] ** 2
+
+    def gram(self, a: Leaves, b: Leaves) -> Array:
+        """The prior covariance, as (block, a, b)."""
+        return over_draws("gram", self.kernel, self.draws, a, b)
+
+    def diagonal(self, x: Leaves) -> Array:
+        return over_draws("diagonal", self.kernel, self.draws, x)
+
+    def chunks(self, x: Leaves, width: int) -> Iterator[tuple[slice, Leaves]]:
+        """Padded rows that make a few million numbers at `width` each, and where they lie."""
+        count = len(x[0])
+        most = 2 ** int(np.log2(max(64, _CHUNK_NUMBERS // (width * len(self.whiten)))))
+        size = min(most, bucket(count, 256))
+        for start in range(0, count, size):
+            which = slice(start, min(count, start + size))
+            yield which, tuple(pad(leaf[which], size) for leaf in x)
+
+    def moments(self, x: Leaves, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each block's posterior means and variances, as (block, example)."""
+        found = np.empty((3, len(self.whiten), len(x[0])))
+        with precision():
+            for which, rows in self.chunks(x, len(self.known.y)):
+                cross, prior = (
+                    np.asarray(self.gram(self.known.x, rows)),
+                    np.asarray(self.diagonal(rows)),
+                )
+                mean = np.asarray(over_draws("mean", self.kernel, self.draws, rows))
+                mean = mean + (self.weights[:, None] @ cross)[:, 0]
+                explained = np.square(self.whiten @ cross).sum(axis=1)
+                found[:, :, which] = np.stack([mean, prior - explained, prior])[
+                    ..., : which.stop - which.start
+                ]
+        check_variances(found[1] + 0 * found[0], found[2], name)
+        return found[0], np.maximum(found[1], 0)
+
+    @property
+    def needs_errors(self) -> bool:
+        return bool(self.known.error[~np.isnan(self.known.y)].any())
+
+    @property
+    def block_weight(self) -> float:
+        return 1 / len(self.whiten)
+
+    @property
+    def response(self) -> Response:
+        raise InputError(_NOT_LOW_RANK)
+
+    def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
+        raise InputError(_NOT_LOW_RANK)
+
+    def influence(self, points: Any = None) -> np.ndarray:
+        labelled = tuple(leaf[self.known.mask] for leaf in self.known.x)
+        x = labelled if points is None else self.kernel.read(points, "points")
+        inverse, rise = self.whiten.mT @ self.whiten, 0.0
+        with precision():
+            for which, rows in self.chunks(x, len(self.known.y)):
+                cross = np.asarray(self.gram(self.known.x, rows))[..., : which.stop - which.start]
+                rise = rise + np.square(inverse @ cross).sum(axis=2)
+        own = np.diagonal(inverse, axis1=1, axis2=2)
+        return (rise / np.where(own > 0, own, 1)).mean(axis=0)[self.known.mask] / len(x[0])
+
+    def __repr__(self) -> str:
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(self)):
+            return "GaussianProcess"
+        count = int((self.known.mask & ~np.isnan(self.known.y)).sum())
+        names = [] if self.kernel.layout is None else self.kernel.layout.names
+        settings = zip([*names, "scatter"], [*self.values.T, self.scatters], strict=True)
+        figures = (
+            f"{n} {v.mean():.4g}" + f" ± {v.std():.2g}" * bool(np.ptp(v)) for n, v in settings
+        )
+        return f"Gaussian process on {count:,} labels\n  {listing(figures)}"
+
+
+_NOT_LOW_RANK = (
+    "A Gaussian process has no factor rows of fixed length, which this needs. select takes it with "
+    "any strategy, and the core with DOptimal, IOptimal, Bald or MaxVariance."
+)
+
+
+def check_variances(variances: np.ndarray, prior: np.ndarray, name: str) -> None:
+    """Both are (block, example)."""
+    _check_finite(variances.T, name)
+    if (negative := (variances < -1e7 * RESOLUTION * abs(prior)).T).any():
+        raise InputError(
+            f"The variance is negative at row {first_row(negative)} of {name}, so the kernel is not "
+            "positive semi-definite on these rows."
+        )
+
+
+def _check_finite(values: np.ndarray, name: str) -> None:
+    if (faults := ~np.isfinite(values)).any():
+        raise InputError(
+            f"The kernel or the mean is not finite at row {first_row(faults)} of {name}."
+        )
+
+
+def _check_consistent(misses: np.ndarray, centred: np.ndarray) -> None:
+    if (faults := abs(misses) > 1e-3 * abs(centred).max()).any():
+        raise InputError(
+            f"The kernel matrix is singular, and the label of row {first_row(faults)} contradicts "
+            "those that determine it: x is repeated or the length scale is long. Give a scatter."
+        )

@@ -1,0 +1,176 @@
+"""The strategies on a Gaussian process, which has columns on demand in place of factor rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.design.arrays import Array, bucket, check_memory, pad
+from fisheral.design.columns import Field, pivoted_whitening
+from fisheral.design.greedy import Batch
+from fisheral.design.progress import progress_bar
+from fisheral.design.recurrence import first_best
+from fisheral.errors import InputError, Status
+from fisheral.sources.bayes.process import GaussianProcess, Sites, check_variances
+from fisheral.sources.candidates import ZERO_NOISE
+from fisheral.sources.columns import first_row
+from fisheral.sources.networks.inputs import Leaves
+from fisheral.strategies.bald import Bald
+from fisheral.strategies.base import Problem, Strategy
+from fisheral.strategies.d_optimal import DOptimal
+from fisheral.strategies.i_optimal import IOptimal
+from fisheral.strategies.max_variance import MaxVariance
+
+_ANCHORS = 512
+
+
+class State(NamedTuple):
+    source: GaussianProcess
+    x: Leaves
+    field: Field
+
+
+@dataclass(frozen=True, eq=False)
+class OnProcess(Strategy):
+    """Exact greedy on a process. `rule` is a method of `Field`, and `factor` scales its gains."""
+
+    rule: Callable[[Field], Array]
+    factor: float = 1.0
+    diverse: bool = True
+    points: Any = None
+
+    @classmethod
+    def of(cls, strategy: Strategy) -> "OnProcess | None":
+        """`None` for a strategy that needs factor rows."""
+        if isinstance(strategy, IOptimal):
+            return cls(Field.integrated, points=strategy.points)
+        if isinstance(strategy, MaxVariance):
+            return cls(Field.uncertainty, diverse=strategy.diverse)
+        if isinstance(strategy, DOptimal | Bald):
+            return cls(Field.information, 0.5 if isinstance(strategy, Bald) else 1.0)
+        return None
+
+    def init(self, problem: Problem) -> tuple[State, Array]:
+        source = problem.source
+        assert isinstance(source, GaussianProcess)
+        x = source.kernel.inputs.pick(problem.pool)
+        error = jnp.broadcast_to(
+            0.0 if problem.error is None else problem.error, problem.mask.shape
+        )
+        points = self._points(x, lambda points: source.kernel.inputs.pick(points))
+        return State(source, x, _field(source, x, error, points, problem.n)), jnp.int32(Status.OK)
+
+    def score(self, state: State) -> Array:
+        return self.factor * self.rule(state.field)
+
+    def update(self, state: State, index: Array) -> State:
+        if not self.diverse:
+            return state
+        column = state.source.gram(tuple(leaf[index][None] for leaf in state.x), state.x)[:, 0]
+        return state._replace(field=state.field.after(index, column))
+
+    def picks(
+        self, source: GaussianProcess, sites: Sites, eligible: np.ndarray, n: int, replicates: bool
+    ) -> Batch:
+        """What `select` calls."""
+        count = len(eligible)
+        step = bucket(count, 8192) // 8
+        x, error = jax.tree.map(lambda leaf: pad(leaf, step * -(-count // step)), sites)
+        size, room = len(error), 32 * -(-n // 32) * self.diverse
+        points = self._points(sites.x, lambda points: source.kernel.read(points, "points"))
+        rows = len(source.known.y) + room + (0 if points is None else len(points[0]))
+        check_memory(
+            8 * len(source.whiten) * rows * size, "Select in smaller batches or from fewer rows."
+        )
+        field = _field(source, x, error, points, room)
+        check_variances(
+            *(np.asarray(part)[:, :count] for part in (field.variance, field.prior)), "pool"
+        )
+        if self.rule is Field.information and (exact := np.asarray(field.noise == 0).T).any():
+            raise InputError(ZERO_NOISE.format(first_row(exact), "pool"))
+        mask, found = np.pad(eligible, (0, size - count)), []
+        on_device = jax.device_put(x) if source.kernel.traceable else x
+        with progress_bar("selecting", n, "pick") as progress:
+            for done in range(1, n + 1):
+                found.append(jax.device_get(_best(self.rule, field, mask)))
+                mask[index := int(found[-1][0])] = replicates
+                if self.diverse and done < n:
+                    column = source.gram(tuple(leaf[index][None] for leaf in x), on_device)
+                    field = _after(field, index, column)
+                progress.update()
+        positions, gains = np.transpose(found)
+        return Batch(positions.astype(np.int64), self.factor * gains)
+
+    def _points(self, pool: Leaves, read: Callable[[Any], Leaves]) -> Leaves | None:
+        """Where the variance is integrated: by default a random part of the pool, of bounded size."""
+        if self.rule is not Field.integrated:
+            return None
+        if self.points is not None:
+            return read(self.points)
+        size = len(pool[0])
+        chosen = np.random.default_rng(0).permutation(size)[: 1024 if size <= 2**15 else 512]
+        return tuple(leaf[chosen] for leaf in pool)
+
+
+def features(source: GaussianProcess, pool: Leaves) -> tuple[np.ndarray, np.ndarray]:
+    """Nyström rows for the known rows and the pool, as (example, block, 1, dimension).
+
+    They are exact up to 512 examples in all, and serve the rules that need rows of fixed length.
+    """
+    known = tuple(leaf[source.known.mask] for leaf in source.known.x)
+    x = tuple(map(np.concatenate, zip(known, pool, strict=True)))
+    chosen = np.random.default_rng(0).permutation(len(x[0]))[:_ANCHORS]
+    anchors = tuple(leaf[chosen] for leaf in x)
+    whiten = np.array(
+        [pivoted_whitening(gram) for gram in np.asarray(source.gram(anchors, anchors))]
+    )
+    whiten = whiten[:, whiten.any(axis=(0, 2))]
+    check_memory(8 * whiten[..., 0].size * len(x[0]), "Select from fewer rows.")
+    rows = np.empty((len(x[0]), len(whiten), 1, whiten.shape[1]))
+    for which, part in source.chunks(x, len(chosen)):
+        found = (whiten @ np.asarray(source.gram(anchors, part))).transpose(2, 0, 1)
+        rows[which, :, 0] = found[: which.stop - which.start]
+    return rows[: len(known[0])], rows[len(known[0]) :]
+
+
+def _field(
+    source: GaussianProcess, x: Leaves, error: Array, points: Leaves | None, room: int
+) -> Field:
+    known = source.known.x
+    stack, variance = _stack(
+        source.whiten, source.gram(known, x), prior := source.diagonal(x), room
+    )
+    cross = None
+    if points is not None:
+        cross = _cross(source.gram(points, x), source.whiten, source.gram(known, points), stack)
+    return Field(
+        prior, variance, jnp.asarray(source.noise(error)), stack, jnp.int32(len(known[0])), cross
+    )
+
+
+@partial(jax.jit, static_argnums=3)
+def _stack(whiten: Array, cross: Array, prior: Array, room: int) -> tuple[Array, Array]:
+    stack = whiten @ cross
+    return jnp.pad(stack, ((0, 0), (0, room), (0, 0))), prior - jnp.square(stack).sum(axis=1)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _cross(prior: Array, whiten: Array, known: Array, stack: Array) -> Array:
+    return prior - (whiten @ known).mT @ stack[:, : whiten.shape[1]]
+
+
+@partial(jax.jit, static_argnums=0)
+def _best(rule: Callable[[Field], Array], field: Field, mask: Array) -> tuple[Array, Array]:
+    scores = jnp.where(
+        mask, rule(field._replace(variance=jnp.maximum(field.variance, 0))), -jnp.inf
+    )
+    return (index := first_best(scores)), scores[index]
+
+
+@partial(jax.jit, donate_argnums=0)
+def _after(field: Field, index: Array, column: Array) -> Field:
+    return field.after(index, column[:, 0])
