@@ -1,10 +1,17 @@
 """Which candidates should be measured next?"""
 
 from fisheral import core
-from fisheral.errors import ConvergenceError, FisheralError, InputError, UnidentifiedError
+from fisheral.errors import (
+    ConvergenceError,
+    FisheralError,
+    InfeasibleError,
+    InputError,
+    UnidentifiedError,
+)
 from fisheral.gains import InformationGain, information_gain
 from fisheral.scores import fisher_scores
-from fisheral.selection import Selection, select
+from fisheral.selection.call import select
+from fisheral.selection.result import Selection
 from fisheral.sources.bayes.hyperparameters import gaussian_process
 from fisheral.sources.bayes.nuts import Nuts
 from fisheral.sources.bayes.posterior import Posterior
@@ -28,6 +35,7 @@ from fisheral.strategies.adjusted_fisher import AdjustedFisher
 from fisheral.strategies.bait import Bait
 from fisheral.strategies.bald import Bald
 from fisheral.strategies.base import Strategy
+from fisheral.strategies.constraints import Include, PerGroup, SameLevel, Spacing
 from fisheral.strategies.core_set import CoreSet
 from fisheral.strategies.d_optimal import DOptimal
 from fisheral.strategies.i_optimal import IOptimal
@@ -60,6 +68,8 @@ __all__ = [
     "Gaussian",
     "GaussianProcess",
     "IOptimal",
+    "Include",
+    "InfeasibleError",
     "InformationGain",
     "InputError",
     "Lcmd",
@@ -68,11 +78,14 @@ __all__ = [
     "Linearized",
     "MaxVariance",
     "Nuts",
+    "PerGroup",
     "Poisson",
     "Posterior",
     "Random",
+    "SameLevel",
     "Scattered",
     "Selection",
+    "Spacing",
     "Strategy",
     "StudentT",
     "Study",

@@ -14,6 +14,10 @@ class InputError(FisheralError, ValueError):
     """An argument is malformed, or the model cannot be evaluated on it."""
 
 
+class InfeasibleError(InputError):
+    """No batch meets the constraints, or reaches the standard error that was asked for."""
+
+
 class ConvergenceError(FisheralError):
     """A fit found no optimum."""
 

@@ -11,15 +11,13 @@ from scipy.special import entr, logsumexp
 from fisheral.design import lapack
 from fisheral.design.arrays import Array, one_host_thread, parts, precision
 from fisheral.errors import InputError, checked_count
-from fisheral.selection import check_source
+from fisheral.selection.call import check_source
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.hyperparameters import label_moments
 from fisheral.sources.bayes.kernel import Kernel
 from fisheral.sources.bayes.posterior import thinned
 from fisheral.sources.bayes.process import BLOCKS, GaussianProcess, Known, Sites
 from fisheral.sources.binding import DOUBLE
-from fisheral.sources.candidates import ZERO_NOISE
-from fisheral.sources.columns import first_row
 from fisheral.strategies.bald import joint_gain
 from fisheral.strategies.request import Request
 
@@ -88,20 +86,14 @@ def information_gain(
 
 def _of_process(source: GaussianProcess, sites: Sites, rng: np.random.Generator) -> InformationGain:
     values, scatters = thinned(source.values, _DRAWS), thinned(source.scatters, _DRAWS)
-    batch, count = Known.of(sites.x, sites.error, sites.error), len(sites.error)
     means, whitens, conditional = [], [], []
     for own in zip(parts(values, BLOCKS), parts(scatters, BLOCKS), strict=True):
         process = (
             source if len(values) == 1 else GaussianProcess.of(source.kernel, source.known, *own)
         )
-        if (exact := (noise := process.noise(sites.error)).T == 0).any():
-            raise InputError(ZERO_NOISE.format(first_row(exact), "batch"))
+        process.require_noise(sites, "batch")
         means += list(process.moments(sites.x, "batch")[0])
-        explained = process.whiten @ np.asarray(process.gram(source.known.x, batch.x))
-        covariance = (np.asarray(process.gram(batch.x, batch.x)) - explained.mT @ explained)[
-            :, :count, :count
-        ]
-        scale = noise[:, None] ** -0.5
+        covariance, scale = process.covariance(sites.x, sites.x), process.noise(sites.error)[:, None] ** -0.5
         sizes, directions = np.linalg.eigh(covariance * scale * scale.mT)
         sizes = np.maximum(sizes, 0)
         conditional += list(np.log1p(sizes).sum(axis=1) / 2)
@@ -109,7 +101,7 @@ def _of_process(source: GaussianProcess, sites: Sites, rng: np.random.Generator)
     if len(values) == 1:
         return InformationGain(0.0, conditional[0])
     normals = np.array(means), np.array(whitens)
-    parameter, stderr = _by_quadrature(*normals) if count == 1 else _by_sampling(*normals, rng)
+    parameter, stderr = _by_quadrature(*normals) if len(sites.error) == 1 else _by_sampling(*normals, rng)
     if parameter > 0.55 * np.log(len(values)):  # draws cannot show more than log(draws)
         parameter, stderr = max(parameter, _by_curvature(source, sites)), np.nan
     return InformationGain(parameter, np.mean(conditional), stderr)

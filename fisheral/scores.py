@@ -7,7 +7,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from fisheral.design.arrays import Array
-from fisheral.selection import check_source
+from fisheral.selection.call import check_source
 from fisheral.sources.base import Source
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.fit import Fit

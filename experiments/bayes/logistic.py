@@ -34,7 +34,7 @@ STRATEGIES = {
 
 def main(run):
     prior = dict.fromkeys(TRUTH, dist.Normal(0.0, 1.0))
-    learner = fal.Learner(prior=prior, sampler=fal.Nuts(draws=512, warmup=64, chains=1))
+    learner = fal.Learner(prior=prior, sampler=fal.Nuts(draws=512, warmup=128, chains=1, acceptance=0.95))
     figure, axes = drawing.panels(2)
     for axis, target in run.sweep(list(zip(axes, ("slope", "intercept"), strict=True))):
         study = run.simulate(

@@ -9,8 +9,7 @@ from experiments.benchmarks import (
     baselines,
     bayes,
     ensembles,
-    first_call,
-    scoring,
+    first_call, planning, scoring,
     selecting,
     simulating,
 )
@@ -24,6 +23,7 @@ GROUPS = {
     "simulating": simulating,
     "ensembles": ensembles,
     "bayes": bayes,
+    "planning": planning,
 }
 
 

@@ -86,6 +86,11 @@ class Anchor:
         scores, *summary = np.concatenate(tables, axis=1)[:, : pool.size]
         return cls(root, frame, screen, list(forms), scores, Summary(*summary))
 
+    def numerators(self) -> np.ndarray:
+        """Each candidate's n₀, from above."""
+        margin = self.screen.rounding * float(self.frame.weights[0].max())
+        return self.summary.numerator + margin * self.summary.leverage.astype(np.float64)
+
     def limits(
         self, criterion: Criterion, frame: Frame, steps: Steps, bars: np.ndarray, ends: np.ndarray
     ) -> list[tuple[Limit, float]]:

@@ -20,6 +20,7 @@ class Field(NamedTuple):
 
     Attributes:
         stack: S, whose first `count` rows are in use.
+        signs: -1 for a row of S that took a pick back, else 1.
         cross: the covariance of some points with the candidates, if their variance is the goal.
     """
 
@@ -27,6 +28,7 @@ class Field(NamedTuple):
     variance: Array
     noise: Array
     stack: Array
+    signs: Array
     count: Array
     cross: Array | None
 
@@ -37,25 +39,27 @@ class Field(NamedTuple):
         """The rise in log det(I + N⁻¹K) that each candidate would bring."""
         return jnp.log1p(self.variance / self.noise).sum(axis=0)
 
+    def reach(self) -> Array:
+        """The mean squared covariance with the points, for each block."""
+        assert self.cross is not None
+        return jnp.square(self.cross).mean(axis=1)
+
     def integrated(self) -> Array:
         """The fall in the points' mean variance."""
-        assert self.cross is not None
-        return (
-            jnp.square(self.cross).mean(axis=1)
-            * self._inverse(self.variance, self.noise, self.prior)
-        ).sum(axis=0)
+        return (self.reach() * self._inverse(self.variance, self.noise, self.prior)).sum(axis=0)
 
-    def after(self, index: Array, prior_column: Array) -> "Field":
-        """Once a candidate is ordered, given its prior covariance with all."""
-        column = prior_column - (self.stack[:, None, :, index] @ self.stack)[:, 0]
-        own = (part[:, index, None] for part in (self.variance, self.noise, self.prior))
-        scale = jnp.sqrt(self._inverse(*own))
+    def after(self, index: Array, prior_column: Array, sign: Array = 1.0) -> "Field":
+        """Once a candidate is ordered (sign 1) or taken back (-1), given its prior covariances."""
+        column = prior_column - ((self.stack[:, :, index] * self.signs[None])[:, None] @ self.stack)[:, 0]
+        variance, *rest = (part[:, index, None] for part in (self.variance, self.noise, self.prior))
+        scale = jnp.sqrt(self._inverse(sign * variance, *rest))
         step, cross = column * scale, self.cross
         if cross is not None:
-            cross = cross - (cross[:, :, index] * scale)[..., None] * step[:, None]
+            cross = cross - (sign * cross[:, :, index] * scale)[..., None] * step[:, None]
         return self._replace(
-            variance=jnp.maximum(self.variance - step**2, 0),
+            variance=jnp.maximum(self.variance - sign * step**2, 0),
             stack=self.stack.at[:, self.count].set(step),
+            signs=self.signs.at[self.count].set(sign),
             count=self.count + 1,
             cross=cross,
         )

@@ -22,7 +22,7 @@ import jax
 import numpy as np
 
 from fisheral.design import lapack, small
-from fisheral.design.arrays import Array, namespace
+from fisheral.design.arrays import Array, identity_like, namespace
 from fisheral.design.elimination import diagonal, eliminate_form, eliminate_rows
 from fisheral.design.information import invert, spanning, triangular
 from fisheral.design.small import matmul
@@ -80,6 +80,10 @@ class Criterion(ABC):
     @abstractmethod
     def pair(self, steps: Steps) -> tuple[Array, Array]:
         """(p, q) such that a pick lowers N by pq' + qp'."""
+
+    @abstractmethod
+    def toward(self, whiten: Array) -> Array:
+        """T with N = H T T'H', where Σ = HH'. The criterion's slope by a row's weight is −g'Ng."""
 
     def leverage(self, forms: Forms) -> Array:
         """The trace of GΣG' for each candidate."""
@@ -150,6 +154,9 @@ class Trace(Criterion):
         weights = xp.pad(values**2, ((0, 0), (0, root.shape[-1] - values.shape[-1])))
         return Frame(matmul(whiten, basis), xp.stack([weights, xp.ones_like(weights)]))
 
+    def toward(self, whiten: Array) -> Array:
+        return whiten.mT @ self.targets
+
     def value(self, root: Array) -> Array:
         return ((invert(root).mT @ self.targets) ** 2).sum()
 
@@ -187,6 +194,9 @@ class Determinant(Criterion):
     def frame(self, root: Array) -> Frame:
         return Frame(invert(root), namespace(root).ones((1, *root.shape[:2]), root.dtype))
 
+    def toward(self, whiten: Array) -> Array:
+        return identity_like(whiten)
+
     def value(self, root: Array) -> Array:
         return -_log_det(root)
 
@@ -211,6 +221,9 @@ class Marginal(Criterion):
         chosen = (xp.arange(root.shape[-1]) < self.targets.shape[-1]).astype(root.dtype)
         chosen = xp.broadcast_to(chosen, root.shape[:2])
         return Frame(matmul(whiten, basis), xp.stack([chosen, 1 - chosen]))
+
+    def toward(self, whiten: Array) -> Array:
+        return lapack.qr(whiten.mT @ self.targets, "reduced")[0]
 
     def value(self, root: Array) -> Array:
         return _log_det(triangular(invert(root).mT @ self.targets))

@@ -42,6 +42,14 @@ class Pool:
             lambda which, size: pad(rows[which], size), len(rows), rows.shape[1:], rows.dtype
         )
 
+    def among(self, positions: np.ndarray) -> "Pool":
+        """A part of it."""
+        if len(positions) <= 4 * self.shortlist_size:
+            return Pool.of(self.take(positions))
+        return Pool(
+            lambda which, size: self.compute(positions[which], size), len(positions), self.shape, self.dtype, self.cache
+        )
+
     @property
     def terms(self) -> int:
         """Blocks times rows."""

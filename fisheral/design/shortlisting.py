@@ -25,6 +25,14 @@ def ranked(scores: np.ndarray, count: int) -> np.ndarray:
     return order[np.lexsort((order, groups))][:count]
 
 
+def ranks_within(codes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Each candidate's place among those with its code, from 0 for the highest score."""
+    order = np.lexsort((-scores, codes))
+    ranks = np.empty(len(order), np.int64)
+    ranks[order] = np.arange(len(order)) - codes[order].searchsorted(codes[order])
+    return ranks
+
+
 def promising(scores: np.ndarray, eligible: np.ndarray, count: int) -> np.ndarray:
     """The eligible candidates with the highest scores."""
     scores = np.fmin(scores, np.inf)  # a score that overflowed to NaN is a high one

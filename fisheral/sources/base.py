@@ -14,6 +14,7 @@ from fisheral.errors import InputError
 from fisheral.sources.candidates import Candidates
 from fisheral.sources.response import Response
 from fisheral.sources.targets import Target
+from fisheral.sources.x_errors import effective, x_slopes, x_variances
 
 MOST_DIMENSIONS = 8192
 
@@ -79,6 +80,14 @@ class Source(ABC):
         """What each block counts for: 1 for outputs, which add, and less for draws."""
         return 1.0
 
+    @property
+    def needs_x_errors(self) -> bool:
+        return False
+
+    def point_estimate(self) -> Any:
+        """The model at one set of parameters, whose slopes carry errors on x into the label."""
+        raise InputError(f"x_error needs a fit or a posterior; got {type(self).__name__}.")
+
     def require_errors(self, error: Any, name: str) -> None:
         if error is None and self.needs_errors:
             raise InputError(
@@ -113,12 +122,21 @@ class Source(ABC):
         return self.root
 
     def candidates(
-        self, x: Any, error: Any, name: str, dtype: np.dtype | None = None
+        self, x: Any, error: Any, name: str, dtype: np.dtype | None = None, x_error: Any = None
     ) -> tuple[Self, Candidates]:
         """`read`, with each row's measurement error."""
         self.require_errors(error, name)
+        if x_error is None and self.needs_x_errors:
+            raise InputError(
+                f"The labelled rows had errors on x, so {name} needs them too. Pass x_error=, with 0 "
+                "if it has none."
+            )
         source, candidates = self.read(x, name, dtype)
-        return source, candidates.with_error(error, x)
+        candidates = candidates.with_error(error, x)
+        if x_error is not None:
+            point, variances = source.point_estimate(), x_variances(x_error, x, candidates)
+            candidates = effective(candidates, x_slopes(point, candidates, tuple(variances))[1], variances)
+        return source, candidates
 
     def factors(self, x: Any) -> np.ndarray:
         """Each example's factor rows z, as (example, block, row, dimension).
@@ -150,9 +168,9 @@ class Source(ABC):
             root, targets, factors / noise[..., None], self.rank_tolerance(factors.dtype)
         )
 
-    def condition(self, x: Any, error: Any = None) -> Self:
+    def condition(self, x: Any, error: Any = None, x_error: Any = None) -> Self:
         """The source once `x` is ordered, before any label is known."""
-        source, candidates = self.candidates(x, error, "x")
+        source, candidates = self.candidates(x, error, "x", None, x_error)
         return source.ordered(candidates)
 
     def ordered(self, candidates: Candidates) -> Self:

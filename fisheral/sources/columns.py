@@ -60,10 +60,13 @@ class Columns:
 
     def column(self, key: str) -> Any:
         """A column by its name."""
+        return self.leaves[self.position(key)]
+
+    def position(self, key: str) -> int:
         wanted = f"[{key!r}]"
         if wanted not in self.keys:
             raise InputError(f"{self.name} has no column {key!r}. {self.summary()}")
-        return self.leaves[self.keys.index(wanted)]
+        return self.keys.index(wanted)
 
     def summary(self) -> str:
         names = ", ".join(key.strip("[]") for key in self.keys)
@@ -237,3 +240,42 @@ def _looks_numeric(text: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def checked_positions(given: Any, size: int, name: str) -> np.ndarray:
+    given = sorted(given) if isinstance(given, set | frozenset) else given
+    try:
+        array = np.empty(0, np.int64) if given is None else np.atleast_1d(np.asarray(given))
+    except ValueError as error:
+        raise InputError(
+            f"{name} must be flat; join several batches with np.concatenate."
+        ) from error
+    if array.dtype == bool and array.shape == (size,):
+        return np.flatnonzero(array)
+    if array.size and (array.dtype.kind not in "iu" or array.ndim != 1):
+        raise InputError(
+            f"{name} must hold integer positions in the pool, or be a boolean mask of length "
+            f"{size}."
+        )
+    if (outside := (array < 0) | (array >= size)).any():
+        raise InputError(
+            f"{name} holds {array[outside][0]}, which is not a position in a pool of {size}."
+        )
+    return array.astype(np.int64)
+
+
+def named_codes(given: Any, table: Columns, name: str) -> tuple[np.ndarray, list[Any]]:
+    """From an array or a column's name: each row's number among the distinct values, and those."""
+    values = np.asarray(table.column(given) if isinstance(given, str) else given)
+    if values.shape != (table.size,):
+        raise InputError(f"{name} has the shape {values.shape}, but {table.name} has {table.size} rows.")
+    if values.dtype.kind == "O":
+        numbering: dict[Any, int] = {}
+        codes = np.array([numbering.setdefault(item, len(numbering)) for item in values.tolist()])
+        names = list(numbering)
+    else:
+        distinct, codes = np.unique(values, return_inverse=True)
+        names = distinct.tolist()
+    if blank := [i for i, item in enumerate(names) if str(item) in ("nan", "None", "<NA>", "NaT")]:
+        raise InputError(f"{name} is blank at row {first_row(np.isin(codes, blank))}.")
+    return codes, names

@@ -83,6 +83,7 @@ class Conventions(NamedTuple):
     had_errors: bool = False
     levels: Levels = ()
     guessed: bool = False
+    had_x_errors: bool = False
 
 
 @jax.tree_util.register_dataclass
@@ -185,6 +186,13 @@ class Fit(Source):
     @property
     def needs_errors(self) -> bool:
         return self.conventions.had_errors
+
+    @property
+    def needs_x_errors(self) -> bool:
+        return self.conventions.had_x_errors
+
+    def point_estimate(self) -> Linearization:
+        return self.linearization
 
     def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
         conventions, columns = self.conventions, Columns.of(x, name)

@@ -22,6 +22,7 @@ from fisheral.sources.objective import Terms, row_terms
 from fisheral.sources.parameters import Layout, listing
 from fisheral.sources.priors import Prior, box
 from fisheral.sources.scoring import Search, running_off
+from fisheral.sources.x_errors import fit_with_x_errors, x_variances
 
 
 def fit(
@@ -33,6 +34,7 @@ def fit(
     likelihood: Likelihood = Gaussian(),
     prior: PyTree = None,
     *,
+    x_error: Any = None,
     bounds: dict[Any, Any] | None = None,
     frozen: Any = None,
     dtype: Any = None,
@@ -48,6 +50,8 @@ def fit(
             function of one example.
         likelihood: the labels' distribution.
         prior: NumPyro distributions, in a pytree like `params`. It may leave some out.
+        x_error: known standard deviations of x, in a form that `error` takes, or for a table a dict
+            of those by column. They count to first order.
         bounds: `{name: (lower, upper)}`, with `None` for an open side.
         frozen: the names of parameters that keep their starting values.
         dtype: float32 or float64. By default it follows the input.
@@ -62,25 +66,33 @@ def fit(
     output_shape = candidates.shapes.mean.shape[1:]
     labels = checked_labels(y, candidates.size, likelihood, output_shape)
     assert isinstance(candidates.response, Linearization)
-    model = candidates.response.model
-    estimation = Estimation.of(
-        model,
-        start.linearization.values,
-        likelihood,
-        lambda point: labelled_terms(point, candidates, labels),
-        lambda values: _prior_terms(own_prior, values),
-        limits=_box(start.linearization, bounds, own_prior),
-        y=labels,
-        error=candidates.error,
-        mask=np.ones(len(labels), bool),
-        output_shape=output_shape,
-        dtype=candidates.dtype,
-    )
-    with np.errstate(all="ignore"):
-        search, status = _solve(estimation)
-        if status != Status.OK:
-            raise _failure(estimation, search, Status(status))
-    result = estimation.result(search)
+    model, limits = candidates.response.model, _box(start.linearization, bounds, own_prior)
+
+    def solved(rows: Candidates, labels: np.ndarray, values: np.ndarray) -> tuple[Fit, Search]:
+        estimation = Estimation.of(
+            model,
+            values,
+            likelihood,
+            lambda point: labelled_terms(point, rows, labels),
+            lambda values: _prior_terms(own_prior, values),
+            limits=limits,
+            y=labels,
+            error=rows.error,
+            mask=np.ones(len(labels), bool),
+            output_shape=output_shape,
+            dtype=rows.dtype,
+        )
+        with np.errstate(all="ignore"):
+            search, status = _solve(estimation)
+            if status != Status.OK:
+                raise _failure(estimation, search, Status(status))
+        return estimation.result(search), search
+
+    variances = {} if x_error is None else x_variances(x_error, x, candidates)
+    if had_x_errors := any(own.any() for own in variances.values()):
+        result, search = fit_with_x_errors(solved, candidates, labels, variances)
+    else:
+        result, search = solved(candidates, labels, start.linearization.values)
     single = candidates.dtype == SINGLE
     if forced is None and not single and _is_single(candidates, y):
         own = SINGLE if _survives_float32(search) else DOUBLE
@@ -90,7 +102,7 @@ def fit(
     return replace(
         result,
         conventions=Conventions(
-            own, single or forced is not None, had_errors, source.conventions.levels
+            own, single or forced is not None, had_errors, source.conventions.levels, had_x_errors=had_x_errors
         ),
     )
 

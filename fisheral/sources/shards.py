@@ -8,7 +8,7 @@ import numpy as np
 
 from fisheral.design.arrays import bucket
 from fisheral.errors import InputError
-from fisheral.sources.columns import Columns
+from fisheral.sources.columns import Columns, named_codes
 
 MOST_SHARDS = 4096
 
@@ -94,19 +94,7 @@ def group_codes(groups: Any, table: Columns, name: str) -> np.ndarray:
     """A code for each row that is the same for the same name in any table; -1 without groups."""
     if groups is None:
         return np.full(table.size, -1)
-    values = np.asarray(table.column(groups) if isinstance(groups, str) else groups)
-    if values.shape != (table.size,):
-        raise InputError(
-            f"{name} has the shape {values.shape}, but {table.name} has {table.size} rows."
-        )
-    names = [
-        str(int(value) if isinstance(value, float) and value.is_integer() else value)
-        for value in values.tolist()
-    ]
-    if blank := {"nan", "None", "<NA>"}.intersection(names):
-        raise InputError(f"{name} is blank at row {min(map(names.index, blank))}.")
-    codes = {
-        one: int.from_bytes(hashlib.blake2b(one.encode(), digest_size=7).digest())
-        for one in set(names)
-    }
-    return np.array([codes[one] for one in names], np.int64)
+    codes, names = named_codes(groups, table, name)
+    texts = (str(int(one) if isinstance(one, float) and one.is_integer() else one) for one in names)
+    digests = (hashlib.blake2b(text.encode(), digest_size=7).digest() for text in texts)
+    return np.array([int.from_bytes(digest) for digest in digests], np.int64)[codes]

@@ -9,7 +9,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, bucket, keep_rows, namespace, pad
 from fisheral.design.criteria import Trace
-from fisheral.design.greedy import Batch
+from fisheral.design.greedy import Batch, greedy
 from fisheral.design.information import join, stacked, triangular
 from fisheral.design.pruning import prune
 from fisheral.design.recurrence import first_best
@@ -67,7 +67,9 @@ class Bait(Strategy):
         count = (
             2 * request.n if request.replicates else min(2 * request.n, int(request.eligible.sum()))
         )
-        members = optimal.greedy_batch(criterion, root, request, count).positions
+        members = greedy(criterion, root, pool, request.eligible, count, request.replicates).positions
+        if not len(members):
+            raise optimal.nobody_gains(request)
         size = bucket(count, 128)
         rows = pad(pool.take(members).astype(np.float64), size)
         kept, losses = (

@@ -8,12 +8,12 @@ from fisheral.design.arrays import Array
 from fisheral.design.distances import Ruler, farness, flat, nearest_on_host, squared
 from fisheral.design.greedy import Batch
 from fisheral.design.lazy import lazy_greedy
+from fisheral.strategies.geometric import Clusters, Geometric
 from fisheral.strategies.request import Request
-from fisheral.strategies.spacing import Clusters, Spacing
 
 
 @dataclass(frozen=True)
-class CoreSet(Spacing):
+class CoreSet(Geometric):
     """Take the candidate farthest from everything labelled or picked.
 
     Distances are between factors z, so they depend on units, and targets and errors play no part.

@@ -13,14 +13,14 @@ from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import first_best
 from fisheral.design.shortlisting import best_positions
 from fisheral.strategies.core_set import longest
+from fisheral.strategies.geometric import Clusters, Geometric
 from fisheral.strategies.request import Request
-from fisheral.strategies.spacing import Clusters, Spacing
 
 _RIVAL_CLUSTERS = 8
 
 
 @dataclass(frozen=True)
-class Lcmd(Spacing):
+class Lcmd(Geometric):
     """Take the farthest member of the cluster with the largest sum of squared distances.
 
     A cluster is the candidates nearest to one labelled or picked row. Distances, the first pick

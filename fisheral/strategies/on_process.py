@@ -14,10 +14,8 @@ from fisheral.design.columns import Field, pivoted_whitening
 from fisheral.design.greedy import Batch
 from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import first_best
-from fisheral.errors import InputError, Status
+from fisheral.errors import Status
 from fisheral.sources.bayes.process import GaussianProcess, Sites, check_variances
-from fisheral.sources.candidates import ZERO_NOISE
-from fisheral.sources.columns import first_row
 from fisheral.sources.networks.inputs import Leaves
 from fisheral.strategies.bald import Bald
 from fisheral.strategies.base import Problem, Strategy
@@ -61,8 +59,8 @@ class OnProcess(Strategy):
         error = jnp.broadcast_to(
             0.0 if problem.error is None else problem.error, problem.mask.shape
         )
-        points = self._points(x, lambda points: source.kernel.inputs.pick(points))
-        return State(source, x, _field(source, x, error, points, problem.n)), jnp.int32(Status.OK)
+        points = self.where(x, lambda points: source.kernel.inputs.pick(points))
+        return State(source, x, field_of(source, x, error, points, problem.n)), jnp.int32(Status.OK)
 
     def score(self, state: State) -> Array:
         return self.factor * self.rule(state.field)
@@ -74,24 +72,21 @@ class OnProcess(Strategy):
         return state._replace(field=state.field.after(index, column))
 
     def picks(
-        self, source: GaussianProcess, sites: Sites, eligible: np.ndarray, n: int, replicates: bool
+        self, source: GaussianProcess, sites: Sites, points: Leaves | None, eligible: np.ndarray, n: int, replicates: bool
     ) -> Batch:
         """What `select` calls."""
         count = len(eligible)
-        step = bucket(count, 8192) // 8
+        step = max(512, bucket(count, 8) // 8)
         x, error = jax.tree.map(lambda leaf: pad(leaf, step * -(-count // step)), sites)
         size, room = len(error), 32 * -(-n // 32) * self.diverse
-        points = self._points(sites.x, lambda points: source.kernel.read(points, "points"))
         rows = len(source.known.y) + room + (0 if points is None else len(points[0]))
         check_memory(
             8 * len(source.whiten) * rows * size, "Select in smaller batches or from fewer rows."
         )
-        field = _field(source, x, error, points, room)
+        field = field_of(source, x, error, points, room)
         check_variances(
             *(np.asarray(part)[:, :count] for part in (field.variance, field.prior)), "pool"
         )
-        if self.rule is Field.information and (exact := np.asarray(field.noise == 0).T).any():
-            raise InputError(ZERO_NOISE.format(first_row(exact), "pool"))
         mask, found = np.pad(eligible, (0, size - count)), []
         on_device = jax.device_put(x) if source.kernel.traceable else x
         with progress_bar("selecting", n, "pick") as progress:
@@ -100,12 +95,12 @@ class OnProcess(Strategy):
                 mask[index := int(found[-1][0])] = replicates
                 if self.diverse and done < n:
                     column = source.gram(tuple(leaf[index][None] for leaf in x), on_device)
-                    field = _after(field, index, column)
+                    field = after(field, index, column, 1.0)
                 progress.update()
         positions, gains = np.transpose(found)
         return Batch(positions.astype(np.int64), self.factor * gains)
 
-    def _points(self, pool: Leaves, read: Callable[[Any], Leaves]) -> Leaves | None:
+    def where(self, pool: Leaves, read: Callable[[Any], Leaves]) -> Leaves | None:
         """Where the variance is integrated: by default a random part of the pool, of bounded size."""
         if self.rule is not Field.integrated:
             return None
@@ -137,7 +132,7 @@ def features(source: GaussianProcess, pool: Leaves) -> tuple[np.ndarray, np.ndar
     return rows[: len(known[0])], rows[len(known[0]) :]
 
 
-def _field(
+def field_of(
     source: GaussianProcess, x: Leaves, error: Array, points: Leaves | None, room: int
 ) -> Field:
     known = source.known.x
@@ -148,7 +143,7 @@ def _field(
     if points is not None:
         cross = _cross(source.gram(points, x), source.whiten, source.gram(known, points), stack)
     return Field(
-        prior, variance, jnp.asarray(source.noise(error)), stack, jnp.int32(len(known[0])), cross
+        prior, variance, jnp.asarray(source.noise(error)), stack, jnp.ones(stack.shape[1], stack.dtype), jnp.int32(len(known[0])), cross
     )
 
 
@@ -165,12 +160,15 @@ def _cross(prior: Array, whiten: Array, known: Array, stack: Array) -> Array:
 
 @partial(jax.jit, static_argnums=0)
 def _best(rule: Callable[[Field], Array], field: Field, mask: Array) -> tuple[Array, Array]:
-    scores = jnp.where(
-        mask, rule(field._replace(variance=jnp.maximum(field.variance, 0))), -jnp.inf
-    )
-    return (index := first_best(scores)), scores[index]
+    found = jnp.where(mask, scores(rule, field), -jnp.inf)
+    return (index := first_best(found)), found[index]
+
+
+@partial(jax.jit, static_argnums=0)
+def scores(rule: Callable[[Field], Array], field: Field) -> Array:
+    return rule(field._replace(variance=jnp.maximum(field.variance, 0)))
 
 
 @partial(jax.jit, donate_argnums=0)
-def _after(field: Field, index: Array, column: Array) -> Field:
-    return field.after(index, column[:, 0])
+def after(field: Field, index: Array, column: Array, sign: Array) -> Field:
+    return field.after(index, column[:, 0], sign)

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 
 from fisheral.design import recurrence
 from fisheral.design.arrays import Array, when
-from fisheral.design.criteria import Criterion
-from fisheral.design.exchange import refine
-from fisheral.design.greedy import Batch, greedy
+from fisheral.design.criteria import Criterion, Marginal
+from fisheral.design.greedy import Batch
 from fisheral.design.information import (
     Start,
     invert,
@@ -19,6 +18,7 @@ from fisheral.design.information import (
     surely_full_rank,
     triangular,
 )
+from fisheral.design.planning.ground import Rows
 from fisheral.errors import Status, UnidentifiedError
 from fisheral.sources.response import Measurement
 from fisheral.strategies.base import Problem, Strategy
@@ -71,23 +71,29 @@ class Optimal(Strategy):
     def update(self, state: State, index: Array) -> State:
         return advance(state, index)
 
+    def ground(self, request: Request) -> Rows:
+        """What `select` plans on."""
+        criterion, start = self.checked_criterion(request), request.start
+        blocks, _, width = request.pool.shape
+        if isinstance(criterion, Marginal):
+            rank = blocks * criterion.targets.shape[2]
+        else:
+            rank = blocks * width if start is None else int(start.reach.rank.sum())
+        return Rows(criterion, request.roots(), request.pool, max(1, rank))
+
     def choose(self, request: Request) -> Batch:
-        criterion, roots = self.checked_criterion(request), request.roots()
-        batch = greedy_batch(criterion, roots[0], request, request.n)
-        if not self.refine:
-            return batch
-        return refine(criterion, roots, request.pool, request.eligible, batch, request.replicates)
+        nothing, ground = request.pending[:0], self.ground(request)
+        batch = ground.plain(nothing, request.eligible, request.n, request.replicates, self.refine)
+        if not len(batch.positions):
+            raise nobody_gains(request)
+        return batch
 
 
-def greedy_batch(criterion: Criterion, root: Array, request: Request, count: int) -> Batch:
-    """`count` greedy picks, or an error if nobody gains anything."""
-    batch = greedy(criterion, root, request.pool, request.eligible, count, request.replicates)
-    if not len(batch.positions):
-        goal = "any prediction" if request.target is None else request.target.describe()
-        raise UnidentifiedError(
-            f"No candidate carries information about {goal}, so no batch is better than another."
-        )
-    return batch
+def nobody_gains(request: Request) -> UnidentifiedError:
+    goal = "any prediction" if request.target is None else request.target.describe()
+    return UnidentifiedError(
+        f"No candidate carries information about {goal}, so no batch is better than another."
+    )
 
 
 def starting_root(

@@ -10,7 +10,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, precision
 from fisheral.errors import InputError
-from fisheral.selection import select
+from fisheral.selection.call import select
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.fitting import checked_labels, fit
 from fisheral.sources.likelihoods.base import Likelihood

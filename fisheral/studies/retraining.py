@@ -13,8 +13,8 @@ import numpy as np
 from fisheral.design.arrays import PyTree, parts
 from fisheral.design.progress import progress_bar
 from fisheral.errors import ConvergenceError, InputError, checked_count
-from fisheral.selection import checked_positions, select
-from fisheral.sources.columns import Columns
+from fisheral.selection.call import select
+from fisheral.sources.columns import Columns, checked_positions
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.networks.checkpoints import Checkpoint

@@ -36,7 +36,7 @@ class Nuts:
     draws: int = 1000
     warmup: int = 300
     chains: int = 4
-    acceptance: float = 0.8
+    acceptance: float = 0.9
 
     def __post_init__(self) -> None:
         for name, least in (("draws", 8), ("warmup", 10), ("chains", 1)):
@@ -131,7 +131,7 @@ def converged(
     from scipy import special, stats
 
     effective_size = optional("numpyro.diagnostics", "priors").effective_sample_size
-    for acceptance in (settings.acceptance, max(0.97, (1 + settings.acceptance) / 2)):
+    for acceptance in (settings.acceptance, max(0.98, (1 + settings.acceptance) / 2)):
         chains = jax.device_get(sample(acceptance))
         if not np.isfinite(chains.values).all():
             raise ConvergenceError(

@@ -183,6 +183,9 @@ class Posterior(Source):
         labelled = 0 if self.centre.seen is None else len(self.centre.seen.mask)
         return self.seen is not None and len(self.seen.mask) > labelled
 
+    def point_estimate(self) -> Linearization:
+        return self.centre.linearization
+
     def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
         centre, candidates = self.centre.read(x, name, dtype)
         source = replace(self, centre=centre)

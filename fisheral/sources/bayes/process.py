@@ -14,7 +14,7 @@ from fisheral.sources.base import Source
 from fisheral.sources.bayes.kernel import Kernel, over_draws
 from fisheral.sources.bayes.nuts import Diagnostics
 from fisheral.sources.bayes.posterior import thinned
-from fisheral.sources.candidates import Candidates, checked_errors
+from fisheral.sources.candidates import ZERO_NOISE, Candidates, checked_errors
 from fisheral.sources.columns import Columns, first_row
 from fisheral.sources.networks.inputs import Leaves
 from fisheral.sources.parameters import listing
@@ -34,11 +34,13 @@ class Known(NamedTuple):
     x: Leaves
     y: Array
     error: Array
+    weight: Array  # divides a row's noise
     mask: Array
 
     @classmethod
-    def of(cls, x: Leaves, y: np.ndarray, error: np.ndarray) -> "Known":
+    def of(cls, x: Leaves, y: np.ndarray, error: np.ndarray, weight: Any = 1.0) -> "Known":
         count = len(y)
+        weight = np.broadcast_to(weight, count)
         if count > MOST_LABELS:
             raise InputError(
                 f"There are {count:,} rows, and a Gaussian process takes at most {MOST_LABELS:,}: "
@@ -46,7 +48,7 @@ class Known(NamedTuple):
             )
         size = min(bucket(count, 64), 256 * -(-count // 256))
         return cls(
-            *jax.tree.map(lambda a: pad(np.array(a), size), (x, y, error)), np.arange(size) < count
+            *jax.tree.map(lambda a: pad(np.array(a), size), (x, y, error, weight)), np.arange(size) < count
         )
 
 
@@ -103,7 +105,7 @@ class GaussianProcess(Source):
                 ]
             _check_finite(np.diag(gram) + np.pad(centred, (0, count - labelled)), "x")
             _check_finite(gram, "x")
-            gram[np.diag_indices(count)] += scatter**2 + known.error[:count] ** 2
+            gram[np.diag_indices(count)] += ((scatter**2 + known.error**2) / known.weight)[:count]
             whiten[i, :count, :count] = part = pivoted_whitening(gram)
             if labelled:
                 own = gram[:labelled, :labelled]
@@ -136,20 +138,22 @@ class GaussianProcess(Source):
         means, variances = self.moments(self.kernel.read(x, "x"), "x")
         return np.sqrt(variances.mean(axis=0) + means.var(axis=0))
 
-    def condition(self, x: Any, error: Any = None) -> Self:
-        return self.given(self.sites(x, error, "x"))
+    def condition(self, x: Any, error: Any = None, x_error: Any = None) -> Self:
+        return self.given(self.sites(x, error, "x", x_error))
 
-    def given(self, sites: Sites) -> Self:
+    def given(self, sites: Sites, weight: Array = 1.0) -> Self:
         """`condition`, for checked candidates."""
         if not len(sites.error):
             return self
-        old = jax.tree.map(lambda leaf: leaf[self.known.mask], self.known[:3])
-        new = sites.x, np.full(len(sites.error), np.nan), sites.error
+        old = jax.tree.map(lambda leaf: leaf[self.known.mask], self.known[:4])
+        new = sites.x, np.full(len(sites.error), np.nan), sites.error, weight + 0 * sites.error
         known = Known.of(*jax.tree.map(lambda a, b: np.concatenate([a, b]), old, new))
         found = GaussianProcess.of(self.kernel, known, self.values, self.scatters)
         return replace(self, known=known, whiten=found.whiten, weights=found.weights)
 
-    def sites(self, x: Any, error: Any, name: str) -> Sites:
+    def sites(self, x: Any, error: Any, name: str, x_error: Any = None) -> Sites:
+        if x_error is not None:
+            self.point_estimate()
         self.require_errors(error, name)
         leaves, table = self.kernel.read(x, name), Columns.of(x, name)
         errors = 0.0 if error is None else checked_errors(error, table, ())
@@ -167,6 +171,16 @@ class GaussianProcess(Source):
     def gram(self, a: Leaves, b: Leaves) -> Array:
         """The prior covariance, as (block, a, b)."""
         return over_draws("gram", self.kernel, self.draws, a, b)
+
+    def covariance(self, a: Leaves, b: Leaves) -> np.ndarray:
+        """The posterior covariance of a few rows, likewise."""
+        padded = [tuple(pad(leaf, bucket(len(leaf), 128)) for leaf in x) for x in (a, b)]
+        left, right = (self.whiten @ np.asarray(self.gram(self.known.x, x)) for x in padded)
+        return (np.asarray(self.gram(*padded)) - left.mT @ right)[:, : len(a[0]), : len(b[0])]
+
+    def require_noise(self, sites: Sites, name: str) -> None:
+        if (exact := self.noise(sites.error).T == 0).any():
+            raise InputError(ZERO_NOISE.format(first_row(exact), name))
 
     def diagonal(self, x: Leaves) -> Array:
         return over_draws("diagonal", self.kernel, self.draws, x)

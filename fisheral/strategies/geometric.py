@@ -23,7 +23,7 @@ class Clusters(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Spacing(Strategy):
+class Geometric(Strategy):
     """A rule on squared distances between factors z. It ignores targets and errors."""
 
     def init(self, problem: Problem) -> tuple[Clusters, Array]:

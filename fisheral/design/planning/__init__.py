@@ -1,0 +1,1 @@
+"""Batches under constraints, and the proof of how good a batch is."""

@@ -1,0 +1,137 @@
+"""The most precision that any batch could reach.
+
+Let candidates count by weights w. Precision φ is concave in them, so with d the slopes of log φ at
+any w, no batch v exceeds φ(w)·(1 + d·v − d·w). The largest d·v that the count and the budget allow
+is a sum of top slopes. Other constraints only remove batches, so the bound holds under them too.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fisheral.design.planning.ground import Ground
+from fisheral.design.planning.limits import Limits
+from fisheral.design.shortlisting import best_positions, merged, spread
+
+_PASSES, _ROUNDS, _WORKING = 3, 10, 96
+_DUST = 0.01
+_TIGHT = 1e-3
+"""A bound this close to the relaxation's own optimum is not worth improving."""
+
+_OPERATIONS = 4e9
+"""About what the relaxation may spend. A large problem gets fewer rounds, and a looser bound."""
+
+
+class Ceiling(NamedTuple):
+    """The bound on precision, and the fractional batch that gave it."""
+
+    precision: float
+    weights: np.ndarray
+    is_relaxed: bool  # false if the weights are still the batch's own
+
+
+class _Margins(NamedTuple):
+    """How much each candidate's slope exceeds its price, and by how much φ could yet rise."""
+
+    margins: np.ndarray
+    gap: float
+
+
+def ceiling(ground: Ground, limits: Limits, members: np.ndarray) -> Ceiling | None:
+    """Solve the relaxation on a shortlist, starting from a batch, and check it against the pool."""
+    weights = np.bincount(members, minlength=len(limits.eligible)).astype(np.float64)
+    best = Ceiling(np.inf, weights, False)
+    for passes_left in reversed(range(_PASSES + 1)):
+        if (found := ground.slopes(weights)) is None:
+            return None
+        margins, gap = _price(limits, weights, found[1])
+        best = min(best, Ceiling(found[0] * (1 + gap), weights, passes_left < _PASSES), key=lambda own: own.precision)
+        if gap < 3 * _TIGHT or not passes_left or (support := np.flatnonzero(weights)).size > 16 * ground.size:
+            break
+        size = min(ground.size, len(weights))
+        # The weakest members and the strongest outsiders, and a few from all over.
+        movable = support[best_positions(-margins[support], size // 2)]
+        outside = best_positions(np.where(weights > 0, -np.inf, margins), size // 3)
+        listed = merged(size, limits.eligible, movable, outside, spread(len(weights), size))
+        part = np.unique(np.concatenate([listed, support]))
+        own = limits.among(part)
+        improved = _descend(ground.among(part), own, weights[part], found[1][part])
+        if improved is None:
+            break
+        weights = np.zeros_like(weights)
+        weights[part] = improved
+    return best
+
+
+def _descend(ground: Ground, limits: Limits, weights: np.ndarray, slopes: np.ndarray) -> np.ndarray | None:
+    """Better weights, a few candidates at a time; `None` if no round can be afforded."""
+    forced = np.bincount(limits.forced, minlength=len(weights))
+    everyone, rng, spent = np.arange(len(weights)), np.random.default_rng(0), 0.0
+    usage = np.array([np.ones(len(weights)), limits.prices(everyone)])
+    totals = np.array([limits.count or np.nan, limits.budget or np.nan])
+    usage, totals = usage[~np.isnan(totals)], totals[~np.isnan(totals)]
+    most = (totals[:, None] / usage).min(axis=0) if limits.replicates else 1.0 - forced
+    best, least = None, np.inf
+    for _ in range(_ROUNDS):
+        margins, gap = _price(limits, weights, slopes)
+        if gap < _TIGHT:
+            return weights
+        free = weights - forced
+        room = np.where(limits.eligible, most - free, 0)
+        # What each could add to the gap by rising or falling; fractions must stay in play too.
+        rising = np.where(margins > 0, margins, 0) * np.minimum(room, 1)
+        falling = np.where(margins < 0, -margins, 0) * free
+        inside = np.minimum(free, room) > _DUST
+        queues = [np.argsort(-own)[: np.count_nonzero(own)] for own in (rising, falling, inside * free)]
+        dust = np.flatnonzero((free > 0) & (free < _DUST))
+        queues.append(dust[np.argsort(-margins[dust])])
+        queues.append(rng.permutation(queues[0]))  # on a grid, the best are all neighbours
+        places = np.concatenate([np.arange(len(queue)) * pace for queue, pace in zip(queues, (3, 2, 1, 2, 3), strict=True)])
+        working = merged(_WORKING, limits.eligible, np.concatenate(queues)[np.argsort(places, kind="stable")])
+        if not len(working):
+            break
+        # Dust outside the working set would skew a singular design's slopes for good.
+        weights = np.where(free < _DUST, forced, weights)
+        weights[working] = forced[working]
+        problem = ground.relaxed(weights, working)
+        _, blocks, height, width = problem.rows.shape
+        rows = height * len(working)
+        spent += 16 * blocks * width * (width + rows) ** 2
+        if spent > _OPERATIONS:
+            break
+        left = totals - usage @ weights
+        found = problem.solve(free[working], most[working], usage[:, working], left)
+        weights[working] += found
+        precision, slopes = ground.slopes(weights)  # type: ignore[misc]
+        if (bound := precision * (1 + _price(limits, weights, slopes).gap)) < least:
+            best, least = weights, bound
+    return best
+
+
+def _price(limits: Limits, weights: np.ndarray, slopes: np.ndarray) -> _Margins:
+    """The largest d·v, from above: any price on the budget gives a bound, and the best is sought."""
+    forced, positions = limits.forced, np.flatnonzero(limits.open)
+    values, costs = slopes[positions], limits.prices(positions)
+    count = None if limits.count is None else limits.count - len(forced)
+    budget = 0.0 if limits.budget is None else limits.budget - limits.prices(forced).sum()
+
+    def total(price: float) -> tuple[float, float, float]:
+        """The bound at this price, the price of a place, and what the best v spends."""
+        net = values - price * costs
+        if count is None:
+            return price * budget + net[net > 0].sum(), 0.0, costs[net > 0].sum()
+        top = np.repeat(net.argmax(), count) if limits.replicates else np.argpartition(net, -count)[-count:]
+        return price * budget + net[top].sum(), net[top].min(), costs[top].sum()
+
+    price = most = place = 0.0
+    if len(positions) and count != 0:
+        if limits.budget is not None:
+            low, price = 0.0, float((values / costs).max())
+            while count is not None and total(price)[2] > budget and price < 1e6 * (values / costs).max():
+                low, price = price, 4 * price
+            for _ in range(0 if limits.replicates and count is None else 32):
+                middle = (low + price) / 2
+                low, price = (middle, price) if total(middle)[2] > budget else (low, middle)
+        most, place, _ = total(price)
+    margins = np.where(limits.eligible, slopes - place - price * limits.prices(np.arange(len(slopes))), -np.inf)
+    return _Margins(margins, most + slopes[forced].sum() - slopes @ weights)

@@ -1,0 +1,115 @@
+"""One batch under any limits, with its proven efficiency."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fisheral.design.greedy import Batch
+from fisheral.design.planning.bound import ceiling
+from fisheral.design.planning.ground import Ground
+from fisheral.design.planning.limits import Limits
+from fisheral.design.planning.search import rounded, searched
+from fisheral.design.planning.value import valuable
+from fisheral.errors import InfeasibleError
+
+_GOOD_ENOUGH = 0.995
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What is asked beyond `Limits`.
+
+    Attributes:
+        levels: the name of that rule, and each candidate's level, of which a batch has one.
+        values: what is to be made the most of, while the share `keep` of the information stays.
+    """
+
+    levels: tuple[str, np.ndarray] | None = None
+    values: np.ndarray | None = None
+    keep: float = 1.0
+
+
+class Plan(NamedTuple):
+    batch: Batch
+    efficiency: float | None
+
+
+class _Option(NamedTuple):
+    """The best batch from a part of the pool, in that part's own positions."""
+
+    positions: np.ndarray | None
+    ground: Ground
+    limits: Limits
+    members: np.ndarray
+    batch: Batch | None  # if its order and gains are known
+    precision: float
+    ceiling: float | None = None
+
+
+def plan(ground: Ground, limits: Limits, wishes: Wishes, swap: bool) -> Plan:
+    """The batch is empty if nobody gains anything. `swap` asks for exchange and the bound."""
+    options = _options(ground, limits, wishes, swap)
+    best = max(options, key=lambda option: option.precision)
+    if not len(best.members):
+        return Plan(Batch(best.members, np.empty(0)), None)
+    if wishes.values is not None:
+        known = ground.precision(ground.loss(best.members[:0]))
+        least = known + wishes.keep * (best.precision - known) * (1 - 1e-12)
+        found = [_with_value(option, wishes.values, least) for option in options if option.precision >= least]
+        best = max(found, key=lambda option: wishes.values[_placed(option)].sum())  # type: ignore[index]
+    ceilings = [option.ceiling for option in options if option.ceiling is not None]
+    efficiency = min(1.0, float(best.precision / max(ceilings))) if ceilings else None
+    batch = best.batch or best.ground.ordered(best.members)
+    return Plan(Batch(_placed(best._replace(members=batch.positions)), batch.gains), efficiency)
+
+
+def _options(ground: Ground, limits: Limits, wishes: Wishes, swap: bool) -> list[_Option]:
+    if wishes.levels is None:
+        return [_best(None, ground, limits, swap)]
+    (name, codes), options, reason = wishes.levels, [], "the included rows are of different levels."
+    order = np.flatnonzero(limits.eligible)
+    order = order[np.argsort(codes[order], kind="stable")]
+    levels = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
+    for positions in sorted(levels, key=len):
+        if not np.isin(limits.forced, positions).all():
+            continue
+        if not limits.replicates and len(positions) < (limits.count or 0):
+            reason = f"the largest has {len(positions)} candidates, and n is {limits.count}."
+            continue
+        try:
+            options.append(_best(positions, ground.among(positions), limits.among(positions), swap))
+        except InfeasibleError as error:
+            reason = f"within the largest, n{str(error)[1:]}"
+    if not options:
+        raise InfeasibleError(f"No level of {name} can hold the batch: {reason}")
+    return sorted(options, key=lambda option: option.positions[0])  # type: ignore[index]
+
+
+def _best(positions: np.ndarray | None, ground: Ground, limits: Limits, swap: bool) -> _Option:
+    batch = None
+    if limits.are_plain and limits.count is not None and limits.count > len(limits.forced):
+        batch = ground.plain(limits.forced, limits.open, limits.count - len(limits.forced), limits.replicates, swap)
+        members = batch.positions
+        if len(limits.forced) and len(members):
+            members, batch = np.append(limits.forced, members), None
+    else:
+        members = searched(ground, limits, swap)
+    best = _Option(positions, ground, limits, members, batch, ground.precision(ground.loss(members)))
+    if not swap or (top := ceiling(ground, limits, members)) is None:
+        return best
+    if len(members) and best.precision < _GOOD_ENOUGH * top.precision and top.is_relaxed:
+        other = rounded(ground, limits, top.weights)
+        if other is not None and (own := ground.precision(ground.loss(other))) > best.precision * (1 + 1e-9):
+            best = best._replace(members=other, batch=None, precision=own)
+    return best._replace(ceiling=top.precision)
+
+
+def _with_value(option: _Option, values: np.ndarray, least: float) -> _Option:
+    ground, own = option.ground, values if option.positions is None else values[option.positions]
+    members = valuable(ground, replace(option.limits, count=len(option.members)), option.members, own, least)
+    return option._replace(members=members, batch=None, precision=ground.precision(ground.loss(members)))
+
+
+def _placed(option: _Option) -> np.ndarray:
+    return option.members if option.positions is None else option.positions[option.members]

@@ -1,0 +1,210 @@
+"""Greedy picks and exchange that keep every limit.
+
+A large pool is searched through shortlists, so unlike the plain greedy sequence this is not exact.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from fisheral.design.planning.feasibility import feasible
+from fisheral.design.planning.ground import Ground
+from fisheral.design.planning.limits import Limits, Tracker
+from fisheral.design.recurrence import first_best
+from fisheral.design.shortlisting import best_positions, merged, ranks_within, spread
+
+_SWEEPS, _ROUNDS, _KICKS, _WORTH_A_SWAP = 8, 3, 12, 1e-8
+
+
+class Merit(Protocol):
+    def __call__(self, gains: np.ndarray, listed: np.ndarray) -> np.ndarray:
+        """What the listed candidates are ranked by."""
+
+
+def by_gain(gains: np.ndarray, listed: np.ndarray) -> np.ndarray:
+    return gains
+
+
+def searched(ground: Ground, limits: Limits, swap: bool) -> np.ndarray:
+    """The best of a few starts, which differ in how much they care about cost."""
+    merits: list[Merit] = [by_gain]
+    if limits.budget is not None and np.ptp(costs := limits.prices(np.flatnonzero(limits.eligible))):
+        floors = [0.0, limits.budget / limits.count] if limits.count else [0.0, np.median(costs) / 4]
+        merits += [_per_cost(limits, floor) for floor in floors]
+    stages = ground.stages
+    starts = [_filled(stages[0], limits, limits.forced, merit) for merit in merits]
+    starts = [own for own in starts if limits.hold(own)] or [feasible(limits, starts[-1])]
+    starts = [_filled(stages[0], limits, own, merits[-1]) for own in starts if limits.count is None] or starts
+    members = min(starts, key=stages[0].loss)
+    if not swap:
+        return members
+    members, rng = improved(ground, limits, members), np.random.default_rng(0)
+    # A small batch under tight limits has poor local optima, and is cheap to shake loose.
+    for kick in range(min(_KICKS, 120 // len(members)) * (limits.eligible.sum() <= ground.size)):
+        spare = rng.permutation(_without(members, limits.forced))
+        kept, dropped = np.split(spare, [len(spare) * (kick % 3) // 3])
+        others = limits.eligible.copy()
+        others[dropped[: 1 + kick // 6]] = False
+        start = np.append(limits.forced, kept)
+        start = _filled(stages[0], replace(limits, eligible=others), start, merits[kick % len(merits)])
+        if limits.hold(start):
+            members = min(members, improved(ground, limits, start), key=ground.loss)
+    return members
+
+
+def improved(ground: Ground, limits: Limits, members: np.ndarray) -> np.ndarray:
+    """A batch that is no worse, by exchange at each stage."""
+    found = members
+    for stage in ground.stages:
+        found = exchanged(stage, limits, found)
+    return min(members, found, key=ground.loss)
+
+
+def rounded(ground: Ground, limits: Limits, weights: np.ndarray) -> np.ndarray | None:
+    """A batch from fractional weights, improved by exchange; `None` if it breaks a limit.
+
+    Exchange alone can stall far from the best batch, where only many swaps at once would help.
+    """
+    listed = np.union1d(np.flatnonzero(weights > 1e-3), limits.forced)
+    members, tracker = list(limits.forced), Tracker(limits, listed, limits.forced)
+    left = weights[listed] - np.bincount(listed.searchsorted(limits.forced), minlength=len(listed))
+    while (allowed := tracker.allowed()).any():
+        tracker.move(index := int(np.where(allowed, left, -np.inf).argmax()), 1)
+        left[index] -= 1
+        members.append(listed[index])
+    found = _filled(ground.stages[0], limits, np.array(members, np.int64), by_gain)
+    if not limits.hold(found):
+        return None
+    if limits.are_plain and len(free := found[len(limits.forced) :]):
+        swapped = ground.polished(limits.forced, limits.open, free, limits.replicates)
+        if swapped is not None:
+            return np.append(limits.forced, swapped)
+    return exchanged(ground.stages[-1], limits, found)
+
+
+def exchanged(
+    ground: Ground,
+    limits: Limits,
+    members: np.ndarray,
+    merit: Merit = by_gain,
+    admit: Callable[[np.ndarray], np.ndarray] | None = None,
+    note: Callable[[float], None] | None = None,
+) -> np.ndarray:
+    """Give each member's place to the candidate of most merit, until nothing changes.
+
+    `admit` says which rises in the loss a swap may bring, and `note` hears of each that it does.
+    """
+    rng, large = np.random.default_rng(0), limits.eligible.sum() > ground.size
+    for _ in range(_ROUNDS if large else 1):
+        movable = _without(members, limits.forced)
+        held = rng.permutation(movable)[ground.size // 2 if large else len(movable) :]
+        movable = _without(movable, held)
+        open_ = limits.eligible.copy()
+        open_[members] = limits.replicates
+        listed = _shortlist(ground, limits, members, open_, merit, movable)
+        table, places = _Table(ground, limits, listed, members), listed.searchsorted(movable).tolist()
+        start = sorted(places)
+        for _ in range(_SWEEPS):
+            before = list(places)
+            for index in before:
+                places.remove(index)
+                places += table.replace(index, merit, admit, note)
+            if sorted(before) == sorted(places):
+                break
+        members = np.concatenate([limits.forced, held, listed[places]]).astype(np.int64)
+        if start == sorted(places) and not len(held):
+            break
+    return members
+
+
+class _Table:
+    """A board and its tracker, which move together."""
+
+    def __init__(self, ground: Ground, limits: Limits, listed: np.ndarray, members: np.ndarray):
+        self.limits, self.listed = limits, listed
+        self.board, self.tracker = ground.board(listed, members), Tracker(limits, listed, members)
+
+    def move(self, index: int, sign: int) -> None:
+        self.board.move(index, sign)
+        self.tracker.move(index, sign)
+
+    def fill(self, merit: Merit, most: float = np.inf) -> tuple[list[int], float]:
+        """Greedy picks for as long as any is allowed, and their summed gain."""
+        picks, total = [], 0.0
+        while len(picks) < most and (allowed := self.tracker.allowed()).any():
+            gains = self.board.gains()
+            picks.append(int(first_best(np.where(allowed, merit(gains, self.listed), -np.inf))))
+            total += gains[picks[-1]]
+            self.move(picks[-1], 1)
+        return picks, total
+
+    def replace(
+        self,
+        index: int,
+        merit: Merit,
+        admit: Callable[[np.ndarray], np.ndarray] | None,
+        note: Callable[[float], None] | None,
+    ) -> list[int]:
+        """Take a member out. Its place goes to itself, to a better one, or to several cheap ones."""
+        self.move(index, -1)
+        gains, allowed = self.board.gains(), self.tracker.allowed()
+        merits = merit(gains, self.listed)
+        if admit is not None:
+            allowed &= admit(gains[index] - gains)
+        best = int(first_best(np.where(allowed, merits, -np.inf)))
+        if not (allowed[best] and merits[best] > merits[index] + _WORTH_A_SWAP * abs(merits[index])):
+            best = index
+        if self.limits.count is not None:
+            self.move(best, 1)
+            if note is not None:
+                note(gains[index] - gains[best])
+            return [best]
+        thrifty = _per_cost(self.limits, 0.0)
+        if allowed.any() and first_best(np.where(allowed, thrifty(gains, self.listed), -np.inf)) != best:
+            picks, total = self.fill(thrifty)
+            if total > gains[best] * (1 + _WORTH_A_SWAP):
+                return picks
+            for pick in picks[::-1]:
+                self.move(pick, -1)
+        self.move(best, 1)
+        return [best, *self.fill(thrifty)[0]]
+
+
+def _without(members: np.ndarray, some: np.ndarray) -> np.ndarray:
+    """One replicate fewer for each of `some`."""
+    left = list(members)
+    for position in some:
+        left.remove(position)
+    return np.array(left, np.int64)
+
+
+def _per_cost(limits: Limits, floor: float) -> Merit:
+    return lambda gains, listed: gains / (limits.prices(listed) + floor)
+
+
+def _filled(ground: Ground, limits: Limits, members: np.ndarray, merit: Merit) -> np.ndarray:
+    everyone = np.arange(len(limits.eligible))
+    while (allowed := Tracker(limits, everyone, members).allowed()).any():
+        listed = _shortlist(ground, limits, members, allowed, merit, members[:0])
+        # A shortlist goes stale as the batch grows.
+        most = np.inf if allowed.sum() <= ground.size else max(4, len(members) // 2)
+        members = np.append(members, listed[_Table(ground, limits, listed, members).fill(merit, most)[0]])
+    return members
+
+
+def _shortlist(
+    ground: Ground, limits: Limits, members: np.ndarray, open_: np.ndarray, merit: Merit, keep: np.ndarray
+) -> np.ndarray:
+    """`keep`, the best overall, the best of each group, and some from all over the pool."""
+    positions = np.flatnonzero(open_)
+    if len(everyone := np.union1d(positions, keep)) <= ground.size:
+        return everyone
+    gains, room = ground.survey(members)[positions], ground.size - len(keep)
+    merits, usable = merit(gains, positions), np.ones(len(open_), bool)
+    scores = [merits] + [-ranks_within(quota.codes[positions], merits) for quota in limits.quotas]
+    if limits.budget is not None:
+        scores.append(gains / limits.prices(positions))
+    best = [positions[best_positions(own, max(1, 3 * room // 4 // len(scores)))] for own in scores]
+    return merged(ground.size, usable, keep, *best, positions[spread(len(positions), room // 4)])

@@ -1,0 +1,46 @@
+"""The batch of most value among those that keep a share of the information."""
+
+import numpy as np
+
+from fisheral.design.planning.ground import Ground
+from fisheral.design.planning.limits import Limits
+from fisheral.design.planning.search import exchanged
+
+_HALVINGS = 10
+
+
+def valuable(
+    ground: Ground, limits: Limits, members: np.ndarray, values: np.ndarray, least: float
+) -> np.ndarray:
+    """From an informative batch, one of more value whose precision is still `least`.
+
+    It seeks the exchange rate between gain and value at which swaps just keep that precision, and
+    then spends what is left of the margin on value alone.
+    """
+    if not (spread := np.ptp(values[limits.eligible])):
+        return members
+    values, best = (values - values[limits.eligible].max()) / spread, members
+
+    def holds(loss: float) -> bool:
+        return ground.precision(loss) >= least
+
+    typical = np.log(np.median(ground.ordered(members).gains[len(members) // 2 :]) or 1.0)
+    low, high = typical - 7, typical + 11
+    for _ in range(_HALVINGS):
+        rate = np.exp(middle := (low + high) / 2)
+        found = exchanged(ground, limits, best, lambda gains, listed, rate=rate: gains + rate * values[listed])
+        kept = holds(ground.loss(found))
+        low, high = (middle, high) if kept else (low, middle)
+        if kept and values[found].sum() > values[best].sum():
+            best = found
+
+    loss = [ground.loss(best)]
+    found = exchanged(
+        ground,
+        limits,
+        best,
+        lambda gains, listed: values[listed],
+        lambda rises: ground.precision(sum(loss) + rises) >= least,
+        loss.append,
+    )
+    return found if holds(ground.loss(found)) else best

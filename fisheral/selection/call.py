@@ -1,0 +1,139 @@
+"""`select` itself, which checks its arguments."""
+
+from typing import Any
+
+import numpy as np
+
+from fisheral.design.arrays import one_host_thread, precision
+from fisheral.design.greedy import Batch
+from fisheral.design.planning.limits import Limits
+from fisheral.design.planning.plan import Plan
+from fisheral.errors import InputError, checked_count
+from fisheral.selection.choosers import Chooser, ProcessChooser, RowChooser
+from fisheral.selection.reaching import cheapest
+from fisheral.selection.result import Selection
+from fisheral.sources.base import Source
+from fisheral.sources.bayes.process import GaussianProcess
+from fisheral.sources.binding import DOUBLE, checked_dtype
+from fisheral.sources.columns import Columns, checked_positions
+from fisheral.strategies.base import Strategy
+from fisheral.strategies.constraints import resolved
+from fisheral.strategies.d_optimal import DOptimal
+from fisheral.strategies.i_optimal import IOptimal
+from fisheral.strategies.request import Request
+
+_NOTHING = Batch(np.empty(0, np.int64), np.empty(0))
+
+
+def select(
+    source: Source,
+    pool: Any,
+    n: int | None = None,
+    target: Any = None,
+    error: Any = None,
+    strategy: Strategy | None = None,
+    *,
+    pending: Any = None,
+    exclude: Any = None,
+    replicates: bool = False,
+    seed: int = 0,
+    cost: Any = None,
+    budget: float | None = None,
+    until: Any = None,
+    constraints: Any = (),
+    value: Any = None,
+    keep: float | None = None,
+    x_error: Any = None,
+    dtype: Any = None,
+) -> Selection:
+    """Choose the `n` candidates to measure next.
+
+    Args:
+        source: what is known, such as a fit, a posterior or an ensemble.
+        pool: the candidates: an array, a pytree of arrays, a data frame or a memory map.
+        n: how many to pick. With `until` it is the most; with that or a budget it may be left out.
+        target: a parameter's name or path, a list of them, or a function of the parameters.
+            Everything else is a nuisance and is marginalised.
+        error: each candidate's known standard deviation: a number, an array, a column's name or
+            a function of one example.
+        strategy: the rule. By default `DOptimal()` for a parametric source, else `IOptimal()`.
+        pending: positions that are ordered and not yet labelled. They count as information.
+        exclude: positions to pass over. Both also take a boolean mask.
+        replicates: whether a candidate may be measured more than once.
+        seed: for a strategy that draws.
+        cost: each candidate's cost, in any form that `error` takes.
+        budget: the most that the batch may cost.
+        until: a standard error to reach with the cheapest batch: a number, or one for each target.
+        constraints: any of `Include`, `PerGroup`, `SameLevel` and `Spacing`.
+        value: each candidate's value, in any form that `error` takes. The batch has the most value
+            that keeps the share `keep` of what the most informative batch adds.
+        keep: that share, from 0 to 1.
+        x_error: the candidates' known errors on x, as for `fit`.
+        dtype: float32 or float64, for the candidates' rows. By default it follows the input.
+
+    Raises:
+        UnidentifiedError: if neither the labels nor the pool can determine the target.
+        InfeasibleError: if no batch meets the constraints, or reaches `until`.
+    """
+    check_source(source)
+    strategy, table = checked_strategy(strategy, source), Columns.of(pool, "pool")
+    if n is None and budget is None and until is None:
+        raise InputError("Say how many to pick: pass n, or a budget, or until.")
+    n = None if n is None else checked_count(n, "n")
+    seed, dtype, size = checked_count(seed, "seed"), checked_dtype(dtype), table.size
+    waiting, eligible = checked_positions(pending, size, "pending"), np.ones(size, bool)
+    eligible[waiting] = replicates
+    eligible[checked_positions(exclude, size, "exclude")] = False
+    needed = 1 if n is None else min(n, 1) if replicates or until is not None else n
+    if (available := int(eligible.sum())) < needed:
+        taken = f" that are neither pending nor excluded, of {size}" if available < size else ""
+        raise InputError(f"Cannot pick {n or 'any'} from a pool of {available} candidates{taken}.")
+    if not size:
+        return Selection(*_NOTHING, strategy)
+    limits = Limits(n, eligible, bool(replicates), _NOTHING.positions)
+    limits, wishes = resolved(limits, table, constraints, cost, budget, value, keep)
+    if value is not None and (n is None or until is not None):
+        raise InputError("value needs a batch of fixed size. Pass n, and no until.")
+
+    with precision(), one_host_thread():
+        goal = None if target is None else source.target(target, DOUBLE)
+        if isinstance(source, GaussianProcess):
+            sites = source.sites(pool, error, "pool", x_error)
+            chooser: Chooser = ProcessChooser(source.given(sites.take(waiting)), sites, strategy, seed)
+        else:
+            source, rows = source.candidates(pool, error, "pool", dtype, x_error)
+            points = getattr(strategy, "points", None)
+            points = rows if points is None else source.read(points, "points", dtype)[1]
+            request = Request(source, rows, points, 0, goal, eligible, waiting, bool(replicates), seed)
+            chooser = RowChooser(request, strategy)
+        if until is not None and n != 0:
+            limits = cheapest(chooser, limits, wishes, until)
+        found = Plan(_NOTHING, None) if limits.count == 0 else chooser.choose(limits, wishes)
+        positions = found.batch.positions.astype(np.int64)
+        return Selection(
+            positions,
+            found.batch.gains * source.block_weight**strategy.sums_blocks,
+            strategy,
+            chooser.forecast(positions),
+            found.efficiency,
+            None if cost is None else float(limits.prices(positions).sum()),
+        )
+
+
+def check_source(source: Any) -> None:
+    if not isinstance(source, Source):
+        raise InputError(
+            f"The source must come from fit, half_sample, Factors() or the like; got {source!r}."
+        )
+
+
+def checked_strategy(strategy: Any, source: Source) -> Strategy:
+    if strategy is None:
+        return DOptimal() if source.parametric else IOptimal()
+    if not isinstance(strategy, Strategy):
+        raise InputError(
+            f"strategy must be an instance such as DOptimal() or Random(); got {strategy!r}."
+        )
+    return strategy
+
+

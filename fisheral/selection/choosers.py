@@ -1,0 +1,145 @@
+"""A source joined to a checked pool and a strategy: it chooses batches, and forecasts them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from fisheral.design.columns import Field
+from fisheral.design.information import Inverse, absorb
+from fisheral.design.planning.limits import Limits
+from fisheral.design.planning.plan import Plan, Wishes, plan
+from fisheral.errors import InputError, UnidentifiedError
+from fisheral.selection.result import Forecast
+from fisheral.sources.bayes.process import GaussianProcess, Sites
+from fisheral.sources.factors import Factors
+from fisheral.strategies.base import Strategy
+from fisheral.strategies.on_process import OnProcess, features
+from fisheral.strategies.optimal import Optimal, nobody_gains
+from fisheral.strategies.process_ground import ProcessGround
+from fisheral.strategies.request import Request
+
+
+class Chooser(Protocol):
+    def choose(self, limits: Limits, wishes: Wishes) -> Plan:
+        """With gains that add the blocks."""
+
+    def forecast(self, positions: np.ndarray) -> Forecast: ...
+
+    def utmost(self, eligible: np.ndarray) -> Forecast | None:
+        """The forecast with every eligible candidate labelled once, if that is cheap."""
+
+
+@dataclass(frozen=True)
+class RowChooser:
+    """For a source with factor rows."""
+
+    request: Request
+    strategy: Strategy
+
+    def __post_init__(self) -> None:
+        if (target := self.request.target) is None:
+            return
+        if (constant := ~target.jacobian.any(axis=(0, 1))).any():
+            raise UnidentifiedError(
+                f"{target.describe(constant)} does not change with any free parameter at their "
+                "current values."
+            )
+        self.request.require_reach(target.jacobian, target.describe)
+
+    def choose(self, limits: Limits, wishes: Wishes) -> Plan:
+        request, strategy = self.request, self.strategy
+        if not isinstance(strategy, Optimal):
+            return Plan(strategy.choose(replace(request, n=_plain_count(strategy, limits, wishes))), None)
+        found = plan(strategy.ground(request), limits, wishes, strategy.refine)
+        if not found.batch.gains.any():
+            raise nobody_gains(request)
+        return found
+
+    def forecast(self, positions: np.ndarray) -> Forecast:
+        return self._forecast(self.request.pool.take(positions))
+
+    def utmost(self, eligible: np.ndarray) -> Forecast:
+        root = self.request.pool.average_root(eligible) * np.sqrt(eligible.sum())
+        return self._forecast(root[None])
+
+    @cached_property
+    def _jacobian(self) -> np.ndarray:
+        request, points = self.request, self.request.points
+        if request.target is not None:
+            return request.target.jacobian * request.source.block_weight**0.5
+        if points.plain and request.has_prediction_root():
+            root = request.prediction_root
+        else:
+            root = points.pool("gradient").average_root(exact=False).mT
+        return root / np.sqrt(np.prod(points.shapes.gradient.shape[:3]))
+
+    def _forecast(self, rows: np.ndarray) -> Forecast:
+        request, target = self.request, self.request.target
+
+        def stderr(root: np.ndarray) -> np.ndarray:
+            each = Inverse.of(root, request.tolerance).variances(self._jacobian, request.tolerance)
+            each = each.sum(keepdims=True) if target is None else each
+            return np.sqrt(each).astype(request.candidates.dtype)
+
+        ends = stderr(request.root), stderr(absorb(request.root, rows))
+        return Forecast(*ends) if target is None else Forecast(*ends, target.names, target.layout)
+
+
+@dataclass(frozen=True)
+class ProcessChooser:
+    """For a Gaussian process, which already counts the pending rows."""
+
+    source: GaussianProcess
+    sites: Sites
+    strategy: Strategy
+    seed: int
+
+    def choose(self, limits: Limits, wishes: Wishes) -> Plan:
+        source, strategy = self.source, self.strategy
+        if (rule := OnProcess.of(strategy)) is None:
+            return self._by_features(limits).choose(limits, wishes)
+        if rule.rule is Field.information:
+            source.require_noise(self.sites, "pool")
+        points = rule.where(self.sites.x, lambda points: source.kernel.read(points, "points"))
+        if isinstance(strategy, Optimal):
+            if not limits.are_plain or wishes.levels:
+                source.moments(self.sites.x, "pool")  # so that a bad row is named
+            ground = ProcessGround(source, self.sites, points)
+            return plan(ground, limits, wishes, strategy.refine)
+        count = _plain_count(strategy, limits, wishes)
+        batch = rule.picks(source, self.sites, points, limits.eligible, count, limits.replicates)
+        share = source.block_weight ** (not strategy.sums_blocks)
+        return Plan(batch._replace(gains=batch.gains * share), None)
+
+    def forecast(self, positions: np.ndarray) -> Forecast:
+        points = getattr(self.strategy, "points", None)
+        x = self.sites.x if points is None else self.source.kernel.read(points, "points")
+        ends = self.source, self.source.given(self.sites.take(positions))
+        name = "pool" if points is None else "points"
+        return Forecast(*(np.sqrt([end.moments(x, name)[1].mean()]) for end in ends))
+
+    def utmost(self, eligible: np.ndarray) -> Forecast | None:
+        return self.forecast(np.flatnonzero(eligible)) if eligible.sum() <= 2000 else None
+
+    def _by_features(self, limits: Limits) -> RowChooser:
+        source = self.source
+        source.moments(self.sites.x, "pool")  # so that a bad row is named
+        errors = source.known.error[source.known.mask], self.sites.error
+        noise = [np.sqrt(source.noise(error)).T[..., None] for error in errors]
+        known, rows = features(source, self.sites.x)
+        linear = Factors(0.0).condition(known, noise[0]) if len(known) else Factors(0.0)
+        table, nothing = linear.candidates(rows, noise[1], "pool")[1], np.empty(0, np.int64)
+        request = Request(linear, table, table, 0, None, limits.eligible, nothing, limits.replicates, self.seed)
+        return RowChooser(request, self.strategy)
+
+
+def _plain_count(strategy: Strategy, limits: Limits, wishes: Wishes) -> int:
+    plain = limits.are_plain and not len(limits.forced)
+    if not plain or limits.count is None or wishes.levels or wishes.values is not None:
+        raise InputError(
+            f"{type(strategy).__name__} takes no budget, value or constraints, since it has no "
+            "criterion to trade against them. Use DOptimal, AOptimal or IOptimal."
+        )
+    return limits.count

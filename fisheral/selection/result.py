@@ -1,0 +1,88 @@
+"""What `select` returns."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from fisheral.design.arrays import PyTree
+from fisheral.errors import UnidentifiedError
+from fisheral.sources.parameters import Layout, listing
+from fisheral.strategies.base import Strategy
+
+_ONE_NUMBER = Layout.of(0.0)[0]
+
+
+class Forecast(NamedTuple):
+    """Standard errors before and after the batch; infinite where nothing is determined."""
+
+    before: np.ndarray
+    after: np.ndarray
+    names: tuple[str, ...] = ("the predictions",)
+    layout: Layout = _ONE_NUMBER
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Selection:
+    """A batch and what it is expected to buy.
+
+    Attributes:
+        indices: positions in the pool, most useful first.
+        gains: what each pick adds to those before it, in the strategy's terms.
+        strategy: the rule that chose it.
+        efficiency: the proven share of the best possible batch; `None` if not computed.
+        cost: the batch's total cost, if the candidates had costs.
+    """
+
+    indices: np.ndarray
+    gains: np.ndarray
+    strategy: Strategy
+    _forecast: Forecast | None = field(default=None)
+    efficiency: float | None = None
+    cost: float | None = None
+
+    @property
+    def stderr(self) -> PyTree:
+        """The targets' forecast standard errors once the batch is labelled, in the target's shape.
+
+        Without a target, the root mean variance of the predictions.
+
+        Raises:
+            UnidentifiedError: if this batch is too small to determine them.
+        """
+        forecast = self._forecast
+        if forecast is None:
+            raise UnidentifiedError("An empty pool gives no forecast.")
+        if (lost := np.isinf(forecast.after)).any():
+            raise UnidentifiedError(
+                f"The labels and these {len(self)} picks do not yet determine "
+                f"{listing(np.array(forecast.names)[lost])}. Select more, or add a prior."
+            )
+        return forecast.layout.tree(forecast.after.copy())
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Selection of {len(self)} by {self.strategy}",
+            f"  indices: {listing(self.indices)}",
+        ]
+        if self._forecast is not None:
+            rows = list(
+                zip(self._forecast.names, self._forecast.before, self._forecast.after, strict=True)
+            )
+            lines += [
+                f"  standard error of {name}: {_figure(old)} now, {_figure(new)} forecast"
+                for name, old, new in rows[:12]
+            ]
+            lines += [f"  and {len(rows) - 12} more"] * (len(rows) > 12)
+        if self.cost is not None:
+            lines.append(f"  cost: {self.cost:g}")
+        if self.efficiency is not None:
+            lines.append(f"  proven efficiency: {np.floor(1e3 * self.efficiency + 1e-6) / 1e3:.3f}")
+        return "\n".join(lines)
+
+
+def _figure(value: float) -> str:
+    return f"{value:.3g}" if np.isfinite(value) else "undetermined"

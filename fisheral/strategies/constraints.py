@@ -1,0 +1,149 @@
+"""What a lab can run: the constraints that `select` takes, and their checks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fisheral.design.planning.limits import Gap, Limits, Quota
+from fisheral.design.planning.plan import Wishes
+from fisheral.errors import InfeasibleError, InputError, checked_count
+from fisheral.sources.candidates import per_row
+from fisheral.sources.columns import Columns, checked_positions, first_row, named_codes
+
+
+@dataclass(frozen=True, eq=False)
+class Include:
+    """These positions in the pool are in the batch, and count towards `n` and the budget."""
+
+    rows: Any
+
+
+@dataclass(frozen=True, eq=False)
+class PerGroup:
+    """Each group gets at least `least` picks and at most `most`.
+
+    Args:
+        groups: each candidate's group, as an array or a column's name.
+        least: a number for every group in the pool, or a dict for some of them.
+        most: likewise.
+    """
+
+    groups: Any = field(repr=False)
+    least: Any = 0
+    most: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class SameLevel:
+    """All picks share one level, which is the best one. `levels` is an array or a column's name."""
+
+    levels: Any = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Spacing:
+    """No two picks are closer than `minimum`, by Euclidean distance.
+
+    Args:
+        along: the coordinates: an array, a column's name, a list of names or a function of one
+            example. By default the pool itself.
+    """
+
+    minimum: float
+    along: Any = field(default=None, repr=False)
+
+
+Constraint = Include | PerGroup | SameLevel | Spacing
+
+
+def resolved(
+    limits: Limits, pool: Columns, constraints: Any, cost: Any, budget: Any, value: Any, keep: Any
+) -> tuple[Limits, Wishes]:
+    """`select`'s arguments as arrays over the pool."""
+    wishes = Wishes()
+    if cost is not None:
+        costs = _each(cost, pool, "cost")
+        if (free := (costs <= 0) & limits.eligible).any():
+            raise InputError(f"cost must be positive, but is {costs[free][0]} at row {first_row(free)}.")
+        limits = replace(limits, cost=np.where(limits.eligible, costs, 1.0))
+    if budget is not None:
+        if cost is None:
+            raise InputError("budget needs each candidate's cost. Pass cost=.")
+        limits = replace(limits, budget=positive(budget, "budget"))
+    if (value is None) != (keep is None):
+        raise InputError("Pass value= and keep=, the share of the information to keep, together.")
+    if value is not None:
+        if not (np.ndim(keep) == 0 and np.isreal(keep) and 0 <= keep <= 1):
+            raise InputError(f"keep must be a share from 0 to 1; got {keep!r}.")
+        wishes = Wishes(None, _each(value, pool, "value"), float(keep))
+    for one in constraints if isinstance(constraints, list | tuple) else [constraints]:
+        if isinstance(one, Include):
+            limits = _included(limits, checked_positions(one.rows, pool.size, "Include"))
+        elif isinstance(one, PerGroup):
+            limits = replace(limits, quotas=(*limits.quotas, _quota(one, pool)))
+        elif isinstance(one, Spacing):
+            limits = replace(limits, gaps=(*limits.gaps, _gap(one, pool)))
+        elif isinstance(one, SameLevel):
+            name, codes = _title(one, one.levels), named_codes(one.levels, pool, "levels")[0]
+            if wishes.levels is not None:
+                name, codes = f"{wishes.levels[0]} and {name}", wishes.levels[1] * pool.size + codes
+            wishes = replace(wishes, levels=(name, codes))
+        else:
+            raise InputError(f"A constraint must be Include, PerGroup, SameLevel or Spacing; got {one!r}.")
+    return limits, wishes
+
+
+def positive(value: Any, name: str) -> float:
+    if not (np.ndim(value) == 0 and np.isreal(value) and not isinstance(value, str) and 0 < value < np.inf):
+        raise InputError(f"{name} must be a positive number; got {value!r}.")
+    return float(value)
+
+
+def _each(given: Any, pool: Columns, name: str) -> np.ndarray:
+    values = per_row(given, pool, name).astype(np.float64)
+    if values.ndim and values.shape not in ((pool.size,), (pool.size, 1)):
+        raise InputError(f"{name} has the shape {values.shape}, but pool has {pool.size} rows.")
+    return np.broadcast_to(values.ravel(), pool.size)
+
+
+def _title(constraint: Constraint, column: Any, *more: str) -> str:
+    words = [repr(column)] * isinstance(column, str) + list(more)
+    return f"{type(constraint).__name__}({', '.join(words)})"
+
+
+def _included(limits: Limits, rows: np.ndarray) -> Limits:
+    forced = np.append(limits.forced, rows)
+    if (barred := ~limits.eligible[rows]).any():
+        raise InfeasibleError(f"Row {rows[barred][0]} is included, but also pending or excluded.")
+    return replace(limits, forced=forced if limits.replicates else np.unique(forced))
+
+
+def _quota(rule: PerGroup, pool: Columns) -> Quota:
+    codes, names = named_codes(rule.groups, pool, "groups")
+
+    def each(given: Any, otherwise: float, name: str) -> np.ndarray:
+        if not isinstance(given, Mapping):
+            return np.full(len(names), otherwise if given is None else checked_count(given, name))
+        if unknown := [key for key in given if key not in names]:
+            raise InputError(f"{name} names the group {unknown[0]!r}, which is not in the pool.")
+        return np.array([checked_count(given[key], name) if key in given else otherwise for key in names])
+
+    least, most = each(rule.least, 0, "least"), each(rule.most, np.inf, "most")
+    if (crossed := least > most).any():
+        raise InfeasibleError(f"The group {names[first_row(crossed)]!r} has a least above its most.")
+    settings = [f"least={rule.least}"] * bool(least.any()) + [f"most={rule.most}"] * (rule.most is not None)
+    return Quota(_title(rule, rule.groups, *settings), codes, least, most)
+
+
+def _gap(rule: Spacing, pool: Columns) -> Gap:
+    along, minimum = rule.along, positive(rule.minimum, "The spacing")
+    if along is None and pool.keys != ("",):
+        raise InputError(f"Spacing needs along= to say which columns are meant. {pool.summary()}")
+    names = isinstance(along, list) and all(isinstance(name, str) for name in along)
+    columns = [per_row(one, pool, "along") for one in (along if names else [pool.leaves[0] if along is None else along])]
+    if any(column.shape[:1] != (pool.size,) for column in columns):
+        raise InputError(f"along must have one row for each of the pool's {pool.size}.")
+    points = np.hstack([column.reshape(pool.size, -1) for column in columns], dtype=np.float64)
+    return Gap(_title(rule, along, f"{minimum:g}"), (points - points[0]) / minimum)

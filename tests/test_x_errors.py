@@ -1,0 +1,62 @@
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize
+
+import fisheral as fal
+from tests.models import line
+
+EXACT = fal.Gaussian(scatter=0)
+
+
+def test_a_curve_ends_at_the_orthogonal_distance_fit(rng):
+    true, across, up = rng.uniform(0, 3, 40), rng.uniform(0.02, 0.1, 40), rng.uniform(0.05, 0.2, 40)
+    x, y = true + across * rng.normal(size=40), 5 * np.exp(-true) + up * rng.normal(size=40)
+
+    def residuals(values):  # with each true x as a parameter
+        return np.append((values[0] * np.exp(-values[1] * values[2:]) - y) / up, (values[2:] - x) / across)
+
+    best = optimize.least_squares(residuals, [4, 1, *x], "3-point", xtol=1e-14, ftol=1e-14)
+    fit = fal.fit(lambda p, x: p[0] * jnp.exp(-p[1] * x), np.ones(2), x, y, up, EXACT, x_error=across)
+    assert fit.params == pytest.approx(best.x[:2], 1e-5)
+    assert fit.covariance == pytest.approx(np.linalg.inv(best.jac.T @ best.jac)[:2, :2], 1e-3)
+
+
+def test_the_slope_is_not_flattened_and_the_scatter_is_found(rng):
+    true = rng.normal(size=4000)
+    x, y = true + 0.5 * rng.normal(size=4000), 2 * true + rng.normal(size=4000)
+    fit = fal.fit(line, {"a": 0, "b": 0}, x, y, x_error=0.5)
+    assert fit.params["b"] == pytest.approx(2, abs=3 * fit.stderr["b"])
+    assert fit.scatter == pytest.approx(1, 0.1)
+    assert fal.fit(line, {"a": 0, "b": 0}, x, y).params["b"] < 1.7
+
+
+def test_tully_fisher_by_columns(data):
+    table = pd.read_csv(data / "science" / "TFR.tab", sep=r"\s+")
+    errors = {"error": "M_K_err", "x_error": {"logv": "logv_err"}}
+
+    def f(params, row):
+        return params["a"] + params["b"] * row["logv"]
+
+    def variance(slope):
+        return table["M_K_err"] ** 2 + (slope * table["logv_err"]) ** 2 + fit.scatter**2
+
+    fit = fal.fit(f, {"a": 0, "b": 0}, table, table["M_K"], **errors)
+    best = optimize.least_squares(lambda p: (p[0] + p[1] * table["logv"] - table["M_K"]) / variance(p[1]) ** 0.5, [0, -5])
+    assert [fit.params["a"], fit.params["b"]] == pytest.approx(best.x, 1e-4)
+    ours = fal.select(fit, table, 10, "b", **errors)
+    by_hand = np.sqrt(variance(fit.params["b"]) - fit.scatter**2)
+    assert list(ours.indices) == list(fal.select(fit, table, 10, "b", by_hand, x_error={"logv": 0}).indices)
+    with pytest.raises(fal.InputError, match="had errors on x"):
+        fal.select(fit, table, 10, "b", "M_K_err")
+
+
+def test_bad_errors_on_x_are_named(line_fit):
+    for source, x_error, message in [
+        (line_fit, [0.1, -1], "negative at row 1"),
+        (line_fit, [0.1] * 3, r"shape \(3,\)"),
+        (fal.assume(line, {"a": 0, "b": 1}, fal.Bernoulli()), 0.1, "takes errors"),
+    ]:
+        with pytest.raises(fal.InputError, match=message):
+            fal.select(source, [1.0, 2.0], 1, x_error=x_error)
