@@ -72,10 +72,19 @@ DRUG = compartments, (0.05884, 4.298, 21.8), (0, 48)
 KNOWN = {
     "compartments, D": Design(*DRUG, (0.2288, 1.3886, 18.417), 12),
     "compartments, area": Design(*DRUG, (0.2327, 17.633), 74, area, (0.0135, 0.9865)),
-    "compartments, time of maximum": Design(*DRUG, (0.1793, 3.5671), 20, time_of_maximum, (0.6062, 0.3938)),
+    "compartments, time of maximum": Design(
+        *DRUG, (0.1793, 3.5671), 20, time_of_maximum, (0.6062, 0.3938)
+    ),
     "Michaelis-Menten": Design(lambda p, x: p[0] * x / (p[1] + x), (1, 2), (0, 3), (0.8571, 3), 10),
     "Emax": Design(lambda p, x: p[0] + p[1] * x / (x + p[2]), (1, 2, 3), (0, 9), (0, 1.8, 9), 12),
-    "logistic": Design(lambda p, x: p[0] + p[1] * x, (0.9, 0.8), (-5, 5), (-3.0543, 0.8043), 10, likelihood=fal.Bernoulli()),
+    "logistic": Design(
+        lambda p, x: p[0] + p[1] * x,
+        (0.9, 0.8),
+        (-5, 5),
+        (-3.0543, 0.8043),
+        10,
+        likelihood=fal.Bernoulli(),
+    ),
 }
 
 
@@ -99,7 +108,9 @@ def efficiencies(table, goals, n=None):
     rules = {"the target": (table.target, None), "D": (None, None), "I": (None, fal.IOptimal())}
     for target, strategy in map(rules.get, goals):
         for size in ({"n": n}, {"cost": cost, "budget": n}):
-            yield fal.select(source, table.x, target=target, error=table.error, strategy=strategy, **size).efficiency
+            yield fal.select(
+                source, table.x, target=target, error=table.error, strategy=strategy, **size
+            ).efficiency
 
 
 def main(run):
@@ -112,8 +123,15 @@ def main(run):
     print("\n| table |", " | ".join(f"{goal} | with costs" for goal in goals), "|")
     print("| --- " * (1 + 2 * len(goals)) + "|")
     cases = [(name, table, None) for name, table in tables.TABLES.items()]
-    for name, table, n in run.sweep([*cases, ("diamonds", diamonds, None), ("diamonds, 50 picks", diamonds, 50)]):
-        print(f"| {name} |", " | ".join(f"{e:.3f}" for e in efficiencies(table(), goals, n)), "|", flush=True)
+    for name, table, n in run.sweep(
+        [*cases, ("diamonds", diamonds, None), ("diamonds, 50 picks", diamonds, 50)]
+    ):
+        print(
+            f"| {name} |",
+            " | ".join(f"{e:.3f}" for e in efficiencies(table(), goals, n)),
+            "|",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

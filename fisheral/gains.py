@@ -93,7 +93,10 @@ def _of_process(source: GaussianProcess, sites: Sites, rng: np.random.Generator)
         )
         process.require_noise(sites, "batch")
         means += list(process.moments(sites.x, "batch")[0])
-        covariance, scale = process.covariance(sites.x, sites.x), process.noise(sites.error)[:, None] ** -0.5
+        covariance, scale = (
+            process.covariance(sites.x, sites.x),
+            process.noise(sites.error)[:, None] ** -0.5,
+        )
         sizes, directions = np.linalg.eigh(covariance * scale * scale.mT)
         sizes = np.maximum(sizes, 0)
         conditional += list(np.log1p(sizes).sum(axis=1) / 2)
@@ -101,7 +104,9 @@ def _of_process(source: GaussianProcess, sites: Sites, rng: np.random.Generator)
     if len(values) == 1:
         return InformationGain(0.0, conditional[0])
     normals = np.array(means), np.array(whitens)
-    parameter, stderr = _by_quadrature(*normals) if len(sites.error) == 1 else _by_sampling(*normals, rng)
+    parameter, stderr = (
+        _by_quadrature(*normals) if len(sites.error) == 1 else _by_sampling(*normals, rng)
+    )
     if parameter > 0.55 * np.log(len(values)):  # draws cannot show more than log(draws)
         parameter, stderr = max(parameter, _by_curvature(source, sites)), np.nan
     return InformationGain(parameter, np.mean(conditional), stderr)

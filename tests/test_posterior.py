@@ -45,7 +45,7 @@ def conjugate():
 
 
 def information(probabilities, weights, groups=None):
-    """By enumerating the labels. `probabilities` is (..., candidate), and `groups` axes to sum out."""
+    """By enumerating the labels. `probabilities` is (..., candidate); `groups` is summed out."""
     total = 0.0
     for labels in itertools.product([0, 1], repeat=probabilities.shape[-1]):
         joint = weights * np.where(labels, probabilities, 1 - probabilities).prod(axis=-1)
@@ -230,7 +230,7 @@ def test_an_unknown_scatter_raw_dates_and_errors(rng):
 
 def test_chains_that_disagree_are_an_error():
     x = np.linspace(1, 2, 20)
-    with pytest.raises(fal.ConvergenceError, match="converge in parameter.*several modes"):
+    with pytest.raises(fal.ConvergenceError, match=r"converge in parameter.*several modes"):
         fal.sample_posterior(
             lambda s, x: s**2 * x, dist.Normal(0.0, 2.0), x, 4 * x, fal.Gaussian(0.1)
         )

@@ -82,7 +82,10 @@ def test_sampled_hyperparameters_match_quadrature(sampled):
 RULES = {
     "information": (fal.DOptimal(refine=False), lambda c, noise: np.log1p(np.diag(c) / noise)),
     "nats": (fal.Bald(), lambda c, noise: np.log1p(np.diag(c) / noise) / 2),
-    "integrated": (fal.IOptimal(refine=False), lambda c, noise: (c**2).mean(axis=0) / (np.diag(c) + noise)),
+    "integrated": (
+        fal.IOptimal(refine=False),
+        lambda c, noise: (c**2).mean(axis=0) / (np.diag(c) + noise),
+    ),
     "variance": (fal.MaxVariance(), lambda c, noise: np.diag(c).copy()),
 }
 

@@ -15,10 +15,14 @@ def test_a_curve_ends_at_the_orthogonal_distance_fit(rng):
     x, y = true + across * rng.normal(size=40), 5 * np.exp(-true) + up * rng.normal(size=40)
 
     def residuals(values):  # with each true x as a parameter
-        return np.append((values[0] * np.exp(-values[1] * values[2:]) - y) / up, (values[2:] - x) / across)
+        return np.append(
+            (values[0] * np.exp(-values[1] * values[2:]) - y) / up, (values[2:] - x) / across
+        )
 
     best = optimize.least_squares(residuals, [4, 1, *x], "3-point", xtol=1e-14, ftol=1e-14)
-    fit = fal.fit(lambda p, x: p[0] * jnp.exp(-p[1] * x), np.ones(2), x, y, up, EXACT, x_error=across)
+    fit = fal.fit(
+        lambda p, x: p[0] * jnp.exp(-p[1] * x), np.ones(2), x, y, up, EXACT, x_error=across
+    )
     assert fit.params == pytest.approx(best.x[:2], 1e-5)
     assert fit.covariance == pytest.approx(np.linalg.inv(best.jac.T @ best.jac)[:2, :2], 1e-3)
 
@@ -43,11 +47,15 @@ def test_tully_fisher_by_columns(data):
         return table["M_K_err"] ** 2 + (slope * table["logv_err"]) ** 2 + fit.scatter**2
 
     fit = fal.fit(f, {"a": 0, "b": 0}, table, table["M_K"], **errors)
-    best = optimize.least_squares(lambda p: (p[0] + p[1] * table["logv"] - table["M_K"]) / variance(p[1]) ** 0.5, [0, -5])
+    best = optimize.least_squares(
+        lambda p: (p[0] + p[1] * table["logv"] - table["M_K"]) / variance(p[1]) ** 0.5, [0, -5]
+    )
     assert [fit.params["a"], fit.params["b"]] == pytest.approx(best.x, 1e-4)
     ours = fal.select(fit, table, 10, "b", **errors)
     by_hand = np.sqrt(variance(fit.params["b"]) - fit.scatter**2)
-    assert list(ours.indices) == list(fal.select(fit, table, 10, "b", by_hand, x_error={"logv": 0}).indices)
+    assert list(ours.indices) == list(
+        fal.select(fit, table, 10, "b", by_hand, x_error={"logv": 0}).indices
+    )
     with pytest.raises(fal.InputError, match="had errors on x"):
         fal.select(fit, table, 10, "b", "M_K_err")
 

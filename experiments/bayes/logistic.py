@@ -1,4 +1,4 @@
-"""The Fisher paper's section 6.2, which it sets up and does not report: logistic regression by NUTS."""
+"""Logistic regression by NUTS: the Fisher paper's section 6.2, which reports no result."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,9 @@ STRATEGIES = {
 
 def main(run):
     prior = dict.fromkeys(TRUTH, dist.Normal(0.0, 1.0))
-    learner = fal.Learner(prior=prior, sampler=fal.Nuts(draws=512, warmup=128, chains=1, acceptance=0.95))
+    learner = fal.Learner(
+        prior=prior, sampler=fal.Nuts(draws=512, warmup=128, chains=1, acceptance=0.95)
+    )
     figure, axes = drawing.panels(2)
     for axis, target in run.sweep(list(zip(axes, ("slope", "intercept"), strict=True))):
         study = run.simulate(

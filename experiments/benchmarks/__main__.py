@@ -9,7 +9,9 @@ from experiments.benchmarks import (
     baselines,
     bayes,
     ensembles,
-    first_call, planning, scoring,
+    first_call,
+    planning,
+    scoring,
     selecting,
     simulating,
 )

@@ -143,7 +143,30 @@ def integrated_variance(job, table, count):
     return {"seconds": seconds, "result": torch.cdist(picks, pool.cpu()).argmin(dim=1).tolist()}
 
 
-JOBS = {"scores": scores, "train": training, "botorch": integrated_variance, "": selection}
+def exchange(job, levels, runs):
+    """pyoptex's coordinate exchange, for a full quadratic model in 6 factors. One start."""
+    from pyoptex.doe import fixed_structure as fixed
+    from pyoptex.doe.fixed_structure.metric import Dopt
+    from pyoptex.utils.model import model2Y2X, partial_rsm_names
+
+    factors = [fixed.Factor(name, type="continuous", levels=levels.tolist()) for name in "abcdef"]
+    model = partial_rsm_names({factor.name: "quad" for factor in factors})
+    rules = fixed.default_fn(factors, Dopt(), model2Y2X(model, factors))
+    problem, found = fixed.create_parameters(factors, rules, runs), []
+    for _ in range(2):
+        start = time.perf_counter()
+        design = fixed.create_fixed_structure_design(problem, n_tries=1)[0]
+        found.append({"seconds": time.perf_counter() - start, "result": design.to_numpy().tolist()})
+    return min(found, key=lambda run: run["seconds"])
+
+
+JOBS = {
+    "pyoptex": exchange,
+    "scores": scores,
+    "train": training,
+    "botorch": integrated_variance,
+    "": selection,
+}
 
 if __name__ == "__main__":
     job, rows, count = (

@@ -1,4 +1,4 @@
-"""The default route against random labels and the deep active learning baselines, on real tables."""
+"""The default route against random labels and deep active learning baselines, on real tables."""
 
 import numpy as np
 

@@ -98,7 +98,8 @@ def check_memory(needed: float, advice: str) -> None:
     limit = stats.get("bytes_limit") or psutil.virtual_memory().total
     if 2 * needed > limit:
         raise InputError(
-            f"This needs about {2 * needed / 1e9:,.0f} GB, and the device has {limit / 1e9:.0f}. {advice}"
+            f"This needs about {2 * needed / 1e9:,.0f} GB, and the device has {limit / 1e9:.0f}. "
+            f"{advice}"
         )
 
 

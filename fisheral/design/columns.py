@@ -16,12 +16,12 @@ RESOLUTION = 1e-12
 
 
 class Field(NamedTuple):
-    """Every array has the block first and the candidate last.
+    """Every array has the block first, and all but `cross` the candidate last.
 
     Attributes:
         stack: S, whose first `count` rows are in use.
         signs: -1 for a row of S that took a pick back, else 1.
-        cross: the covariance of some points with the candidates, if their variance is the goal.
+        cross: the candidates' covariance with some points, if their variance is the goal.
     """
 
     prior: Array
@@ -42,26 +42,32 @@ class Field(NamedTuple):
     def reach(self) -> Array:
         """The mean squared covariance with the points, for each block."""
         assert self.cross is not None
-        return jnp.square(self.cross).mean(axis=1)
+        return (self.cross[..., None, :] @ self.cross[..., None])[..., 0, 0] / self.cross.shape[-1]
 
     def integrated(self) -> Array:
         """The fall in the points' mean variance."""
         return (self.reach() * self._inverse(self.variance, self.noise, self.prior)).sum(axis=0)
 
-    def after(self, index: Array, prior_column: Array, sign: Array = 1.0) -> "Field":
-        """Once a candidate is ordered (sign 1) or taken back (-1), given its prior covariances."""
-        column = prior_column - ((self.stack[:, :, index] * self.signs[None])[:, None] @ self.stack)[:, 0]
+    def step(
+        self, index: Array, prior_column: Array, sign: Array = 1.0
+    ) -> tuple[Array, Array | None]:
+        """By how much a pick (sign 1) or its removal (-1) moves the candidates and the points."""
+        explained = (self.stack[:, :, index] * self.signs[None])[:, None] @ self.stack
         variance, *rest = (part[:, index, None] for part in (self.variance, self.noise, self.prior))
         scale = jnp.sqrt(self._inverse(sign * variance, *rest))
-        step, cross = column * scale, self.cross
-        if cross is not None:
-            cross = cross - (sign * cross[:, :, index] * scale)[..., None] * step[:, None]
+        points = None if self.cross is None else self.cross[:, index] * scale
+        return (prior_column - explained[:, 0]) * scale, points
+
+    def after(self, step: Array, points: Array | None, sign: Array = 1.0) -> "Field":
+        """Apart from `step`, so that when compiled alone it can write in place."""
         return self._replace(
             variance=jnp.maximum(self.variance - sign * step**2, 0),
             stack=self.stack.at[:, self.count].set(step),
             signs=self.signs.at[self.count].set(sign),
             count=self.count + 1,
-            cross=cross,
+            cross=None
+            if points is None
+            else self.cross - step[..., None] * (sign * points)[:, None],
         )
 
     @staticmethod
@@ -72,7 +78,7 @@ class Field(NamedTuple):
 
 
 def pivoted_whitening(covariance: np.ndarray) -> np.ndarray:
-    """W with W'W a generalised inverse. Rows that the others determine are left out, with no ridge."""
+    """W with W'W a generalised inverse. It leaves out rows that the others determine."""
     from scipy.linalg import lapack, solve_triangular
 
     whiten, diagonal = np.zeros_like(covariance), np.diag(covariance)

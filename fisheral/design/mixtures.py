@@ -28,7 +28,7 @@ class Scenarios(NamedTuple):
         return cls(jnp.full((count, draws), 1 / draws, dtype), jnp.eye(count, dtype=dtype)[0])
 
     def gains(self, channel: Array, groups: int | None) -> Array:
-        """What one more label tells of the draw's group, and of the draw. Groups are consecutive."""
+        """What one more label tells of the draw's group, and of the draw. A group is a run."""
         total = self.shares @ entr(self.weights @ channel.T).sum(axis=1)
         whole = total - (self.shares @ self.weights) @ entr(channel).sum(axis=0)
         if groups is None:

@@ -47,7 +47,11 @@ class Pool:
         if len(positions) <= 4 * self.shortlist_size:
             return Pool.of(self.take(positions))
         return Pool(
-            lambda which, size: self.compute(positions[which], size), len(positions), self.shape, self.dtype, self.cache
+            lambda which, size: self.compute(positions[which], size),
+            len(positions),
+            self.shape,
+            self.dtype,
+            self.cache,
         )
 
     @property

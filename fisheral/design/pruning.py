@@ -40,8 +40,8 @@ def influences(root: Array, targets: Array, rows: Array, tolerance: float) -> np
     for part in parts(rows, shortlist_size(rows[0].size * rows.shape[2])):
         seen = (project(vectors, part) for vectors in (toward, whiten.mT))
         found.append(losses(tuple(np.einsum("bvrc,bvsc->brsc", s, s) for s in seen)))
-    found, whole = np.concatenate(found), ((whiten.mT @ targets) ** 2).sum()
-    return np.where(found > 1e6 * whole, np.inf, found)
+    rises, whole = np.concatenate(found), ((whiten.mT @ targets) ** 2).sum()
+    return np.where(rises > 1e6 * whole, np.inf, rises)
 
 
 def losses(forms: Forms) -> Array:

@@ -99,12 +99,16 @@ def select(
         goal = None if target is None else source.target(target, DOUBLE)
         if isinstance(source, GaussianProcess):
             sites = source.sites(pool, error, "pool", x_error)
-            chooser: Chooser = ProcessChooser(source.given(sites.take(waiting)), sites, strategy, seed)
+            chooser: Chooser = ProcessChooser(
+                source.given(sites.take(waiting)), sites, strategy, seed
+            )
         else:
             source, rows = source.candidates(pool, error, "pool", dtype, x_error)
             points = getattr(strategy, "points", None)
             points = rows if points is None else source.read(points, "points", dtype)[1]
-            request = Request(source, rows, points, 0, goal, eligible, waiting, bool(replicates), seed)
+            request = Request(
+                source, rows, points, 0, goal, eligible, waiting, bool(replicates), seed
+            )
             chooser = RowChooser(request, strategy)
         if until is not None and n != 0:
             limits = cheapest(chooser, limits, wishes, until)
@@ -135,5 +139,3 @@ def checked_strategy(strategy: Any, source: Source) -> Strategy:
             f"strategy must be an instance such as DOptimal() or Random(); got {strategy!r}."
         )
     return strategy
-
-

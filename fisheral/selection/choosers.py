@@ -51,7 +51,9 @@ class RowChooser:
     def choose(self, limits: Limits, wishes: Wishes) -> Plan:
         request, strategy = self.request, self.strategy
         if not isinstance(strategy, Optimal):
-            return Plan(strategy.choose(replace(request, n=_plain_count(strategy, limits, wishes))), None)
+            return Plan(
+                strategy.choose(replace(request, n=_plain_count(strategy, limits, wishes))), None
+            )
         found = plan(strategy.ground(request), limits, wishes, strategy.refine)
         if not found.batch.gains.any():
             raise nobody_gains(request)
@@ -118,7 +120,8 @@ class ProcessChooser:
         x = self.sites.x if points is None else self.source.kernel.read(points, "points")
         ends = self.source, self.source.given(self.sites.take(positions))
         name = "pool" if points is None else "points"
-        return Forecast(*(np.sqrt([end.moments(x, name)[1].mean()]) for end in ends))
+        before, after = (np.sqrt([end.moments(x, name)[1].mean()]) for end in ends)
+        return Forecast(before, after)
 
     def utmost(self, eligible: np.ndarray) -> Forecast | None:
         return self.forecast(np.flatnonzero(eligible)) if eligible.sum() <= 2000 else None
@@ -131,7 +134,9 @@ class ProcessChooser:
         known, rows = features(source, self.sites.x)
         linear = Factors(0.0).condition(known, noise[0]) if len(known) else Factors(0.0)
         table, nothing = linear.candidates(rows, noise[1], "pool")[1], np.empty(0, np.int64)
-        request = Request(linear, table, table, 0, None, limits.eligible, nothing, limits.replicates, self.seed)
+        request = Request(
+            linear, table, table, 0, None, limits.eligible, nothing, limits.replicates, self.seed
+        )
         return RowChooser(request, self.strategy)
 
 

@@ -84,7 +84,9 @@ def _goal(until: Any, forecast: Forecast) -> np.ndarray:
     if not (np.isfinite(goal) & (goal > 0)).all():
         raise InputError(f"until must be a positive standard error; got {until!r}.")
     if len(goal) > 1 and layout != forecast.layout:
-        raise InputError(f"until must be one number, or be shaped like the target: {listing(forecast.names)}.")
+        raise InputError(
+            f"until must be one number, or be shaped like the target: {listing(forecast.names)}."
+        )
     return goal
 
 
@@ -95,4 +97,7 @@ def _beyond(goal: np.ndarray, forecast: Forecast, means: str) -> InfeasibleError
         for name, best, wanted in zip(forecast.names, forecast.after, goals, strict=True)
         if not best <= wanted
     ]
-    return InfeasibleError(f"The best that can be reached, with {means}, is a standard error that brings {listing(misses)}.")
+    return InfeasibleError(
+        f"The best that can be reached, with {means}, is a standard error that brings "
+        f"{listing(misses)}."
+    )

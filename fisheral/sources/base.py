@@ -128,14 +128,16 @@ class Source(ABC):
         self.require_errors(error, name)
         if x_error is None and self.needs_x_errors:
             raise InputError(
-                f"The labelled rows had errors on x, so {name} needs them too. Pass x_error=, with 0 "
-                "if it has none."
+                f"The labelled rows had errors on x, so {name} needs them too. Pass x_error=, "
+                "with 0 if it has none."
             )
         source, candidates = self.read(x, name, dtype)
         candidates = candidates.with_error(error, x)
         if x_error is not None:
             point, variances = source.point_estimate(), x_variances(x_error, x, candidates)
-            candidates = effective(candidates, x_slopes(point, candidates, tuple(variances))[1], variances)
+            candidates = effective(
+                candidates, x_slopes(point, candidates, tuple(variances))[1], variances
+            )
         return source, candidates
 
     def factors(self, x: Any) -> np.ndarray:
@@ -146,9 +148,9 @@ class Source(ABC):
         return self.read(x, "x")[1].collect("factors")
 
     def influence(self, points: Any = None) -> np.ndarray:
-        """How much the mean variance of predictions would rise without each labelled row (Eq. 5).
+        """The rise in the predictions' mean variance without each labelled row (Eq. 5).
 
-        Rows that `condition` added come last. A row that alone determines a direction gets infinity.
+        Rows that `condition` added come last. One that alone fixes a direction gets infinity.
 
         Args:
             points: where predictions matter. By default, at the labelled rows.

@@ -268,7 +268,9 @@ def named_codes(given: Any, table: Columns, name: str) -> tuple[np.ndarray, list
     """From an array or a column's name: each row's number among the distinct values, and those."""
     values = np.asarray(table.column(given) if isinstance(given, str) else given)
     if values.shape != (table.size,):
-        raise InputError(f"{name} has the shape {values.shape}, but {table.name} has {table.size} rows.")
+        raise InputError(
+            f"{name} has the shape {values.shape}, but {table.name} has {table.size} rows."
+        )
     if values.dtype.kind == "O":
         numbering: dict[Any, int] = {}
         codes = np.array([numbering.setdefault(item, len(numbering)) for item in values.tolist()])

@@ -102,7 +102,11 @@ def fit(
     return replace(
         result,
         conventions=Conventions(
-            own, single or forced is not None, had_errors, source.conventions.levels, had_x_errors=had_x_errors
+            own,
+            single or forced is not None,
+            had_errors,
+            source.conventions.levels,
+            had_x_errors=had_x_errors,
         ),
     )
 

@@ -63,7 +63,10 @@ def derived(
     dtype: np.dtype | None,
     draws: Array | None = None,
 ) -> Target:
-    """A function of the parameters, at each block's `values`. It is compiled and checked in `dtype`, or for `None` traced."""
+    """A function of the parameters, at each block's `values`.
+
+    It is compiled and checked in `dtype`, or for `None` traced.
+    """
     results = []
 
     def flat(params: PyTree, _: Any) -> Array:

@@ -44,13 +44,23 @@ def x_variances(x_error: Any, x: Any, candidates: Candidates) -> dict[int, np.nd
     return found
 
 
-def x_slopes(point: Any, candidates: Candidates, leaves: tuple[int, ...]) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+def x_slopes(
+    point: Any, candidates: Candidates, leaves: tuple[int, ...]
+) -> tuple[np.ndarray, dict[int, np.ndarray]]:
     """The model at each row, and its slopes by these leaves of x."""
     count = candidates.size
-    size, point = chunk_size(count, sum(leaf[:1].size for leaf in candidates.columns.leaves)), cast(point, candidates.dtype)
+    size, point = (
+        chunk_size(count, sum(leaf[:1].size for leaf in candidates.columns.leaves)),
+        cast(point, candidates.dtype),
+    )
     with precision(candidates.dtype):
-        parts = [_slopes(point, leaves, candidates.inputs(slice(i, i + size), size)[0]) for i in range(0, count, size)]
-    values, slopes = jax.tree.map(lambda *each: np.concatenate(each, dtype=np.float64)[:count], *parts)
+        parts = [
+            _slopes(point, leaves, candidates.inputs(slice(i, i + size), size)[0])
+            for i in range(0, count, size)
+        ]
+    values, slopes = jax.tree.map(
+        lambda *each: np.concatenate(each, dtype=np.float64)[:count], *parts
+    )
     for slope in slopes.values():
         if (faults := ~np.isfinite(slope)).any():
             raise InputError(
@@ -60,7 +70,9 @@ def x_slopes(point: Any, candidates: Candidates, leaves: tuple[int, ...]) -> tup
     return values, slopes
 
 
-def effective(candidates: Candidates, slopes: dict[int, np.ndarray], variances: dict[int, np.ndarray]) -> Candidates:
+def effective(
+    candidates: Candidates, slopes: dict[int, np.ndarray], variances: dict[int, np.ndarray]
+) -> Candidates:
     """With error² + Σ slope² · x_error² as each row's squared error."""
     added = sum(_by_row(slopes[i] ** 2 * variances[i]) for i in variances)
     return replace(candidates, error=np.sqrt(candidates.error**2 + added))
@@ -82,8 +94,10 @@ def fit_with_x_errors(
     for done in range(_MOST_ROUNDS):
         slopes = x_slopes(point, rows, tuple(variances))[1]
         # The label as it would be at the moved x, to first order.
-        moves = (slopes[i] * (rows.columns.leaves[i] - measured.columns.leaves[i]) for i in variances)
-        own = labels + sum(map(_by_row, moves)).reshape(shape)  # type: ignore[attr-defined]
+        moves = (
+            slopes[i] * (rows.columns.leaves[i] - measured.columns.leaves[i]) for i in variances
+        )
+        own = labels + np.reshape(sum(map(_by_row, moves)), shape)
         rows = effective(replace(rows, error=measured.error), slopes, variances)
         if not done and not rows.error.all():  # a flat start, and no error on y
             rows = replace(rows, error=rows.error + labels.std())
@@ -94,7 +108,9 @@ def fit_with_x_errors(
         point, leaves = fit.linearization, list(measured.columns.leaves)
         pull = np.ravel(fit.labelled.residuals) / (np.ravel(point.variance) + rows.error**2)
         for i, variance in variances.items():
-            leaves[i] = leaves[i] + (variance * slopes[i]) * pull.reshape(-1, *(1,) * (variance.ndim - 1))
+            leaves[i] = leaves[i] + (variance * slopes[i]) * pull.reshape(
+                -1, *(1,) * (variance.ndim - 1)
+            )
         rows = replace(rows, columns=replace(rows.columns, leaves=tuple(leaves)))
     raise ConvergenceError(
         "The fit did not settle under x_error. The errors on x may be too large for a first-order "
@@ -112,7 +128,9 @@ def _slopes(point: Any, which: tuple[int, ...], x: PyTree) -> tuple[Array, dict[
         leaves, structure = jax.tree.flatten(row)
 
         def output(moved: dict[int, Array]) -> Array:
-            own = structure.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+            own = jax.tree.unflatten(
+                structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
+            )
             return jnp.sum(point.model(point.values, own))
 
         start = {i: leaves[i] for i in which}

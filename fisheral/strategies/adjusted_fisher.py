@@ -24,11 +24,11 @@ from fisheral.strategies.request import Request
 
 @dataclass(frozen=True, kw_only=True)
 class AdjustedFisher(Strategy):
-    """Centre the targets' gradients, score by Eq. 10, and take the top n. A posterior is taken at its mean.
+    """Centre the targets' gradients, score by Eq. 10, and take the top n.
 
     The score is Σ (∂mean/∂θ)² / (scatter² + error²) over the targets. It is right only where
     targets and nuisances are uncorrelated, and it does not spread a batch; `DOptimal` has neither
-    limit.
+    limit. A posterior is taken at its mean.
 
     Args:
         centre: measure gradients from their labelled mean, if the model has an intercept. A

@@ -67,7 +67,9 @@ class Bait(Strategy):
         count = (
             2 * request.n if request.replicates else min(2 * request.n, int(request.eligible.sum()))
         )
-        members = greedy(criterion, root, pool, request.eligible, count, request.replicates).positions
+        members = greedy(
+            criterion, root, pool, request.eligible, count, request.replicates
+        ).positions
         if not len(members):
             raise optimal.nobody_gains(request)
         size = bucket(count, 128)

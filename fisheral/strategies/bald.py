@@ -87,7 +87,8 @@ class Bald(Strategy):
 
     def choose(self, request: Request) -> Batch:
         request.pool.check()
-        eligible, found = request.eligible.copy(), []
+        eligible = request.eligible.copy()
+        found: list[tuple[int, float]] = []
         walk = _Walk(request, request.n + len(request.pending))
         if sum(1 for _ in walk.follow(request.pending)) == len(request.pending):
             while len(found) < request.n and (pick := walk.best(eligible)) is not None:
@@ -98,8 +99,8 @@ class Bald(Strategy):
         if len(found) == request.n:
             return Batch(positions, gains)
         waiting = np.append(request.pending, positions)
-        rest = replace(request, n=request.n - len(found), eligible=eligible, pending=waiting)
-        rest = _LOG_DETERMINANT.choose(rest)
+        later = replace(request, n=request.n - len(found), eligible=eligible, pending=waiting)
+        rest = _LOG_DETERMINANT.choose(later)
         halves = rest.gains * request.source.block_weight / 2
         return Batch(np.append(positions, rest.positions), np.append(gains, halves))
 

@@ -57,7 +57,7 @@ class Strategy(ABC):
     """
 
     sums_blocks: ClassVar[bool] = True
-    """Whether its gains add the blocks, so that for a posterior's draws they are yet to be averaged."""
+    """Whether its gains add the blocks, so that a posterior's are yet to be averaged."""
 
     @abstractmethod
     def init(self, problem: Problem) -> tuple[PyTree, Array]:

@@ -66,7 +66,9 @@ def resolved(
     if cost is not None:
         costs = _each(cost, pool, "cost")
         if (free := (costs <= 0) & limits.eligible).any():
-            raise InputError(f"cost must be positive, but is {costs[free][0]} at row {first_row(free)}.")
+            raise InputError(
+                f"cost must be positive, but is {costs[free][0]} at row {first_row(free)}."
+            )
         limits = replace(limits, cost=np.where(limits.eligible, costs, 1.0))
     if budget is not None:
         if cost is None:
@@ -91,12 +93,19 @@ def resolved(
                 name, codes = f"{wishes.levels[0]} and {name}", wishes.levels[1] * pool.size + codes
             wishes = replace(wishes, levels=(name, codes))
         else:
-            raise InputError(f"A constraint must be Include, PerGroup, SameLevel or Spacing; got {one!r}.")
+            raise InputError(
+                f"A constraint must be Include, PerGroup, SameLevel or Spacing; got {one!r}."
+            )
     return limits, wishes
 
 
 def positive(value: Any, name: str) -> float:
-    if not (np.ndim(value) == 0 and np.isreal(value) and not isinstance(value, str) and 0 < value < np.inf):
+    if not (
+        np.ndim(value) == 0
+        and np.isreal(value)
+        and not isinstance(value, str)
+        and 0 < value < np.inf
+    ):
         raise InputError(f"{name} must be a positive number; got {value!r}.")
     return float(value)
 
@@ -128,12 +137,18 @@ def _quota(rule: PerGroup, pool: Columns) -> Quota:
             return np.full(len(names), otherwise if given is None else checked_count(given, name))
         if unknown := [key for key in given if key not in names]:
             raise InputError(f"{name} names the group {unknown[0]!r}, which is not in the pool.")
-        return np.array([checked_count(given[key], name) if key in given else otherwise for key in names])
+        return np.array(
+            [checked_count(given[key], name) if key in given else otherwise for key in names]
+        )
 
     least, most = each(rule.least, 0, "least"), each(rule.most, np.inf, "most")
     if (crossed := least > most).any():
-        raise InfeasibleError(f"The group {names[first_row(crossed)]!r} has a least above its most.")
-    settings = [f"least={rule.least}"] * bool(least.any()) + [f"most={rule.most}"] * (rule.most is not None)
+        raise InfeasibleError(
+            f"The group {names[first_row(crossed)]!r} has a least above its most."
+        )
+    settings = [f"least={rule.least}"] * bool(least.any()) + [f"most={rule.most}"] * (
+        rule.most is not None
+    )
     return Quota(_title(rule, rule.groups, *settings), codes, least, most)
 
 
@@ -142,7 +157,10 @@ def _gap(rule: Spacing, pool: Columns) -> Gap:
     if along is None and pool.keys != ("",):
         raise InputError(f"Spacing needs along= to say which columns are meant. {pool.summary()}")
     names = isinstance(along, list) and all(isinstance(name, str) for name in along)
-    columns = [per_row(one, pool, "along") for one in (along if names else [pool.leaves[0] if along is None else along])]
+    columns = [
+        per_row(one, pool, "along")
+        for one in (along if names else [pool.leaves[0] if along is None else along])
+    ]
     if any(column.shape[:1] != (pool.size,) for column in columns):
         raise InputError(f"along must have one row for each of the pool's {pool.size}.")
     points = np.hstack([column.reshape(pool.size, -1) for column in columns], dtype=np.float64)

@@ -69,10 +69,16 @@ class OnProcess(Strategy):
         if not self.diverse:
             return state
         column = state.source.gram(tuple(leaf[index][None] for leaf in state.x), state.x)[:, 0]
-        return state._replace(field=state.field.after(index, column))
+        return state._replace(field=state.field.after(*state.field.step(index, column)))
 
     def picks(
-        self, source: GaussianProcess, sites: Sites, points: Leaves | None, eligible: np.ndarray, n: int, replicates: bool
+        self,
+        source: GaussianProcess,
+        sites: Sites,
+        points: Leaves | None,
+        eligible: np.ndarray,
+        n: int,
+        replicates: bool,
     ) -> Batch:
         """What `select` calls."""
         count = len(eligible)
@@ -84,9 +90,8 @@ class OnProcess(Strategy):
             8 * len(source.whiten) * rows * size, "Select in smaller batches or from fewer rows."
         )
         field = field_of(source, x, error, points, room)
-        check_variances(
-            *(np.asarray(part)[:, :count] for part in (field.variance, field.prior)), "pool"
-        )
+        variance, prior = (np.asarray(part)[:, :count] for part in (field.variance, field.prior))
+        check_variances(variance, prior, "pool")
         mask, found = np.pad(eligible, (0, size - count)), []
         on_device = jax.device_put(x) if source.kernel.traceable else x
         with progress_bar("selecting", n, "pick") as progress:
@@ -94,14 +99,16 @@ class OnProcess(Strategy):
                 found.append(jax.device_get(_best(self.rule, field, mask)))
                 mask[index := int(found[-1][0])] = replicates
                 if self.diverse and done < n:
-                    column = source.gram(tuple(leaf[index][None] for leaf in x), on_device)
+                    column = np.asarray(
+                        source.gram(tuple(leaf[index][None] for leaf in x), on_device)
+                    )
                     field = after(field, index, column, 1.0)
                 progress.update()
         positions, gains = np.transpose(found)
         return Batch(positions.astype(np.int64), self.factor * gains)
 
     def where(self, pool: Leaves, read: Callable[[Any], Leaves]) -> Leaves | None:
-        """Where the variance is integrated: by default a random part of the pool, of bounded size."""
+        """Where the variance is integrated: by default a bounded random part of the pool."""
         if self.rule is not Field.integrated:
             return None
         if self.points is not None:
@@ -141,9 +148,15 @@ def field_of(
     )
     cross = None
     if points is not None:
-        cross = _cross(source.gram(points, x), source.whiten, source.gram(known, points), stack)
+        cross = _cross(source.gram(x, points), source.whiten, source.gram(known, points), stack)
     return Field(
-        prior, variance, jnp.asarray(source.noise(error)), stack, jnp.ones(stack.shape[1], stack.dtype), jnp.int32(len(known[0])), cross
+        prior,
+        variance,
+        jnp.asarray(source.noise(error)),
+        stack,
+        jnp.ones(stack.shape[1], stack.dtype),
+        jnp.int32(len(known[0])),
+        cross,
     )
 
 
@@ -155,7 +168,7 @@ def _stack(whiten: Array, cross: Array, prior: Array, room: int) -> tuple[Array,
 
 @partial(jax.jit, donate_argnums=0)
 def _cross(prior: Array, whiten: Array, known: Array, stack: Array) -> Array:
-    return prior - (whiten @ known).mT @ stack[:, : whiten.shape[1]]
+    return prior - stack[:, : whiten.shape[1]].mT @ (whiten @ known)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -169,6 +182,9 @@ def scores(rule: Callable[[Field], Array], field: Field) -> Array:
     return rule(field._replace(variance=jnp.maximum(field.variance, 0)))
 
 
-@partial(jax.jit, donate_argnums=0)
-def after(field: Field, index: Array, column: Array, sign: Array) -> Field:
-    return field.after(index, column[:, 0], sign)
+def after(field: Field, index: int, column: Array, sign: float) -> Field:
+    """It uses up `field`."""
+    return _after(field, *_step(field, index, column[:, 0], sign), sign)
+
+
+_step, _after = jax.jit(Field.step), jax.jit(Field.after, donate_argnums=0)

@@ -40,7 +40,7 @@ class Outcomes:
 
     @classmethod
     def of(cls, source: object, target: Target | None, example: PyTree) -> "Outcomes | None":
-        """`None` where the log determinant serves better: if it is exact, or the draws cannot tell."""
+        """`None` if the log determinant is exact, or if the draws cannot tell."""
         if not isinstance(source, Posterior) or source.has_ordered_rows:
             return None
         points, count, groups = source.draws.points, min(DRAWS, len(source.values)), None

@@ -30,6 +30,7 @@ class ProcessGround(Ground):
     points: Leaves | None
 
     size = _BOARD
+    passes, rounds = 1, 2  # each round factors the kernel matrix again
 
     @property
     def rule(self) -> OnProcess:
@@ -56,7 +57,9 @@ class ProcessGround(Ground):
     def board(self, listed: np.ndarray, members: np.ndarray) -> Board:
         return _Board(self, listed, members)
 
-    def plain(self, forced: np.ndarray, eligible: np.ndarray, count: int, replicates: bool, swap: bool) -> Batch:
+    def plain(
+        self, forced: np.ndarray, eligible: np.ndarray, count: int, replicates: bool, swap: bool
+    ) -> Batch:
         start = replace(self, source=self._given(forced))
         batch = self.rule.picks(start.source, self.sites, self.points, eligible, count, replicates)
         if not swap:
@@ -66,7 +69,9 @@ class ProcessGround(Ground):
 
     def ordered(self, members: np.ndarray) -> Batch:
         members, count = np.sort(members), len(members)
-        batch = self.rule.picks(self.source, self.sites.take(members), self.points, np.ones(count, bool), count, False)
+        batch = self.rule.picks(
+            self.source, self.sites.take(members), self.points, np.ones(count, bool), count, False
+        )
         return Batch(members[batch.positions], batch.gains)
 
     def slopes(self, weights: np.ndarray) -> tuple[float, np.ndarray] | None:
@@ -76,6 +81,13 @@ class ProcessGround(Ground):
         source = self._weighted(weights)
         loss = source.moments(self.points, "points")[1].mean(axis=1).sum()
         return 1 / loss, (self._each(source, Field.reach) / noise).sum(axis=0) / loss
+
+    def least_loss(self, count: int) -> float:
+        if self.points is None or (size := len(self.points[0])) > 2048:
+            return 0.0
+        sizes = np.linalg.eigvalsh(self.source.covariance(self.points, self.points))
+        least = sizes[:, : max(0, size - count)].sum() / size
+        return least if least > 1e-9 * sizes.sum() / size else 0.0
 
     def relaxed(self, weights: np.ndarray, working: np.ndarray) -> Relaxed:
         """In the span of the working candidates, where the process is of low rank after all."""
@@ -87,7 +99,9 @@ class ProcessGround(Ground):
         whiten = np.linalg.inv(np.linalg.cholesky(covariance + ridge))
         rows = (whiten @ covariance / np.sqrt(source.noise(own.error))[:, None]).transpose(2, 0, 1)
         targets = whiten @ source.covariance(own.x, self.points)
-        return Relaxed(Trace.of(targets), np.broadcast_to(np.eye(len(working)), whiten.shape), rows[:, :, None])
+        return Relaxed(
+            Trace.of(targets), np.broadcast_to(np.eye(len(working)), whiten.shape), rows[:, :, None]
+        )
 
     def _given(self, members: np.ndarray) -> GaussianProcess:
         return self.source.given(self.sites.take(members))
@@ -107,11 +121,17 @@ class ProcessGround(Ground):
 
 
 class _Board:
+    field: Field
+    moves: int
+
     def __init__(self, ground: ProcessGround, listed: np.ndarray, members: np.ndarray) -> None:
         self.ground, self.listed, self.members = ground, listed, list(members)
         self.sites = ground.sites.take(pad(listed, _BOARD))
         self.prior = np.asarray(ground.source.gram(self.sites.x, self.sites.x))
-        noise, own = ground.source.noise(self.sites.error), np.diagonal(self.prior, axis1=1, axis2=2)
+        noise, own = (
+            ground.source.noise(self.sites.error),
+            np.diagonal(self.prior, axis1=1, axis2=2),
+        )
         # Taking out a label without noise would divide by nothing.
         self.fragile = (noise < 1e-6 * own).any(axis=0)
         self._restart()
@@ -120,7 +140,9 @@ class _Board:
         return np.asarray(scores(self.ground.rule.rule, self.field))[: len(self.listed)]
 
     def move(self, index: int, sign: int) -> None:
-        self.members.append(self.listed[index]) if sign > 0 else self.members.remove(self.listed[index])
+        self.members.append(self.listed[index]) if sign > 0 else self.members.remove(
+            self.listed[index]
+        )
         self.moves += 1
         if self.moves > _ROOM or (sign < 0 and self.fragile[index]):
             self._restart()

@@ -128,8 +128,8 @@ def relative_efficiency(
             progress.update()
 
     errors, *chosen = map(np.array, zip(*found, strict=True))
-    own, random = np.split(errors, [repeats * (1 + len(routes))], axis=1)
-    before, *after = own.reshape(realizations, -1, repeats).swapaxes(0, 1)
+    routed, random = np.split(errors, [repeats * (1 + len(routes))], axis=1)
+    before, *after = routed.reshape(realizations, -1, repeats).swapaxes(0, 1)
     return Efficiency(
         initial,
         added,

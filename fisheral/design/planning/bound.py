@@ -3,6 +3,9 @@
 Let candidates count by weights w. Precision φ is concave in them, so with d the slopes of log φ at
 any w, no batch v exceeds φ(w)·(1 + d·v − d·w). The largest d·v that the count and the budget allow
 is a sum of top slopes. Other constraints only remove batches, so the bound holds under them too.
+
+Where each label nearly settles a direction, small weights do too well and that bound is loose.
+But n labels take no more from a summed variance than its n largest eigenvalues, which is a second.
 """
 
 from typing import NamedTuple
@@ -13,7 +16,7 @@ from fisheral.design.planning.ground import Ground
 from fisheral.design.planning.limits import Limits
 from fisheral.design.shortlisting import best_positions, merged, spread
 
-_PASSES, _ROUNDS, _WORKING = 3, 10, 96
+_WORKING = 96
 _DUST = 0.01
 _TIGHT = 1e-3
 """A bound this close to the relaxation's own optimum is not worth improving."""
@@ -27,7 +30,9 @@ class Ceiling(NamedTuple):
 
     precision: float
     weights: np.ndarray
-    is_relaxed: bool  # false if the weights are still the batch's own
+    is_relaxed: (
+        bool  # whether the weights are near the relaxation's optimum, and not the batch's own
+    )
 
 
 class _Margins(NamedTuple):
@@ -38,15 +43,36 @@ class _Margins(NamedTuple):
 
 
 def ceiling(ground: Ground, limits: Limits, members: np.ndarray) -> Ceiling | None:
-    """Solve the relaxation on a shortlist, starting from a batch, and check it against the pool."""
+    """The lower of the two bounds, if there is one. The search starts from a batch."""
+    found = _by_weights(ground, limits, members)
+    if found is not None and found.precision < 1.05 * ground.precision(ground.loss(members)):
+        return found
+    cheapest = limits.prices(np.flatnonzero(limits.eligible)).min()
+    most = limits.count or int((limits.budget or 0) / cheapest + 1e-6)
+    if not (least := ground.least_loss(most)) > 0:
+        return found
+    found = found or Ceiling(np.inf, np.empty(0), False)
+    return found._replace(precision=min(found.precision, ground.precision(least)))
+
+
+def _by_weights(ground: Ground, limits: Limits, members: np.ndarray) -> Ceiling | None:
+    """Solve the relaxation on a shortlist, and check it against the pool."""
     weights = np.bincount(members, minlength=len(limits.eligible)).astype(np.float64)
     best = Ceiling(np.inf, weights, False)
-    for passes_left in reversed(range(_PASSES + 1)):
+    for passes_left in reversed(range(ground.passes + 1)):
         if (found := ground.slopes(weights)) is None:
             return None
         margins, gap = _price(limits, weights, found[1])
-        best = min(best, Ceiling(found[0] * (1 + gap), weights, passes_left < _PASSES), key=lambda own: own.precision)
-        if gap < 3 * _TIGHT or not passes_left or (support := np.flatnonzero(weights)).size > 16 * ground.size:
+        best = min(
+            best,
+            Ceiling(found[0] * (1 + gap), weights, passes_left < ground.passes and gap < 0.1),
+            key=lambda own: own.precision,
+        )
+        if (
+            gap < 3 * _TIGHT
+            or not passes_left
+            or (support := np.flatnonzero(weights)).size > 16 * ground.size
+        ):
             break
         size = min(ground.size, len(weights))
         # The weakest members and the strongest outsiders, and a few from all over.
@@ -63,7 +89,9 @@ def ceiling(ground: Ground, limits: Limits, members: np.ndarray) -> Ceiling | No
     return best
 
 
-def _descend(ground: Ground, limits: Limits, weights: np.ndarray, slopes: np.ndarray) -> np.ndarray | None:
+def _descend(
+    ground: Ground, limits: Limits, weights: np.ndarray, slopes: np.ndarray
+) -> np.ndarray | None:
     """Better weights, a few candidates at a time; `None` if no round can be afforded."""
     forced = np.bincount(limits.forced, minlength=len(weights))
     everyone, rng, spent = np.arange(len(weights)), np.random.default_rng(0), 0.0
@@ -72,7 +100,7 @@ def _descend(ground: Ground, limits: Limits, weights: np.ndarray, slopes: np.nda
     usage, totals = usage[~np.isnan(totals)], totals[~np.isnan(totals)]
     most = (totals[:, None] / usage).min(axis=0) if limits.replicates else 1.0 - forced
     best, least = None, np.inf
-    for _ in range(_ROUNDS):
+    for _ in range(ground.rounds):
         margins, gap = _price(limits, weights, slopes)
         if gap < _TIGHT:
             return weights
@@ -82,12 +110,21 @@ def _descend(ground: Ground, limits: Limits, weights: np.ndarray, slopes: np.nda
         rising = np.where(margins > 0, margins, 0) * np.minimum(room, 1)
         falling = np.where(margins < 0, -margins, 0) * free
         inside = np.minimum(free, room) > _DUST
-        queues = [np.argsort(-own)[: np.count_nonzero(own)] for own in (rising, falling, inside * free)]
+        queues = [
+            np.argsort(-own)[: np.count_nonzero(own)] for own in (rising, falling, inside * free)
+        ]
         dust = np.flatnonzero((free > 0) & (free < _DUST))
         queues.append(dust[np.argsort(-margins[dust])])
         queues.append(rng.permutation(queues[0]))  # on a grid, the best are all neighbours
-        places = np.concatenate([np.arange(len(queue)) * pace for queue, pace in zip(queues, (3, 2, 1, 2, 3), strict=True)])
-        working = merged(_WORKING, limits.eligible, np.concatenate(queues)[np.argsort(places, kind="stable")])
+        places = np.concatenate(
+            [
+                np.arange(len(queue)) * pace
+                for queue, pace in zip(queues, (3, 2, 1, 2, 3), strict=True)
+            ]
+        )
+        working = merged(
+            _WORKING, limits.eligible, np.concatenate(queues)[np.argsort(places, kind="stable")]
+        )
         if not len(working):
             break
         # Dust outside the working set would skew a singular design's slopes for good.
@@ -109,7 +146,7 @@ def _descend(ground: Ground, limits: Limits, weights: np.ndarray, slopes: np.nda
 
 
 def _price(limits: Limits, weights: np.ndarray, slopes: np.ndarray) -> _Margins:
-    """The largest d·v, from above: any price on the budget gives a bound, and the best is sought."""
+    """The largest d·v, from above: any price on the budget bounds it, and the best is sought."""
     forced, positions = limits.forced, np.flatnonzero(limits.open)
     values, costs = slopes[positions], limits.prices(positions)
     count = None if limits.count is None else limits.count - len(forced)
@@ -120,18 +157,29 @@ def _price(limits: Limits, weights: np.ndarray, slopes: np.ndarray) -> _Margins:
         net = values - price * costs
         if count is None:
             return price * budget + net[net > 0].sum(), 0.0, costs[net > 0].sum()
-        top = np.repeat(net.argmax(), count) if limits.replicates else np.argpartition(net, -count)[-count:]
+        top = (
+            np.repeat(net.argmax(), count)
+            if limits.replicates
+            else np.argpartition(net, -count)[-count:]
+        )
         return price * budget + net[top].sum(), net[top].min(), costs[top].sum()
 
     price = most = place = 0.0
     if len(positions) and count != 0:
         if limits.budget is not None:
             low, price = 0.0, float((values / costs).max())
-            while count is not None and total(price)[2] > budget and price < 1e6 * (values / costs).max():
+            while (
+                count is not None
+                and total(price)[2] > budget
+                and price < 1e6 * (values / costs).max()
+            ):
                 low, price = price, 4 * price
             for _ in range(0 if limits.replicates and count is None else 32):
                 middle = (low + price) / 2
                 low, price = (middle, price) if total(middle)[2] > budget else (low, middle)
         most, place, _ = total(price)
-    margins = np.where(limits.eligible, slopes - place - price * limits.prices(np.arange(len(slopes))), -np.inf)
+    charges = place + price * limits.prices(np.arange(len(slopes)))
+    if limits.replicates and charges @ weights > 0:  # the top slope sets those, and none exceeds it
+        charges *= slopes @ weights / (charges @ weights)
+    margins = np.where(limits.eligible, slopes - charges, -np.inf)
     return _Margins(margins, most + slopes[forced].sum() - slopes @ weights)

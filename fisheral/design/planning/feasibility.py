@@ -1,4 +1,4 @@
-"""A batch that meets every limit where greedy picks ran into a dead end, or the limits that clash."""
+"""A way out where greedy picks ran into a dead end, or else the limits that clash."""
 
 from dataclasses import replace
 from typing import Any
@@ -27,7 +27,12 @@ def feasible(limits: Limits, near: np.ndarray) -> np.ndarray:
         *((g.name, lambda own, g=g: _without(own, "gaps", g)) for g in limits.gaps),
         (f"n = {limits.count}", lambda own: replace(own, count=None)),
     ]
-    absent = [limits.budget is None, not len(limits.forced), *[False] * (len(removals) - 3), limits.count is None]
+    absent = [
+        limits.budget is None,
+        not len(limits.forced),
+        *[False] * (len(removals) - 3),
+        limits.count is None,
+    ]
     for (name, remove), skip in zip(removals, absent, strict=True):
         if skip:
             continue
@@ -53,11 +58,15 @@ def _solve(limits: Limits, near: np.ndarray) -> tuple[np.ndarray | None, bool]:
     if not len(listed):
         return None, True
     own, size = limits.among(listed), len(listed)
-    rows = [(np.ones((1, size)), limits.count or 1, limits.count or np.inf)]
+    rows: list[Any] = [(np.ones((1, size)), limits.count or 1, limits.count or np.inf)]
     if limits.budget is not None:
-        rows.append((limits.prices(listed)[None] / (limits.budget or 1), 0, bool(limits.budget) + SLACK))
+        rows.append(
+            (limits.prices(listed)[None] / (limits.budget or 1), 0, bool(limits.budget) + SLACK)
+        )
     for quota in own.quotas:
-        members = sparse.coo_array((np.ones(size), (quota.codes, np.arange(size))), (len(quota.least), size))
+        members = sparse.coo_array(
+            (np.ones(size), (quota.codes, np.arange(size))), (len(quota.least), size)
+        )
         rows.append((members, quota.least, quota.most))
     for gap in own.gaps:
         sets = _cliques(gap.points)
@@ -65,7 +74,9 @@ def _solve(limits: Limits, near: np.ndarray) -> tuple[np.ndarray | None, bool]:
             return None, False
         if len(sets):
             places = np.repeat(np.arange(len(sets)), list(map(len, sets))), np.concatenate(sets)
-            rows.append((sparse.coo_array((np.ones(len(places[0])), places), (len(sets), size)), 0, 1))
+            rows.append(
+                (sparse.coo_array((np.ones(len(places[0])), places), (len(sets), size)), 0, 1)
+            )
     least = np.bincount(own.forced, minlength=size)
     most = np.inf if limits.replicates and not limits.gaps else 1
     result = optimize.milp(
@@ -89,7 +100,9 @@ def _contenders(limits: Limits, near: np.ndarray) -> tuple[np.ndarray, bool]:
     else:  # of those that are alike in every group, the cheapest will do
         cells = np.zeros(len(positions), np.int64)
         for quota in limits.quotas:
-            cells = np.unique(cells * len(quota.least) + quota.codes[positions], return_inverse=True)[1]
+            cells = np.unique(
+                cells * len(quota.least) + quota.codes[positions], return_inverse=True
+            )[1]
         enough = limits.count or 1 + sum(int(quota.least.max()) for quota in limits.quotas)
         kept = positions[ranks_within(cells, -limits.prices(positions)) < enough]
     complete = not limits.gaps or len(kept) == len(positions)
@@ -97,7 +110,7 @@ def _contenders(limits: Limits, near: np.ndarray) -> tuple[np.ndarray, bool]:
 
 
 def _cliques(points: np.ndarray) -> Any:
-    """Sets of which at most one may be picked. On a line, windows say it more strongly than pairs."""
+    """Sets that may hold one pick at most. On a line, windows say it more strongly than pairs."""
     from scipy.spatial import KDTree
 
     if points.shape[1] > 1:

@@ -34,6 +34,8 @@ class Ground(ABC):
     """A criterion on a pool. `size` candidates fit a board, and `members` are positions."""
 
     size: int
+    passes, rounds = 3, 10
+    """How often the bound checks the whole pool, and how many working sets it solves each time."""
 
     @property
     def stages(self) -> Sequence[Self]:
@@ -60,10 +62,14 @@ class Ground(ABC):
     def board(self, listed: np.ndarray, members: np.ndarray) -> Board: ...
 
     @abstractmethod
-    def plain(self, forced: np.ndarray, eligible: np.ndarray, count: int, replicates: bool, swap: bool) -> Batch:
+    def plain(
+        self, forced: np.ndarray, eligible: np.ndarray, count: int, replicates: bool, swap: bool
+    ) -> Batch:
         """`count` more greedy picks, improved by exchange if `swap`. None if nobody gains."""
 
-    def polished(self, forced: np.ndarray, eligible: np.ndarray, members: np.ndarray, replicates: bool) -> np.ndarray | None:
+    def polished(
+        self, forced: np.ndarray, eligible: np.ndarray, members: np.ndarray, replicates: bool
+    ) -> np.ndarray | None:
         """`members` after a plain exchange, if there is a faster one than through boards."""
         return None
 
@@ -75,8 +81,12 @@ class Ground(ABC):
     def slopes(self, weights: np.ndarray) -> tuple[float, np.ndarray] | None:
         """The precision if each candidate counts by its weight, and the slopes of its logarithm.
 
-        The slope of a candidate without weight may err high. `None` if the criterion has no such relaxation.
+        Those without weight may err high. `None` if the criterion has no such relaxation.
         """
+
+    @abstractmethod
+    def least_loss(self, count: int) -> float:
+        """What no `count` labels can get a summed variance under, by its eigenvalues; else 0."""
 
     @abstractmethod
     def relaxed(self, weights: np.ndarray, working: np.ndarray) -> Relaxed:
@@ -103,7 +113,9 @@ class Rows(Ground):
 
     @property
     def stages(self) -> Sequence[Self]:
-        return [replace(self, roots=[root]) for root in self.roots[:: 3 if len(self.roots) > 1 else 1]]
+        return [
+            replace(self, roots=[root]) for root in self.roots[:: 3 if len(self.roots) > 1 else 1]
+        ]
 
     def among(self, positions: np.ndarray) -> Self:
         return replace(self, pool=self.pool.among(positions))
@@ -124,24 +136,40 @@ class Rows(Ground):
     def board(self, listed: np.ndarray, members: np.ndarray) -> Board:
         inside = np.isin(members, listed)
         rows = self.pool.take(listed).astype(np.float64)
-        return _Board(self.criterion, self._root(members[~inside]), rows, listed.searchsorted(members[inside]), self.size)
+        return _Board(
+            self.criterion,
+            self._root(members[~inside]),
+            rows,
+            listed.searchsorted(members[inside]),
+            self.size,
+        )
 
-    def plain(self, forced: np.ndarray, eligible: np.ndarray, count: int, replicates: bool, swap: bool) -> Batch:
+    def plain(
+        self, forced: np.ndarray, eligible: np.ndarray, count: int, replicates: bool, swap: bool
+    ) -> Batch:
         roots = self._with(forced)
         batch = greedy(self.criterion, roots[0], self.pool, eligible, count, replicates)
         if not swap or not len(batch.positions):
             return batch
         return refine(self.criterion, roots, self.pool, eligible, batch, replicates)
 
-    def polished(self, forced: np.ndarray, eligible: np.ndarray, members: np.ndarray, replicates: bool) -> np.ndarray:
+    def polished(
+        self, forced: np.ndarray, eligible: np.ndarray, members: np.ndarray, replicates: bool
+    ) -> np.ndarray:
         roots, batch = self._with(forced), Batch(members, np.zeros(len(members)))
-        return refine(self.criterion, roots[3::3] or roots, self.pool, eligible, batch, replicates).positions
+        return refine(
+            self.criterion, roots[3::3] or roots, self.pool, eligible, batch, replicates
+        ).positions
 
     def ordered(self, members: np.ndarray) -> Batch:
         members, root = np.sort(members), self.roots[0]
         own = Pool.of(self.pool.take(members))
         order, gains = greedy(self.criterion, root, own, np.ones(own.size, bool), own.size, False)
-        return Batch(members[order], gains) if len(order) else in_order(self.criterion, root, self.pool, members)
+        return (
+            Batch(members[order], gains)
+            if len(order)
+            else in_order(self.criterion, root, self.pool, members)
+        )
 
     def slopes(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
         root = self._weighted(weights)
@@ -157,8 +185,18 @@ class Rows(Ground):
             return 1 / unit, slopes
         return self.precision(float(criterion.value(root))), slopes / self.rank
 
+    def least_loss(self, count: int) -> float:
+        if not isinstance(self.criterion, Trace):
+            return 0.0
+        sizes = np.linalg.svd(self.criterion.toward(invert(self.roots[-1])), compute_uv=False)
+        return float(np.square(sizes[:, count * self.pool.shape[1] :]).sum())
+
     def relaxed(self, weights: np.ndarray, working: np.ndarray) -> Relaxed:
-        return Relaxed(self.criterion, self._weighted(weights), self._rows[working] if self._is_small else self.pool.take(working).astype(np.float64))
+        return Relaxed(
+            self.criterion,
+            self._weighted(weights),
+            self._rows[working] if self._is_small else self.pool.take(working).astype(np.float64),
+        )
 
     @property
     def _is_small(self) -> bool:
@@ -180,7 +218,7 @@ class Rows(Ground):
         return absorb(self.roots[-1], self.pool.take(members)) if len(members) else self.roots[-1]
 
     def _weighted(self, weights: np.ndarray) -> np.ndarray:
-        """A little borrowed information keeps a singular design's slopes finite, and a bound true."""
+        """Borrowed information keeps a singular design's slopes finite, and the bound true."""
         support = np.flatnonzero(weights)
         rows = self._rows[support] if self._is_small else self.pool.take(support)
         stage = int(np.clip(3.5 - np.log10(max(1, weights.sum())), 0, len(self.roots) - 1))
@@ -188,7 +226,12 @@ class Rows(Ground):
 
 
 class _Board:
-    def __init__(self, criterion: Criterion, root: Array, rows: Array, members: Array, size: int) -> None:
+    running: recurrence.Running
+    moves: int
+
+    def __init__(
+        self, criterion: Criterion, root: Array, rows: Array, members: Array, size: int
+    ) -> None:
         self.criterion, self.root, self.rows, self.members = criterion, root, rows, list(members)
         self.fixed = jax.device_put((criterion, pad(rows, size)))
         self._restart()
@@ -210,10 +253,18 @@ class _Board:
 
 
 @jax.jit
-def _restart(criterion: Criterion, root: Array, rows: Array) -> tuple[recurrence.Basis, recurrence.Running]:
+def _restart(
+    criterion: Criterion, root: Array, rows: Array
+) -> tuple[recurrence.Basis, recurrence.Running]:
     return recurrence.restart(criterion, root, rows, np.empty(0), np.empty(0))
 
 
 @jax.jit
-def _update(criterion: Criterion, basis: recurrence.Basis, running: recurrence.Running, index: Array, sign: Array) -> recurrence.Running:
+def _update(
+    criterion: Criterion,
+    basis: recurrence.Basis,
+    running: recurrence.Running,
+    index: Array,
+    sign: Array,
+) -> recurrence.Running:
     return recurrence.update(criterion, basis, running, index, sign, True)[0]

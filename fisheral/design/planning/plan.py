@@ -56,7 +56,11 @@ def plan(ground: Ground, limits: Limits, wishes: Wishes, swap: bool) -> Plan:
     if wishes.values is not None:
         known = ground.precision(ground.loss(best.members[:0]))
         least = known + wishes.keep * (best.precision - known) * (1 - 1e-12)
-        found = [_with_value(option, wishes.values, least) for option in options if option.precision >= least]
+        found = [
+            _with_value(option, wishes.values, least)
+            for option in options
+            if option.precision >= least
+        ]
         best = max(found, key=lambda option: wishes.values[_placed(option)].sum())  # type: ignore[index]
     ceilings = [option.ceiling for option in options if option.ceiling is not None]
     efficiency = min(1.0, float(best.precision / max(ceilings))) if ceilings else None
@@ -89,26 +93,36 @@ def _options(ground: Ground, limits: Limits, wishes: Wishes, swap: bool) -> list
 def _best(positions: np.ndarray | None, ground: Ground, limits: Limits, swap: bool) -> _Option:
     batch = None
     if limits.are_plain and limits.count is not None and limits.count > len(limits.forced):
-        batch = ground.plain(limits.forced, limits.open, limits.count - len(limits.forced), limits.replicates, swap)
+        batch = ground.plain(
+            limits.forced, limits.open, limits.count - len(limits.forced), limits.replicates, swap
+        )
         members = batch.positions
         if len(limits.forced) and len(members):
             members, batch = np.append(limits.forced, members), None
     else:
         members = searched(ground, limits, swap)
-    best = _Option(positions, ground, limits, members, batch, ground.precision(ground.loss(members)))
+    best = _Option(
+        positions, ground, limits, members, batch, ground.precision(ground.loss(members))
+    )
     if not swap or (top := ceiling(ground, limits, members)) is None:
         return best
     if len(members) and best.precision < _GOOD_ENOUGH * top.precision and top.is_relaxed:
         other = rounded(ground, limits, top.weights)
-        if other is not None and (own := ground.precision(ground.loss(other))) > best.precision * (1 + 1e-9):
+        if other is not None and (own := ground.precision(ground.loss(other))) > best.precision * (
+            1 + 1e-9
+        ):
             best = best._replace(members=other, batch=None, precision=own)
     return best._replace(ceiling=top.precision)
 
 
 def _with_value(option: _Option, values: np.ndarray, least: float) -> _Option:
     ground, own = option.ground, values if option.positions is None else values[option.positions]
-    members = valuable(ground, replace(option.limits, count=len(option.members)), option.members, own, least)
-    return option._replace(members=members, batch=None, precision=ground.precision(ground.loss(members)))
+    members = valuable(
+        ground, replace(option.limits, count=len(option.members)), option.members, own, least
+    )
+    return option._replace(
+        members=members, batch=None, precision=ground.precision(ground.loss(members))
+    )
 
 
 def _placed(option: _Option) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from fisheral.design.criteria import Criterion, Determinant, Trace
 from fisheral.design.information import absorb, invert, stacked
 
-_STEPS = 24
+_STEPS = 48
 
 
 class Relaxed(NamedTuple):
@@ -20,27 +20,34 @@ class Relaxed(NamedTuple):
     root: np.ndarray
     rows: np.ndarray
 
-    def solve(self, weights: np.ndarray, most: np.ndarray, usage: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    def solve(
+        self, weights: np.ndarray, most: np.ndarray, usage: np.ndarray, totals: np.ndarray
+    ) -> np.ndarray:
         """Weights within 0 and `most` that keep `usage @ weights` at or below `totals`."""
         from scipy.linalg import lapack
 
         size, scale = len(weights), np.maximum(totals, 1e-9 * usage.max(axis=1))
         usage = np.hstack([usage / scale[:, None], np.eye(len(usage))])  # with a slack for each
         even = np.minimum(most / 2, 1 / usage[:, :size].sum(axis=1).max())
-        w, most = np.append(0.85 * weights + 0.1 * even, np.full(len(usage), 0.05)), np.append(most, [2] * len(usage))
+        w, most = (
+            np.append(0.85 * weights + 0.1 * even, np.full(len(usage), 0.05)),
+            np.append(most, [2] * len(usage)),
+        )
         local = _Whitened(self, w[:size])
         slopes, curvature = local.derivatives(w[:size])
         stake = slopes @ w[:size]
         if not stake > 0:
             return weights
         gap = stake / len(w) / 8
-        below, above = gap / w, gap / (most - w)
+        below, above, surprise = gap / w, gap / (most - w), 0.0
         for _ in range(_STEPS):
             room = most - w
             gap = (below @ w + above @ room) / (2 * len(w))
-            if 2 * len(w) * gap < 1e-4 * stake:
+            if 2 * len(w) * (gap + surprise) < 5e-4 * stake:
                 break
-            aim, system = 0.15 * gap, np.diag(below / w + above / room)
+            # The barrier falls no faster than Newton's model stays true, or slopes would lag
+            # behind.
+            aim, system = np.clip(surprise, 0.15 * gap, gap), np.diag(below / w + above / room)
             system[:size, :size] += curvature
             pull = np.append(slopes, np.zeros(len(usage))) + aim / w - aim / room
             _, solved, failed = lapack.dposv(system, np.column_stack([pull, usage.T]))
@@ -49,14 +56,15 @@ class Relaxed(NamedTuple):
             prices = np.linalg.solve(usage @ solved[:, 1:], usage @ (solved[:, 0] + w) - 1)
             step = solved[:, 0] - solved[:, 1:] @ prices
             changes = (aim - below * step) / w - below, (aim + above * step) / room - above
-            w = w + step * _reach(np.append(step / w, -step / room), 0.9)
+            step *= _reach(np.append(step / w, -step / room), 0.9)
+            w, foreseen = w + step, slopes - curvature @ step[:size]
             length = _reach(np.append(changes[0] / below, changes[1] / above), 0.99)
             below, above = below + length * changes[0], above + length * changes[1]
             try:
                 slopes, curvature = local.derivatives(w[:size])
             except np.linalg.LinAlgError:
                 break
-            stake = slopes @ w[:size]
+            stake, surprise = slopes @ w[:size], abs(slopes - foreseen).max() * w[:size].mean() / 8
         return w[:size]
 
 
@@ -90,4 +98,6 @@ class _Whitened:
         size, slopes = len(weights), np.einsum("bii->i", aimed)
         if self.height == 1:
             return slopes, curvature
-        return slopes.reshape(size, -1).sum(axis=1), curvature.reshape(size, self.height, size, -1).sum(axis=(1, 3))
+        return slopes.reshape(size, -1).sum(axis=1), curvature.reshape(
+            size, self.height, size, -1
+        ).sum(axis=(1, 3))

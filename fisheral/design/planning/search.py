@@ -30,13 +30,19 @@ def by_gain(gains: np.ndarray, listed: np.ndarray) -> np.ndarray:
 def searched(ground: Ground, limits: Limits, swap: bool) -> np.ndarray:
     """The best of a few starts, which differ in how much they care about cost."""
     merits: list[Merit] = [by_gain]
-    if limits.budget is not None and np.ptp(costs := limits.prices(np.flatnonzero(limits.eligible))):
-        floors = [0.0, limits.budget / limits.count] if limits.count else [0.0, np.median(costs) / 4]
+    if limits.budget is not None and np.ptp(
+        costs := limits.prices(np.flatnonzero(limits.eligible))
+    ):
+        floors = (
+            [0.0, limits.budget / limits.count] if limits.count else [0.0, np.median(costs) / 4]
+        )
         merits += [_per_cost(limits, floor) for floor in floors]
     stages = ground.stages
     starts = [_filled(stages[0], limits, limits.forced, merit) for merit in merits]
     starts = [own for own in starts if limits.hold(own)] or [feasible(limits, starts[-1])]
-    starts = [_filled(stages[0], limits, own, merits[-1]) for own in starts if limits.count is None] or starts
+    starts = [
+        _filled(stages[0], limits, own, merits[-1]) for own in starts if limits.count is None
+    ] or starts
     members = min(starts, key=stages[0].loss)
     if not swap:
         return members
@@ -48,7 +54,9 @@ def searched(ground: Ground, limits: Limits, swap: bool) -> np.ndarray:
         others = limits.eligible.copy()
         others[dropped[: 1 + kick // 6]] = False
         start = np.append(limits.forced, kept)
-        start = _filled(stages[0], replace(limits, eligible=others), start, merits[kick % len(merits)])
+        start = _filled(
+            stages[0], replace(limits, eligible=others), start, merits[kick % len(merits)]
+        )
         if limits.hold(start):
             members = min(members, improved(ground, limits, start), key=ground.loss)
     return members
@@ -104,7 +112,10 @@ def exchanged(
         open_ = limits.eligible.copy()
         open_[members] = limits.replicates
         listed = _shortlist(ground, limits, members, open_, merit, movable)
-        table, places = _Table(ground, limits, listed, members), listed.searchsorted(movable).tolist()
+        table, places = (
+            _Table(ground, limits, listed, members),
+            listed.searchsorted(movable).tolist(),
+        )
         start = sorted(places)
         for _ in range(_SWEEPS):
             before = list(places)
@@ -132,7 +143,8 @@ class _Table:
 
     def fill(self, merit: Merit, most: float = np.inf) -> tuple[list[int], float]:
         """Greedy picks for as long as any is allowed, and their summed gain."""
-        picks, total = [], 0.0
+        picks: list[int] = []
+        total = 0.0
         while len(picks) < most and (allowed := self.tracker.allowed()).any():
             gains = self.board.gains()
             picks.append(int(first_best(np.where(allowed, merit(gains, self.listed), -np.inf))))
@@ -147,14 +159,16 @@ class _Table:
         admit: Callable[[np.ndarray], np.ndarray] | None,
         note: Callable[[float], None] | None,
     ) -> list[int]:
-        """Take a member out. Its place goes to itself, to a better one, or to several cheap ones."""
+        """Take a member out, and put in itself, a better one or several cheap ones."""
         self.move(index, -1)
         gains, allowed = self.board.gains(), self.tracker.allowed()
         merits = merit(gains, self.listed)
         if admit is not None:
             allowed &= admit(gains[index] - gains)
         best = int(first_best(np.where(allowed, merits, -np.inf)))
-        if not (allowed[best] and merits[best] > merits[index] + _WORTH_A_SWAP * abs(merits[index])):
+        if not (
+            allowed[best] and merits[best] > merits[index] + _WORTH_A_SWAP * abs(merits[index])
+        ):
             best = index
         if self.limits.count is not None:
             self.move(best, 1)
@@ -162,7 +176,10 @@ class _Table:
                 note(gains[index] - gains[best])
             return [best]
         thrifty = _per_cost(self.limits, 0.0)
-        if allowed.any() and first_best(np.where(allowed, thrifty(gains, self.listed), -np.inf)) != best:
+        if (
+            allowed.any()
+            and first_best(np.where(allowed, thrifty(gains, self.listed), -np.inf)) != best
+        ):
             picks, total = self.fill(thrifty)
             if total > gains[best] * (1 + _WORTH_A_SWAP):
                 return picks
@@ -190,12 +207,19 @@ def _filled(ground: Ground, limits: Limits, members: np.ndarray, merit: Merit) -
         listed = _shortlist(ground, limits, members, allowed, merit, members[:0])
         # A shortlist goes stale as the batch grows.
         most = np.inf if allowed.sum() <= ground.size else max(4, len(members) // 2)
-        members = np.append(members, listed[_Table(ground, limits, listed, members).fill(merit, most)[0]])
+        members = np.append(
+            members, listed[_Table(ground, limits, listed, members).fill(merit, most)[0]]
+        )
     return members
 
 
 def _shortlist(
-    ground: Ground, limits: Limits, members: np.ndarray, open_: np.ndarray, merit: Merit, keep: np.ndarray
+    ground: Ground,
+    limits: Limits,
+    members: np.ndarray,
+    open_: np.ndarray,
+    merit: Merit,
+    keep: np.ndarray,
 ) -> np.ndarray:
     """`keep`, the best overall, the best of each group, and some from all over the pool."""
     positions = np.flatnonzero(open_)

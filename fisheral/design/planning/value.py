@@ -28,7 +28,9 @@ def valuable(
     low, high = typical - 7, typical + 11
     for _ in range(_HALVINGS):
         rate = np.exp(middle := (low + high) / 2)
-        found = exchanged(ground, limits, best, lambda gains, listed, rate=rate: gains + rate * values[listed])
+        found = exchanged(
+            ground, limits, best, lambda gains, listed, rate=rate: gains + rate * values[listed]
+        )
         kept = holds(ground.loss(found))
         low, high = (middle, high) if kept else (low, middle)
         if kept and values[found].sum() > values[best].sum():

@@ -56,8 +56,8 @@ class Kernel:
                     failure = failure or error.__cause__  # type: ignore[assignment]
         call = "kernel(x1, x2)" if layout is None else "kernel(params)(x1, x2), in jax.numpy,"
         raise InputError(
-            f"{call} must return a Gram matrix for two sets of rows of x, and mean a number for one. "
-            f"{type(failure).__name__}: {failure}"
+            f"{call} must return a Gram matrix for two sets of rows of x, and mean a number for "
+            f"one. {type(failure).__name__}: {failure}"
         ) from failure
 
     def gram(self, values: Array, a: Leaves, b: Leaves) -> Array:

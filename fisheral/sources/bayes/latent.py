@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fisheral.design import lapack
 from fisheral.design.arrays import Array, PyTree
@@ -72,7 +71,7 @@ class Latent:
 
     @jax.jit
     def root(self) -> Array:
-        """The root of the prior's information: one over its variance, which a bounded prior has too."""
+        """The root of its information: one over its variance, which a bounded prior has too."""
         draws, blocks = self.draw(jax.random.key(0), _DRAWS_FOR_WIDTHS), []
         for one, start in zip(self.distributions, self.layout.offsets, strict=False):
             size = math.prod(one.shape())
@@ -82,7 +81,7 @@ class Latent:
             try:
                 spread = jnp.broadcast_to(one.variance, one.shape()).ravel() ** 0.5
             except NotImplementedError:
-                spread = np.full(size, np.inf)
+                spread = jnp.full(size, jnp.inf)
             usable = jnp.isfinite(spread) & (spread > 0)
             blocks.append(
                 jnp.diag(1 / jnp.where(usable, spread, widths(draws[:, start:][:, :size])))

@@ -13,7 +13,7 @@ _MOST_STEPS = 300
 
 
 class Mode(NamedTuple):
-    """`whiten` is H, with HH' the inverse curvature. `gap` is twice the loss that is left to gain."""
+    """`whiten` is H, with HH' the inverse curvature. `gap` is twice the loss left to gain."""
 
     point: Array
     loss: Array

@@ -148,15 +148,16 @@ def converged(
             return chains, found
     if not unmixed.any():
         raise ConvergenceError(
-            f"{found.divergences} of {count} steps diverged, so the draws may be biased. Narrow the "
-            "prior, write a hierarchy in non-centred form, or check that the model is smooth."
+            f"{found.divergences} of {count} steps diverged, so the draws may be biased. Narrow "
+            "the prior, write a hierarchy in non-centred form, or check that the model is smooth."
         )
     raise ConvergenceError(
         f"The chains did not converge in {listing(np.array(names)[unmixed])}: R-hat is up to "
-        f"{found.r_hat.max():.2f} (at most {MOST_R_HAT} will do) and the effective sample size down "
-        f"to {np.nan_to_num(found.effective_size).min():.0f} ({LEAST_EFFECTIVE} are needed). If the "
-        "posterior has several modes, such as a sign or an order that the data cannot tell, choose "
-        "one with the prior or start=. Else try sampler=Nuts(draws=4000, warmup=1000)."
+        f"{found.r_hat.max():.2f} (at most {MOST_R_HAT} will do) and the effective sample size "
+        f"down to {np.nan_to_num(found.effective_size).min():.0f} ({LEAST_EFFECTIVE} are needed). "
+        "If the posterior has several modes, such as a sign or an order that the data cannot "
+        "tell, choose one with the prior or start=. Else try sampler=Nuts(draws=4000, "
+        "warmup=1000)."
     )
 
 

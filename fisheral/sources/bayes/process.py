@@ -47,9 +47,8 @@ class Known(NamedTuple):
                 "its cost is cubic in them. Use fewer, or half_sample."
             )
         size = min(bucket(count, 64), 256 * -(-count // 256))
-        return cls(
-            *jax.tree.map(lambda a: pad(np.array(a), size), (x, y, error, weight)), np.arange(size) < count
-        )
+        padded = jax.tree.map(lambda a: pad(np.array(a), size), (x, y, error, weight))
+        return cls._make([*padded, np.arange(size) < count])
 
 
 class Sites(NamedTuple):
@@ -116,7 +115,7 @@ class GaussianProcess(Source):
 
     @property
     def samples(self) -> PyTree:
-        """The hyperparameters' draws, as a pytree like the prior; `None` unless they were sampled."""
+        """The hyperparameters' draws, as a pytree like the prior; `None` if not sampled."""
         return self.diagnostics and self.kernel.layout and self.kernel.layout.trees(self.values)
 
     @property
@@ -261,8 +260,8 @@ def check_variances(variances: np.ndarray, prior: np.ndarray, name: str) -> None
     _check_finite(variances.T, name)
     if (negative := (variances < -1e7 * RESOLUTION * abs(prior)).T).any():
         raise InputError(
-            f"The variance is negative at row {first_row(negative)} of {name}, so the kernel is not "
-            "positive semi-definite on these rows."
+            f"The variance is negative at row {first_row(negative)} of {name}, so the kernel is "
+            "not positive semi-definite on these rows."
         )
 
 

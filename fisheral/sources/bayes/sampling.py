@@ -30,7 +30,7 @@ from fisheral.sources.objective import masked_terms
 from fisheral.sources.parameters import Layout
 
 _CHUNKS, _LEAST_ROWS = 32, 4096
-"""Labels are read in as many chunks as they fill, so their number sets the cost and not the code."""
+"""Labels are read in as many chunks as they fill, so more of them need no new code."""
 
 _MOST_R_HAT_IN_THE_CORE = 1.2
 """Looser than the checked limit, since studies run many short chains."""
@@ -164,7 +164,9 @@ def sample_pure(
     error = rows.error if rows.error.ndim else jnp.full(len(y), rows.error)
     # Padding takes a labelled row's place, since even a masked NaN would spoil the gradient.
     stand_in = jnp.where(rows.mask, jnp.arange(len(y)), jnp.argmax(rows.mask))
-    rows = Rows(*jax.tree.map(lambda leaf: leaf[stand_in], (rows.x, y, error)), rows.mask)
+    rows = jax.tree.map(lambda leaf: leaf[stand_in], Rows(rows.x, y, error, None))._replace(
+        mask=rows.mask
+    )
     point = Linearization(zeros, jnp.square(1.0 if scatter is None else 1.0 * scatter), model, code)
     whole = with_scatter(latent, scatter_prior, y, rows.mask, shape) if scatter is None else latent
     chains = nuts.run(

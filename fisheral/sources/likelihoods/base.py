@@ -47,7 +47,7 @@ class Likelihood(ABC):
         )
 
     def support(self, outputs: int) -> np.ndarray | None:
-        """Every possible label, if there are few. `Bald` then sums over them and needs no `sample`."""
+        """Every possible label, if there are few. `Bald` then needs no `sample`."""
         return None
 
     def label_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:

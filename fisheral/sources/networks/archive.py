@@ -15,7 +15,7 @@ VERSION = 1
 
 
 def write(path: Path, kind: str, note: dict[str, Any], **trees: PyTree) -> None:
-    """Each tree is stored as its numbered leaves. Orbax renames the folder into place at the end."""
+    """Each tree is stored as its numbered leaves. Orbax renames the folder into place last."""
     arrays = {
         f"{name}-{i}": np.asarray(leaf)
         for name, tree in trees.items()
@@ -53,7 +53,7 @@ def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[
 
 
 def like(template: PyTree, leaves: list[Any]) -> PyTree:
-    return jax.tree.structure(template).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
 def _checkpointer() -> Any:

@@ -37,7 +37,7 @@ class Checkpoint:
         digest = hashlib.blake2b(start.network.identity + start.trainer.program(start.batches()))
         digest.update(repr(replace(start.recipe, loss=None, optimizer=None)).encode())
         for leaf in jax.tree.leaves((start, more)):
-            digest.update(np.ascontiguousarray(leaf))
+            digest.update(np.ascontiguousarray(leaf).data)
         return cls(Path(folder), digest.hexdigest())
 
     def within(self, name: str) -> "Checkpoint":

@@ -220,7 +220,7 @@ class Ensemble(NetworkSource):
 
 
 def _check_members(own: np.ndarray, warm: np.ndarray, constant: np.ndarray) -> None:
-    """On its own half, a member must not end far behind the warm start and near or past the mean."""
+    """On its own half, a member must not end both far behind the warm start and near the mean."""
     limit = np.minimum(np.maximum(10 * warm, constant / 2), 1.5 * np.maximum(warm, constant))
     if (lost := np.flatnonzero(~(own <= limit + 1e-6 * constant.max()))).size:
         raise ConvergenceError(

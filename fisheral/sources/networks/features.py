@@ -47,8 +47,8 @@ class Features(NamedTuple):
                 for column, found in zip(whole, part, strict=True):
                     if (faults := ~np.isfinite(found[:count])).any():
                         raise InputError(
-                            f"The network is not finite at row {which.start + first_row(faults)} of "
-                            f"{name}. Drop that row or change the network."
+                            f"The network is not finite at row {which.start + first_row(faults)} "
+                            f"of {name}. Drop that row or change the network."
                         )
                     column[which] = found[:count]
                 progress.update(count)
@@ -108,7 +108,7 @@ class NetworkSource(Source):
 
     @property
     def params(self) -> PyTree:
-        """The parameters that were trained on all rows, in standardized units if those were used."""
+        """The parameters trained on all rows, in standardized units if those were used."""
         return self.trained.weights.params
 
     @property

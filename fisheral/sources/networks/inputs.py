@@ -124,8 +124,8 @@ class Inputs:
             if found and (new := leaf >= len(known)).any():
                 raise InputError(
                     f"{table.label(i)} is {found[leaf[new][0]]!r} at row {first_row(new)}, which "
-                    "the model does not know. Give the labelled rows that column as a pandas category that "
-                    "lists every value."
+                    "the model does not know. Give the labelled rows that column as a pandas "
+                    "category that lists every value."
                 )
             if field.dtype == "int32" and (broken := leaf != np.round(leaf)).any():
                 raise InputError(

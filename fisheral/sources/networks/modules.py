@@ -123,15 +123,21 @@ def _nnx(module: Any, given: PyTree) -> Code:
     arguments, module = inspect.signature(module.__call__).parameters, nnx.clone(module)
     if given is not None:
         nnx.update(module, given)
-    kinds = nnx.Param, nnx.RngKey, nnx.RngCount, ...
-    graph, params, keys, counts, state = nnx.split(module, *kinds)
+    kinds: Any = nnx.Param, nnx.RngKey, nnx.RngCount, ...
+    graph, *states = nnx.split(module, *kinds)
+    params, keys, counts, state = states
 
     def apply(weights: Weights, x: PyTree, key: Array | None) -> tuple[Array, PyTree]:
         old, structure = jax.tree.flatten(keys)
         if key is not None:
             old = [jax.random.split(jax.random.fold_in(key, i), k.shape) for i, k in enumerate(old)]
         own = nnx.merge(
-            graph, weights.params, structure.unflatten(old), counts, weights.state, copy=True
+            graph,
+            weights.params,
+            jax.tree.unflatten(structure, old),
+            counts,
+            weights.state,
+            copy=True,
         )
         own.eval() if key is None else own.train()
         output = own(x, **_flags(arguments, key is not None))

@@ -144,7 +144,9 @@ class Network:
         layout, nothing = Layout.of(0.0)
         for i, own in enumerate(used):
             if own.dtype == "int32" and own.key not in dict(self.inputs.levels):
-                check_range(Model(self._blank, layout, self), np.float32(nothing), table, i, None)
+                check_range(
+                    Model(self._blank, layout, self), nothing.astype(np.float32), table, i, None
+                )
         return leaves
 
     def chunks(self, x: Leaves, scaling: Scaling, size: int) -> Iterator[tuple[slice, Leaves]]:

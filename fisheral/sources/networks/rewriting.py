@@ -25,7 +25,9 @@ def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(*arguments: Any) -> Any:
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        return jax.tree.structure(shapes).unflatten(_run(program, jax.tree.leaves(arguments)))
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), _run(program, jax.tree.leaves(arguments))
+        )
 
     return run
 
@@ -91,11 +93,9 @@ def _unpool(slope: Array, image: Array, window: tuple[int, ...]) -> Array:
         for corner in itertools.product(*map(range, window))
     ]
     peak = reduce(jnp.maximum, parts)
-    first = reduce(
-        lambda later, i: jnp.where(parts[i] == peak, np.int8(i), later),
-        range(len(parts))[::-1],
-        np.int8(0),
-    )
+    first = jnp.int8(0)
+    for i in reversed(range(len(parts))):
+        first = jnp.where(parts[i] == peak, np.int8(i), first)
     places = np.arange(len(parts), dtype=np.int8).reshape([n for w in window for n in (1, w)])
     spread = jnp.where(first == places, jnp.expand_dims(slope, inner), 0).reshape(covered)
     return jnp.pad(spread, [(0, a - b) for a, b in zip(image.shape, covered, strict=True)])

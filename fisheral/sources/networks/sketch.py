@@ -43,7 +43,9 @@ def sketched(
     def one(row: Leaves) -> tuple[Array, Array]:
         def output(own: list[Array]) -> Array:
             moved = dict(zip(moving, own, strict=True))
-            params = structure.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+            params = jax.tree.unflatten(
+                structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
+            )
             return network.apply(Weights(params, weights.state), tuple(a[None] for a in row))[0][0]
 
         def folded(direction: Array) -> Array:

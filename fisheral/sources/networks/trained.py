@@ -179,7 +179,7 @@ class Trained:
         return np.concatenate([part[0] for _, part in self.values(alone, x)]) + self.shift
 
     def squares(self, examples: Examples, predictions: np.ndarray) -> np.ndarray:
-        """Squared residuals, summed over outputs that are put on one scale, and over no other axis."""
+        """Squared residuals, summed over the outputs once those are on one scale."""
         unit = self.examples.spread if self.recipe.likelihood.is_plain else 1
         with np.errstate(all="ignore"):
             return (((examples.observed - predictions) / unit) ** 2).sum(axis=-1)
@@ -200,7 +200,7 @@ def expected(
     unit: Array,
     x: Leaves,
 ) -> Array:
-    """Each member's expected labels. A plain mean is without its offset, which float32 would blur."""
+    """Each member's expected labels. A plain mean lacks its offset, which float32 would blur."""
 
     def one(weights: Weights) -> Array:
         output = network.apply(weights, x)[0] * unit[None].astype(jnp.float32)

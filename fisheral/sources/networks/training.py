@@ -89,7 +89,7 @@ class Trainer:
         size, stop = bucket(len(data.y), 1024), threading.Event()
         by_row = jax.tree.map(lambda column: pad(column, size), data[:4])
         with jax.enable_x64(False):
-            data = jax.device_put(Batches(*by_row, *data[4:]))
+            data = jax.device_put(Batches._make([*by_row, *data[4:]]))
         width = len(groups[0])
         work = width * self.batch_size * (self.network.footprint + self.network.size // 16)
         stride = int(np.clip(_NUMBERS_A_CALL * (1 if on_cpu() else 64) // work, 1, _STEPS_A_CALL))

@@ -50,7 +50,8 @@ def prepare(
     code, fixed = likelihood.split()
     if np.size(fixed) not in (1, network.outputs):
         raise InputError(
-            f"scatter has the shape {np.shape(fixed)}, but the network returns {network.output_shape}."
+            f"scatter has the shape {np.shape(fixed)}, but the network returns "
+            f"{network.output_shape}."
         )
     known = isinstance(likelihood, Scattered) and fixed is not None
     recipe = Recipe(
