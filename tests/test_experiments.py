@@ -27,6 +27,17 @@ def test_a_script_draws_its_plot(name, quick, request, capsys):
     assert "nan" not in capsys.readouterr().out.split()
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["halves.arrays", "halves.cifar", "halves.tabular", "halves.search", "bayes.logistic", "bayes.acquisitions", "designs"],
+)
+def test_a_study_reports_numbers(name, quick, data, capsys):
+    importlib.import_module(f"experiments.{name}").main(quick)
+    words = capsys.readouterr().out.split()
+    assert len(words) > 20
+    assert "nan" not in words
+
+
 @pytest.mark.parametrize("group", benchmarks.GROUPS)
 def test_a_benchmark_passes_its_own_checks(group, capsys):
     benchmarks.main(["--quick", "--only", group])
