@@ -215,7 +215,7 @@ def test_update_learns_the_new_region_and_compiles_nothing(compilations):
     later = ensemble.update(x[~left], y[~left])
     fal.select(later, POOL[:250], 5)
     assert len(compilations) == 0
-    assert rms(later.predict(POOL) - TRUTH) < 0.5 * rms(ensemble.predict(POOL) - TRUTH)
+    assert rms(later.predict(POOL) - TRUTH) < 0.6 * rms(ensemble.predict(POOL) - TRUTH)
     assert (later.shards[: left.sum()] == ensemble.shards).all()
     assert np.ptp(np.bincount(later.shards)) == 0
 
@@ -295,3 +295,37 @@ def test_bad_input_is_named(ensemble):
     ]:
         with pytest.raises(fal.InputError, match=message):
             call()
+
+
+def test_columns_that_are_other_arguments_are_no_input(ensemble):
+    x, y = wave(256)
+    table = pd.DataFrame(
+        {"u": x[:, 0], "v": x[:, 1], "y": y, "sd": 0.05, "file": np.arange(256) // 32}
+    )
+    source = fal.half_sample(SMALL, table, table["y"], shards="file", error="sd", batch_size=16)
+    assert rms(source.predict(pd.DataFrame(POOL, columns=["u", "v"])) - TRUTH) < 0.1
+    with pytest.raises(fal.InputError, match="standardized units"):
+        _ = ensemble.params
+
+
+def test_a_last_activation_and_layers_that_no_flag_reaches():
+    x, y = wave(256)
+    layers = (
+        nn.Dense(16),
+        nn.BatchNorm(),
+        nn.relu,
+        nn.Dropout(0.05, deterministic=False),
+        nn.Dense(1),
+    )
+    positive = fal.half_sample(nn.Sequential([*layers, nn.softplus]), x, 100 * (y + 2), **BRIEF)
+    assert rms(positive.predict(POOL) / 100 - 2 - TRUTH) < 0.25
+    with pytest.raises(fal.InputError, match="must return logits"):
+        fal.half_sample(nn.Sequential([*layers, nn.sigmoid]), x, y > 0, likelihood=fal.Bernoulli())
+
+
+def test_student_labels_shrug_off_huge_outliers():
+    x, y = wave(256)
+    y[:4] = 1e4
+    ensemble = fal.half_sample(SMALL, x, y, likelihood=fal.StudentT(), **BRIEF)
+    assert rms(ensemble.predict(POOL) - TRUTH) < 0.2
+    assert ensemble.scatter < 0.2

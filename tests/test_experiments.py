@@ -29,7 +29,15 @@ def test_a_script_draws_its_plot(name, quick, request, capsys):
 
 @pytest.mark.parametrize(
     "name",
-    ["halves.arrays", "halves.cifar", "halves.tabular", "halves.search", "bayes.logistic", "bayes.acquisitions", "designs"],
+    [
+        "halves.arrays",
+        "halves.cifar",
+        "halves.tabular",
+        "halves.search",
+        "bayes.logistic",
+        "bayes.acquisitions",
+        "designs",
+    ],
 )
 def test_a_study_reports_numbers(name, quick, data, capsys):
     importlib.import_module(f"experiments.{name}").main(quick)

@@ -238,3 +238,10 @@ GROUPS = np.arange(21) % 3
 def test_a_clash_or_a_bad_argument_is_named(options, message):
     with pytest.raises(fal.InputError, match=message):
         fal.select(LINE, GRID, **options)
+
+
+def test_a_budget_buys_enough_cheap_picks_and_no_useless_ones():
+    pool = np.vstack([10 * np.eye(3), np.eye(3) + 0.1, np.zeros((5, 3))])
+    cost = np.array([3, 3, 3, 2, 2, 2, *[0.1] * 5])
+    picks = fal.select(fal.assume(plane, np.zeros(3)), pool, cost=cost, budget=6.4)
+    assert sorted(picks.indices) == [3, 4, 5]

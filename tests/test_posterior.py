@@ -283,3 +283,10 @@ def test_nuts_in_a_study_agrees_with_the_conjugate_fit():
     assert (sampled.chosen["ours"] == fitted.chosen["ours"]).all()
     assert sampled.stderr["ours"] == pytest.approx(fitted.stderr["ours"], 0.15)
     assert (abs(sampled.errors["ours"] - fitted.errors["ours"]) < 0.2 * fitted.stderr["ours"]).all()
+
+
+def test_priors_that_are_far_from_normal(rng):
+    signs = fal.Posterior.from_draws(lambda b, x: b * x, np.tile([-1.0, 1], 250), fal.Gaussian(0.1))
+    assert fal.information_gain(signs, [1.0]) == pytest.approx(np.log(2), 1e-3)
+    shares = fal.sample_posterior(lambda w, x: w @ x, dist.Dirichlet(np.ones(3)), likelihood=NOISE)
+    assert fal.select(shares, np.vstack([np.eye(3), np.full(3, 9)]), 1).indices < 3

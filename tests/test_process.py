@@ -242,6 +242,8 @@ def test_data_frames_no_labels_and_influence(process):
         assert fal.gaussian_process(kernel, x, Y, 0.1).predict(frame(POOL)) == pytest.approx(
             process.predict(POOL)
         )
+    noisy = fal.gaussian_process(KERNEL, frame(X).assign(sd=0.1), Y, 0, error="sd")
+    assert noisy.predict(frame(POOL)) == pytest.approx(process.predict(POOL))
     blank = fal.gaussian_process(KERNEL, POOL, scatter=0.1)
     assert blank.stderr(POOL) == pytest.approx(2**0.5)
     assert blank.condition(X).stderr(POOL) == pytest.approx(process.stderr(POOL))

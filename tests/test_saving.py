@@ -15,7 +15,7 @@ def test_a_loaded_ensemble_selects_and_updates_as_the_saved_one(ensemble, tmp_pa
     ordered = ensemble.condition(POOL[:5])
     ensemble.save(tmp_path / "plate")
     ordered.save(tmp_path / "plate")
-    assert [path.name for path in tmp_path.iterdir()] == ["plate"]
+    assert [path.name for path in (tmp_path / "plate").iterdir()] == ["ensemble-2"]
     loaded = fal.Ensemble.load(tmp_path / "plate", SMALL)
     for read in (
         lambda source: source.stderr(POOL),
@@ -35,7 +35,10 @@ class Tanh(nn.Module):
 
 def test_nothing_is_overwritten_or_misread(ensemble, tmp_path, monkeypatch):
     (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(fal.InputError, match="not a saved ensemble"):
+    ensemble.save(tmp_path)
+    ensemble.save(tmp_path)
+    (tmp_path / "ensemble-7").mkdir()
+    with pytest.raises(fal.InputError, match="ensemble-7 does not hold"):
         ensemble.save(tmp_path)
     assert (tmp_path / "notes.txt").read_text() == "mine"
     ensemble.save(tmp_path / "saved")

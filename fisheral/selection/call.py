@@ -110,9 +110,12 @@ def select(
                 source, rows, points, 0, goal, eligible, waiting, bool(replicates), seed
             )
             chooser = RowChooser(request, strategy)
-        if until is not None and n != 0:
-            limits = cheapest(chooser, limits, wishes, until)
-        found = Plan(_NOTHING, None) if limits.count == 0 else chooser.choose(limits, wishes)
+        if n == 0:
+            found = Plan(_NOTHING, None)
+        elif until is None:
+            found = chooser.choose(limits, wishes)
+        else:
+            found = cheapest(chooser, limits, wishes, until)
         positions = found.batch.positions.astype(np.int64)
         return Selection(
             positions,

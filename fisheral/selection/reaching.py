@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fisheral.design.greedy import Batch
 from fisheral.design.planning.limits import Limits
-from fisheral.design.planning.plan import Wishes
+from fisheral.design.planning.plan import Plan, Wishes
+from fisheral.design.progress import progress_bar
 from fisheral.errors import InfeasibleError, InputError
 from fisheral.selection.choosers import Chooser
 from fisheral.selection.result import Forecast
@@ -18,12 +20,14 @@ _CLOSE = 0.002
 
 
 class _Trial(NamedTuple):
+    plan: Plan
     spent: float
     forecast: Forecast
+    progress: float  # the least share of a target's precision that is reached
 
 
-def cheapest(chooser: Chooser, limits: Limits, wishes: Wishes, until: Any) -> Limits:
-    """`limits` with the least count or budget at which every standard error is within `until`.
+def cheapest(chooser: Chooser, limits: Limits, wishes: Wishes, until: Any) -> Plan:
+    """The batch of the least count or budget at which every standard error is within `until`.
 
     A count or budget that `limits` has already is the most that may be spent.
     """
@@ -34,7 +38,7 @@ def cheapest(chooser: Chooser, limits: Limits, wishes: Wishes, until: Any) -> Li
         return bool((forecast.after <= goal * (1 + 1e-6)).all())
 
     if reaches(start) and not len(limits.forced) and not any(q.least.any() for q in limits.quotas):
-        return replace(limits, count=0, budget=None)
+        return Plan(Batch(limits.forced, np.empty(0)), None)
     utmost = None if limits.replicates else chooser.utmost(limits.eligible)
     if utmost is not None and not reaches(utmost) and limits.are_plain and not wishes.levels:
         raise _beyond(goal, utmost, f"all {limits.eligible.sum():,} candidates")
@@ -53,27 +57,50 @@ def cheapest(chooser: Chooser, limits: Limits, wishes: Wishes, until: Any) -> Li
 
     def trial(amount: float) -> _Trial | None:
         try:
-            positions = chooser.choose(at(amount), wishes).batch.positions
+            found = chooser.choose(at(amount), wishes)
         except InfeasibleError:
             if amount >= most:
                 raise
             return None
-        return _Trial(limits.prices(positions).sum(), chooser.forecast(positions))
+        forecast = chooser.forecast(positions := found.batch.positions)
+        progress.update()
+        return _Trial(
+            found,
+            limits.prices(positions).sum(),
+            forecast,
+            ((goal / np.maximum(forecast.after, 1e-3 * goal)) ** 2).min(),
+        )
 
-    low, high = 0.0, min(most, max(prices.min(), limits.prices(limits.forced).sum()))
-    while not ((found := trial(high)) and reaches(found.forecast)):
-        if found and (high >= most or found.spent + prices.max() <= high):
-            what = f"{found.spent:,.0f} picks" if by_count else f"a cost of {found.spent:g}"
-            raise _beyond(goal, found.forecast, f"{what}, which is as far as the limits allow")
-        low, high = high, min(most, 2 * high)
-    top = found.spent
-    while top - low > (1 if by_count else _CLOSE * top):
-        middle = (low + top) // 2 if by_count else (low + top) / 2
-        if (found := trial(middle)) and reaches(found.forecast):
-            high, top = middle, found.spent
-        else:
-            low = middle
-    return at(high)
+    low, share, high = 0.0, 0.0, min(most, max(prices.min(), limits.prices(limits.forced).sum()))
+    with progress_bar("seeking the cheapest batch", None, "trial") as progress:
+        while not ((best := trial(high)) and reaches(best.forecast)):
+            if best and (high >= most or best.spent + prices.max() <= high):
+                what = f"{best.spent:,.0f} picks" if by_count else f"a cost of {best.spent:g}"
+                raise _beyond(goal, best.forecast, f"{what}, which is as far as the limits allow")
+            low, share = high, best.progress if best else 0.0
+            growth = np.clip(1.1 / share, 1.2, 8) if share else 2
+            high = min(most, np.ceil(high * growth) if by_count else high * growth)
+        while (span := best.spent - low) > (1 if by_count else _CLOSE * best.spent):
+            # Precision is nearly linear in what is spent.
+            step = span * np.clip((1 - share) / max(best.progress - share, 1e-9), 0.1, 0.9)
+            middle = low + (np.clip(np.ceil(step), 1, span - 1) if by_count else step)
+            if (found := trial(middle)) and reaches(found.forecast):
+                best = found
+            else:
+                low, share = middle, found.progress if found else 0.0
+    if len(start.names) == 1:
+        return best.plan
+
+    # A criterion for several targets is not their worst standard error, so picks may be spare.
+    batch = best.plan.batch
+    for i in reversed(range(len(batch.positions))):
+        fewer = Batch(*(np.delete(column, i) for column in batch))
+        allowed = np.isin(limits.forced, fewer.positions).all() and replace(
+            limits, count=None
+        ).hold(fewer.positions)
+        if allowed and reaches(chooser.forecast(fewer.positions)):
+            batch = fewer
+    return best.plan if batch is best.plan.batch else Plan(batch, None)
 
 
 def _goal(until: Any, forecast: Forecast) -> np.ndarray:
@@ -98,6 +125,5 @@ def _beyond(goal: np.ndarray, forecast: Forecast, means: str) -> InfeasibleError
         if not best <= wanted
     ]
     return InfeasibleError(
-        f"The best that can be reached, with {means}, is a standard error that brings "
-        f"{listing(misses)}."
+        f"The best that was found, with {means}, is a standard error that brings {listing(misses)}."
     )

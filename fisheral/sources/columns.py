@@ -68,6 +68,11 @@ class Columns:
             raise InputError(f"{self.name} has no column {key!r}. {self.summary()}")
         return self.keys.index(wanted)
 
+    def only(self, keys: tuple[str, ...]) -> "Columns":
+        """These columns, as a tuple."""
+        leaves = tuple(self.leaves[self.keys.index(key)] for key in keys)
+        return Columns(self.name, jax.tree.structure((0,) * len(keys)), keys, leaves)
+
     def summary(self) -> str:
         names = ", ".join(key.strip("[]") for key in self.keys)
         return f"Its columns are {names}." if names else "It is a plain array."

@@ -48,7 +48,7 @@ class Outcomes:
             points.model,
             jax.ShapeDtypeStruct(points.values.shape[1:], jnp.result_type(float)),
         )
-        if points.likelihood == Gaussian() and model.is_linear(first, example):
+        if source.normal and points.likelihood == Gaussian() and model.is_linear(first, example):
             return None
         order = thinned(np.arange(len(source.values)), count)
         if target is not None and len(target.names) < points.values.shape[1]:

@@ -22,11 +22,14 @@ from fisheral.sources.networks.ensemble import Ensemble
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.trained import Trained
 from fisheral.sources.networks.warm_start import DIVERGENCE_ADVICE, prepare, warm_start
+from fisheral.sources.parameters import listing
 from fisheral.sources.shards import Shards
 from fisheral.strategies.base import Strategy
 from fisheral.studies.efficiency import Efficiency
 
 Route = Strategy | Callable[..., Any]
+
+_TRAINING = "optimizer", "loss", "epochs", "warm_epochs", "batch_size", "anneal"
 
 
 def relative_efficiency(
@@ -73,8 +76,14 @@ def relative_efficiency(
         shuffle: `False` keeps the table's order: initial rows, then the pool, and last the test.
         warm: retrain for `epochs` from the warm start, as the paper does, and not from the start.
         checkpoint: a folder to keep progress in. The same call resumes from it.
-        training: with the remaining arguments, as for `half_sample`.
+        training: `optimizer`, `loss`, `epochs`, `warm_epochs`, `batch_size` or `anneal`. They and
+            the remaining arguments are as for `half_sample`.
     """
+    if unknown := set(training) - set(_TRAINING):
+        raise InputError(
+            f"relative_efficiency takes no {min(unknown)}. For training it takes "
+            f"{listing(_TRAINING)}."
+        )
     whole = prepare(module, params, x, y, error, likelihood, seed=seed, **training)
     size = whole.examples.size
     counts = {"initial": initial, "batch": batch, "realizations": realizations, "draws": draws}

@@ -108,6 +108,11 @@ class Tracker:
             near = np.linalg.norm(gap.points - gap.points[index], axis=1) <= 1 - SLACK
             self.crowding = self.crowding + sign * near
 
+    def lacks(self) -> bool:
+        """Whether a group is short of its least."""
+        pairs = zip(self.local.quotas, self.counts, strict=True)
+        return any((counts < quota.least).any() for quota, counts in pairs)
+
     def allowed(self) -> np.ndarray:
         limits = self.limits
         slots = 0 if limits.count is None else limits.count - self.size

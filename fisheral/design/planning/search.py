@@ -12,10 +12,12 @@ import numpy as np
 from fisheral.design.planning.feasibility import feasible
 from fisheral.design.planning.ground import Ground
 from fisheral.design.planning.limits import Limits, Tracker
+from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import first_best
 from fisheral.design.shortlisting import best_positions, merged, ranks_within, spread
 
 _SWEEPS, _ROUNDS, _KICKS, _WORTH_A_SWAP = 8, 3, 12, 1e-8
+_FEW, _MOVABLE = 12, 256
 
 
 class Merit(Protocol):
@@ -43,7 +45,7 @@ def searched(ground: Ground, limits: Limits, swap: bool) -> np.ndarray:
     starts = [
         _filled(stages[0], limits, own, merits[-1]) for own in starts if limits.count is None
     ] or starts
-    members = min(starts, key=stages[0].loss)
+    members = min(starts, key=ground.loss)
     if not swap:
         return members
     members, rng = improved(ground, limits, members), np.random.default_rng(0)
@@ -59,13 +61,21 @@ def searched(ground: Ground, limits: Limits, swap: bool) -> np.ndarray:
         )
         if limits.hold(start):
             members = min(members, improved(ground, limits, start), key=ground.loss)
+    # More and cheaper picks may determine what a few dear ones cannot.
+    while limits.count is None and len(members) < _FEW:
+        more = replace(limits, count=len(members) + 1)
+        found = [_filled(stages[0], more, limits.forced, merit) for merit in merits]
+        found = [improved(ground, more, own) for own in found if more.hold(own)]
+        if (best := min([members, *found], key=ground.loss)) is members:
+            break
+        members = best
     return members
 
 
 def improved(ground: Ground, limits: Limits, members: np.ndarray) -> np.ndarray:
     """A batch that is no worse, by exchange at each stage."""
     found = members
-    for stage in ground.stages:
+    for stage in ground.stages[0 if len(members) <= _MOVABLE else -1 :]:
         found = exchanged(stage, limits, found)
     return min(members, found, key=ground.loss)
 
@@ -104,10 +114,10 @@ def exchanged(
 
     `admit` says which rises in the loss a swap may bring, and `note` hears of each that it does.
     """
-    rng, large = np.random.default_rng(0), limits.eligible.sum() > ground.size
-    for _ in range(_ROUNDS if large else 1):
+    large = limits.eligible.sum() > ground.size or len(members) > _MOVABLE
+    for _ in range((_ROUNDS + len(members) // _MOVABLE * (merit is not by_gain)) if large else 1):
         movable = _without(members, limits.forced)
-        held = rng.permutation(movable)[ground.size // 2 if large else len(movable) :]
+        held = _strongest(ground, limits, members, movable, merit)
         movable = _without(movable, held)
         open_ = limits.eligible.copy()
         open_[members] = limits.replicates
@@ -125,7 +135,7 @@ def exchanged(
             if sorted(before) == sorted(places):
                 break
         members = np.concatenate([limits.forced, held, listed[places]]).astype(np.int64)
-        if start == sorted(places) and not len(held):
+        if start == sorted(places):
             break
     return members
 
@@ -147,6 +157,8 @@ class _Table:
         total = 0.0
         while len(picks) < most and (allowed := self.tracker.allowed()).any():
             gains = self.board.gains()
+            if self.limits.count is None and not gains[allowed].any() and not self.tracker.lacks():
+                break  # the rest of the budget would buy nothing
             picks.append(int(first_best(np.where(allowed, merit(gains, self.listed), -np.inf))))
             total += gains[picks[-1]]
             self.move(picks[-1], 1)
@@ -197,19 +209,31 @@ def _without(members: np.ndarray, some: np.ndarray) -> np.ndarray:
     return np.array(left, np.int64)
 
 
+def _strongest(
+    ground: Ground, limits: Limits, members: np.ndarray, movable: np.ndarray, merit: Merit
+) -> np.ndarray:
+    """The members that sit out a round, in a batch too large to visit them all."""
+    if len(movable) <= (most := min(_MOVABLE, ground.size // 2)):
+        return movable[:0]
+    merits = merit(ground.survey(members)[movable], movable)
+    return movable[np.argsort(merits / limits.prices(movable) ** (limits.count is None))[most:]]
+
+
 def _per_cost(limits: Limits, floor: float) -> Merit:
     return lambda gains, listed: gains / (limits.prices(listed) + floor)
 
 
 def _filled(ground: Ground, limits: Limits, members: np.ndarray, merit: Merit) -> np.ndarray:
     everyone = np.arange(len(limits.eligible))
-    while (allowed := Tracker(limits, everyone, members).allowed()).any():
-        listed = _shortlist(ground, limits, members, allowed, merit, members[:0])
-        # A shortlist goes stale as the batch grows.
-        most = np.inf if allowed.sum() <= ground.size else max(4, len(members) // 2)
-        members = np.append(
-            members, listed[_Table(ground, limits, listed, members).fill(merit, most)[0]]
-        )
+    with progress_bar("selecting", limits.count, "pick") as progress:
+        while (allowed := Tracker(limits, everyone, members).allowed()).any():
+            listed = _shortlist(ground, limits, members, allowed, merit, members[:0])
+            # A shortlist goes stale as the batch grows.
+            most = 512 if allowed.sum() <= ground.size else max(4, len(members) // 2)
+            if not (picks := _Table(ground, limits, listed, members).fill(merit, most)[0]):
+                break
+            members = np.append(members, listed[picks])
+            progress.update(len(picks))
     return members
 
 

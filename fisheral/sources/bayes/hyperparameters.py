@@ -75,7 +75,7 @@ def gaussian_process(
     layout, values = (None, np.empty(0)) if params is None else Layout.of(params)
     if latent is not None:
         layout, values = latent.layout, np.ones(latent.layout.offsets[-1])
-    own, table = Kernel.of(kernel, mean, layout, values, x), Columns.of(x, "x")
+    own, table = Kernel.of(kernel, mean, layout, values, x, (y, error)), Columns.of(x, "x")
     leaves = own.read(x, "x")
     if y is None:
         known = Known.of(tuple(leaf[:1] for leaf in leaves), np.zeros(1), np.zeros(1))

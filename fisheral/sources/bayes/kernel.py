@@ -34,7 +34,13 @@ class Kernel:
 
     @classmethod
     def of(
-        cls, function: Any, mean: Any, layout: Layout | None, values: np.ndarray, x: Any
+        cls,
+        function: Any,
+        mean: Any,
+        layout: Layout | None,
+        values: np.ndarray,
+        x: Any,
+        aside: tuple[Any, ...],
     ) -> "Kernel":
         """Try the table as it is, then a data frame as a matrix, then the same in NumPy."""
         if not callable(function):
@@ -43,8 +49,8 @@ class Kernel:
         table.require_rows()
         forms: list[Callable[[], Inputs]] = [lambda: _as_given(table)]
         if hasattr(x, "columns"):
-            forms.append(lambda: Inputs.as_matrix(x, DOUBLE))
-        failure: Exception | None = None
+            forms.append(lambda: Inputs.as_matrix(x, DOUBLE, aside))
+        failure: BaseException | None = None
         for traceable in (True, False) if layout is None else (True,):
             for form in forms:
                 try:
@@ -53,7 +59,8 @@ class Kernel:
                 except InputError as error:
                     if error.__cause__ is None:
                         raise
-                    failure = failure or error.__cause__  # type: ignore[assignment]
+                    in_numpy = isinstance(failure, jax.errors.TracerArrayConversionError)
+                    failure = error.__cause__ if failure is None or in_numpy else failure
         call = "kernel(x1, x2)" if layout is None else "kernel(params)(x1, x2), in jax.numpy,"
         raise InputError(
             f"{call} must return a Gram matrix for two sets of rows of x, and mean a number for "
@@ -90,6 +97,8 @@ class Kernel:
     def _traced(self, values: np.ndarray, table: Columns) -> "Kernel":
         """With only the columns that are read, and the digest of its program."""
         inputs = self.inputs
+        if inputs.order is not None:
+            table = table.only(tuple(own.key for own in inputs.fields))
 
         def probe(values: Array, row: PyTree) -> Array:
             leaves = tuple(leaf[None] for leaf in jax.tree.leaves(row))
@@ -110,6 +119,11 @@ class Kernel:
                 self.gram(np.empty(0), *few), self.mean(np.empty(0), few[0])
         except Exception as error:
             raise InputError("") from error
+        # scikit-learn's white noise shows only when a kernel is called with one argument.
+        if hasattr(self.function, "diag") and not np.allclose(
+            self.function.diag(self.inputs.tree(few[0])), self.diagonal(np.empty(0), few[0])
+        ):
+            raise InputError("The kernel has a white noise term. Leave it out, and pass scatter=.")
         return self
 
 

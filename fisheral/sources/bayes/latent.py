@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from fisheral.design import lapack
-from fisheral.design.arrays import Array, PyTree
+from fisheral.design.arrays import Array, PyTree, namespace
+from fisheral.design.information import invert, join
 from fisheral.errors import InputError, optional
 from fisheral.sources.parameters import Layout
 
@@ -38,6 +39,13 @@ class Latent:
                 raise InputError(f"The prior of {name!r} must be continuous and proper.")
         distributions = tuple(one for _, one in found)
         return cls(distributions, Layout(structure, tuple(one.shape() for one in distributions)))
+
+    @property
+    def is_normal(self) -> bool:
+        return all(
+            type(_plain(one)).__name__ in ("Normal", "MultivariateNormal")
+            for one in self.distributions
+        )
 
     def plus(self, distribution: Any) -> "Latent":
         """With more values at the end."""
@@ -72,11 +80,14 @@ class Latent:
     @jax.jit
     def root(self) -> Array:
         """The root of its information: one over its variance, which a bounded prior has too."""
-        draws, blocks = self.draw(jax.random.key(0), _DRAWS_FOR_WIDTHS), []
+        draws, blocks = self.draw(jax.random.key(0), 16 * _DRAWS_FOR_WIDTHS), []
         for one, start in zip(self.distributions, self.layout.offsets, strict=False):
             size = math.prod(one.shape())
             if hasattr(one, "precision_matrix") and not one.batch_shape:
                 blocks.append(lapack.invert_triangular(one.scale_tril.T).T)
+                continue
+            if _plain(one).event_shape:  # such as a simplex, whose sum is known exactly
+                blocks.append(information_of(draws[:, start:][:, :size], 1e-6))
                 continue
             try:
                 spread = jnp.broadcast_to(one.variance, one.shape()).ravel() ** 0.5
@@ -94,7 +105,26 @@ class Latent:
         return [biject(one.support) for one in self.distributions]
 
 
+def _plain(distribution: Any) -> Any:
+    """Without the wrappers that only give it a shape."""
+    while type(distribution).__name__ in ("ExpandedDistribution", "Independent"):
+        distribution = distribution.base_dist
+    return distribution
+
+
 def widths(draws: Array) -> Array:
     """Standard deviations by the quartiles, which heavy tails do not upset."""
     ordered, quarter = jnp.sort(draws, axis=0), len(draws) // 4
     return (ordered[-quarter - 1] - ordered[quarter]) / 1.349
+
+
+def information_of(draws: Array, floor: float = 0.0) -> Array:
+    """A root of their inverse covariance, with each spread at least `floor` of the largest."""
+    xp, centred = (
+        namespace(draws),
+        (draws - draws.mean(axis=0, keepdims=True)) / (len(draws) - 1) ** 0.5,
+    )
+    ridge = (
+        floor * xp.linalg.norm(centred, axis=0).max() * xp.eye(draws.shape[1], dtype=draws.dtype)
+    )
+    return invert(join(centred, ridge)).T

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from fisheral.design.arrays import Array, PyTree
-from fisheral.design.information import Inverse, invert, rank_tolerance, triangular
+from fisheral.design.information import Inverse, rank_tolerance, triangular
 from fisheral.errors import InputError, UnidentifiedError
 from fisheral.sources import targets
 from fisheral.sources.base import Source
+from fisheral.sources.bayes.latent import information_of
 from fisheral.sources.bayes.nuts import Diagnostics
 from fisheral.sources.candidates import Candidates
 from fisheral.sources.columns import numbers
@@ -58,6 +59,7 @@ class Posterior(Source):
     variances: Array
     diagnostics: Diagnostics | None = None
     blocks: int = field(default=BLOCKS, metadata={"static": True})
+    normal: bool = field(default=False, metadata={"static": True})  # its prior, or its draws
 
     parametric = True
 
@@ -113,8 +115,13 @@ class Posterior(Source):
                 "only the sampled sites that f reads, and more draws than parameters."
             )
         point = replace(centre.linearization, variance=variances.mean(axis=0))
-        centre = replace(centre, linearization=point, root=triangular(invert(spread).T)[None])
-        return cls(centre, values, variances).knowing(centre.root[0])
+        centre = replace(centre, linearization=point, root=triangular(information_of(values))[None])
+        scores = (values - values.mean(axis=0)) / values.std(axis=0)
+        moments = np.array(
+            [(scores**3).mean(axis=0) / 6**0.5, ((scores**4).mean(axis=0) - 3) / 24**0.5]
+        )
+        normal = bool((abs(moments) < 6 / count**0.5).all())
+        return cls(centre, values, variances, normal=normal).knowing(centre.root[0])
 
     def knowing(self, root: Array) -> "Posterior":
         """With the same information for every draw."""

@@ -107,7 +107,9 @@ def sample_posterior(
         centre = replace(
             centre, linearization=point, conventions=conventions, root=join(root)[None]
         )
-        return Posterior(centre, values, variances, None, blocks).knowing(centre.root[0])
+        return Posterior(centre, values, variances, None, blocks, latent.is_normal).knowing(
+            centre.root[0]
+        )
 
     centre, table = centre.candidates(x, error, "x")
     shape, count = table.shapes.mean.shape[1:], table.size
@@ -141,7 +143,9 @@ def sample_posterior(
     own = join(root, terms.rows.reshape(-1, len(root)))
     conventions = centre.conventions._replace(had_errors=bool(np.any(table.error)))
     centre = replace(terms.fit(point, own, np.ones(count, bool)), conventions=conventions)
-    source = Posterior(centre, values, variances, diagnostics, blocks).knowing(root)
+    source = Posterior(centre, values, variances, diagnostics, blocks, latent.is_normal).knowing(
+        root
+    )
     with precision():
         return source.ordered(replace(table, response=source.response))
 
@@ -176,7 +180,7 @@ def sample_pure(
     values, variances, point = _split(chains.flat, point, shape)
     terms, root = masked_terms(point, rows.x, rows.error, rows.y, rows.mask), latent.root()
     centre = terms.fit(point, join(root, terms.rows.reshape(-1, len(root))), rows.mask)
-    source = Posterior(centre, values, variances, None, blocks).knowing(root)
+    source = Posterior(centre, values, variances, None, blocks, latent.is_normal).knowing(root)
     each = source.response.over(rows.x, rows.error)
     root = absorb(source.root, keep_rows(rows.mask, each.weighted))
     good = (chains.r_hat <= _MOST_R_HAT_IN_THE_CORE).all()

@@ -74,6 +74,9 @@ class Examples(NamedTuple):
             spread[...] = np.where(plain, 1, sample.std(axis=0)).reshape(centre.shape)
         if likelihood.is_plain:
             offset, unit = self.observed.mean(axis=0), self.spread
+            if isinstance(likelihood, StudentT):  # outliers must not set the units
+                offset = np.median(self.observed, axis=0)
+                unit = _typical(1.48 * abs(self.observed - offset), unit)
         elif isinstance(likelihood, Poisson):
             offset = np.log(self.y.mean(axis=0) + 0.5 / self.size)
         return Scaling(centres, spreads, offset, unit)
@@ -103,7 +106,8 @@ class Examples(NamedTuple):
         y, predictions, error = (part / unit for part in (self.y, predictions, self.error))
         found = fit(_shifted, np.zeros(len(unit)), predictions, y, error, likelihood).scatter
         # A network's own error is never nil, and an estimate of 0 would let one row outweigh all.
-        return np.maximum(found * unit, 0.1 * np.minimum(rms, _typical(self.error, rms)))
+        typical = _typical(1.48 * abs(y - predictions) * unit, rms)
+        return np.maximum(found * unit, 0.1 * np.minimum(typical, _typical(self.error, rms)))
 
     def weigh_equally(self, likelihood: Likelihood) -> bool:
         """Whether training does not depend on the scatter."""

@@ -108,7 +108,16 @@ class NetworkSource(Source):
 
     @property
     def params(self) -> PyTree:
-        """The parameters trained on all rows, in standardized units if those were used."""
+        """The parameters trained on all rows, for use with the module itself.
+
+        Raises:
+            InputError: if they are for standardized inputs or labels, and so not for yours.
+        """
+        if self.trained.is_standardized:
+            raise InputError(
+                "These parameters work in standardized units, not in yours. Use predict, update or "
+                "linearize on this source, or train with standardize=False."
+            )
         return self.trained.weights.params
 
     @property

@@ -68,6 +68,7 @@ def half_sample(
         y,
         error,
         likelihood,
+        (shards, groups),
         optimizer=optimizer,
         loss=loss,
         epochs=epochs,

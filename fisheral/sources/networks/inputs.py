@@ -1,7 +1,7 @@
 """How a user's table becomes a network's input."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -43,7 +43,7 @@ class Inputs:
     order: tuple[int, ...] | None = None
 
     @classmethod
-    def of(cls, module: Any, params: PyTree, x: Any) -> "Inputs":
+    def of(cls, module: Any, params: PyTree, x: Any, aside: tuple[Any, ...]) -> "Inputs":
         """Find which columns the network reads, and which of them it indexes with."""
         table = Columns.of(x, "x")
         table.require_rows()
@@ -54,7 +54,7 @@ class Inputs:
                 raise
             cause = error.__cause__
         if hasattr(x, "columns") and not isinstance(cause, KeyError):
-            return cls.as_matrix(x, SINGLE)
+            return cls.as_matrix(x, SINGLE, aside)
         raise InputError(
             f"The network failed on rows of x. {table.summary()} {type(cause).__name__}: {cause}"
         ) from cause
@@ -86,13 +86,18 @@ class Inputs:
         )
 
     @classmethod
-    def as_matrix(cls, frame: Any, dtype: np.dtype) -> "Inputs":
-        """All of a data frame's columns side by side, with text one-hot."""
-        table = Columns.of(frame, "x")
+    def as_matrix(cls, frame: Any, dtype: np.dtype, aside: tuple[Any, ...]) -> "Inputs":
+        """A data frame's columns side by side, with text one-hot.
+
+        `aside` are the call's other arguments. A column that is one of those is no input.
+        """
+        taken = [one if isinstance(one, str) else _own_name(one, frame) for one in aside]
+        names = [name for name in frame.columns if name not in taken]
+        table = Columns.of({name: frame[name] for name in names}, "x")
         kinds = ["int32" if is_text(row) else dtype.name for row in table.first_rows()]
         levels = table.read((True,) * len(kinds), tuple(map(np.dtype, kinds)), ())[1]
         fields = (Field(key, (), kind, True) for key, kind in zip(table.keys, kinds, strict=True))
-        order = tuple(table.keys.index(f"[{name!r}]") for name in frame.columns)
+        order = tuple(table.keys.index(f"[{name!r}]") for name in names)
         return cls(table.structure, tuple(fields), levels, order)
 
     @property
@@ -110,10 +115,7 @@ class Inputs:
                 f"The model reads {name}{missing[0]}, which is not there. {table.summary()}"
             )
         keys = tuple(field.key for field in self.used)
-        table = replace(
-            table, keys=keys, leaves=tuple(table.leaves[table.keys.index(k)] for k in keys)
-        )
-        table, levels = table.read((True,) * len(keys), (), self.levels)
+        table, levels = table.only(keys).read((True,) * len(keys), (), self.levels)
         for i, (field, leaf) in enumerate(zip(self.used, table.leaves, strict=True)):
             if leaf.shape[1:] != field.shape:
                 raise InputError(
@@ -159,6 +161,11 @@ class Inputs:
 
     def shapes(self, size: int) -> Leaves:
         return tuple(jax.ShapeDtypeStruct((size, *f.shape), f.dtype) for f in self.used)
+
+
+def _own_name(column: Any, frame: Any) -> Any:
+    name = getattr(column, "name", None)
+    return name if name in list(frame.columns) and np.array_equal(frame[name], column) else None
 
 
 def _narrow(dtype: np.dtype) -> str:

@@ -101,20 +101,47 @@ def _linen(module: Any, given: PyTree) -> Code:
 
     def draw(key: Array, x: PyTree) -> Weights:
         own, flags = in_mode(False)
-        return split(own.init(key, x, **flags))
+        with _layers_in_mode(False):
+            return split(own.init(key, x, **flags))
 
     def apply(weights: Weights, x: PyTree, key: Array | None) -> tuple[Array, PyTree]:
         own, flags = in_mode(key is not None)
         variables = {"params": weights.params, **weights.state}
-        if key is None:
-            return own.apply(variables, x, **flags), weights.state
-        # Linen serves every stream that it lacks, such as "dropout", from "params".
-        output, state = own.apply(
-            variables, x, rngs={"params": key}, mutable=list(weights.state), **flags
-        )
+        with _layers_in_mode(key is not None):
+            if key is None:
+                return own.apply(variables, x, **flags), weights.state
+            # Linen serves every stream that it lacks, such as "dropout", from "params".
+            output, state = own.apply(
+                variables, x, rngs={"params": key}, mutable=list(weights.state), **flags
+            )
         return output, {name: type(old)(state[name]) for name, old in weights.state.items()}
 
     return Code(apply, None, draw) if given is None else Code(apply, _single(split(given)))
+
+
+def _layers_in_mode(training: bool) -> Any:
+    """Set the dropout and batch norm that no flag reaches, as inside a `Sequential`."""
+    from flax import linen
+
+    def call(method: Any, arguments: Any, options: Any, context: Any) -> Any:
+        layer = context.module
+        name = "deterministic" if isinstance(layer, linen.Dropout) else "use_running_average"
+        if (
+            isinstance(layer, linen.Dropout | linen.BatchNorm)
+            and context.method_name == "__call__"
+            and len(arguments) < 2
+            and options.get(name) is None
+            and not getattr(layer, name)
+        ):
+            given = getattr(layer, name)
+            object.__setattr__(layer, name, not training)
+            try:
+                return method(*arguments, **options)
+            finally:
+                object.__setattr__(layer, name, given)
+        return method(*arguments, **options)
+
+    return linen.intercept_methods(call)
 
 
 def _nnx(module: Any, given: PyTree) -> Code:

@@ -131,6 +131,10 @@ class Network:
         output, state = self.code.apply(weights, self.inputs.tree(x), key)
         return output.reshape(len(output), -1).astype(jnp.float32), state
 
+    def outputs_of(self, weights: Weights, x: Leaves) -> np.ndarray:
+        with jax.enable_x64(False):
+            return np.asarray(_applied(self, weights, x)[0])
+
     def read(self, x: Any, name: str) -> Leaves:
         """The checked columns of a table."""
         leaves, used = self.inputs.read(x, name), self.inputs.used
@@ -171,6 +175,9 @@ class Network:
 def _drawn(network: Network, key: Array) -> Weights:
     zeros = tuple(map(jnp.zeros_like, network.inputs.shapes(2)))
     return network.code.start(key, network.inputs.tree(zeros))
+
+
+_applied = jax.jit(Network.apply, static_argnums=0)
 
 
 def on_cpu() -> bool:

@@ -3,7 +3,6 @@
 import ast
 import os
 import shutil
-import tempfile
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -41,13 +40,13 @@ def save(
     root: Array,
     ordered: Seen | None,
 ) -> None:
-    """An ensemble that is already at `path` is replaced, once the new one is whole."""
+    """Each save is a new numbered folder within `path`, and removes the last once it is whole."""
     path, inputs, recipe = Path(path), trained.network.inputs, trained.recipe
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        try:
-            archive.read(path, _KIND)
-        except InputError as error:
-            raise InputError(f"{path} exists and is not a saved ensemble. Name another.") from error
+    if path.is_file():
+        raise InputError(f"{path} is a file, and an ensemble is saved in a folder.")
+    earlier = _saves(path)
+    for folder in earlier.values():
+        archive.read(folder, _KIND)  # only what is ours may be removed
     own = type(recipe.likelihood)
     note = {
         "x": _skeleton(inputs.structure),
@@ -63,10 +62,8 @@ def save(
     }
     if note["x"] is None:
         raise InputError("To be saved, x must be made of arrays, dicts and plain tuples.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=f"{path.name}.", dir=path.parent))
     archive.write(
-        staging / "new",
+        path / f"ensemble-{max(earlier, default=0) + 1}",
         _KIND,
         note,
         weights=trained.weights,
@@ -82,10 +79,8 @@ def save(
         ordered=ordered,
         probe=trained.predict(trained.examples.take(slice(16)).x),
     )
-    if path.exists():
-        path.rename(staging / "old")
-    (staging / "new").rename(path)
-    shutil.rmtree(staging)
+    for folder in earlier.values():
+        shutil.rmtree(folder.rename(folder.with_suffix(".old")))
 
 
 def load(
@@ -95,7 +90,9 @@ def load(
     optimizer: Any,
     loss: Any,
 ) -> tuple[Trained, Shards, Weights, Array, Seen]:
-    note, trees = archive.read(path, _KIND)
+    if not (saves := _saves(Path(path))):
+        raise InputError(f"{path} does not hold a saved ensemble.")
+    note, trees = archive.read(saves[max(saves)], _KIND)
     inputs = Inputs(
         _structure(note["x"]),
         tuple(Field(key, tuple(shape), *rest) for key, shape, *rest in note["fields"]),
@@ -153,6 +150,11 @@ def require_code(recipe: Recipe) -> None:
             f"This ensemble was trained with your own {missing[0]}, which is not stored. Pass it "
             "to Ensemble.load."
         )
+
+
+def _saves(path: Path) -> dict[int, Path]:
+    numbers = {folder.name.removeprefix("ensemble-"): folder for folder in path.glob("ensemble-*")}
+    return {int(number): folder for number, folder in numbers.items() if number.isdecimal()}
 
 
 def _shapes(weights: Weights) -> list[str]:

@@ -87,6 +87,11 @@ class Trained:
         return float(np.clip(2000 * self.trainer.batch_size / self.examples.size, 64, 256))
 
     @property
+    def is_standardized(self) -> bool:
+        plain = self.examples.as_written(self.network)
+        return not jax.tree.all(jax.tree.map(np.array_equal, self.scaling, plain))
+
+    @property
     def decays(self) -> bool:
         """Whether weights decay, as they do under the default optimizer."""
         return self.recipe.optimizer is None and self.basis is None

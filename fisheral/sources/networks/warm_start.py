@@ -1,7 +1,7 @@
 """From a user's network and labelled rows to the one trained network that the rest starts from."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,6 +11,8 @@ from fisheral.design.information import Inverse, rank_tolerance
 from fisheral.errors import ConvergenceError, FisheralError, InputError, checked_count
 from fisheral.sources.fitting import fit
 from fisheral.sources.likelihoods.base import Likelihood, Scattered, check_likelihood
+from fisheral.sources.likelihoods.bernoulli import Bernoulli
+from fisheral.sources.likelihoods.categorical import Categorical
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.inputs import Inputs, Leaves
 from fisheral.sources.networks.modules import Weights, is_module
@@ -31,6 +33,7 @@ def prepare(
     y: Any,
     error: Any,
     likelihood: Likelihood,
+    aside: tuple[Any, ...] = (),
     *,
     optimizer: Any = None,
     loss: Any = None,
@@ -46,7 +49,9 @@ def prepare(
         raise InputError(f"optimizer must be one such as optax.adam(1e-3); got {optimizer!r}.")
     if loss is not None and not callable(loss):
         raise InputError(f"loss must be a function of one output and its label; got {loss!r}.")
-    network = Network.of(module, params, Inputs.of(module, params, x))
+    if isinstance(module, type):
+        raise InputError(f"Pass an instance of {module.__name__}, and not the class.")
+    network = Network.of(module, params, Inputs.of(module, params, x, (y, error, *aside)))
     code, fixed = likelihood.split()
     if np.size(fixed) not in (1, network.outputs):
         raise InputError(
@@ -84,10 +89,13 @@ def warm_start(start: Trained, module: Any, params: PyTree, standardize: bool | 
     """Train `start`, unless `params` were given and already beat the labels' mean."""
     network, examples = start.network, start.examples
     formula = network.size <= _FEW and not is_module(module)
+    likelihood, reach = start.recipe.likelihood, _Reach(False, False) if formula else _reach(start)
+    if all(reach) and isinstance(likelihood, Bernoulli | Categorical) and start.recipe.loss is None:
+        raise InputError("The network must return logits. Leave out its last sigmoid or softmax.")
     fresh = params is None and hasattr(module, "apply")
     fitted = not fresh and not standardize and _beats_the_mean(start)
     if not (fitted or formula) if standardize is None else standardize:
-        start = replace(start, scaling=examples.standardized(network, start.recipe.likelihood))
+        start = _standardized(start, reach)
     examples.check_resolution(network, start.scaling)
     defaults = start.recipe.optimizer is None and start.recipe.loss is None
     if defaults and (formula or (network.size <= _FEW_IF_LINEAR and network.is_linear)):
@@ -119,7 +127,29 @@ def continued(trained: Trained) -> Trained:
     """The warm start once its examples have grown."""
     if trained.basis is not None:
         return _solved(trained)
-    return _checked(trained.further(max(trained.recipe.epochs, trained.warm_epochs / 2)))
+    if not trained.decays or not trained.is_standardized:
+        return _checked(trained.further(max(trained.recipe.epochs, trained.warm_epochs / 2)))
+    rng, old = np.random.default_rng(trained.recipe.seed), trained.weights
+
+    def loosened(leaf: np.ndarray, size: np.ndarray) -> np.ndarray:
+        """Units that the old rows did not need have died, and only noise revives them."""
+        noise = rng.normal(0, 0.8 * size, leaf.shape) if leaf.ndim > 1 else 0
+        return np.asarray(leaf / 2 + noise, np.float32)
+
+    weights = Weights(jax.tree.map(loosened, old.params, trained.magnitudes), old.state)
+    start = _piloted(_standardized(replace(trained, weights=weights), _reach(trained)), forget=True)
+    return _checked(start.further(start.warm_epochs))
+
+
+def _standardized(start: Trained, reach: "_Reach") -> Trained:
+    likelihood = start.recipe.likelihood
+    scaling = start.examples.standardized(start.network, likelihood)
+    if reach.positive or reach.bounded:  # such an output could not follow centred labels
+        unit = np.ones_like(scaling.unit) if reach.bounded else scaling.unit
+        scaling = scaling._replace(offset=0 * scaling.offset, unit=unit)
+    return replace(
+        start, scaling=scaling, scatter=scaling.unit if likelihood.is_plain else start.scatter
+    )
 
 
 def _piloted(start: Trained, forget: bool) -> Trained:
@@ -154,6 +184,35 @@ def magnitude(leaf: np.ndarray) -> np.ndarray:
     """Its root mean square, or for a leaf that starts near zero what is usual for its shape."""
     usual = 0.125 if leaf.ndim < 2 else 0.5 * (leaf.shape[-1] / leaf.size) ** 0.5
     return np.maximum(np.sqrt(np.mean(leaf**2)), np.float32(usual))
+
+
+class _Reach(NamedTuple):
+    """Of a network's outputs, whatever its weights."""
+
+    positive: bool
+    bounded: bool
+
+
+def _reach(start: Trained) -> _Reach:
+    """By trying huge weights of either sign."""
+    network, rng, reach = start.network, np.random.default_rng(0), _Reach(True, True)
+    x = tuple(
+        np.full(leaf.shape, leaf.dtype.kind == "f", leaf.dtype) for leaf in network.inputs.shapes(2)
+    )
+    for _ in range(24):
+        params = jax.tree.map(
+            lambda leaf, size: (leaf + size) * np.float32(rng.choice([-1e6, 1e6])),
+            start.weights.params,
+            start.magnitudes,
+        )
+        output = network.outputs_of(Weights(params, start.weights.state), x)
+        reach = _Reach(
+            reach.positive and not (output < 0).any(),
+            reach.bounded and not (abs(output) > 1e3).any(),
+        )
+        if not any(reach):
+            break
+    return reach
 
 
 def _beats_the_mean(trained: Trained) -> bool:
