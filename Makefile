@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS := .venv-peers
+# The tests' time is mostly compilation, which these cut by a third.
+TEST_XLA_FLAGS ?= --xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true
 
 .PHONY: demo test bench
 
@@ -13,7 +15,7 @@ test: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n auto --dist worksteal
+	XLA_FLAGS='$(TEST_XLA_FLAGS)' $(BIN)/pytest -n auto --dist worksteal
 
 bench: $(VENV)/.test $(PEERS)/.ready
 	$(BIN)/python -m experiments.benchmarks --peers $(PEERS)/bin/python

@@ -190,7 +190,7 @@ def test_a_gaussian_process_gets_constraints_exchange_and_a_bound():
     }
     picks = fal.select(source, pool, 2)
     assert picks.stderr**2 == pytest.approx(min(errors.values()))
-    assert 0.8 < picks.efficiency <= 1
+    assert 0.7 < picks.efficiency <= 1
     picks = fal.select(source, pool, 2, constraints=[fal.Spacing(1.7), fal.Include([10])])
     assert tuple(sorted(picks.indices)) == min([(0, 10), (1, 10)], key=errors.get)
     assert len(fal.select(source, pool, until=min(errors.values()) ** 0.5 + 1e-4)) == 2

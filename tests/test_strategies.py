@@ -49,7 +49,7 @@ def test_twins_still_give_distinct_indices(line_fit, strategy):
     assert len(set(picks.indices)) == 6
     assert picks.indices.dtype == np.int64
     assert picks.gains.shape == (6,)
-    assert picks.efficiency is None
+    assert (picks.efficiency is None) != getattr(strategy, "refine", False)
 
 
 @every

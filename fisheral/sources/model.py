@@ -13,6 +13,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from fisheral.design.arrays import Array, PyTree
 from fisheral.errors import InputError
+from fisheral.sources.networks.rewriting import rewritten
 from fisheral.sources.parameters import Layout
 
 
@@ -23,6 +24,7 @@ class Model:
     f: Callable[[PyTree, PyTree], Array] = field(compare=False)
     layout: Layout
     identity: Hashable
+    convolves: bool = False
 
     @classmethod
     def of(cls, f: Any, layout: Layout) -> "Model":
@@ -47,6 +49,10 @@ class Model:
 
     def linearize(self, values: Array, x: PyTree) -> tuple[Array, Array]:
         """The output for one example, and its gradient as (output, free parameter)."""
+        if self.convolves and jax.default_backend() == "cpu":
+            # Under `vmap`, the gradients would become one grouped convolution, which is far slower.
+            plain = rewritten(replace(self, convolves=False).linearize)
+            return jax.custom_batching.sequential_vmap(plain)(values, x)
 
         def moved(free: Array) -> tuple[Array, Array]:
             output = jnp.asarray(self.f(self.layout.merge(values, free), x))
@@ -75,14 +81,14 @@ class Model:
         The identity becomes a digest of the program, so a lambda written anew compiles nothing, and
         a function whose global constant has changed is never served from a stale cache.
         """
-        traced = jax.jit(lambda v, x: self.linearize(v, x)).trace(values, example)
+        traced = jax.jit(lambda v, x: replace(self, convolves=False).linearize(v, x)).trace(values, example)
         lowered = traced.lower()
         reads = tuple(dce_jaxpr(traced.jaxpr.jaxpr, [True, True])[1][1:])
         text = lowered.as_text()
         # Solvers index their own buffers out of range on purpose, so a loop hides the answer.
         indexes = ("gather" in text or "dynamic_slice" in text) and "while" not in text
         return Traced(
-            replace(self, identity=(digest(text), reads)), lowered.out_info[0], reads, indexes
+            replace(self, identity=(digest(text), reads), convolves="convolution" in text), lowered.out_info[0], reads, indexes
         )
 
 

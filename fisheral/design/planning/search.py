@@ -38,6 +38,7 @@ def searched(ground: Ground, limits: Limits, swap: bool) -> np.ndarray:
         floors = (
             [0.0, limits.budget / limits.count] if limits.count else [0.0, np.median(costs) / 4]
         )
+        merits += [lambda gains, listed: gains**0.1 / limits.prices(listed)] * bool(limits.budget < _FEW * costs.max())
         merits += [_per_cost(limits, floor) for floor in floors]
     stages = ground.stages
     starts = [_filled(stages[0], limits, limits.forced, merit) for merit in merits]

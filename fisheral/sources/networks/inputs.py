@@ -47,6 +47,8 @@ class Inputs:
         """Find which columns the network reads, and which of them it indexes with."""
         table = Columns.of(x, "x")
         table.require_rows()
+        if table.keys == ("",) and (row := table.first_rows()[0]).dtype.kind == "f":
+            return cls(table.structure, (Field("", row.shape[1:], SINGLE.name, True),), ())
         try:
             return cls._as_given(module, params, table)
         except InputError as error:
