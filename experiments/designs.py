@@ -45,8 +45,9 @@ class Design:
             return np.linalg.det(rows.T @ rows) ** (-1 / len(self.params))
         with jax.enable_x64(True):
             slope = np.asarray(jax.grad(self.target)(np.array(self.params)))
-        # A singular design reaches its target only to the digits that its points are given in.
-        return slope @ np.linalg.solve(rows.T @ rows + 1e-8 * np.diag((rows**2).sum(axis=0)), slope)
+        # The least sum of squared weights on the labels that gives the target. Least squares also
+        # forgives a singular design the rounding of its published points.
+        return np.square(np.linalg.lstsq(rows.T, slope, 1e-12)[0]).sum()
 
     def best_value(self):
         """At the known support, with the best whole counts near the known weights."""

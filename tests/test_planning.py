@@ -88,6 +88,11 @@ def test_known_optimal_designs(name):
     picks = design.select()
     assert design.value(design.grid[picks.indices]) <= 1.005 * design.best_value()
     assert picks.efficiency > 0.95
+    if published := {"compartments, area": 2194, "compartments, time of maximum": 0.02815}.get(
+        name
+    ):
+        assert design.n * picks.stderr**2 == pytest.approx(published, 0.005)
+        assert design.n * design.best_value() == pytest.approx(published, 0.005)
 
 
 @pytest.mark.parametrize("name", ["power plant", "Pantheon+", "wells"])

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 
 import fisheral as fal
-from experiments.benchmarks.harness import Row, require
+from experiments.benchmarks.harness import Row, alone, require
 from experiments.benchmarks.selecting import factors
 from experiments.halves.networks import Convolutional, Perceptron
 
@@ -52,6 +52,20 @@ def outputs(bench):
     return Row(title, first, best, "last pick exact", "ten times our one output", 10 * alone)
 
 
+def whole_route(size):
+    (first, best), peak = alone(f"""
+        import time, numpy as np, fisheral as fal
+        from experiments.halves.networks import Perceptron
+        x = np.random.default_rng(0).standard_normal(({size} + 512, 8), np.float32)
+        source = fal.half_sample(Perceptron(), x[:512], np.sin(x[:512, 0]) + x[:512, 1] ** 2)
+        for _ in range(2):
+            start = time.perf_counter()
+            assert len(set(fal.select(source, x[512:], 768).indices)) == 768
+            print(time.perf_counter() - start)
+    """)
+    return Row(f"select from a 64-64 ensemble, 768 of {size:,}", first, best, f"peak {peak:.2f} GB")
+
+
 def run(bench):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(bench.size(4096, 128), 8)).astype(np.float32)
@@ -71,3 +85,4 @@ def run(bench):
             bench, name, "train 0", Convolutional(), x, labels, 4, 12, likelihood=classes
         )
     yield outputs(bench)
+    yield from map(whole_route, bench.size((10**5, 10**6), ()))

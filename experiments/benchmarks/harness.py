@@ -88,7 +88,9 @@ def agreement(theirs, ours):
 def alone(script):
     """Run a script in a new process. Gives what it printed, and its peak resident gigabytes."""
     peak = "import resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
-    command = [sys.executable, "-c", f"{textwrap.dedent(script)}\n{peak}"]
+    # Through a small process, since a child's peak starts at its parent's size.
+    relay = [sys.executable, "-c", "import subprocess, sys; subprocess.check_call(sys.argv[1:])"]
+    command = [*relay, sys.executable, "-c", f"{textwrap.dedent(script)}\n{peak}"]
     *lines, last = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split()
     return [float(word) for word in lines], int(last) * (
         1 if sys.platform == "darwin" else 1024

@@ -8,7 +8,7 @@ from fisheral.design.arrays import one_host_thread, precision
 from fisheral.design.greedy import Batch
 from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.plan import Plan
-from fisheral.errors import InputError, checked_count
+from fisheral.errors import InfeasibleError, InputError, checked_count
 from fisheral.selection.choosers import Chooser, ProcessChooser, RowChooser
 from fisheral.selection.reaching import cheapest
 from fisheral.selection.result import Selection
@@ -92,6 +92,8 @@ def select(
         return Selection(*_NOTHING, strategy)
     limits = Limits(n, eligible, bool(replicates), _NOTHING.positions)
     limits, wishes = resolved(limits, table, constraints, cost, budget, value, keep)
+    if n == 0 and len(limits.forced):
+        raise InfeasibleError("No batch meets the included rows together with n = 0.")
     if value is not None and (n is None or until is not None):
         raise InputError("value needs a batch of fixed size. Pass n, and no until.")
 

@@ -81,14 +81,19 @@ class Model:
         The identity becomes a digest of the program, so a lambda written anew compiles nothing, and
         a function whose global constant has changed is never served from a stale cache.
         """
-        traced = jax.jit(lambda v, x: replace(self, convolves=False).linearize(v, x)).trace(values, example)
+        traced = jax.jit(lambda v, x: replace(self, convolves=False).linearize(v, x)).trace(
+            values, example
+        )
         lowered = traced.lower()
         reads = tuple(dce_jaxpr(traced.jaxpr.jaxpr, [True, True])[1][1:])
         text = lowered.as_text()
         # Solvers index their own buffers out of range on purpose, so a loop hides the answer.
         indexes = ("gather" in text or "dynamic_slice" in text) and "while" not in text
         return Traced(
-            replace(self, identity=(digest(text), reads), convolves="convolution" in text), lowered.out_info[0], reads, indexes
+            replace(self, identity=(digest(text), reads), convolves="convolution" in text),
+            lowered.out_info[0],
+            reads,
+            indexes,
         )
 
 

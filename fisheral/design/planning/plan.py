@@ -11,6 +11,7 @@ from fisheral.design.planning.ground import Ground
 from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.search import rounded, searched
 from fisheral.design.planning.value import valuable
+from fisheral.design.recurrence import TIE
 from fisheral.errors import InfeasibleError
 
 _GOOD_ENOUGH = 0.995
@@ -106,11 +107,10 @@ def _best(positions: np.ndarray | None, ground: Ground, limits: Limits, swap: bo
     )
     if not swap or (top := ceiling(ground, limits, members)) is None:
         return best
-    if len(members) and best.precision < _GOOD_ENOUGH * top.precision and top.is_relaxed:
+    if len(members) and top.is_relaxed and best.precision < _GOOD_ENOUGH * top.precision:
         other = rounded(ground, limits, top.weights)
-        if other is not None and (own := ground.precision(ground.loss(other))) > best.precision * (
-            1 + 1e-9
-        ):
+        own = 0.0 if other is None else ground.precision(ground.loss(other))
+        if other is not None and own > best.precision * (1 + TIE):
             best = best._replace(members=other, batch=None, precision=own)
     return best._replace(ceiling=top.precision)
 

@@ -31,42 +31,54 @@ def by_gain(gains: np.ndarray, listed: np.ndarray) -> np.ndarray:
 
 def searched(ground: Ground, limits: Limits, swap: bool) -> np.ndarray:
     """The best of a few starts, which differ in how much they care about cost."""
-    merits: list[Merit] = [by_gain]
-    if limits.budget is not None and np.ptp(
-        costs := limits.prices(np.flatnonzero(limits.eligible))
-    ):
-        floors = (
-            [0.0, limits.budget / limits.count] if limits.count else [0.0, np.median(costs) / 4]
-        )
-        merits += [lambda gains, listed: gains**0.1 / limits.prices(listed)] * bool(limits.budget < _FEW * costs.max())
-        merits += [_per_cost(limits, floor) for floor in floors]
-    stages = ground.stages
-    starts = [_filled(stages[0], limits, limits.forced, merit) for merit in merits]
-    starts = [own for own in starts if limits.hold(own)] or [feasible(limits, starts[-1])]
-    starts = [
-        _filled(stages[0], limits, own, merits[-1]) for own in starts if limits.count is None
-    ] or starts
-    members = min(starts, key=ground.loss)
+    merits, first = _merits(limits), ground.stages[0]
+    starts = [_filled(first, limits, limits.forced, merit) for merit in merits]
+    if not (sound := [own for own in starts if limits.hold(own)]):
+        sound = [_filled(first, limits, feasible(limits, starts[-1]), merits[-1])]
+    members = min(sound, key=ground.loss)
     if not swap:
         return members
-    members, rng = improved(ground, limits, members), np.random.default_rng(0)
-    # A small batch under tight limits has poor local optima, and is cheap to shake loose.
-    for kick in range(min(_KICKS, 120 // len(members)) * (limits.eligible.sum() <= ground.size)):
+    members = _shaken(ground, limits, improved(ground, limits, members), merits)
+    return members if limits.count else _lengthened(ground, limits, members, merits)
+
+
+def _merits(limits: Limits) -> list[Merit]:
+    costs = limits.prices(np.flatnonzero(limits.eligible))
+    if limits.budget is None or not np.ptp(costs):
+        return [by_gain]
+
+    def cheapest_of_any_use(gains: np.ndarray, listed: np.ndarray) -> np.ndarray:
+        return gains**0.1 / limits.prices(listed)
+
+    floor = limits.budget / limits.count if limits.count else np.median(costs) / 4
+    tight = [cheapest_of_any_use] if limits.budget < _FEW * costs.max() else []
+    return [by_gain, *tight, _per_cost(limits, 0.0), _per_cost(limits, floor)]
+
+
+def _shaken(ground: Ground, limits: Limits, members: np.ndarray, merits: list[Merit]) -> np.ndarray:
+    """A small batch under tight limits has poor local optima, and is cheap to start again."""
+    rng, kicks = np.random.default_rng(0), min(_KICKS, 10 * _KICKS // len(members))
+    for kick in range(kicks if limits.eligible.sum() <= ground.size else 0):
         spare = rng.permutation(_without(members, limits.forced))
         kept, dropped = np.split(spare, [len(spare) * (kick % 3) // 3])
-        others = limits.eligible.copy()
-        others[dropped[: 1 + kick // 6]] = False
-        start = np.append(limits.forced, kept)
+        others = replace(limits, eligible=limits.eligible.copy())
+        others.eligible[dropped[: 1 + 2 * kick // _KICKS]] = False
         start = _filled(
-            stages[0], replace(limits, eligible=others), start, merits[kick % len(merits)]
+            ground.stages[0], others, np.append(limits.forced, kept), merits[kick % len(merits)]
         )
         if limits.hold(start):
             members = min(members, improved(ground, limits, start), key=ground.loss)
-    # More and cheaper picks may determine what a few dear ones cannot.
-    while limits.count is None and len(members) < _FEW:
+    return members
+
+
+def _lengthened(
+    ground: Ground, limits: Limits, members: np.ndarray, merits: list[Merit]
+) -> np.ndarray:
+    """More and cheaper picks may determine what a few dear ones cannot."""
+    while len(members) < _FEW:
         more = replace(limits, count=len(members) + 1)
-        found = [_filled(stages[0], more, limits.forced, merit) for merit in merits]
-        found = [improved(ground, more, own) for own in found if more.hold(own)]
+        starts = (_filled(ground.stages[0], more, limits.forced, merit) for merit in merits)
+        found = [improved(ground, more, own) for own in starts if more.hold(own)]
         if (best := min([members, *found], key=ground.loss)) is members:
             break
         members = best

@@ -46,7 +46,7 @@ class Known(NamedTuple):
                 f"There are {count:,} rows, and a Gaussian process takes at most {MOST_LABELS:,}: "
                 "its cost is cubic in them. Use fewer, or half_sample."
             )
-        size = min(bucket(count, 64), 256 * -(-count // 256))
+        size = min(bucket(count, 32), 256 * -(-count // 256))
         padded = jax.tree.map(lambda a: pad(np.array(a), size), (x, y, error, weight))
         return cls._make([*padded, np.arange(size) < count])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.design.arrays import PyTree
+from fisheral.design.arrays import PyTree, check_memory
 from fisheral.sources.columns import Columns
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
@@ -78,6 +78,7 @@ def half_sample(
         seed=seed,
     )
     dealt, count = Shards.of(shards, groups, Columns.of(x, "x"), np.random.default_rng(seed))
+    check_memory(8 * count * start.network.size, "Use fewer shards, or linearize.")
     saved = Checkpoint.of(checkpoint, start, dealt, count, standardize, params is None)
     trained = saved.warm_start(start, lambda start: warm_start(start, module, params, standardize))
     return Ensemble.train(trained, dealt, count, saved)

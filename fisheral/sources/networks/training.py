@@ -199,7 +199,7 @@ def _begin(optimizer: Any, width: int, weights: Weights) -> tuple[Weights, PyTre
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (width, *jnp.shape(leaf))), carry)
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
+@jax.jit(static_argnums=0, donate_argnums=1, compiler_options={"xla_cpu_prefer_vector_width": 512})
 def _advance(
     trainer: Trainer,
     carry: tuple[Weights, PyTree],
