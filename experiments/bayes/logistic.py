@@ -35,7 +35,7 @@ STRATEGIES = {
 def main(run):
     prior = dict.fromkeys(TRUTH, dist.Normal(0.0, 1.0))
     learner = fal.Learner(
-        prior=prior, sampler=fal.Nuts(draws=512, warmup=128, chains=1, acceptance=0.95)
+        prior=prior, sampler=fal.Nuts(draws=384, warmup=96, chains=1, acceptance=0.95)
     )
     figure, axes = drawing.panels(2)
     for axis, target in run.sweep(list(zip(axes, ("slope", "intercept"), strict=True))):
@@ -45,8 +45,9 @@ def main(run):
             problems.normal(10.0, 10.0),
             run.against_random(STRATEGIES),
             target,
-            realizations=run.size(200, 2),
-            rounds=40,
+            realizations=run.size(100, 2),
+            rounds=10,
+            batch=4,
             likelihood=fal.Bernoulli(),
             learner=learner,
             pool_size=100,
