@@ -10,6 +10,7 @@ from scipy.special import entr, logsumexp
 
 from fisheral.design import lapack
 from fisheral.design.arrays import Array, one_host_thread, parts, precision
+from fisheral.design.mixtures import resolvable
 from fisheral.errors import InputError, checked_count
 from fisheral.selection.call import check_source
 from fisheral.sources.base import Source
@@ -107,7 +108,7 @@ def _of_process(source: GaussianProcess, sites: Sites, rng: np.random.Generator)
     parameter, stderr = (
         _by_quadrature(*normals) if len(sites.error) == 1 else _by_sampling(*normals, rng)
     )
-    if parameter > 0.55 * np.log(len(values)):  # draws cannot show more than log(draws)
+    if parameter > resolvable(len(values)):
         parameter, stderr = max(parameter, _by_curvature(source, sites)), np.nan
     return InformationGain(parameter, np.mean(conditional), stderr)
 

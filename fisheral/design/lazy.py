@@ -4,6 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
+from fisheral.design.arrays import parts
 from fisheral.design.greedy import Batch
 from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import TIE, first_best
@@ -63,7 +64,7 @@ def _shortlist(
     bounds[listed] = current
     close = np.flatnonzero(bounds >= current.max() * (1 - TIE))
     if len(unseen := np.setdiff1d(close, listed, assume_unique=True)):
-        for part in np.split(unseen, range(size, len(unseen), size)):
+        for part in parts(unseen, size):
             bounds[part] = scores.watch(part)
         listed = np.union1d(best_positions(bounds, size - 1), [first_best(bounds)])
         current = scores.watch(listed)

@@ -3,6 +3,7 @@
 A channel is (outcome, draw): each draw's probabilities for one candidate's label.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -52,6 +53,11 @@ class Scenarios(NamedTuple):
         sums = weights.sum(axis=1, keepdims=True)
         shares = jnp.where(fits, children[kept], 1 / count)
         return Scenarios(weights / jnp.where(sums > 0, sums, 1), shares)
+
+
+def resolvable(draws: float) -> float:
+    """The most nats that an estimate from this many draws is trusted for. It stops at their log."""
+    return 0.55 * math.log(draws)
 
 
 def grouped(values: Array, bins: int) -> Array:

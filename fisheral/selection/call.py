@@ -109,7 +109,7 @@ def select(
             points = getattr(strategy, "points", None)
             points = rows if points is None else source.read(points, "points", dtype)[1]
             request = Request(
-                source, rows, points, 0, goal, eligible, waiting, bool(replicates), seed
+                source, rows, points, n or 0, goal, eligible, waiting, bool(replicates), seed
             )
             chooser = RowChooser(request, strategy)
         if n == 0:

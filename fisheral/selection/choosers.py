@@ -51,9 +51,10 @@ class RowChooser:
     def choose(self, limits: Limits, wishes: Wishes) -> Plan:
         request, strategy = self.request, self.strategy
         if not isinstance(strategy, Optimal):
-            return Plan(
-                strategy.choose(replace(request, n=_plain_count(strategy, limits, wishes))), None
-            )
+            count = _plain_count(strategy, limits, wishes)
+            # A copy would compute again the rows and roots that the request has cached.
+            own = request if count == request.n else replace(request, n=count)
+            return Plan(strategy.choose(own), None)
         found = plan(strategy.ground(request), limits, wishes, strategy.refine)
         if not found.batch.gains.any():
             raise nobody_gains(request)
@@ -135,7 +136,15 @@ class ProcessChooser:
         linear = Factors(0.0).condition(known, noise[0]) if len(known) else Factors(0.0)
         table, nothing = linear.candidates(rows, noise[1], "pool")[1], np.empty(0, np.int64)
         request = Request(
-            linear, table, table, 0, None, limits.eligible, nothing, limits.replicates, self.seed
+            linear,
+            table,
+            table,
+            limits.count or 0,
+            None,
+            limits.eligible,
+            nothing,
+            limits.replicates,
+            self.seed,
         )
         return RowChooser(request, self.strategy)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array
+from fisheral.design.arrays import Array, parts
 from fisheral.design.distances import FLAGS, Ruler, farness, flat, nearest_on_host, squared
 from fisheral.design.greedy import Batch
 from fisheral.design.pool import Pool
@@ -83,9 +83,7 @@ class _Clusters:
             flat(self.pool.take(np.array([position]))).astype(np.float64),
             self._near(position),
         )
-        for part in np.split(
-            maybe, range(self.pool.shortlist_size, len(maybe), self.pool.shortlist_size)
-        ):
+        for part in parts(maybe, self.pool.shortlist_size):
             new = squared(flat(self.pool.take(part)), point)
             closer = new < self.distances[part]
             moved, new = part[closer], new[closer]

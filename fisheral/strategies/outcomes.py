@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from fisheral.design.arrays import Array, PyTree
-from fisheral.design.mixtures import Scenarios, grouped
+from fisheral.design.mixtures import Scenarios, grouped, resolvable
 from fisheral.sources.bayes.posterior import Posterior, thinned
 from fisheral.sources.fit import Linearization
 from fisheral.sources.likelihoods.gaussian import Gaussian
@@ -71,9 +71,9 @@ class Outcomes:
         total, draws = so_far + gains, len(self.points.values)
         sound = self.complete | (gains[1] < math.log(NODES) - 2)
         if self.groups is None:
-            return sound & (total[1] < 0.55 * math.log(draws))
+            return sound & (total[1] < resolvable(draws))
         most = 0.4 * math.log(self.groups)
-        return sound & (total[0] < most) & (total[1] < 0.55 * math.log(draws / self.groups))
+        return sound & (total[0] < most) & (total[1] < resolvable(draws / self.groups))
 
     def channel(self, x: PyTree, error: Array) -> Array:
         """Each draw's probabilities for one candidate's label, as (outcome, draw)."""
