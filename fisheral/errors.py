@@ -48,11 +48,20 @@ def checked_count(value: Any, name: str, least: int = 0) -> int:
     return count
 
 
+def check_version(path: Any, version: int, newest: int) -> None:
+    if version > newest:
+        raise InputError(
+            f"{path} has format version {version}, and this fisheral reads up to {newest}. "
+            "Upgrade it."
+        )
+
+
 def optional(library: str, extra: str) -> Any:
     """Import a library that only an extra installs."""
     try:
         return importlib.import_module(library)
     except ModuleNotFoundError as error:
         raise FisheralError(
-            f'This needs {error.name}, which comes with pip install "fisheral[{extra}]".'
+            f"This needs {error.name}, which comes with the extra '{extra}': in fisheral's folder, "
+            f'run pip install ".[{extra}]".'
         ) from error

@@ -10,6 +10,7 @@ from scipy.special import entr, logsumexp
 
 from fisheral.design import lapack
 from fisheral.design.arrays import Array, one_host_thread, parts, precision
+from fisheral.design.eligible import Eligible
 from fisheral.design.mixtures import resolvable
 from fisheral.errors import InputError, checked_count
 from fisheral.selection.call import check_source
@@ -73,7 +74,7 @@ def information_gain(
             return _of_process(source, source.sites(batch, error, "batch"), rng)
         source, rows = source.candidates(batch, error, "batch")
         request = Request(
-            source, rows, rows, 0, None, np.ones(rows.size, bool), np.empty(0, int), False, 0
+            source, rows, rows, 0, None, Eligible(rows.size), np.empty(0, int), False, 0
         )
         if request.start is not None:
             raise InputError(

@@ -7,16 +7,24 @@ import numpy as np
 from jax.tree_util import Partial
 
 from fisheral.design.arrays import Array
+from fisheral.design.devices import Devices, using
 from fisheral.selection.call import check_source
 from fisheral.sources.base import Source
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.fit import Fit
+from fisheral.sources.parts import Parts
 from fisheral.sources.response import Measurement
 from fisheral.strategies.adjusted_fisher import target_columns
 
 
 def fisher_scores(
-    source: Source, pool: Any, target: Any = None, error: Any = None, *, dtype: Any = None
+    source: Source,
+    pool: Any,
+    target: Any = None,
+    error: Any = None,
+    *,
+    dtype: Any = None,
+    mesh: Any = None,
 ) -> np.ndarray:
     """Each candidate's own Fisher information, summed over the targets.
 
@@ -28,10 +36,11 @@ def fisher_scores(
     columns = None if target is None else target_columns(source, source.target(target, DOUBLE))
     if isinstance(source, Fit) and columns is not None:  # then no other derivative is computed
         source, columns = replace(source, linearization=source.linearization.only(columns)), None
-    candidates = source.candidates(pool, error, "pool", checked_dtype(dtype))[1]
-    scores = candidates.collect(
-        Partial(_information, None if columns is None else np.array(columns))
-    )
+    with using(Devices.of(mesh)) as devices:
+        candidates = Parts.of(pool, devices).candidates(source, error, checked_dtype(dtype))[1]
+        scores = candidates.collect(
+            Partial(_information, None if columns is None else np.array(columns))
+        )
     return scores if source.block_weight == 1 else scores * source.block_weight
 
 

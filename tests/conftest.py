@@ -11,6 +11,8 @@ from fisheral.design import pool, schedule
 from tests import networks
 from tests.models import line
 
+jax.config.update("jax_num_cpu_devices", 8)
+
 settings.register_profile(
     "seeded",
     derandomize=True,

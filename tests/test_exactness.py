@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fisheral as fal
-from fisheral.design import anchor, criteria, schedule, screening
+from fisheral.design import anchor, criteria, passes, schedule
 from fisheral.design.arrays import precision
+from fisheral.design.eligible import Eligible
 from fisheral.design.information import absorb
 from fisheral.design.pool import Pool
 from fisheral.design.sweep import Shortlist
@@ -182,14 +183,14 @@ def test_the_bound_keeps_everyone_who_could_reach_the_bar(shape, seed, kind, whi
     ][which]
     pool, root = Pool.of(rows), np.broadcast_to(np.eye(WIDTH), (shape[0], WIDTH, WIDTH))
     with precision():
-        stored = anchor.Anchor.of(criterion, root, pool)
+        stored = anchor.Anchor.of(criterion, root, pool, Eligible(300), 1)
         root = absorb(root, rows[:lag])
         run = Shortlist.of(np.arange(300), rows, 300).greedy(
             criterion, root, np.ones(300, bool), 12, False
         )
     scores = np.array(
         [
-            screening.exact_scores(
+            passes.exact_scores(
                 criterion, absorb(root, rows[run.members[:t]]), pool, np.arange(300)
             )
             for t in range(12)
@@ -199,4 +200,5 @@ def test_the_bound_keeps_everyone_who_could_reach_the_bar(shape, seed, kind, whi
     for end, (limit, _) in zip(
         ends, stored.limits(criterion, criterion.frame(root), run.steps, bars, ends), strict=True
     ):
-        assert stored.summary.passes(limit)[(scores[:end] >= bars[:end, None]).any(axis=0)].all()
+        strong = np.flatnonzero((scores[:end] >= bars[:end, None]).any(axis=0))
+        assert np.isin(strong, np.concatenate(list(stored.suspects(limit)))).all()

@@ -5,7 +5,8 @@ from flax import linen as nn
 
 import fisheral as fal
 from experiments.halves.networks import Perceptron
-from fisheral.sources.networks import archive, checkpoints, training
+from fisheral.design import checkpoints
+from fisheral.sources.networks import archive, training
 from tests.networks import BRIEF, SMALL, wave
 
 POOL, TRUTH = wave(100, seed=1)

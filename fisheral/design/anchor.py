@@ -5,41 +5,25 @@ If N ⪯ κ(N₀ + εΣ₀) and D ⪰ μD₀ at some later pick, a candidate's s
 covers a numerator of low rank, as with a single target, and the rounding of the stored values.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array
-from fisheral.design.criteria import Criterion, Forms, Frame, Steps, total
-from fisheral.design.information import conditioning
-from fisheral.design.pool import Pool
+from fisheral.design.arrays import Array, bucket
+from fisheral.design.criteria import Criterion, Forms, Frame, Steps
+from fisheral.design.eligible import Eligible
+from fisheral.design.passes import Screen, scorer
+from fisheral.design.pool import Chunk, Pool
+from fisheral.design.shortlisting import Leaders, leading
+
+SUMMARY_BYTES = 2**28
+"""What a process may keep of its candidates. Past that, neighbours share their worst case."""
 
 _SAMPLE = 8192
-
-
-class Screen(NamedTuple):
-    """A frame in the precision of a pass, and how much that amplifies rounding."""
-
-    frame: Frame
-    amplification: float
-
-    @classmethod
-    def of(cls, frame: Frame, root: Array, dtype: Any) -> "Screen":
-        """In `dtype` if the rows can be whitened in it, else in float64."""
-        amplification = 16 * (1 + float(conditioning(root, frame.whiten)))
-        dtype = dtype if amplification * np.finfo(dtype).eps < 3e-3 else np.float64
-        return cls(jax.device_put(Frame(*(part.astype(dtype) for part in frame))), amplification)
-
-    @property
-    def rounding(self) -> float:
-        """The error of a form, relative to the candidate's leverage."""
-        return self.amplification * float(np.finfo(self.frame.whiten.dtype).eps)
-
-    def forms(self, rows: Array) -> Forms:
-        return _forms(self.frame, rows)
 
 
 class Limit(NamedTuple):
@@ -64,32 +48,63 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True)
 class Anchor:
-    """The whole pool's forms and scores at one root."""
+    """The pool as it scores at one root.
+
+    Attributes:
+        best: the eligible candidates with the highest scores.
+        forms: those of this process's chunks by their first position, if there is room.
+        summaries: for each such chunk, with one entry for every `grain` candidates.
+        sample: entries from all over the pool.
+    """
 
     root: np.ndarray
     frame: Frame
     screen: Screen
-    forms: list[Forms]  # per chunk
-    scores: np.ndarray
-    summary: Summary
+    best: np.ndarray
+    forms: dict[int, Forms]
+    summaries: list[tuple[range, Summary]]
+    grain: int
+    sample: Summary
 
     @classmethod
-    def of(cls, criterion: Criterion, root: np.ndarray, pool: Pool) -> "Anchor":
+    def of(
+        cls, criterion: Criterion, root: np.ndarray, pool: Pool, eligible: Eligible, count: int
+    ) -> "Anchor":
         frame = criterion.frame(root)
-        screen = Screen.of(frame, root, pool.dtype)
-        rounding = jax.device_put(screen.frame.whiten.dtype.type(screen.rounding))
-        on_device = jax.device_put(criterion)
-        forms, tables = zip(
-            *(_score(on_device, screen.frame, rows, rounding) for _, rows in pool.chunks()),
-            strict=True,
-        )
-        scores, *summary = np.concatenate(tables, axis=1)[:, : pool.size]
-        return cls(root, frame, screen, list(forms), scores, Summary(*summary))
+        screen = Screen.of(frame, root, pool)
+        score, forms, summaries = scorer(criterion, screen, pool), {}, []
+        column = pool.size // pool.devices.hosts * screen.dtype.itemsize
+        keeps_forms = column * criterion.form_count * pool.terms * pool.shape[1] <= SUMMARY_BYTES
+        grain = min(bucket(-(-3 * column // SUMMARY_BYTES), 1), pool.shortlist_size)
 
-    def numerators(self) -> np.ndarray:
-        """Each candidate's n₀, from above."""
-        margin = self.screen.rounding * float(self.frame.weights[0].max())
-        return self.summary.numerator + margin * self.summary.leverage.astype(np.float64)
+        def work(chunk: Chunk) -> tuple[Array, Array]:
+            found = score(chunk)
+            if keeps_forms:
+                forms[chunk.span.start] = found.forms
+            return found.scores, found.summary if grain == 1 else _worst(found.summary, grain)
+
+        def own() -> tuple[np.ndarray, ...]:
+            best, sample = Leaders(count, eligible), [np.empty((0, 3), screen.dtype)]
+            stride, seen = max(1, pool.size // grain // _SAMPLE), 0
+            for chunk, (scores, table) in pool.scan(work):
+                best.offer(chunk, scores)
+                table = table[:, : -(-chunk.used // grain)]
+                summaries.append((chunk.span, Summary(*table)))
+                sample.append(table.T[-seen % stride :: stride])
+                seen += table.shape[1]
+            return *best.own(), np.concatenate(sample)
+
+        positions, scores, sample = pool.devices.joined(own)
+        best = leading((positions, scores), count)[0]
+        return cls(root, frame, screen, best, forms, summaries, grain, Summary(*sample.T.copy()))
+
+    def suspects(self, limit: Limit) -> Iterator[np.ndarray]:
+        """This process's candidates whom the limit does not clear, a chunk at a time."""
+        for span, summary in self.summaries:
+            members = np.flatnonzero(summary.passes(limit))
+            if self.grain > 1:
+                members = (self.grain * members[:, None] + np.arange(self.grain)).ravel()
+            yield span.start + members[members < len(span)]
 
     def limits(
         self, criterion: Criterion, frame: Frame, steps: Steps, bars: np.ndarray, ends: np.ndarray
@@ -137,9 +152,7 @@ class Anchor:
             )
             return Limit(epsilon + self.screen.rounding * peak, mu, float(bar))
 
-        peak = float(self.frame.weights[0].max())
-        stride = max(1, len(self.scores) // _SAMPLE)
-        sample = Summary(*(column[::stride].copy() for column in self.summary))
+        peak, sample = float(self.frame.weights[0].max()), self.sample
         middle = len(ends) // 2
         shares = (0.0 if self.frame.weights[0].min() > 0.01 * peak else 0.003, 0.1, 3.0)
         epsilon = peak * min(shares, key=lambda s: sample.passes(limit(middle, s * peak)).sum())
@@ -168,14 +181,8 @@ def _largest_ratio(start: Array, p: Array, q: Array, reference: Array) -> float:
     return float(np.linalg.eigvalsh(start * scale * scale.mT + rise.mT @ rise).max())
 
 
-@jax.jit
-def _forms(frame: Frame, rows: Array) -> Forms:
-    return frame.forms(frame.rotate(rows.astype(frame.whiten.dtype)))
-
-
-@jax.jit
-def _score(criterion: Criterion, frame: Frame, rows: Array, rounding: Array) -> tuple[Forms, Array]:
-    forms = _forms(frame, rows)
-    leverage = criterion.leverage(forms)
-    denominator = jnp.maximum(total(forms[-1]) - rounding * leverage, 0)
-    return forms, jnp.stack([criterion.score(forms), total(forms[0]), denominator, leverage])
+@jax.jit(static_argnums=1)
+def _worst(summary: Array, grain: int) -> Array:
+    """The entry that passes any limit that one of `grain` neighbours would."""
+    sign = jnp.array([[1], [-1], [1]], summary.dtype)
+    return sign * (sign * summary).reshape(3, -1, grain).max(axis=2)

@@ -12,10 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from threadpoolctl import ThreadpoolController
-
-from fisheral.errors import InputError
 
 Array: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer."""
@@ -90,17 +87,6 @@ def pad(array: Array, size: int) -> Array:
     """Repeat the last row up to `size` rows, so that padding is as valid as the data."""
     missing = size - len(array)
     return np.concatenate([array, np.repeat(array[-1:], missing, axis=0)]) if missing else array
-
-
-def check_memory(needed: float, advice: str) -> None:
-    """Refuse at once what would not fit on the device, with room for a working copy."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    limit = stats.get("bytes_limit") or psutil.virtual_memory().total
-    if 2 * needed > limit:
-        raise InputError(
-            f"This needs about {2 * needed / 1e9:,.0f} GB, and the device has {limit / 1e9:.0f}. "
-            f"{advice}"
-        )
 
 
 @contextmanager

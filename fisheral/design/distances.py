@@ -1,13 +1,12 @@
 """Squared distances from candidates to their nearest centre, in the space of their factors."""
 
-from functools import cached_property
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, bucket, namespace, pad
-from fisheral.design.pool import Pool
+from fisheral.design.arrays import Array, bucket, namespace, pad, parts
+from fisheral.design.devices import Devices, sharded
+from fisheral.design.pool import Chunk, Pool
 from fisheral.design.shortlisting import spread
 
 FLAGS = 24  # as many as a float32 sum holds exactly
@@ -66,32 +65,32 @@ class Ruler:
         sample = flat(pool.take(np.unique(spread(pool.size, 64))))
         self.origin = np.median(sample, axis=0).astype(pool.dtype)
         self.margin = float((8 + 2 * sample.shape[1] ** 0.5) * np.finfo(pool.dtype).eps)
-
-    @cached_property
-    def lengths(self) -> list[Array]:
-        return [_lengths(rows, self.origin) for _, rows in self.pool.chunks()]
+        self.lengths: dict[int, Array] = {}
 
     def upper(self, centres: np.ndarray) -> np.ndarray:
         """An upper bound on each candidate's distance to the nearest of `centres`."""
         result = np.full(self.pool.size, np.inf, self.pool.dtype)
-        for start in range(0, len(centres), _CENTRES_PER_PASS):
-            part = centres[start : start + _CENTRES_PER_PASS]
+        for part in parts(centres, _CENTRES_PER_PASS):
             terms = self._terms(pad(part, bucket(len(part), 16)), 1)
-            found = [
-                _closest(rows, lengths, terms)
-                for (_, rows), lengths in zip(self.pool.chunks(), self.lengths, strict=True)
-            ]
-            result = np.fmin(result, np.concatenate(found)[: self.pool.size])
+            found = self.pool.each(lambda chunk, terms=terms: _closest(*self._of(chunk), terms))  # type: ignore[misc]
+            result = np.fmin(result, found)
         return result
 
     def within(self, centres: np.ndarray, distances: np.ndarray) -> np.ndarray:
         """Per candidate, a bit for each of `FLAGS` centres that may be nearer than `distances`."""
-        terms, size = self._terms(pad(centres, FLAGS), -1), self.pool.chunk_size
-        limits = pad(distances.astype(self.pool.dtype), size * len(self.lengths)).reshape(-1, size)
-        parts = zip(self.pool.chunks(), self.lengths, limits, strict=True)
-        return np.concatenate(
-            [_flags(rows, lengths, terms, limit) for (_, rows), lengths, limit in parts]
-        )[: self.pool.size]
+        terms = self._terms(pad(centres, FLAGS), -1)
+
+        def flags(chunk: Chunk) -> Array:
+            limits = pad(distances[chunk.where].astype(self.pool.dtype), len(chunk.rows))
+            return _flags(*self._of(chunk), terms, limits)
+
+        return self.pool.each(flags)
+
+    def _of(self, chunk: Chunk) -> tuple[Devices, Array, Array]:
+        devices, start = self.pool.devices, chunk.span.start
+        if start not in self.lengths:
+            self.lengths[start] = _lengths(devices, chunk.rows, self.origin)
+        return devices, chunk.rows, self.lengths[start]
 
     def _terms(self, centres: np.ndarray, side: int) -> tuple[Array, ...]:
         """What turns rows and their lengths into upper (`side` 1) or lower (-1) bounds."""
@@ -105,10 +104,10 @@ class Ruler:
             size + 2 * shifted @ self.origin + side * slack,
             1 + 2 * side * self.margin,
         )
-        return jax.device_put(tuple(np.asarray(term, self.pool.dtype) for term in terms))
+        return self.pool.devices.copy(tuple(np.asarray(term, self.pool.dtype) for term in terms))
 
 
-@jax.jit
+@sharded((0, None), 0)
 def _lengths(rows: Array, origin: Array) -> Array:
     return squared(flat(rows), origin[None])
 
@@ -119,12 +118,12 @@ def _bounds(rows: Array, lengths: Array, terms: tuple[Array, ...]) -> Array:
     return products + offsets[:, None] + stretch * lengths[None]
 
 
-@jax.jit
+@sharded((0, 0, None), 0)
 def _closest(rows: Array, lengths: Array, terms: tuple[Array, ...]) -> Array:
     return _bounds(rows, lengths, terms).min(axis=0)
 
 
-@jax.jit
+@sharded((0, 0, None, 0), 0)
 def _flags(rows: Array, lengths: Array, terms: tuple[Array, ...], limits: Array) -> Array:
     nearer = ~(_bounds(rows, lengths, terms) >= limits[None]) & (limits[None] > 0)
     bits = (jnp.where(nearer[i], jnp.float32(1 << i), 0) for i in range(FLAGS))

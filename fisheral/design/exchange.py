@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fisheral.design.anchor import Anchor
 from fisheral.design.criteria import Criterion
+from fisheral.design.eligible import Eligible
 from fisheral.design.greedy import Batch, greedy, normalised
 from fisheral.design.information import absorb
+from fisheral.design.passes import exact_scores, leaders
 from fisheral.design.pool import Pool
 from fisheral.design.progress import progress_bar
-from fisheral.design.screening import exact_scores
-from fisheral.design.shortlisting import best_positions, merged, promising, spread
+from fisheral.design.shortlisting import best_positions, merged, spread
 from fisheral.design.sweep import SLOTS, Shortlist
 
 _SWEEPS = 16
@@ -22,7 +22,7 @@ def refine(
     criterion: Criterion,
     roots: Sequence[np.ndarray],
     pool: Pool,
-    eligible: np.ndarray,
+    eligible: Eligible,
     batch: Batch,
     replicates: bool,
 ) -> Batch:
@@ -31,7 +31,7 @@ def refine(
     The exchange runs at each root in turn, so that borrowed information can be withdrawn by stages.
     """
     positions = batch.positions
-    rounds = 1 if len(positions) <= SLOTS and eligible.sum() <= pool.shortlist_size else _ROUNDS
+    rounds = 1 if len(positions) <= SLOTS and eligible.count <= pool.shortlist_size else _ROUNDS
     with progress_bar("refining", rounds * len(roots), "round") as progress:
         for root in roots:
             scaled, _ = normalised(criterion, root)
@@ -50,9 +50,7 @@ def refine(
     )
     if not new < old:
         return batch
-    order, gains = greedy(
-        criterion, roots[0], Pool.of(rows), np.ones(len(rows), bool), len(rows), False
-    )
+    order, gains = greedy(criterion, roots[0], Pool.of(rows), Eligible(len(rows)), len(rows), False)
     return Batch(positions[order], gains)
 
 
@@ -60,7 +58,7 @@ def _exchange(
     criterion: Criterion,
     root: np.ndarray,
     pool: Pool,
-    eligible: np.ndarray,
+    eligible: Eligible,
     positions: np.ndarray,
     replicates: bool,
 ) -> np.ndarray:
@@ -73,14 +71,11 @@ def _exchange(
         movable = best_positions(
             -exact_scores(criterion, final, Pool.of(rows), movable), min(SLOTS, size // 2)
         )
-    outside = eligible.copy()
-    outside[positions] = replicates
-    if eligible.sum() <= size:
-        listed = np.flatnonzero(eligible)
+    outside = eligible.after(positions, replicates)
+    if eligible.count <= size:
+        listed = eligible.first()
     else:
-        best = promising(
-            Anchor.of(criterion, final, pool).scores, outside, size - len(movable) - size // 4
-        )
+        best = leaders(criterion, final, pool, outside, size - len(movable) - size // 4)[0]
         listed = merged(size, eligible, positions[movable], best, spread(pool.size, size // 4))
     shortlist = Shortlist.of(listed, pool.take(listed), size)
     fixed = absorb(root, np.delete(rows, movable, axis=0))

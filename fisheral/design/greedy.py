@@ -7,6 +7,7 @@ import numpy as np
 
 from fisheral.design.arrays import parts
 from fisheral.design.criteria import Criterion, Trace
+from fisheral.design.eligible import Eligible
 from fisheral.design.information import absorb
 from fisheral.design.pool import Pool
 from fisheral.design.progress import progress_bar
@@ -28,14 +29,13 @@ def greedy(
     criterion: Criterion,
     root: np.ndarray,
     pool: Pool,
-    eligible: np.ndarray,
+    eligible: Eligible,
     count: int,
     replicates: bool,
 ) -> Batch:
     """`count` picks, each the best given those before it. None at all if nobody gains anything."""
     criterion, unit = normalised(criterion, root)
-    eligible = eligible.copy()
-    if eligible.sum() <= pool.shortlist_size:
+    if eligible.count <= pool.shortlist_size:
         runs = _from_everyone(criterion, root, pool, eligible, count, replicates)
     else:
         runs = Screening(criterion, root, pool, eligible, replicates).picks(count)
@@ -73,16 +73,16 @@ def _from_everyone(
     criterion: Criterion,
     root: np.ndarray,
     pool: Pool,
-    eligible: np.ndarray,
+    eligible: Eligible,
     count: int,
     replicates: bool,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    positions = np.flatnonzero(eligible)
+    positions = eligible.first()
     shortlist = Shortlist.of(positions, pool.take(positions), pool.shortlist_size)
     for done in range(0, count, SLOTS):
         swept = shortlist.greedy(
             criterion, root, eligible[positions], min(SLOTS, count - done), replicates
         )
         root = absorb(root, shortlist.rows[swept.members])
-        eligible[positions[swept.members]] = replicates
+        eligible = eligible.after(positions[swept.members], replicates)
         yield positions[swept.members], swept.scores

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, identity_like, namespace
+from fisheral.design.devices import on_cpu
 
 
 def qr(matrix: Array, mode: str) -> Any:
@@ -49,7 +50,7 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
 
 
 def _each(decompose: Callable[[Array], Any], matrix: Array) -> Any:
-    if namespace(matrix) is not jnp or jax.default_backend() != "cpu":
+    if namespace(matrix) is not jnp or not on_cpu():
         return decompose(matrix)
 
     @jax.custom_batching.custom_vmap

@@ -1,13 +1,19 @@
 """A pool's rows, read in chunks of one shape so that no pool size ever recompiles."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, identity_like, pad, parts
+from fisheral.design.arrays import Array, PyTree, identity_like, pad, parts
+from fisheral.design.devices import Devices, device_memory, on_cpu, sharded
+from fisheral.design.eligible import Eligible
 from fisheral.design.information import stacked, triangular
 
 SHORTLIST_ROWS = 4096
@@ -16,42 +22,76 @@ CHUNK_ROWS = 16384
 CACHE_BYTES = 2**30
 _ALIGNMENT = 64
 
+_CHUNKS_IN_MEMORY = 256
+"""An accelerator's chunk is this small a part of its memory, which leaves room to replay it."""
+
 Rows = slice | np.ndarray
+Launch = Callable[[Rows, int, Devices], Callable[[], Array]]
+
+
+class Chunk(NamedTuple):
+    """The `used` candidates at `where`, and their rows with padding."""
+
+    where: Rows
+    used: int
+    rows: Array
+
+    @property
+    def span(self) -> range:
+        """`where`, for a chunk of a pass over everyone."""
+        assert isinstance(self.where, slice)
+        return range(self.where.start, self.where.stop)
+
+    def positions(self, members: np.ndarray) -> np.ndarray:
+        """Where some of its rows lie in the pool."""
+        where = self.where
+        return where.start + members if isinstance(where, slice) else where[members]
+
+    def before(self, positions: np.ndarray) -> np.ndarray:
+        """How many of its rows come before each of `positions`."""
+        if isinstance(self.where, slice):
+            return np.clip(positions - self.where.start, 0, self.used)
+        return self.where.searchsorted(positions)
 
 
 @dataclass
 class Pool:
     """Candidates' rows on demand, with the axes (candidate, block, row, dimension).
 
-    `compute(which, size)` returns the rows at a slice or at positions, padded to `size` by
-    repeating the last.
+    `launch(which, size, devices)` starts on the rows at a slice or at positions, padded to `size`
+    by repeating the last, and returns what waits for them. This process has only the rows in
+    `own`, and all processes must make the same calls.
     """
 
-    compute: Callable[[Rows, int], Array]
+    launch: Launch
     size: int
     shape: tuple[int, ...]
     dtype: np.dtype
+    own: range
+    devices: Devices = field(default_factory=Devices)
     cache: bool = False
-    _kept: dict[int, Array] = field(default_factory=dict)
-    _buffer: np.ndarray = field(default_factory=lambda: np.empty(0))
+    _kept: list[Chunk] = field(default_factory=list, init=False)
 
     @classmethod
     def of(cls, rows: np.ndarray) -> "Pool":
         """A pool over rows in memory."""
         return cls(
-            lambda which, size: pad(rows[which], size), len(rows), rows.shape[1:], rows.dtype
+            lambda which, size, _: lambda: pad(rows[which], size),
+            len(rows),
+            rows.shape[1:],
+            rows.dtype,
+            range(len(rows)),
         )
 
     def among(self, positions: np.ndarray) -> "Pool":
-        """A part of it."""
+        """A part of it, in ascending order."""
         if len(positions) <= 4 * self.shortlist_size:
             return Pool.of(self.take(positions))
-        return Pool(
-            lambda which, size: self.compute(positions[which], size),
-            len(positions),
-            self.shape,
-            self.dtype,
-            self.cache,
+        return replace(
+            self,
+            launch=lambda which, *rest: self.launch(positions[which], *rest),
+            size=len(positions),
+            own=range(*positions.searchsorted((self.own.start, self.own.stop))),
         )
 
     @property
@@ -61,69 +101,110 @@ class Pool:
 
     @property
     def shortlist_size(self) -> int:
-        return shortlist_size(int(np.prod(self.shape)) * self.shape[1])
+        return shortlist_size(math.prod(self.shape) * self.shape[1])
 
-    @property
+    @cached_property
     def chunk_size(self) -> int:
-        factor = CHUNK_ROWS / SHORTLIST_ROWS
-        large = int(self.shortlist_size * factor)
-        return large if self.size > 4 * large else self.shortlist_size
+        """A cache's worth for each core, or on an accelerator a share of its memory."""
+        count, small = self.devices.count, self.shortlist_size
+        size = small * CHUNK_ROWS // SHORTLIST_ROWS
+        rows = self.size // self.devices.hosts // count
+        if not on_cpu():
+            # A replay holds some 64 numbers for each pair of a candidate's rows.
+            row_bytes = 8 * self.terms * (self.shape[2] + 64 * self.shape[1])
+            while 8 * size <= min(rows, device_memory() // _CHUNKS_IN_MEMORY // row_bytes):
+                size *= 8
+            return count * (size if rows > size else small)
+        return count * (size if rows > 4 * size else small)
 
-    def chunks(self, positions: np.ndarray | None = None) -> Iterator[tuple[int, Array]]:
-        """(how many rows are real, the padded rows) over the pool or over some positions."""
-        size = self.chunk_size
+    def chunks(self, positions: Iterable[np.ndarray] | None = None) -> Iterator[Chunk]:
+        """This process's rows: all, or those at some runs of ascending positions."""
+        size, own = self.chunk_size, self.own
         if positions is not None:
-            for part in parts(positions, size):
-                yield len(part), self.compute(part, size)
-            return
-        for start in range(0, self.size, size):
-            rows = self._kept.get(start)
-            if rows is None:
-                rows = self.compute(slice(start, start + size), size)
-                if self.cache and (len(self._kept) + 1) * rows.nbytes <= CACHE_BYTES:
-                    rows = self._kept[start] = self._keep(rows)
-            yield min(size, self.size - start), rows
+            return read_ahead(self.launch, _regrouped(positions, size), size, self.devices)
+        if self._kept:
+            return iter(self._kept)
+        chunks = read_ahead(self.launch, slices(own, size), size, self.devices)
+        room = CACHE_BYTES if on_cpu() else self.devices.count * device_memory() // 3
+        needed = -(-len(own) // size) * size * math.prod(self.shape) * self.dtype.itemsize
+        return self._keeping(chunks, needed) if self.cache and needed <= room else chunks
 
-    def _keep(self, rows: Array) -> Array:
-        """On a CPU, use one NumPy buffer: XLA's own would fault in a small page at a time."""
-        if self.size <= len(rows) or jax.default_backend() != "cpu":
-            return jax.device_put(rows)
-        if not self._kept:
-            capacity = min(CACHE_BYTES, rows.nbytes * -(-self.size // len(rows)))
-            buffer = np.empty(capacity + _ALIGNMENT, np.uint8)
-            self._buffer = buffer[-buffer.ctypes.data % _ALIGNMENT :]
-        place = (
-            self._buffer[len(self._kept) * rows.nbytes :][: rows.nbytes]
-            .view(rows.dtype)
-            .reshape(rows.shape)
-        )
-        place[...] = rows
-        return jax.device_put(place, may_alias=True)
+    def scan(
+        self, work: Callable[[Chunk], PyTree], positions: Iterable[np.ndarray] | None = None
+    ) -> Iterator[tuple[Chunk, PyTree]]:
+        """Each of `chunks` with its result, which is fetched while later ones are computed."""
+        waiting: deque[tuple[Chunk, PyTree]] = deque()
+        for chunk in self.chunks(positions):
+            waiting.append((chunk, work(chunk)))
+            if len(waiting) > 2:
+                yield _fetched(*waiting.popleft())
+        yield from (_fetched(*each) for each in waiting)
+
+    def each(self, work: Callable[[Chunk], PyTree]) -> PyTree:
+        """A result for every candidate, in every process."""
+
+        def own() -> list[PyTree]:
+            return [
+                jax.tree.map(lambda leaf, count=chunk.used: leaf[:count], found)
+                for chunk, found in self.scan(work)
+            ]
+
+        found = (part for host in self.devices.gather(own) for part in host)
+        return jax.tree.map(lambda *pieces: np.concatenate(pieces), *found)
 
     def check(self) -> None:
         """Compute every row once, so that a bad one is reported whether or not it is picked."""
-        for _ in self.chunks():
-            pass
+        self.devices.gather(lambda: deque(self.chunks(), 0))
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        """Some candidates' rows, on the host."""
-        if self.size <= self.chunk_size:
-            return np.asarray(next(self.chunks())[1])[positions]
-        size = self.shortlist_size
-        rows = [
-            np.asarray(self.compute(part, size))[: len(part)] for part in parts(positions, size)
-        ]
-        return np.concatenate([np.empty((0, *self.shape), self.dtype), *rows])
+        """Some candidates' rows, on the host of every process."""
+        if self.size <= self.chunk_size and self.devices == Devices():
+            return np.asarray(next(self.chunks()).rows)[positions]
+        size, mine = (
+            self.shortlist_size,
+            (positions >= self.own.start) & (positions < self.own.stop),
+        )
 
-    def average_root(self, eligible: np.ndarray | None = None, exact: bool = True) -> np.ndarray:
+        def own() -> tuple[np.ndarray, np.ndarray]:
+            rows = [
+                np.asarray(self.launch(part, size, Devices())())[: len(part)]
+                for part in parts(positions[mine], size)
+            ]
+            return np.flatnonzero(mine), np.concatenate(
+                [np.empty((0, *self.shape), self.dtype), *rows]
+            )
+
+        places, rows = self.devices.joined(own)
+        return rows if self.devices.hosts == 1 else rows[np.argsort(places)]
+
+    def _keeping(self, chunks: Iterator[Chunk], capacity: int) -> Iterator[Chunk]:
+        """On a CPU, use one NumPy buffer: XLA's own would fault in a small page at a time."""
+        buffered = on_cpu() and self.devices.mesh is None and len(self.own) > self.chunk_size
+        buffer = np.empty(capacity * buffered + _ALIGNMENT, np.uint8)
+        buffer, kept = buffer[-buffer.ctypes.data % _ALIGNMENT :], []
+        for chunk in chunks:
+            rows = chunk.rows
+            if buffered:
+                place, buffer = np.split(buffer, [rows.nbytes])
+                place = place.view(rows.dtype).reshape(rows.shape)
+                place[...] = rows
+                kept.append(chunk._replace(rows=jax.device_put(place, may_alias=True)))
+            else:
+                kept.append(chunk._replace(rows=self.devices.spread(rows)))
+            if chunk.span.stop == self.own.stop:
+                self._kept = kept
+            yield kept[-1]
+
+    def average_root(self, eligible: Eligible | None = None, exact: bool = True) -> np.ndarray:
         """The root of the mean of GG' over the eligible candidates.
 
         A Gram matrix is many times faster than QR, and as good if it is well conditioned. If it is
         not, it whitens the rows for another pass. Unless `exact`, the rows' own precision will do.
         """
-        count = self.size if eligible is None else int(eligible.sum())
+        eligible = eligible or Eligible(self.size)
+        count = eligible.count
         if self.size <= self.shortlist_size:
-            rows = self.take(np.arange(self.size) if eligible is None else np.flatnonzero(eligible))
+            rows = self.take(eligible.first())
             return triangular(stacked(rows.astype(np.float64))) / np.sqrt(count)
         whiten = undo = identity_like(np.empty((self.shape[0], self.shape[2], self.shape[2])))
         for attempt in range(3):
@@ -142,20 +223,29 @@ class Pool:
             whiten, undo = whiten @ (vectors.mT / scale / stretch).mT, stretch * back
         return triangular(root) / np.sqrt(count)
 
-    def _gram(
-        self, eligible: np.ndarray | None, whiten: np.ndarray | None, dtype: np.dtype
-    ) -> np.ndarray:
+    def _gram(self, eligible: Eligible, whiten: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
         blocks, _, width = self.shape
-        gram, start = np.zeros((blocks, width, width)), 0
-        for count, rows in self.chunks():
-            mask = np.arange(len(rows)) < count
-            if eligible is not None:
-                mask[:count] = eligible[start : start + count]
-            gram, start = (
-                _add_gram(gram, rows, None if mask.all() else mask, whiten, dtype),
-                start + count,
-            )
-        return np.asarray(gram)
+
+        def own() -> np.ndarray:
+            gram: Array = np.zeros((self.devices.count, blocks, width, width))
+            for chunk in self.chunks():
+                mask = np.pad(eligible[chunk.where], (0, len(chunk.rows) - chunk.used))
+                # Waiting for the sum before last keeps unread chunks from piling up.
+                earlier, gram = (
+                    gram,
+                    _add_gram(
+                        self.devices,
+                        gram,
+                        chunk.rows,
+                        None if mask.all() else mask,
+                        whiten,
+                        dtype.type(0),
+                    ),
+                )
+                jax.block_until_ready(earlier)
+            return np.asarray(gram)
+
+        return self.devices.joined(own).sum(axis=0)
 
 
 def shortlist_size(width: int) -> int:
@@ -163,13 +253,46 @@ def shortlist_size(width: int) -> int:
     return min(SHORTLIST_ROWS, max(512, 2 ** int(np.log2(max(1, SHORTLIST_NUMBERS // width)))))
 
 
-@jax.jit(static_argnums=4)
+def slices(span: range, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, span.stop)) for start in span[::size])
+
+
+def read_ahead(
+    launch: Launch, places: Iterable[Rows], size: int, devices: Devices
+) -> Iterator[Chunk]:
+    """The host reads the next chunk while the devices work on this one."""
+    ahead = None
+    for where in places:
+        count = where.stop - where.start if isinstance(where, slice) else len(where)
+        current, ahead = ahead, Chunk(where, count, launch(where, size, devices))
+        if current is not None:
+            yield current._replace(rows=current.rows())
+    if ahead is not None:
+        yield ahead._replace(rows=ahead.rows())
+
+
+def _fetched(chunk: Chunk, found: PyTree) -> tuple[Chunk, PyTree]:
+    return chunk, jax.tree.map(np.asarray, found)
+
+
+def _regrouped(runs: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    waiting = np.empty(0, np.int64)
+    for run in runs:
+        waiting = np.append(waiting, run)
+        while len(waiting) >= size:
+            yield waiting[:size]
+            waiting = waiting[size:]
+    if len(waiting):
+        yield waiting
+
+
+@sharded((0, 0, 0, None, None), 0)
 def _add_gram(
-    gram: Array, rows: Array, mask: Array | None, whiten: Array | None, dtype: np.dtype
+    gram: Array, rows: Array, mask: Array | None, whiten: Array | None, like: Array
 ) -> Array:
-    rows = rows.astype(dtype)
+    rows = rows.astype(like.dtype)
     stack = stacked(rows if mask is None else jnp.where(mask[:, None, None, None], rows, 0))
     stack = stack if whiten is None else stack @ whiten
     if len(stack) == 1:  # XLA transposes a batch of one before it multiplies
-        return gram + stack[0].T @ stack[0]
-    return gram + stack.mT @ stack
+        return gram + (stack[0].T @ stack[0])[None, None]
+    return gram + (stack.mT @ stack)[None]

@@ -1,15 +1,17 @@
 """Replay a run of picks against many candidates at once, to find any that would have won."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.anchor import Screen
 from fisheral.design.arrays import Array, pad
 from fisheral.design.criteria import Criterion, Forms, Steps, project
-from fisheral.design.pool import Pool
+from fisheral.design.devices import sharded
+from fisheral.design.passes import Screen, forms_of
+from fisheral.design.pool import Chunk, Pool
 from fisheral.design.recurrence import TIE, tie_edge
 from fisheral.design.sweep import SLOTS
 
@@ -43,18 +45,18 @@ def replay(
     screen: Screen,
     run: Run,
     pool: Pool,
-    positions: np.ndarray | None,
-    forms: list[Forms] | None = None,
-) -> np.ndarray:
-    """The threat from each candidate at `positions`, or from all. Rounding only ever raises it.
+    positions: Iterable[np.ndarray] | None = None,
+    forms: dict[int, Forms] | None = None,
+) -> Iterator[tuple[Chunk, np.ndarray]]:
+    """The threat from this process's candidates, or those at `positions`. Rounding only raises it.
 
     Below 1, a threat is the candidate's highest score relative to a pick's. From 1 up, its whole
     part tells the first pick that it may beat, and its fraction by how much. One number holds both
     because XLA fuses the loop only if it has one result.
 
-    `screen` is the frame before the first pick, and `forms` are the candidates' if already known.
+    `screen` is the frame before the first pick, and `forms` are the chunks' if already known.
     """
-    dtype, count = screen.frame.whiten.dtype, len(run.positions)
+    dtype, count, devices = screen.dtype, len(run.positions), pool.devices
     edges = np.stack([tie_edge(criterion, run.scores, pool.terms, w) for w in (-TIE, TIE)], axis=1)
     inverses = np.zeros((SLOTS, 2), dtype)
     inverses[:count] = 1 / np.maximum(
@@ -62,35 +64,38 @@ def replay(
     )
     steps = np.zeros((SLOTS, len(run.steps), *pool.shape), dtype)
     steps[:count] = np.stack(run.steps, axis=1)
-    earlier = pad(
-        run.positions if positions is None else np.searchsorted(positions, run.positions), SLOTS
+    picks = pad(run.positions, SLOTS)
+    shards = pool.chunk_size // devices.count * np.arange(devices.count)[:, None]
+    fixed = devices.copy(
+        (criterion, screen.frame.weights, steps, inverses, count, dtype.type(screen.rounding))
     )
-    fixed = jax.device_put(
-        (screen.frame.weights, steps, inverses, count, dtype.type(screen.rounding))
-    )
 
-    parts, start = [], 0
-    for i, (real, rows) in enumerate(pool.chunks(positions)):
-        own = screen.forms(rows) if forms is None else forms[i]
-        cuts = np.clip(earlier - start, 0, real).astype(np.int32)
-        parts.append(_replay(criterion, rows, own, cuts, *fixed))
-        start += real
-    return np.concatenate(parts)[:start]
+    def work(chunk: Chunk) -> Array:
+        if forms:
+            rows, own = chunk.rows, forms[chunk.span.start]
+        else:
+            own = _forms(devices, screen.frame, rows := devices.spread(chunk.rows))
+        return _replay(devices, rows, own, (chunk.before(picks) - shards).astype(np.int32), *fixed)
+
+    return pool.scan(work, positions)
 
 
-@jax.jit
+_forms = sharded((None, 0), 3)(forms_of)
+
+
+@sharded((0, 3, 0, *[None] * 6), 0)
 def _replay(
-    criterion: Criterion,
     rows: Array,
     forms: Forms,
     cuts: Array,
+    criterion: Criterion,
     weights: Array,
     steps: Array,
     inverses: Array,
     count: Array,
     margin: Array,
 ) -> Array:
-    """Rows before `cuts[t]` beat pick t by a tie, 1 / `inverses[t, 0]`; later rows need more."""
+    """Rows before `cuts[0, t]` beat pick t by a tie, 1 / `inverses[t, 0]`; later rows need more."""
     rows = rows.astype(steps.dtype)
     size, blocks, height, width = rows.shape
     order = jnp.arange(size, dtype=jnp.int32)
@@ -111,7 +116,7 @@ def _replay(
     def one_stride(i: Array, state: tuple[Forms, Array]) -> tuple[Forms, Array]:
         vectors, *rest = (
             jax.lax.dynamic_slice_in_dim(a, i * STRIDE, STRIDE)
-            for a in (steps, inverses, cuts, codes)
+            for a in (steps, inverses, cuts[0], codes)
         )
         seen = project(jnp.moveaxis(vectors, 2, 0).reshape(blocks, -1, width), rows)
         seen = jnp.moveaxis(seen.reshape(blocks, STRIDE, -1, height, height, size), 0, 2)

@@ -39,7 +39,7 @@ class Schedule:
         """A long shortlist makes runs stand. That is worth its slower picks if passes are dear."""
         size = self.pool.shortlist_size
         cheap_passes = (
-            self.pool.chunk_size == size and size * np.prod(self.pool.shape) > _CACHED_NUMBERS
+            self.pool.size <= 16 * size and size * np.prod(self.pool.shape) > _CACHED_NUMBERS
         )
         return size // (4 if self.pool.terms == 1 else 2) if cheap_passes else size
 

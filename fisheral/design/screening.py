@@ -8,16 +8,28 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fisheral.design.anchor import Anchor, Limit, Screen
-from fisheral.design.arrays import parts
+from fisheral.design.anchor import Anchor, Limit
 from fisheral.design.criteria import Criterion, Frame
+from fisheral.design.eligible import Eligible
 from fisheral.design.information import absorb
+from fisheral.design.passes import Screen, contenders, exact_scores
 from fisheral.design.pool import Pool
 from fisheral.design.recurrence import tie_edge, winner
 from fisheral.design.replay import NEVER, STRIDE, Run, first_beaten, replay
 from fisheral.design.schedule import Plan, Schedule
-from fisheral.design.shortlisting import best_positions, earlier_twins, merged, promising, spread
+from fisheral.design.shortlisting import (
+    Leaders,
+    Scored,
+    best_positions,
+    earlier_twins,
+    leading,
+    merged,
+    spread,
+)
 from fisheral.design.sweep import SLOTS, Shortlist
+
+MOST_SUSPECTS = 2**21
+"""What a check remembers, which must exceed a shortlist. Past it, a doubt costs another pass."""
 
 _SEGMENTS = 8
 _WITHIN_SIGHT = 0.9
@@ -26,14 +38,14 @@ _NEARLY = 1 - 1e-6
 
 
 class Screening:
-    """The state of one selection. `eligible` is changed in place."""
+    """The state of one selection."""
 
     def __init__(
         self,
         criterion: Criterion,
         root: np.ndarray,
         pool: Pool,
-        eligible: np.ndarray,
+        eligible: Eligible,
         replicates: bool,
     ):
         self.criterion, self.root, self.pool = criterion, root, pool
@@ -77,14 +89,18 @@ class Screening:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Make the picks that stand, and the true one in place of the first that falls."""
         screen = (
-            Screen.of(frame, self.root, self.pool.dtype)
-            if self.schedule.picked
-            else self.anchor.screen
+            Screen.of(frame, self.root, self.pool) if self.schedule.picked else self.anchor.screen
         )
         suspects, threats = self._cross_examine(screen, run, plan.limit)
         rows = shortlist.rows[np.searchsorted(shortlist.positions, run.positions)]
-        positions, scores = self._settle(run, rows, suspects, threats)
-        if len(positions) < plan.length and positions[-1] == run.positions[len(positions) - 1]:
+        if _is_crowded(threats) and screen.dtype != np.float64:  # rounding may have raised twins
+            screen = Screen.of(frame, self.root, self.pool, np.float64)
+            suspects, threats = self._cross_examine(screen, run, plan.limit)
+        crowded = _is_crowded(threats)
+        threats[np.isin(suspects, self.listed) & (threats >= 1)] = _NEARLY
+        positions, scores = self._settle(run, rows, None if crowded else suspects, threats)
+        stood = positions[-1] == run.positions[len(positions) - 1]
+        if len(positions) < plan.length and stood and not crowded:
             self._look_closer(frame, screen, run, shortlist, suspects, threats)
             positions, scores = self._settle(run, rows, suspects, threats)
 
@@ -103,37 +119,41 @@ class Screening:
             self._restock(suspects[best_positions(threats, self._stock)])
         return positions, scores
 
-    def _cross_examine(
-        self, screen: Screen, run: Run, limit: Limit | None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _cross_examine(self, screen: Screen, run: Run, limit: Limit | None) -> Scored:
         """The strongest of the candidates that the bound leaves, and their threats."""
-        if limit is None:
-            threats = replay(self.criterion, screen, run, self.pool, None, self.anchor.forms)
-            suspects = np.flatnonzero((threats >= _WITHIN_SIGHT) & self.eligible)
-            threats = threats[suspects]
-        else:
-            alive = self.anchor.summary.passes(limit) & self.eligible
-            alive[run.positions] = True
-            suspects = np.flatnonzero(alive)
-            threats = replay(self.criterion, screen, run, self.pool, suspects)
-            strong = threats >= _NEARLY
-            strong[best_positions(threats, self._stock)] = True
-            suspects, threats = suspects[strong], threats[strong]
-        threats = threats.astype(np.float64)
-        threats[np.isin(suspects, self.listed) & (threats >= 1)] = _NEARLY
-        return suspects, threats
+        anchor, positions = self.anchor, None if limit is None else self.anchor.suspects(limit)
+        forms = anchor.forms if limit is None and screen is anchor.screen else None
+        strong = Leaders(MOST_SUSPECTS, self.eligible, _WITHIN_SIGHT if limit is None else _NEARLY)
+        best = Leaders(self._stock, self.eligible, np.inf if limit is None else -np.inf)
+
+        def own() -> tuple[Scored, Scored]:
+            for chunk, threats in replay(self.criterion, screen, run, self.pool, positions, forms):
+                strong.offer(chunk, threats)
+                best.offer(chunk, threats)
+            return strong.own(), best.own()
+
+        many, few = self.pool.devices.joined(own)
+        many, few = leading(many, MOST_SUSPECTS), leading(few, self._stock)
+        return max(many, few, key=lambda found: len(found[0]))  # one holds the other
 
     def _settle(
-        self, run: Run, rows: np.ndarray, suspects: np.ndarray, threats: np.ndarray
+        self, run: Run, rows: np.ndarray, suspects: np.ndarray | None, threats: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The run up to the first pick in doubt, which is decided by sums of squares in float64."""
+        """The run up to the first pick in doubt, which is decided by sums of squares in float64.
+
+        It is decided among everyone if there were too many `suspects` to remember.
+        """
         doubt = int(first_beaten(threats.max(initial=0)))
         if doubt >= len(run.positions):
             return run.positions, run.scores
-        standing = run.positions[:doubt]
-        rivals = np.append(suspects[threats >= _NEARLY], run.positions[doubt])
-        rivals = np.unique(rivals) if self.replicates else np.setdiff1d(rivals, standing)
-        scores = exact_scores(self.criterion, absorb(self.root, rows[:doubt]), self.pool, rivals)
+        standing, root = run.positions[:doubt], absorb(self.root, rows[:doubt])
+        left = self.eligible.after(standing, self.replicates)
+        if suspects is None:
+            rivals = contenders(self.criterion, root, self.pool, left)
+        else:
+            rivals = np.union1d(suspects[threats >= _NEARLY], run.positions[doubt])
+            rivals = rivals[left[rivals]]
+        scores = exact_scores(self.criterion, root, self.pool, rivals)
         best = winner(self.criterion, scores, self.pool.terms)
         return np.append(standing, rivals[best]), np.append(run.scores[:doubt], scores[best])
 
@@ -148,7 +168,7 @@ class Screening:
     ) -> None:
         """Lower the threats that only rounding raised: for twins of a loser, and by float64."""
         losers = np.flatnonzero(~np.isin(shortlist.positions, run.positions) | self.replicates)
-        exact = Screen.of(frame, self.root, np.float64)
+        exact = Screen.of(frame, self.root, Pool.of(shortlist.rows), np.float64)
         doubtful = np.flatnonzero(threats >= 1)
         doubtful = doubtful[np.argsort(first_beaten(threats[doubtful]), kind="stable")]
         # Only the earliest pick that falls matters, so go in that order and stop there.
@@ -166,19 +186,19 @@ class Screening:
                 among = run._replace(
                     positions=np.searchsorted(suspects[part[~twins]], run.positions)
                 )
-                threats[part[~twins]] = replay(
-                    self.criterion, exact, among, Pool.of(rows[~twins]), None
-                )
+                found = replay(self.criterion, exact, among, Pool.of(rows[~twins]))
+                threats[part[~twins]] = np.concatenate([own[: c.used] for c, own in found])
             fallen = min(fallen, int(first_beaten(threats[part].max())))
 
     def _commit(self, positions: np.ndarray, rows: np.ndarray) -> None:
         self.root = absorb(self.root, rows)
-        self.eligible[positions] = self.replicates
+        self.eligible = self.eligible.after(positions, self.replicates)
 
     def _reanchor(self) -> None:
-        self.anchor = Anchor.of(self.criterion, self.root, self.pool)
+        vars(self).pop("anchor", None)  # so that two are never held
+        self.anchor = Anchor.of(self.criterion, self.root, self.pool, self.eligible, self._stock)
         self.schedule.anchored()
-        self._restock(promising(self.anchor.scores, self.eligible, self._stock))
+        self._restock(self.anchor.best)
 
     @property
     def _stock(self) -> int:
@@ -199,17 +219,9 @@ class Screening:
             size, self.eligible, self.rivals, best, spread(self.pool.size, size // 8), self.listed
         )
         if not len(self.listed):
-            self.listed = np.flatnonzero(self.eligible)[:size]
+            self.listed = self.eligible.first(size)
 
 
-def exact_scores(
-    criterion: Criterion, root: np.ndarray, pool: Pool, positions: np.ndarray
-) -> np.ndarray:
-    """Some candidates' scores in float64, on the host."""
-    frame = criterion.frame(root)
-    return np.concatenate(
-        [
-            criterion.exact_score(frame, frame.rotate(pool.take(part)))
-            for part in parts(positions, pool.shortlist_size)
-        ]
-    )
+def _is_crowded(threats: np.ndarray) -> bool:
+    """Whether some who could matter may have been dropped."""
+    return len(threats) >= MOST_SUSPECTS and bool(threats.min() >= _NEARLY)

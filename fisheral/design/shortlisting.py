@@ -2,8 +2,13 @@
 
 import numpy as np
 
+from fisheral.design.eligible import Eligible
 from fisheral.design.information import column_norms
+from fisheral.design.pool import Chunk
 from fisheral.design.recurrence import TIE
+
+Scored = tuple[np.ndarray, np.ndarray]
+"""Positions in ascending order, and their scores."""
 
 
 def best_positions(scores: np.ndarray, count: int) -> np.ndarray:
@@ -33,11 +38,34 @@ def ranks_within(codes: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return ranks
 
 
-def promising(scores: np.ndarray, eligible: np.ndarray, count: int) -> np.ndarray:
-    """The eligible candidates with the highest scores."""
-    scores = np.fmin(scores, np.inf)  # a score that overflowed to NaN is a high one
-    scores[~eligible] = -1
-    return best_positions(scores, count)
+class Leaders:
+    """The `count` eligible candidates with the highest scores from `floor` up, over a pass."""
+
+    def __init__(self, count: int, eligible: Eligible, floor: float = -np.inf) -> None:
+        self.count, self.eligible, self.bar = count, eligible, floor
+        self.positions, self.scores, self.held = [np.empty(0, np.int64)], [np.empty(0)], 0
+
+    def offer(self, chunk: Chunk, scores: np.ndarray) -> None:
+        """Chunks come in order of position. A score that overflowed to NaN is a high one."""
+        members = np.flatnonzero(~(scores[: chunk.used] < self.bar))
+        members = members[self.eligible[chunk.positions(members)]]
+        self.positions.append(chunk.positions(members))
+        self.scores.append(np.fmin(scores[members], np.inf))
+        self.held += len(members)
+        if self.held > 2 * self.count:
+            positions, scores = self.own()
+            self.positions, self.scores, self.held = [positions], [scores], len(scores)
+            self.bar = float(scores.min())
+
+    def own(self) -> Scored:
+        """This process's leaders, in order of position."""
+        return leading((np.concatenate(self.positions), np.concatenate(self.scores)), self.count)
+
+
+def leading(scored: Scored, count: int) -> Scored:
+    positions, scores = scored
+    best = best_positions(scores, count)
+    return positions[best], scores[best]
 
 
 def spread(size: int, count: int) -> np.ndarray:
@@ -45,7 +73,7 @@ def spread(size: int, count: int) -> np.ndarray:
     return np.linspace(0, size - 1, count).astype(np.int64)
 
 
-def merged(size: int, eligible: np.ndarray, *groups: np.ndarray) -> np.ndarray:
+def merged(size: int, eligible: Eligible, *groups: np.ndarray) -> np.ndarray:
     """Up to `size` distinct eligible positions in ascending order. Earlier groups get in first."""
     positions = np.concatenate(groups)
     positions = positions[eligible[positions]]

@@ -12,6 +12,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, iterate, pad
 from fisheral.design.criteria import Criterion, Steps
+from fisheral.design.devices import lacks_float64, on_host
 from fisheral.design.recurrence import Running, restart, update, winner
 
 SLOTS = 256
@@ -84,7 +85,7 @@ class Shortlist(NamedTuple):
         loyalty: float,
     ) -> Swept:
         count = len(members)
-        swept = _sweep(
+        swept = on_host(lacks_float64())(_sweep)(
             criterion,
             root,
             self.rows,

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from fisheral.design.arrays import one_host_thread, precision
+from fisheral.design.devices import Devices, check_memory, using
+from fisheral.design.eligible import Eligible
 from fisheral.design.greedy import Batch
 from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.plan import Plan
@@ -16,12 +18,14 @@ from fisheral.sources.base import Source
 from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.columns import Columns, checked_positions
+from fisheral.sources.parts import Parts
 from fisheral.strategies.base import Strategy
 from fisheral.strategies.constraints import resolved
 from fisheral.strategies.d_optimal import DOptimal
 from fisheral.strategies.i_optimal import IOptimal
 from fisheral.strategies.request import Request
 
+_BYTES_A_CANDIDATE = 40
 _NOTHING = Batch(np.empty(0, np.int64), np.empty(0))
 
 
@@ -45,12 +49,14 @@ def select(
     keep: float | None = None,
     x_error: Any = None,
     dtype: Any = None,
+    mesh: Any = None,
 ) -> Selection:
     """Choose the `n` candidates to measure next.
 
     Args:
         source: what is known, such as a fit, a posterior or an ensemble.
-        pool: the candidates: an array, a pytree of arrays, a data frame or a memory map.
+        pool: the candidates: an array, a pytree of arrays, a data frame, a memory map, the path
+            of a Parquet file or folder, or an iterable of chunks of such rows.
         n: how many to pick. With `until` it is the most; with that or a budget it may be left out.
         target: a parameter's name or path, a list of them, or a function of the parameters.
             Everything else is a nuisance and is marginalised.
@@ -70,26 +76,36 @@ def select(
         keep: that share, from 0 to 1.
         x_error: the candidates' known errors on x, as for `fit`.
         dtype: float32 or float64, for the candidates' rows. By default it follows the input.
+        mesh: a `jax.sharding.Mesh` whose devices and processes share the pool's rows.
 
     Raises:
         UnidentifiedError: if neither the labels nor the pool can determine the target.
         InfeasibleError: if no batch meets the constraints, or reaches `until`.
     """
     check_source(source)
-    strategy, table = checked_strategy(strategy, source), Columns.of(pool, "pool")
+    strategy, devices = checked_strategy(strategy, source), Devices.of(mesh)
     if n is None and budget is None and until is None:
         raise InputError("Say how many to pick: pass n, or a budget, or until.")
     n = None if n is None else checked_count(n, "n")
-    seed, dtype, size = checked_count(seed, "seed"), checked_dtype(dtype), table.size
-    waiting, eligible = checked_positions(pending, size, "pending"), np.ones(size, bool)
-    eligible[waiting] = replicates
-    eligible[checked_positions(exclude, size, "exclude")] = False
+    seed, dtype, parts = checked_count(seed, "seed"), checked_dtype(dtype), Parts.of(pool, devices)
+    size = (table := Columns.of(parts.whole, "pool")).size
+    waiting = checked_positions(pending, size, "pending")
+    eligible = (
+        Eligible(size).after(checked_positions(exclude, size, "exclude")).after(waiting, replicates)
+    )
     needed = 1 if n is None else min(n, 1) if replicates or until is not None else n
-    if (available := int(eligible.sum())) < needed:
+    if (available := eligible.count) < needed:
         taken = f" that are neither pending nor excluded, of {size}" if available < size else ""
         raise InputError(f"Cannot pick {n or 'any'} from a pool of {available} candidates{taken}.")
     if not size:
         return Selection(*_NOTHING, strategy)
+    if constraints or not all(one is None for one in (cost, value)) or not strategy.streams:
+        check_memory(
+            _BYTES_A_CANDIDATE * size,
+            "Costs, constraints and this strategy keep numbers for every candidate. Select from "
+            "fewer, or with DOptimal, AOptimal or IOptimal alone.",
+            on_device=False,
+        )
     limits = Limits(n, eligible, bool(replicates), _NOTHING.positions)
     limits, wishes = resolved(limits, table, constraints, cost, budget, value, keep)
     if n == 0 and len(limits.forced):
@@ -97,15 +113,15 @@ def select(
     if value is not None and (n is None or until is not None):
         raise InputError("value needs a batch of fixed size. Pass n, and no until.")
 
-    with precision(), one_host_thread():
+    with using(devices), precision(), one_host_thread():
         goal = None if target is None else source.target(target, DOUBLE)
         if isinstance(source, GaussianProcess):
-            sites = source.sites(pool, error, "pool", x_error)
+            sites = source.sites(parts.whole, error, "pool", x_error)
             chooser: Chooser = ProcessChooser(
                 source.given(sites.take(waiting)), sites, strategy, seed
             )
         else:
-            source, rows = source.candidates(pool, error, "pool", dtype, x_error)
+            source, rows = parts.candidates(source, error, dtype, x_error)
             points = getattr(strategy, "points", None)
             points = rows if points is None else source.read(points, "points", dtype)[1]
             request = Request(

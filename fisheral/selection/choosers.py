@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from fisheral.design.columns import Field
+from fisheral.design.eligible import Eligible
 from fisheral.design.information import Inverse, absorb
 from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.plan import Plan, Wishes, plan
@@ -27,7 +28,7 @@ class Chooser(Protocol):
 
     def forecast(self, positions: np.ndarray) -> Forecast: ...
 
-    def utmost(self, eligible: np.ndarray) -> Forecast | None:
+    def utmost(self, eligible: Eligible) -> Forecast | None:
         """The forecast with every eligible candidate labelled once, if that is cheap."""
 
 
@@ -63,8 +64,8 @@ class RowChooser:
     def forecast(self, positions: np.ndarray) -> Forecast:
         return self._forecast(self.request.pool.take(positions))
 
-    def utmost(self, eligible: np.ndarray) -> Forecast:
-        root = self.request.pool.average_root(eligible) * np.sqrt(eligible.sum())
+    def utmost(self, eligible: Eligible) -> Forecast:
+        root = self.request.pool.average_root(eligible) * np.sqrt(eligible.count)
         return self._forecast(root[None])
 
     @cached_property
@@ -112,7 +113,9 @@ class ProcessChooser:
             ground = ProcessGround(source, self.sites, points)
             return plan(ground, limits, wishes, strategy.refine)
         count = _plain_count(strategy, limits, wishes)
-        batch = rule.picks(source, self.sites, points, limits.eligible, count, limits.replicates)
+        batch = rule.picks(
+            source, self.sites, points, limits.eligible.mask, count, limits.replicates
+        )
         share = source.block_weight ** (not strategy.sums_blocks)
         return Plan(batch._replace(gains=batch.gains * share), None)
 
@@ -124,8 +127,8 @@ class ProcessChooser:
         before, after = (np.sqrt([end.moments(x, name)[1].mean()]) for end in ends)
         return Forecast(before, after)
 
-    def utmost(self, eligible: np.ndarray) -> Forecast | None:
-        return self.forecast(np.flatnonzero(eligible)) if eligible.sum() <= 2000 else None
+    def utmost(self, eligible: Eligible) -> Forecast | None:
+        return self.forecast(eligible.first()) if eligible.count <= 2000 else None
 
     def _by_features(self, limits: Limits) -> RowChooser:
         source = self.source

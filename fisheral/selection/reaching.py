@@ -41,13 +41,14 @@ def cheapest(chooser: Chooser, limits: Limits, wishes: Wishes, until: Any) -> Pl
         return Plan(Batch(limits.forced, np.empty(0)), None)
     utmost = None if limits.replicates else chooser.utmost(limits.eligible)
     if utmost is not None and not reaches(utmost) and limits.are_plain and not wishes.levels:
-        raise _beyond(goal, utmost, f"all {limits.eligible.sum():,} candidates")
+        raise _beyond(goal, utmost, f"all {limits.eligible.count:,} candidates")
 
-    prices = limits.prices(np.flatnonzero(limits.eligible))
+    prices = limits.offers
+    cheapest, dearest = prices.min(), prices.max()
     by_count = limits.cost is None
     if not by_count and limits.count is not None:
         raise InputError("With until and cost, cap the batch by budget and leave n out.")
-    most = MOST_PICKS * prices.min() if limits.replicates else prices.sum()
+    most = MOST_PICKS * cheapest if limits.replicates else prices.sum()
     most = min(most, limits.count or np.inf, limits.budget or np.inf)
 
     def at(amount: float) -> Limits:
@@ -71,10 +72,10 @@ def cheapest(chooser: Chooser, limits: Limits, wishes: Wishes, until: Any) -> Pl
             ((goal / np.maximum(forecast.after, 1e-3 * goal)) ** 2).min(),
         )
 
-    low, share, high = 0.0, 0.0, min(most, max(prices.min(), limits.prices(limits.forced).sum()))
+    low, share, high = 0.0, 0.0, min(most, max(cheapest, limits.prices(limits.forced).sum()))
     with progress_bar("seeking the cheapest batch", None, "trial") as progress:
         while not ((best := trial(high)) and reaches(best.forecast)):
-            if best and (high >= most or best.spent + prices.max() <= high):
+            if best and (high >= most or best.spent + dearest <= high):
                 what = f"{best.spent:,.0f} picks" if by_count else f"a cost of {best.spent:g}"
                 raise _beyond(goal, best.forecast, f"{what}, which is as far as the limits allow")
             low, share = high, best.progress if best else 0.0

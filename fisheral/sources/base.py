@@ -179,6 +179,6 @@ class Source(ABC):
         """`condition`, for checked candidates."""
         pool = candidates.pool("rows")
         root = self.information(pool.shape)
-        for count, rows in pool.chunks():
-            root = absorb(root, np.asarray(rows)[:count])
+        for chunk in pool.chunks():
+            root = absorb(root, np.asarray(chunk.rows)[: chunk.used])
         return replace(self, root=root, seen=Seen.of(candidates).joined(self.seen))

@@ -65,9 +65,7 @@ def bind(
                 if single
                 else "Use dtype=float64."
             )
-            check_resolution(
-                leaf.astype(DOUBLE, copy=False), read.label(i), f"{cause} Or subtract an offset."
-            )
+            check_resolution(leaf, read.label(i), f"{cause} Or subtract an offset.")
     texts, values = [i for i, first in enumerate(firsts) if is_text(first)], values.astype(dtype)
     if texts:
         check_comparisons(model, values, read, texts)

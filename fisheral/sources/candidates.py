@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, precision
-from fisheral.design.pool import Pool, Rows
+from fisheral.design.devices import Devices, on_cpu
+from fisheral.design.pool import Pool, Rows, read_ahead, slices
 from fisheral.errors import InputError
 from fisheral.sources.binding import DOUBLE, bind
-from fisheral.sources.columns import Columns, first_row, numbers, rows_of
+from fisheral.sources.columns import Columns, blocks, first_row, numbers, rows_of
 from fisheral.sources.model import Model
 from fisheral.sources.parameters import Layout
 from fisheral.sources.response import Measurement, Response
+from fisheral.sources.spool import spooled
 
 Part: TypeAlias = Literal["rows", "factors", "gradient", "mean", "noise"]
 
@@ -31,6 +33,7 @@ class Candidates:
     Attributes:
         error_shape: the shape of one row's errors, or `None` if the likelihood takes none.
         plain: whether the factors are the mean's gradient.
+        place: if other processes hold some rows: where ours start, and how many there are in all.
     """
 
     response: Response
@@ -39,10 +42,18 @@ class Candidates:
     error_shape: tuple[int, ...] | None
     plain: bool
     error: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    devices: Devices = field(default_factory=Devices)
+    place: tuple[int, int] | None = None
 
     @property
     def size(self) -> int:
-        return self.columns.size
+        return self.columns.size if self.place is None else self.place[1]
+
+    @property
+    def own(self) -> range:
+        """The rows in `columns`."""
+        start = 0 if self.place is None else self.place[0]
+        return range(start, start + self.columns.size)
 
     def with_error(self, error: Any, x: Any) -> "Candidates":
         """With `error`: a number, an array, a column's name or a function of one row of x."""
@@ -52,10 +63,20 @@ class Candidates:
         return replace(self, error=checked_errors(error, table, self.error_shape))
 
     def subset(self, positions: np.ndarray) -> "Candidates":
-        """Only these rows."""
-        leaves = tuple(leaf[positions] for leaf in self.columns.leaves)
-        error = self.error[positions] if self.error.ndim else self.error
-        return replace(self, columns=replace(self.columns, leaves=leaves), error=error)
+        """Only these rows, in every process."""
+        mine = np.flatnonzero((positions >= self.own.start) & (positions < self.own.stop))
+        arrays = [*self.columns.leaves, *[self.error] * bool(self.error.ndim)]
+        places, *rows = self.devices.joined(
+            lambda: [mine, *(array[positions[mine] - self.own.start] for array in arrays)]
+        )
+        rows = [array[np.argsort(places)] for array in rows]
+        error = rows.pop() if self.error.ndim else self.error
+        columns = replace(self.columns, leaves=tuple(rows))
+        return replace(self, columns=columns, error=error, devices=Devices(), place=None)
+
+    def whole(self) -> "Candidates":
+        """With every process's rows, for a rule that holds them all."""
+        return self if self.place is None else self.subset(np.arange(self.size))
 
     @cached_property
     def shapes(self) -> Measurement:
@@ -69,35 +90,29 @@ class Candidates:
             1:
         ]
         shape = blocks, min(height, width) if part == "rows" else height, width
-        reader = Reader(part)
-        return Pool(
-            lambda which, size: self._evaluate(reader, which, size),
-            self.size,
-            shape,
-            self.dtype,
-            cache,
-        )
+        launch = partial(self._launch, Reader(part))
+        return Pool(launch, self.size, shape, self.dtype, self.own, self.devices, cache)
 
     def collect(self, reader: Part | Callable[[Measurement], Array]) -> np.ndarray:
         """A part of every measurement, or a function of it that is a pytree."""
-        reader = Reader(reader) if isinstance(reader, str) else reader
+        launch = partial(self._launch, Reader(reader) if isinstance(reader, str) else reader)
         numbers_read = sum(leaf[:1].size for leaf in self.columns.leaves if leaf.strides[0])
-        size = chunk_size(self.size, max(numbers_read, math.prod(self.shapes.gradient.shape)))
-        result, ahead = np.empty(0), self._launch(reader, slice(0, size), size)
-        for start in range(0, self.size, size):
-            current = ahead
-            if (
-                start + size < self.size
-            ):  # the device works on the next chunk while this one is copied
-                ahead = self._launch(reader, slice(start + size, start + 2 * size), size)
-            part = np.asarray(self._checked(*current, slice(start, start + size), size))
-            if not start:
-                result = np.empty((self.size, *part.shape[1:]), part.dtype)
-            result[start : start + size] = part[: self.size - start]
-        return result
+        width, count = max(numbers_read, math.prod(self.shapes.gradient.shape)), self.devices.count
+        size = count * chunk_size(len(self.own) // count, width)
+
+        def own() -> np.ndarray:
+            result, start = np.empty(0), 0
+            for chunk in read_ahead(launch, slices(self.own, size), size, self.devices):
+                part = np.asarray(chunk.rows)[: chunk.used]
+                if not start:
+                    result = np.empty((len(self.own), *part.shape[1:]), part.dtype)
+                result[start : (start := start + chunk.used)] = part
+            return result
+
+        return self.devices.joined(own)
 
     def inputs(self, which: Rows, size: int) -> tuple[PyTree, np.ndarray]:
-        """x and error for some rows, padded to `size`."""
+        """x and error for some rows of `columns`, padded to `size`."""
         return self.columns.take(which, size), rows_of(self.error, which, size).astype(
             self.dtype, copy=False
         )
@@ -107,25 +122,36 @@ class Candidates:
         with precision(self.dtype):
             return jax.device_put(cast(self.response, self.dtype))
 
-    def _evaluate(self, reader: Callable[[Measurement], Array], which: Rows, size: int) -> Array:
-        return self._checked(*self._launch(reader, which, size), which, size)
+    @cached_property
+    def _copies(self) -> Response:
+        with precision(self.dtype):
+            return self.devices.copy(self._response)
+
+    def _local(self, which: Rows) -> Rows:
+        start = self.own.start
+        if isinstance(which, slice):
+            return slice(which.start - start, which.stop - start)
+        return which - start
 
     def _launch(
-        self, reader: Callable[[Measurement], Array], which: Rows, size: int
-    ) -> tuple[Array, Array]:
+        self, reader: Callable[[Measurement], Array], which: Rows, size: int, devices: Devices
+    ) -> Callable[[], Array]:
+        which, response = self._local(which), self._copies if devices.mesh else self._response
         with precision(self.dtype):
-            return _measure(self._response, reader, *self.inputs(which, size))
+            result, checksums = _measure(devices, response, reader, *self.inputs(which, size))
 
-    def _checked(self, result: Array, checksum: Array, which: Rows, size: int) -> Array:
-        if not math.isfinite(checksum):
-            with precision(self.dtype):
-                self._explain(result, which, size)
-        return result
+        def checked() -> Array:
+            if not np.isfinite(checksums).all():
+                with precision(self.dtype):
+                    self._explain(result, which, size)
+            return result
+
+        return checked
 
     def _explain(self, result: Array, which: Rows, size: int) -> None:
         """Name the first row that is not finite, unless only the checksum overflowed."""
         found = jax.tree.map(np.asarray, _shapes(self._response, *self.inputs(which, size)))
-        positions = np.arange(self.size)[which]
+        positions = range(self.columns.size)[which] if isinstance(which, slice) else which
         name = self.columns.name
         for faults, message in (
             (
@@ -166,14 +192,23 @@ class Reader:
         return getattr(measurement, self.part)
 
 
-@jax.jit
+@jax.jit(static_argnums=0)
 def _measure(
-    response: Response, reader: Callable[[Measurement], Array], x: PyTree, error: Array
+    devices: Devices,
+    response: Response,
+    reader: Callable[[Measurement], Array],
+    x: PyTree,
+    error: Array,
 ) -> tuple[Array, Array]:
-    measurement = response.over(x, error)
-    result = reader(measurement)
-    # A row that may be picked needs a prediction too; a score needs only the gradient.
-    return result, result.sum() + (measurement.mean.sum() if reader == Reader("rows") else 0)
+    def shard(response: Response, reader: Any, x: PyTree, error: Array) -> tuple[Array, Array]:
+        measurement = response.over(x, error)
+        result = reader(measurement)
+        # A row that may be picked needs a prediction too; a score needs only the gradient.
+        checksum = result.sum() + (measurement.mean.sum() if reader == Reader("rows") else 0)
+        return result, checksum[None]
+
+    axes = None, None, 0, 0 if error.ndim else None
+    return devices.split(shard, axes, 0)(response, reader, x, error)
 
 
 @jax.jit
@@ -190,8 +225,10 @@ def cast(tree: PyTree, dtype: np.dtype) -> PyTree:
 
 
 def chunk_size(rows: int, width: int, small: int = 4096) -> int:
-    """One of two sizes, so that a table that grows or shrinks keeps its compiled code."""
+    """One of a few sizes, so that a table that grows or shrinks keeps its compiled code."""
     large = 2 ** int(np.log2(max(16, _CHUNK_NUMBERS // width)))
+    if not on_cpu() and rows > 64 * large:
+        return 64 * large
     return large if rows > large else min(small, large)
 
 
@@ -208,7 +245,7 @@ def checked_errors(error: Any, table: Columns, shape: tuple[int, ...] | None) ->
         values = values.reshape(values.shape[:1])
     elif values.shape[1:] != shape:
         raise InputError(f"error has the shape {values.shape}; expected {(table.size, *shape)}.")
-    if values.min() < 0:
+    if any(block.min() < 0 for _, block in blocks(np.atleast_1d(values))):
         row = first_row(values < 0)
         raise InputError(
             f"error is negative at row {row}: {np.atleast_1d(values)[row]}. It is a standard "
@@ -233,11 +270,11 @@ def per_row(value: Any, table: Columns, name: str) -> np.ndarray:
         )
         size = chunk_size(table.size, sum(leaf[:1].size for leaf in bound.columns.leaves))
         with precision(bound.dtype):
-            parts = [
-                _values(bound.model, bound.columns.take(slice(i, i + size), size))
-                for i in range(0, table.size, size)
-            ]
-        return numbers(np.concatenate(parts)[: table.size], name)
+            values = spooled(
+                np.asarray(_values(bound.model, bound.columns.take(which, size)))
+                for which in slices(range(table.size), size)
+            )
+        return numbers(values[: table.size], name)
     return numbers(value, name)
 
 

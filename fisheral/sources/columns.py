@@ -1,6 +1,10 @@
 """Arrays, pytrees and data frames as checked columns, read a chunk at a time."""
 
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Number
 from typing import Any, TypeAlias
 
@@ -10,11 +14,14 @@ import numpy as np
 from fisheral.design.arrays import PyTree, pad
 from fisheral.design.pool import Rows
 from fisheral.errors import InputError
+from fisheral.sources.spool import Lazy, is_large_map, release, spooled
 
 Levels: TypeAlias = tuple[tuple[str, tuple[str, ...]], ...]
 """For each text column, its values in the order of their codes."""
 
 _BLOCK = 2**18
+_STRETCH = 2**27
+"""The bytes of a memory map that are gathered from at once."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,10 @@ class Columns:
             raise InputError(f"{self.name} has no column {key!r}. {self.summary()}")
         return self.keys.index(wanted)
 
+    def part(self, rows: slice) -> PyTree:
+        """x itself, with only these rows."""
+        return self.structure.unflatten(getattr(leaf, "iloc", leaf)[rows] for leaf in self.leaves)
+
     def only(self, keys: tuple[str, ...]) -> "Columns":
         """These columns, as a tuple."""
         leaves = tuple(self.leaves[self.keys.index(key)] for key in keys)
@@ -80,7 +91,7 @@ class Columns:
     def first_rows(self) -> list[np.ndarray]:
         """One row of each leaf, which gives its shape and kind."""
         return [
-            _array(leaf.head(1) if hasattr(leaf, "head") else leaf[:1], self.label(i))
+            as_array(leaf.head(1) if hasattr(leaf, "head") else leaf[:1], self.label(i))
             for i, leaf in enumerate(self.leaves)
         ]
 
@@ -123,14 +134,32 @@ def rows_of(array: np.ndarray, which: Rows, size: int) -> np.ndarray:
     """Some rows of an array, padded to `size`. A number stands for every row."""
     if not array.ndim:
         return array
+    if isinstance(which, slice):
+        if which.start:  # a pass goes forward, and has a few chunks in flight
+            release(array[max(0, which.start - 5 * size) : max(0, which.start - 4 * size)])
+        return pad(array[which], size)
     # `take` is the faster gather, but it would first copy an array that is not contiguous.
-    fast = isinstance(which, np.ndarray) and array.flags.c_contiguous
-    return pad(array.take(np.asarray(which), axis=0) if fast else array[which], size)
+    gather = partial(array.take, axis=0) if array.flags.c_contiguous else array.__getitem__
+    if not is_large_map(array):
+        return pad(gather(which), size)
+    pieces, stretches = [], which * abs(array.strides[0]) // _STRETCH
+    for part in np.split(which, np.flatnonzero(np.diff(stretches)) + 1):
+        pieces.append(gather(part))
+        release(array[part.min() : part.max() + 1])
+    return pad(np.concatenate(pieces), size)
+
+
+def blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Where each piece of an array starts, and the piece."""
+    step = max(1, _BLOCK // max(1, array[:1].size))
+    for start in range(0, len(array), step):
+        yield start, array[start : start + step]
+        release(array[start : start + step])
 
 
 def numbers(values: Any, label: str) -> np.ndarray:
     """`values` as an array of finite numbers, without a copy if it already is one."""
-    array = _array(values, label)
+    array = as_array(values, label)
     if array.dtype.kind in "OUST":
         for row, item in enumerate(np.atleast_1d(array).tolist()):
             if not isinstance(item, Number | np.bool_ | list):
@@ -143,10 +172,8 @@ def numbers(values: Any, label: str) -> np.ndarray:
     if array.dtype.kind not in "fiub":
         array = array.astype(np.float64)
     table = np.atleast_1d(array)
-    step = max(1, _BLOCK // max(1, table[:1].size))
-    for start in range(0, len(table) if array.dtype.kind == "f" else 0, step):
-        finite = np.isfinite(table[start : start + step])
-        if not finite.all():
+    for start, block in blocks(table) if array.dtype.kind == "f" else ():
+        if not (finite := np.isfinite(block)).all():
             row = start + first_row(~finite)
             raise InputError(
                 f"{label} is not finite at row {row}: {table[row]}. Correct or drop that row."
@@ -169,12 +196,13 @@ def check_resolution(array: np.ndarray, label: str, advice: str) -> None:
     """Refuse a column whose spread is lost in float32, as with Julian dates."""
 
     def crushed(rows: np.ndarray) -> np.ndarray:
-        low, high = rows.min(axis=0), rows.max(axis=0)
+        low, high = (end.astype(np.float64) for end in (rows.min(axis=0), rows.max(axis=0)))
         return np.asarray(
             high - low < 256 * np.spacing(np.maximum(-low, high).astype(np.float32))
         ) & (high > low)
 
-    sample = array[:: max(1, len(array) // 1024)]
+    places = np.arange(0, len(array), max(1, len(array) // 1024))
+    sample = rows_of(array, places, len(places))
     if crushed(sample).any() and (columns := crushed(array)).any():
         column = array.reshape(len(array), -1)[:, np.argmax(columns)]
         distinct = len(np.unique(column.astype(np.float32)))
@@ -202,41 +230,52 @@ def _as_tree(x: Any, name: str) -> PyTree:
     return {field: x[field] for field in fields}
 
 
-def _array(values: Any, label: str) -> np.ndarray:
+def as_array(values: Any, label: str) -> np.ndarray:
     if np.ma.is_masked(values) and isinstance(values, np.ma.MaskedArray):
         values = np.where(values.mask, np.nan if values.dtype.kind in "fiub" else None, values.data)  # type: ignore[arg-type]
     try:
         return np.asarray(values)
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"{label} has rows of different lengths.") from error
 
 
 def _encode(values: Any, label: str, known: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
-    array = _array(np.array(values, object) if isinstance(values, list) else values, label)
-    items = [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
-    distinct = set(items)
-    if not all(isinstance(item, str) for item in distinct):
-        row = first_row(np.reshape([not isinstance(item, str) for item in items], array.shape))
-        raise InputError(
-            f"{label} holds text, but row {row} is {array[row]!r}. Correct or drop that row."
-        )
     declared = getattr(getattr(values, "dtype", None), "categories", None)
-    if declared is None and 2 * sum(map(_looks_numeric, distinct)) > len(distinct):
-        row = next((row for row, item in enumerate(items) if not _looks_numeric(item)), 0)
-        raise InputError(
-            f"{label} holds numbers as text (row {row} is {items[row]!r}). Convert it to numbers, "
-            "or to a pandas category if they are names."
-        )
-    levels = (
-        *known,
-        *(
-            level
-            for level in (sorted(distinct) if declared is None else declared)
-            if level not in known
-        ),
+    if isinstance(values, Lazy):
+        pieces = values.parts()
+    else:
+        whole = as_array(np.array(values, object) if isinstance(values, list) else values, label)
+        pieces = (block for _, block in blocks(whole))
+    # Values are numbered as they appear, and get their codes once all are known.
+    seen: dict[Any, int] = defaultdict(itertools.count().__next__)
+    order = spooled(
+        np.fromiter(map(seen.__getitem__, piece.ravel().tolist()), np.int32).reshape(piece.shape)
+        for piece in pieces
     )
+    items = [item.decode() if isinstance(item, bytes) else item for item in seen]
+
+    def first(faults: list[bool]) -> tuple[int, Any]:
+        number = int(np.argmax(faults))
+        return first_row(order == number), items[number]
+
+    if any(odd := [not isinstance(item, str) for item in items]):
+        raise InputError(
+            "{} holds text, but row {} is {!r}. Correct or drop that row.".format(
+                label, *first(odd)
+            )
+        )
+    words = [not _looks_numeric(item) for item in items]
+    if declared is None and 2 * sum(words) < len(items):
+        raise InputError(
+            "{} holds numbers as text (row {} is {!r}). Convert it to numbers, or to a pandas "
+            "category if they are names.".format(label, *first(words))
+        )
+    levels = tuple(dict.fromkeys([*known, *(sorted(items) if declared is None else declared)]))
     codes = {level: code for code, level in enumerate(levels)}
-    return np.array([codes[item] for item in items], np.int32).reshape(array.shape), levels
+    table = np.array([codes[item] for item in items], np.int32)
+    return spooled(table[block] for _, block in blocks(order)), levels
 
 
 def _looks_numeric(text: str) -> bool:

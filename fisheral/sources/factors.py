@@ -1,5 +1,6 @@
 """A pool that is already a matrix of factors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array
+from fisheral.design.devices import Devices
 from fisheral.design.pool import Rows
 from fisheral.errors import InputError
 from fisheral.sources.base import Source, check_dimensions
@@ -65,14 +67,19 @@ class Factors(Source):
 
 
 class _GivenCandidates(Candidates):
-    def _evaluate(self, reader: Any, which: Rows, size: int) -> Array:
+    def _launch(self, reader: Any, which: Rows, size: int, devices: Devices) -> Callable[[], Array]:
         """With one noise for all, the rows need no trip to the device and back."""
         noise = np.hypot(self.response.scatter, self.error) if not self.error.ndim else 0  # type: ignore[attr-defined]
         shape = self.shapes.factors.shape[1:]
-        if not isinstance(reader, Reader) or not 1e-12 < noise < 1e12 or shape[1] > shape[2]:
-            return super()._evaluate(reader, which, size)
-        factors = self.columns.take(which, size).reshape(size, *shape)
-        return factors / self.dtype.type(noise) if reader.part == "rows" and noise != 1 else factors
+        if (
+            reader not in (Reader("rows"), Reader("factors"), Reader("gradient"))
+            or not 1e-12 < noise < 1e12
+            or shape[1] > shape[2]
+        ):
+            return super()._launch(reader, which, size, devices)
+        factors = self.columns.take(self._local(which), size).reshape(size, *shape)
+        rows = factors / self.dtype.type(noise) if reader.part == "rows" and noise != 1 else factors
+        return lambda: rows
 
 
 @jax.tree_util.register_dataclass

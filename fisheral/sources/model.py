@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from fisheral.design.arrays import Array, PyTree
+from fisheral.design.devices import on_cpu
 from fisheral.errors import InputError
 from fisheral.sources.networks.rewriting import rewritten
 from fisheral.sources.parameters import Layout
@@ -49,7 +50,7 @@ class Model:
 
     def linearize(self, values: Array, x: PyTree) -> tuple[Array, Array]:
         """The output for one example, and its gradient as (output, free parameter)."""
-        if self.convolves and jax.default_backend() == "cpu":
+        if self.convolves and on_cpu():
             # Under `vmap`, the gradients would become one grouped convolution, which is far slower.
             plain = rewritten(replace(self, convolves=False).linearize)
             return jax.custom_batching.sequential_vmap(plain)(values, x)

@@ -59,11 +59,11 @@ class AdjustedFisher(Strategy):
         scores = replace(request.candidates, response=response, error=error).collect(
             Partial(_score)
         )
-        if not scores[request.eligible].any():
+        if not scores[request.eligible.mask].any():
             goal = "any parameter" if request.target is None else request.target.describe()
             raise UnidentifiedError(f"No candidate carries information about {goal}.")
         positions = ranked(
-            np.where(request.eligible, scores, -1), 1 if request.replicates else request.n
+            np.where(request.eligible.mask, scores, -1), 1 if request.replicates else request.n
         )
         positions = np.resize(positions, request.n)
         return Batch(positions, scores[positions])

@@ -9,6 +9,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, bucket, keep_rows, namespace, pad
 from fisheral.design.criteria import Trace
+from fisheral.design.devices import lacks_float64, on_host
 from fisheral.design.greedy import Batch, greedy
 from fisheral.design.information import join, stacked, triangular
 from fisheral.design.pruning import prune
@@ -34,6 +35,8 @@ class Bait(Strategy):
     It adds 2n candidates greedily (at most the pool), then drops those that are missed least. It
     uses the errors and any likelihood, but no target. A pick's gain is the rise without it.
     """
+
+    streams = True
 
     def init(self, problem: Problem) -> tuple[Plan, Array]:
         rows = problem.measure().rows
@@ -64,9 +67,7 @@ class Bait(Strategy):
     def choose(self, request: Request) -> Batch:
         pool, root = request.pool, request.roots()[0]
         criterion = _criterion(pool.average_root(), pool.size, request.seen())
-        count = (
-            2 * request.n if request.replicates else min(2 * request.n, int(request.eligible.sum()))
-        )
+        count = 2 * request.n if request.replicates else min(2 * request.n, request.eligible.count)
         members = greedy(
             criterion, root, pool, request.eligible, count, request.replicates
         ).positions
@@ -74,10 +75,9 @@ class Bait(Strategy):
             raise optimal.nobody_gains(request)
         size = bucket(count, 128)
         rows = pad(pool.take(members).astype(np.float64), size)
-        kept, losses = (
-            np.asarray(part)[:count]
-            for part in prune(criterion, root, rows, np.arange(size) < count, request.n)
-        )
+        with on_host(lacks_float64()):
+            pruned = prune(criterion, root, rows, np.arange(size) < count, request.n)
+        kept, losses = (np.asarray(part)[:count] for part in pruned)
         return Batch(*(column[: request.n] for column in _ranked(members, kept, losses)))
 
 

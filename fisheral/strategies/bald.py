@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, parts, precision, when
+from fisheral.design.eligible import Eligible
 from fisheral.design.greedy import Batch, in_order
 from fisheral.design.information import absorb
 from fisheral.design.mixtures import Scenarios
@@ -87,7 +88,7 @@ class Bald(Strategy):
 
     def choose(self, request: Request) -> Batch:
         request.pool.check()
-        eligible = request.eligible.copy()
+        eligible = request.eligible.mask.copy()
         found: list[tuple[int, float]] = []
         walk = _Walk(request, request.n + len(request.pending))
         if sum(1 for _ in walk.follow(request.pending)) == len(request.pending):
@@ -99,7 +100,9 @@ class Bald(Strategy):
         if len(found) == request.n:
             return Batch(positions, gains)
         waiting = np.append(request.pending, positions)
-        later = replace(request, n=request.n - len(found), eligible=eligible, pending=waiting)
+        later = replace(
+            request, n=request.n - len(found), eligible=Eligible.of(eligible), pending=waiting
+        )
         rest = _LOG_DETERMINANT.choose(later)
         halves = rest.gains * request.source.block_weight / 2
         return Batch(np.append(positions, rest.positions), np.append(gains, halves))
@@ -131,7 +134,7 @@ class _Walk:
     """
 
     def __init__(self, request: Request, picks: int) -> None:
-        self.candidates, self.so_far, self.fresh = request.candidates, np.zeros(2), True
+        self.candidates, self.so_far, self.fresh = request.candidates.whole(), np.zeros(2), True
         self.bounds = np.full(self.candidates.size, np.inf)
         example = jax.tree.map(lambda leaf: leaf[0], self.candidates.inputs(slice(1), 1)[0])
         with precision(self.candidates.dtype):

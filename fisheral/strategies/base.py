@@ -59,6 +59,9 @@ class Strategy(ABC):
     sums_blocks: ClassVar[bool] = True
     """Whether its gains add the blocks, so that a posterior's are yet to be averaged."""
 
+    streams: ClassVar[bool] = False
+    """Whether `choose` keeps nothing for each candidate, so that a pool may be of any size."""
+
     @abstractmethod
     def init(self, problem: Problem) -> tuple[PyTree, Array]:
         """The state before the first pick, and a `Status`."""
@@ -80,10 +83,10 @@ class Strategy(ABC):
     def choose(self, request: Request) -> Batch:
         """What `select` calls. This holds the whole pool at once; override it to work in chunks."""
         request.pool.check()
-        candidates = request.candidates
+        candidates = request.candidates.whole()
         size = bucket(candidates.size, 1024)
         x, error = candidates.inputs(slice(None), size)
-        mask = pad(request.eligible, size) & (np.arange(size) < candidates.size)
+        mask = pad(request.eligible.mask, size) & (np.arange(size) < candidates.size)
         with precision(candidates.dtype):
             source, target = cast((_padded(request.conditioned), request.target), candidates.dtype)
             problem = Problem(

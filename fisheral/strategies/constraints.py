@@ -65,11 +65,11 @@ def resolved(
     wishes = Wishes()
     if cost is not None:
         costs = _each(cost, pool, "cost")
-        if (free := (costs <= 0) & limits.eligible).any():
+        if (free := (costs <= 0) & limits.eligible.mask).any():
             raise InputError(
                 f"cost must be positive, but is {costs[free][0]} at row {first_row(free)}."
             )
-        limits = replace(limits, cost=np.where(limits.eligible, costs, 1.0))
+        limits = replace(limits, cost=np.where(limits.eligible.mask, costs, 1.0))
     if budget is not None:
         if cost is None:
             raise InputError("budget needs each candidate's cost. Pass cost=.")

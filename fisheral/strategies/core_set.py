@@ -24,7 +24,7 @@ class CoreSet(Geometric):
         return farness(state.points, state.distances)
 
     def choose(self, request: Request) -> Batch:
-        pool, eligible = request.factors(), request.eligible.copy()
+        pool, eligible = request.factors(), request.eligible.mask.copy()
         ruler = Ruler(pool)
         centres = flat(request.seen().factors).astype(np.float64)
         start = Batch(np.empty(0, np.int64), np.empty(0))

@@ -33,7 +33,7 @@ class Lcmd(Geometric):
         return jnp.where(state.owners == first_best(sizes), distances, 0)
 
     def choose(self, request: Request) -> Batch:
-        pool, eligible = request.factors(), request.eligible.copy()
+        pool, eligible = request.factors(), request.eligible.mask.copy()
         clusters = _Clusters(
             pool, flat(request.seen().factors).astype(np.float64), eligible, request.n
         )
@@ -60,11 +60,8 @@ class _Clusters:
 
     def __init__(self, pool: Pool, centres: np.ndarray, eligible: np.ndarray, picks: int) -> None:
         self.pool, self.count = pool, len(centres)
-        found = [
-            nearest_on_host(np.asarray(rows)[:count], centres) for count, rows in pool.chunks()
-        ]
-        self.distances, self.owners = (
-            np.concatenate(column) for column in zip(*found, strict=True)
+        self.distances, self.owners = pool.each(
+            lambda c: nearest_on_host(np.asarray(c.rows), centres)
         )
         self.distances[~eligible] = 0
         self.sizes = np.bincount(self.owners, self.distances, self.count + picks)

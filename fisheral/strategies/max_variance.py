@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fisheral.design.anchor import Anchor
 from fisheral.design.arrays import Array
 from fisheral.design.criteria import Determinant, project
 from fisheral.design.greedy import Batch
 from fisheral.design.information import absorb, invert
 from fisheral.design.lazy import lazy_greedy
+from fisheral.design.passes import survey
 from fisheral.design.pool import Pool
 from fisheral.strategies.base import Problem, Strategy
 from fisheral.strategies.optimal import starting_root
@@ -60,7 +60,7 @@ class MaxVariance(Strategy):
         variances = _Variances(self, request.roots()[0], gradients, request.pool)
         return lazy_greedy(
             variances,
-            request.eligible,
+            request.eligible.mask,
             request.n,
             request.replicates,
             gradients.shortlist_size // 4,
@@ -73,10 +73,7 @@ class _Variances:
         self.state = State(root, None, None)
 
     def bounds(self) -> np.ndarray:
-        anchor = Anchor.of(Determinant(), self.state.root, self.gradients)
-        return np.fmin(
-            anchor.summary.numerator.astype(np.float64) * (1 + anchor.screen.rounding), np.inf
-        )
+        return survey(Determinant(), self.state.root, self.gradients, "numerators")
 
     def watch(self, positions: np.ndarray) -> np.ndarray:
         self.state = State(

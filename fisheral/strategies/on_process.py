@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, bucket, check_memory, pad
+from fisheral.design.arrays import Array, bucket, pad
 from fisheral.design.columns import Field, pivoted_whitening
+from fisheral.design.devices import check_memory
 from fisheral.design.greedy import Batch
 from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import first_best

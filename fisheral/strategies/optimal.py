@@ -42,6 +42,8 @@ class State(NamedTuple):
 class Optimal(Strategy):
     """A strategy that minimises a criterion. `refine=False` gives the plain greedy sequence."""
 
+    streams = True
+
     refine: bool = True
 
     @abstractmethod

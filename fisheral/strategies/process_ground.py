@@ -9,6 +9,8 @@ import numpy as np
 from fisheral.design.arrays import Array, pad
 from fisheral.design.columns import Field
 from fisheral.design.criteria import Trace
+from fisheral.design.devices import on_host
+from fisheral.design.eligible import Eligible
 from fisheral.design.greedy import Batch
 from fisheral.design.planning.ground import Board, Ground
 from fisheral.design.planning.limits import Limits
@@ -58,10 +60,12 @@ class ProcessGround(Ground):
         return _Board(self, listed, members)
 
     def plain(
-        self, forced: np.ndarray, eligible: np.ndarray, count: int, replicates: bool, swap: bool
+        self, forced: np.ndarray, eligible: Eligible, count: int, replicates: bool, swap: bool
     ) -> Batch:
         start = replace(self, source=self._given(forced))
-        batch = self.rule.picks(start.source, self.sites, self.points, eligible, count, replicates)
+        batch = self.rule.picks(
+            start.source, self.sites, self.points, eligible.mask, count, replicates
+        )
         if not swap:
             return batch
         found = improved(start, Limits(count, eligible, replicates, forced[:0]), batch.positions)
@@ -124,6 +128,7 @@ class _Board:
     field: Field
     moves: int
 
+    @on_host()
     def __init__(self, ground: ProcessGround, listed: np.ndarray, members: np.ndarray) -> None:
         self.ground, self.listed, self.members = ground, listed, list(members)
         self.sites = ground.sites.take(pad(listed, _BOARD))
@@ -136,9 +141,11 @@ class _Board:
         self.fragile = (noise < 1e-6 * own).any(axis=0)
         self._restart()
 
+    @on_host()
     def gains(self) -> np.ndarray:
         return np.asarray(scores(self.ground.rule.rule, self.field))[: len(self.listed)]
 
+    @on_host()
     def move(self, index: int, sign: int) -> None:
         self.members.append(self.listed[index]) if sign > 0 else self.members.remove(
             self.listed[index]

@@ -21,6 +21,8 @@ class Random(Strategy):
     `select` reports the gains that `DOptimal` would credit these picks with.
     """
 
+    streams = True
+
     def init(self, problem: Problem) -> tuple[tuple[Array, Array], Array]:
         return (problem.key, problem.mask), jnp.int32(Status.OK)
 
@@ -33,8 +35,8 @@ class Random(Strategy):
     def choose(self, request: Request) -> Batch:
         request.pool.check()
         rng = np.random.default_rng(request.seed)
-        positions = rng.choice(
-            np.flatnonzero(request.eligible), request.n, replace=request.replicates
+        positions = request.eligible.nth(
+            rng.choice(request.eligible.count, request.n, request.replicates)
         )
         return in_order(
             DOptimal().checked_criterion(request), request.roots()[0], request.pool, positions

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from fisheral.design.eligible import Eligible
 from fisheral.design.information import Inverse, Start, absorb
 from fisheral.design.pool import Pool
 from fisheral.errors import UnidentifiedError
@@ -25,7 +26,7 @@ class Request:
     points: Candidates  # where predictions matter
     n: int
     target: Target | None
-    eligible: np.ndarray
+    eligible: Eligible
     pending: np.ndarray
     replicates: bool
     seed: int
@@ -50,7 +51,7 @@ class Request:
         """What stands in for missing information; `None` if none is missing."""
         if not Inverse.of(self.root, self.tolerance).blind.any():
             return None
-        average = self.pool.average_root(self.eligible) if self.eligible.any() else 0 * self.root
+        average = self.pool.average_root(self.eligible) if self.eligible.count else 0 * self.root
         return Start.of(self.root, average, self.tolerance)
 
     @cached_property

@@ -1,10 +1,8 @@
 """One campaign as a scan over rounds, and many as a vmap of it, a chunk at a time."""
 
-import os
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +12,17 @@ import numpy as np
 
 from fisheral import core
 from fisheral.design.arrays import Array, PyTree, one_host_thread, pad, precision
+from fisheral.design.checkpoints import Checkpoint
+from fisheral.design.devices import (
+    Devices,
+    active,
+    default_device,
+    device_memory,
+    on_cpu,
+    side_by_side,
+    thread_count,
+    using,
+)
 from fisheral.design.information import Inverse, rank_tolerance
 from fisheral.design.progress import progress_bar
 from fisheral.errors import InputError, Status, checked_count
@@ -23,7 +32,7 @@ from fisheral.sources.model import digest
 from fisheral.strategies.base import Strategy
 from fisheral.studies.learner import Belief, Labels, Refit, RunningRefit
 
-_CPU_NUMBERS, _ACCELERATOR_NUMBERS = 2**19, 2**27
+_CPU_NUMBERS, _BYTES_A_NUMBER = 2**19, 512
 """How many factor entries a chunk of realizations may hold: a cache's worth, or memory's."""
 
 _ITERATING_LANES = 32
@@ -167,21 +176,19 @@ class Campaign:
         )
 
     def run(
-        self, world: Callable[[PyTree, PyTree], World], shared: PyTree, each: PyTree, pool_size: int
+        self,
+        world: Callable[[PyTree, PyTree], World],
+        shared: PyTree,
+        each: PyTree,
+        pool_size: int,
+        mesh: Any,
+        checkpoint: Any,
     ) -> dict[str, Track]:
         """Every realization. `world(shared, own)` builds one from its row of `each`."""
-        count = self.sizes.realizations
-        width = len(self.refit.start.model.layout.free) * self.refit.start.variance.size
-        on_cpu = jax.default_backend() == "cpu"
-        most = max(
-            1,
-            (_CPU_NUMBERS if on_cpu else _ACCELERATOR_NUMBERS)
-            // (width * (pool_size + self.sizes.labels[-1])),
+        count, each = (
+            self.sizes.realizations,
+            (np.arange(self.sizes.realizations, dtype=np.int32), each),
         )
-        if on_cpu and not isinstance(self.refit, RunningRefit):
-            most = min(most, _ITERATING_LANES)
-        workers = min(os.cpu_count() or 1, count) if on_cpu else 1
-        size = -(-count // (workers * -(-count // (most * workers))))
 
         def chunk(shared: PyTree, root_key: Array, numbers: Array, each: PyTree) -> list[Track]:
             return jax.vmap(
@@ -190,37 +197,45 @@ class Campaign:
                 )
             )(numbers, each)
 
-        def arguments(start: int) -> tuple[Array, PyTree]:
-            return jax.tree.map(
-                lambda rows: pad(rows[start : start + size], size),
-                (np.arange(count, dtype=np.int32), each),
-            )
+        def rows(group: range, size: int) -> tuple[Array, PyTree]:
+            return jax.tree.map(lambda column: pad(column[group.start : group.stop], size), each)
 
-        with (
-            precision(self.dtype),
-            one_host_thread(),
-            progress_bar("simulating", count, "realization") as progress,
-        ):
-            fixed = jax.device_put((shared, jax.random.key(self.sizes.seed)))
-            lowered = jax.jit(chunk).lower(*fixed, *arguments(0))
-            program = _compiled(lowered)
-            if re.search(r'num_batch_dims = "[1-9]', lowered.as_text()):
-                workers = 1  # the user's own LAPACK calls could deadlock; see design/lapack.py
+        def identity() -> PyTree:
+            """One realization's program, which does not depend on the devices."""
+            program = jax.jit(chunk).lower(shared, key, *rows(range(1), 1)).as_text()
+            return digest(program), shared, each, self.sizes.seed
 
-            def launch(start: int) -> list[Track]:
-                with precision(self.dtype):  # the scope does not reach other threads
-                    return jax.device_get(program(*fixed, *arguments(start)))
+        with using(Devices.of(mesh)) as devices, precision(self.dtype), one_host_thread():
+            key, groups = jax.random.key(self.sizes.seed), self._groups(pool_size)
+            fixed, size = devices.copy((shared, key)), devices.padded(len(groups[0]))
+            split = devices.split(chunk, (None, None, 0, 0), 0)
+            lowered = jax.jit(split).lower(*fixed, *devices.spread(rows(groups[0], size)))
+            # The user's own LAPACK calls could deadlock side by side; see design/lapack.py.
+            most = 1 if re.search(r'num_batch_dims = "[1-9]', lowered.as_text()) else count
 
-            # On a CPU, XLA runs one chunk's small loops on one core.
-            parts, threads = [], ThreadPoolExecutor(workers)
-            try:
-                for part in threads.map(launch, range(0, count, size)):
-                    parts.append(part)
-                    progress.update(min(size, count - progress.n))
-            finally:
-                threads.shutdown(cancel_futures=True)
-        tracks = jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
-        return dict(zip(self.strategies, tracks, strict=True))
+            def compute(missing: list[range]) -> Iterator[list[Track]]:
+                program = _compiled(lowered, devices)
+                parts = side_by_side(
+                    lambda group: program(*fixed, *devices.spread(rows(group, size))),
+                    missing,
+                    self.dtype == np.float64,
+                    most,
+                )
+                with progress_bar("simulating", sum(map(len, missing)), "realization") as progress:
+                    for group, part in zip(missing, parts, strict=True):
+                        progress.update(len(group))
+                        yield part
+
+            leaves = Checkpoint.of(checkpoint, identity).stacked("realizations", groups, compute)
+        return dict(zip(self.strategies, jax.tree.unflatten(lowered.out_tree, leaves), strict=True))
+
+    def _groups(self, pool_size: int) -> list[range]:
+        width = len(self.refit.start.model.layout.free) * self.refit.start.variance.size
+        room = _CPU_NUMBERS if on_cpu() else device_memory() // _BYTES_A_NUMBER
+        most = room // (width * (pool_size + int(self.sizes.labels[-1])))
+        if on_cpu() and not isinstance(self.refit, RunningRefit):
+            most = min(most, _ITERATING_LANES)
+        return active().groups(self.sizes.realizations, most, thread_count() if on_cpu() else 1)
 
     def _realization(self, world: World, key: Array) -> list[Track]:
         sizes = self.sizes
@@ -297,9 +312,15 @@ class Campaign:
         return _Lab(self.refit.note(belief, new), labels, mask), track
 
 
-def _compiled(lowered: Any) -> Any:
+def _compiled(lowered: Any, devices: Devices) -> Any:
     """Compile once per program text, since users' functions are often written anew each call."""
-    key = digest(lowered.as_text()), lowered.in_tree, lowered.out_tree, str(lowered.in_avals)
+    key = (
+        digest(lowered.as_text()),
+        lowered.in_tree,
+        lowered.out_tree,
+        str(lowered.in_avals),
+        devices.mesh or default_device(),
+    )
     _PROGRAMS[key] = _PROGRAMS.pop(key, None) or lowered.compile()
     if len(_PROGRAMS) > 8:
         _PROGRAMS.popitem(last=False)

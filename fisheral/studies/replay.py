@@ -1,5 +1,6 @@
 """A backtest: campaigns on a labelled table whose labels are hidden until they are picked."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,6 +40,8 @@ def replay(
     realizations: int = 100,
     seed: int = 0,
     dtype: Any = None,
+    mesh: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Study:
     """Show what each strategy would have gained on a table that is already labelled.
 
@@ -48,7 +51,7 @@ def replay(
 
     Args:
         f, init, x, y, error, likelihood: as for `fit`; `init` holds the starting values.
-        strategies, target, learner, dtype: as for `simulate`.
+        strategies, target, learner, dtype, mesh, checkpoint: as for `simulate`.
     """
     sizes, learner = Sizes(initial, rounds, batch, realizations, seed), checked_learner(learner)
     learner = replace(learner, params=init) if learner.params is None else learner
@@ -102,6 +105,8 @@ def replay(
         labels,
         np.array(orders, np.int32),
         table.size,
+        mesh,
+        checkpoint,
     )
     chosen = {name: track.chosen.astype(np.int64) for name, track in tracks.items()}
 

@@ -11,13 +11,14 @@ import jax
 import numpy as np
 
 from fisheral.design.arrays import PyTree, parts
+from fisheral.design.checkpoints import Checkpoint
+from fisheral.design.devices import Devices, using
 from fisheral.design.progress import progress_bar
 from fisheral.errors import ConvergenceError, InputError, checked_count
 from fisheral.selection.call import select
 from fisheral.sources.columns import Columns, checked_positions
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.networks.checkpoints import Checkpoint
 from fisheral.sources.networks.ensemble import Ensemble
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.trained import Trained
@@ -55,6 +56,7 @@ def relative_efficiency(
     shards: int = 64,
     standardize: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    mesh: Any = None,
     **training: Any,
 ) -> Efficiency:
     """How many random labels each route's batch is worth, on a table whose labels you have.
@@ -103,7 +105,7 @@ def relative_efficiency(
             raise InputError(f"The route {name!r} must be a strategy or a function; got {route!r}.")
 
     found = []
-    with progress_bar("studying", realizations, "realization") as progress:
+    with using(Devices.of(mesh)), progress_bar("studying", realizations, "realization") as progress:
         for realization in range(realizations):
             rng = np.random.default_rng([seed, realization])
             order = rng.permutation(size) if shuffle else np.arange(size)
@@ -120,10 +122,10 @@ def relative_efficiency(
             )
             dealt, count = Shards.of(shards, None, Columns.of(known, "x"), rng)
             judges = whole.examples.take(order[-test:])
-            saved = Checkpoint.of(checkpoint, start, dealt, standardize, warm, whole.examples, test)
+            saved = start.checkpoint(checkpoint, dealt, standardize, warm, whole.examples, test)
             saved = saved.within(f"realization-{realization}")
             train = partial(warm_start, module=module, params=params, standardize=standardize)
-            ensemble = Ensemble.train(saved.warm_start(start, train), dealt, count, saved)
+            ensemble = Ensemble.train(start.warmed(saved, train), dealt, count, saved)
 
             errors = None if error is None else whole.examples.error[pool]
             errors = None if errors is None else ensemble.shaped(errors)

@@ -1,5 +1,6 @@
 """The streaming pool of the Fisher paper: a new pool each round, labels from a known truth."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,6 +41,8 @@ def simulate(
     realizations: int = 1000,
     seed: int = 0,
     dtype: Any = None,
+    mesh: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Study:
     """Run many campaigns with each strategy, on the same initial rows, pools and noise.
 
@@ -55,6 +58,8 @@ def simulate(
         error: the candidates' known errors: a number, or `error(key, x)` for a whole pool.
         learner: how the campaigns refit.
         dtype: float64 unless float32 is asked for or the model holds its state in it.
+        mesh: a `jax.sharding.Mesh` whose devices and processes share the realizations.
+        checkpoint: a folder to keep progress in. The same call resumes from it.
     """
     sizes, learner = Sizes(initial, rounds, batch, realizations, seed), checked_learner(learner)
     if checked_count(pool_size, "pool_size", 1) < batch:
@@ -96,7 +101,9 @@ def simulate(
             replace(true, values=values[0], variance=values[1]), draw, error, initial, pool_size
         )
 
-    tracks = campaign.run(world, cast((true.values, true.variance), dtype), None, pool_size)
+    tracks = campaign.run(
+        world, cast((true.values, true.variance), dtype), None, pool_size, mesh, checkpoint
+    )
 
     def shares(name: str) -> np.ndarray:
         x, errors = jax.tree.map(

@@ -29,6 +29,7 @@ class Ceiling(NamedTuple):
     """The bound on precision, and the fractional batch that gave it."""
 
     precision: float
+    support: np.ndarray
     weights: np.ndarray
     is_relaxed: (
         bool  # whether the weights are near the relaxation's optimum, and not the batch's own
@@ -47,46 +48,59 @@ def ceiling(ground: Ground, limits: Limits, members: np.ndarray) -> Ceiling | No
     found = _by_weights(ground, limits, members)
     if found is not None and found.precision < 1.05 * ground.precision(ground.loss(members)):
         return found
-    cheapest = limits.prices(np.flatnonzero(limits.eligible)).min()
-    most = limits.count or int((limits.budget or 0) / cheapest + 1e-6)
+    most = limits.count or int((limits.budget or 0) / limits.offers.min() + 1e-6)
     if not (least := ground.least_loss(most)) > 0:
         return found
-    found = found or Ceiling(np.inf, np.empty(0), False)
+    found = found or Ceiling(np.inf, members[:0], np.empty(0), False)
     return found._replace(precision=min(found.precision, ground.precision(least)))
 
 
 def _by_weights(ground: Ground, limits: Limits, members: np.ndarray) -> Ceiling | None:
     """Solve the relaxation on a shortlist, and check it against the pool."""
-    weights = np.bincount(members, minlength=len(limits.eligible)).astype(np.float64)
-    best = Ceiling(np.inf, weights, False)
+    support, counts = np.unique(members, return_counts=True)
+    best = Ceiling(np.inf, support, own := counts.astype(np.float64), False)
     for passes_left in reversed(range(ground.passes + 1)):
-        if (found := ground.slopes(weights)) is None:
-            return None
-        margins, gap = _price(limits, weights, found[1])
-        best = min(
-            best,
-            Ceiling(found[0] * (1 + gap), weights, passes_left < ground.passes and gap < 0.1),
-            key=lambda own: own.precision,
+        field, scattered = (
+            _field(ground, limits, support, own),
+            spread(limits.eligible.size, ground.size),
         )
-        if (
-            gap < 3 * _TIGHT
-            or not passes_left
-            or (support := np.flatnonzero(weights)).size > 16 * ground.size
-        ):
+        if field is None:
+            field, near, within = np.arange(limits.eligible.size), ground, limits
+        else:
+            field = np.unique(np.concatenate([field, support, scattered]))
+            near, within = ground.among(field), limits.among(field)
+        weights, places = np.zeros(len(field)), field.searchsorted(support)
+        weights[places] = own
+        if (found := near.slopes(weights)) is None:
+            return None
+        margins, gap = _price(within, weights, found[1])
+        relaxed = passes_left < ground.passes and gap < 0.1
+        best = min(
+            best, Ceiling(found[0] * (1 + gap), support, own, relaxed), key=lambda c: c.precision
+        )
+        if gap < 3 * _TIGHT or not passes_left or len(support) > 16 * ground.size:
             break
-        size = min(ground.size, len(weights))
+        size = min(ground.size, len(field))
         # The weakest members and the strongest outsiders, and a few from all over.
-        movable = support[best_positions(-margins[support], size // 2)]
+        movable = places[best_positions(-margins[places], size // 2)]
         outside = best_positions(np.where(weights > 0, -np.inf, margins), size // 3)
-        listed = merged(size, limits.eligible, movable, outside, spread(len(weights), size))
-        part = np.unique(np.concatenate([listed, support]))
-        own = limits.among(part)
-        improved = _descend(ground.among(part), own, weights[part], found[1][part])
+        listed = merged(size, within.eligible, movable, outside, field.searchsorted(scattered))
+        part = np.union1d(listed, places)
+        improved = _descend(near.among(part), within.among(part), weights[part], found[1][part])
         if improved is None:
             break
-        weights = np.zeros_like(weights)
-        weights[part] = improved
+        support, own = field[part[improved > 0]], improved[improved > 0]
     return best
+
+
+def _field(
+    ground: Ground, limits: Limits, support: np.ndarray, weights: np.ndarray
+) -> np.ndarray | None:
+    """The outsiders who can bear on the bound. Under a budget anyone may, by being cheap."""
+    if limits.budget is not None or limits.count is None or not len(support):
+        return None
+    count = max(limits.count, ground.size // 3)
+    return ground.steepest(support, weights, limits.eligible.after(support), count)
 
 
 def _descend(
@@ -105,7 +119,7 @@ def _descend(
         if gap < _TIGHT:
             return weights
         free = weights - forced
-        room = np.where(limits.eligible, most - free, 0)
+        room = np.where(limits.eligible.mask, most - free, 0)
         # What each could add to the gap by rising or falling; fractions must stay in play too.
         rising = np.where(margins > 0, margins, 0) * np.minimum(room, 1)
         falling = np.where(margins < 0, -margins, 0) * free
@@ -147,7 +161,7 @@ def _descend(
 
 def _price(limits: Limits, weights: np.ndarray, slopes: np.ndarray) -> _Margins:
     """The largest d·v, from above: any price on the budget bounds it, and the best is sought."""
-    forced, positions = limits.forced, np.flatnonzero(limits.open)
+    forced, positions = limits.forced, limits.open.first()
     values, costs = slopes[positions], limits.prices(positions)
     count = None if limits.count is None else limits.count - len(forced)
     budget = 0.0 if limits.budget is None else limits.budget - limits.prices(forced).sum()
@@ -181,5 +195,5 @@ def _price(limits: Limits, weights: np.ndarray, slopes: np.ndarray) -> _Margins:
     charges = place + price * limits.prices(np.arange(len(slopes)))
     if limits.replicates and charges @ weights > 0:  # the top slope sets those, and none exceeds it
         charges *= slopes @ weights / (charges @ weights)
-    margins = np.where(limits.eligible, slopes - charges, -np.inf)
+    margins = np.where(limits.eligible.mask, slopes - charges, -np.inf)
     return _Margins(margins, most + slopes[forced].sum() - slopes @ weights)

@@ -94,7 +94,7 @@ def _solve(limits: Limits, near: np.ndarray) -> tuple[np.ndarray | None, bool]:
 
 def _contenders(limits: Limits, near: np.ndarray) -> tuple[np.ndarray, bool]:
     """Few enough candidates to solve for, and whether leaving out the rest loses nothing."""
-    positions = np.flatnonzero(limits.eligible)
+    positions = limits.eligible.first()
     if limits.gaps:
         kept = np.random.default_rng(0).permutation(positions)[:_MOST_SPACED]
     else:  # of those that are alike in every group, the cheapest will do

@@ -10,12 +10,14 @@ import jax
 import numpy as np
 
 from fisheral.design import recurrence
-from fisheral.design.anchor import Anchor
 from fisheral.design.arrays import Array, pad
 from fisheral.design.criteria import Criterion, Trace, project
+from fisheral.design.devices import on_host
+from fisheral.design.eligible import Eligible
 from fisheral.design.exchange import refine
 from fisheral.design.greedy import Batch, greedy, in_order, normalised
 from fisheral.design.information import absorb, invert
+from fisheral.design.passes import leaders, survey
 from fisheral.design.planning.relaxation import Relaxed
 from fisheral.design.pool import Pool
 
@@ -63,12 +65,12 @@ class Ground(ABC):
 
     @abstractmethod
     def plain(
-        self, forced: np.ndarray, eligible: np.ndarray, count: int, replicates: bool, swap: bool
+        self, forced: np.ndarray, eligible: Eligible, count: int, replicates: bool, swap: bool
     ) -> Batch:
         """`count` more greedy picks, improved by exchange if `swap`. None if nobody gains."""
 
     def polished(
-        self, forced: np.ndarray, eligible: np.ndarray, members: np.ndarray, replicates: bool
+        self, forced: np.ndarray, eligible: Eligible, members: np.ndarray, replicates: bool
     ) -> np.ndarray | None:
         """`members` after a plain exchange, if there is a faster one than through boards."""
         return None
@@ -83,6 +85,12 @@ class Ground(ABC):
 
         Those without weight may err high. `None` if the criterion has no such relaxation.
         """
+
+    def steepest(
+        self, support: np.ndarray, weights: np.ndarray, eligible: Eligible, count: int
+    ) -> np.ndarray | None:
+        """The `count` eligible candidates of the highest slopes; `None` to have all considered."""
+        return None
 
     @abstractmethod
     def least_loss(self, count: int) -> float:
@@ -130,8 +138,7 @@ class Rows(Ground):
 
     def survey(self, members: np.ndarray) -> np.ndarray:
         criterion, unit = normalised(self.criterion, root := self._root(members))
-        scores = Anchor.of(criterion, root, self.pool).scores.astype(np.float64)
-        return unit * criterion.gain(np.nan_to_num(scores, nan=np.inf), self.pool.terms)
+        return unit * criterion.gain(survey(criterion, root, self.pool), self.pool.terms)
 
     def board(self, listed: np.ndarray, members: np.ndarray) -> Board:
         inside = np.isin(members, listed)
@@ -145,7 +152,7 @@ class Rows(Ground):
         )
 
     def plain(
-        self, forced: np.ndarray, eligible: np.ndarray, count: int, replicates: bool, swap: bool
+        self, forced: np.ndarray, eligible: Eligible, count: int, replicates: bool, swap: bool
     ) -> Batch:
         roots = self._with(forced)
         batch = greedy(self.criterion, roots[0], self.pool, eligible, count, replicates)
@@ -154,7 +161,7 @@ class Rows(Ground):
         return refine(self.criterion, roots, self.pool, eligible, batch, replicates)
 
     def polished(
-        self, forced: np.ndarray, eligible: np.ndarray, members: np.ndarray, replicates: bool
+        self, forced: np.ndarray, eligible: Eligible, members: np.ndarray, replicates: bool
     ) -> np.ndarray:
         roots, batch = self._with(forced), Batch(members, np.zeros(len(members)))
         return refine(
@@ -164,7 +171,7 @@ class Rows(Ground):
     def ordered(self, members: np.ndarray) -> Batch:
         members, root = np.sort(members), self.roots[0]
         own = Pool.of(self.pool.take(members))
-        order, gains = greedy(self.criterion, root, own, np.ones(own.size, bool), own.size, False)
+        order, gains = greedy(self.criterion, root, own, Eligible(own.size), own.size, False)
         return (
             Batch(members[order], gains)
             if len(order)
@@ -177,13 +184,22 @@ class Rows(Ground):
         if self._is_small:
             slopes, exact, rows = np.empty(len(weights)), np.arange(len(weights)), self._rows
         else:
-            slopes = Anchor.of(criterion, root, self.pool).numerators()
+            slopes = survey(criterion, root, self.pool, "numerators")
             rows = self.pool.take(exact := np.flatnonzero(weights))
         toward = criterion.toward(whiten := invert(root))
         slopes[exact] = np.square(project((whiten @ toward).mT, rows)).sum(axis=(0, 1, 2))
         if isinstance(criterion, Trace):
             return 1 / unit, slopes
         return self.precision(float(criterion.value(root))), slopes / self.rank
+
+    def steepest(
+        self, support: np.ndarray, weights: np.ndarray, eligible: Eligible, count: int
+    ) -> np.ndarray | None:
+        if self.pool.size <= 4 * self.size:
+            return None
+        root = self.among(support)._weighted(weights)
+        criterion = normalised(self.criterion, root)[0]
+        return leaders(criterion, root, self.pool, eligible, count, "numerators")[0]
 
     def least_loss(self, count: int) -> float:
         if not isinstance(self.criterion, Trace):
@@ -229,6 +245,7 @@ class _Board:
     running: recurrence.Running
     moves: int
 
+    @on_host()
     def __init__(
         self, criterion: Criterion, root: Array, rows: Array, members: Array, size: int
     ) -> None:
@@ -240,6 +257,7 @@ class _Board:
         scores = np.maximum(np.asarray(self.running.scores)[: len(self.rows)], 0)
         return self.criterion.gain(scores, self.rows.shape[1] * self.rows.shape[2])
 
+    @on_host()
     def move(self, index: int, sign: int) -> None:
         self.members.append(index) if sign > 0 else self.members.remove(index)
         self.running = _update(self.fixed[0], self.basis, self.running, index, float(sign))

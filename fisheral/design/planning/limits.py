@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fisheral.design.eligible import Eligible
+
 SLACK = 1e-9
 """Budgets and spacings are met to this share, so that 0.1 + 0.2 fits 0.3."""
 
@@ -40,7 +42,7 @@ class Limits:
     """`count` is the batch's size, or `None` for whatever the budget buys. `forced` rows count."""
 
     count: int | None
-    eligible: np.ndarray
+    eligible: Eligible
     replicates: bool
     forced: np.ndarray
     cost: np.ndarray | None = None
@@ -54,17 +56,22 @@ class Limits:
         return self.budget is None and not self.quotas and not self.gaps
 
     @property
-    def open(self) -> np.ndarray:
+    def open(self) -> Eligible:
         """Who may be picked beside the forced rows."""
-        mask = self.eligible.copy()
-        mask[self.forced] = self.replicates
-        return mask
+        return self.eligible.after(self.forced, self.replicates)
+
+    @property
+    def offers(self) -> np.ndarray:
+        """What each eligible candidate costs."""
+        if self.cost is None:
+            return np.broadcast_to(1.0, self.eligible.count)
+        return self.cost[self.eligible.mask]
 
     def among(self, positions: np.ndarray) -> "Limits":
         """For a part of the pool that holds the forced rows, in ascending order."""
         return replace(
             self,
-            eligible=self.eligible[positions],
+            eligible=Eligible.of(self.eligible[positions]),
             forced=positions.searchsorted(self.forced),
             cost=None if self.cost is None else self.cost[positions],
             quotas=tuple(quota._replace(codes=quota.codes[positions]) for quota in self.quotas),
@@ -95,7 +102,7 @@ class Tracker:
         self.crowding = sum(gap.crowding(members, listed) for gap in limits.gaps)
         self.reserves = np.zeros(1)
         if limits.budget is not None and limits.count is not None:
-            cheapest = np.sort(limits.prices(np.flatnonzero(limits.eligible)))[: limits.count]
+            cheapest = np.sort(limits.offers)[: limits.count]
             cheapest = np.resize(cheapest[:1] if limits.replicates else cheapest, limits.count)
             self.reserves = np.append(0, cheapest.cumsum())
 
@@ -118,7 +125,11 @@ class Tracker:
         slots = 0 if limits.count is None else limits.count - self.size
         if limits.count is not None and slots <= 0:
             return np.zeros(len(self.taken), bool)
-        mask = self.local.eligible & (limits.replicates | (self.taken == 0)) & (self.crowding == 0)
+        mask = (
+            self.local.eligible.mask
+            & (limits.replicates | (self.taken == 0))
+            & (self.crowding == 0)
+        )
         if limits.budget is not None:
             left = limits.budget * (1 + SLACK) - self.spent - self.reserves[max(0, slots - 1)]
             mask &= self.prices <= left

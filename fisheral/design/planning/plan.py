@@ -73,7 +73,7 @@ def _options(ground: Ground, limits: Limits, wishes: Wishes, swap: bool) -> list
     if wishes.levels is None:
         return [_best(None, ground, limits, swap)]
     (name, codes), options, reason = wishes.levels, [], "the included rows are of different levels."
-    order = np.flatnonzero(limits.eligible)
+    order = limits.eligible.first()
     order = order[np.argsort(codes[order], kind="stable")]
     levels = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
     for positions in sorted(levels, key=len):
@@ -108,7 +108,7 @@ def _best(positions: np.ndarray | None, ground: Ground, limits: Limits, swap: bo
     if not swap or (top := ceiling(ground, limits, members)) is None:
         return best
     if len(members) and top.is_relaxed and best.precision < _GOOD_ENOUGH * top.precision:
-        other = rounded(ground, limits, top.weights)
+        other = rounded(ground, limits, top.support, top.weights)
         own = 0.0 if other is None else ground.precision(ground.loss(other))
         if other is not None and own > best.precision * (1 + TIE):
             best = best._replace(members=other, batch=None, precision=own)

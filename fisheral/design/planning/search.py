@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
+from fisheral.design.eligible import Eligible
 from fisheral.design.planning.feasibility import feasible
 from fisheral.design.planning.ground import Ground
 from fisheral.design.planning.limits import Limits, Tracker
@@ -43,7 +44,7 @@ def searched(ground: Ground, limits: Limits, swap: bool) -> np.ndarray:
 
 
 def _merits(limits: Limits) -> list[Merit]:
-    costs = limits.prices(np.flatnonzero(limits.eligible))
+    costs = limits.offers
     if limits.budget is None or not np.ptp(costs):
         return [by_gain]
 
@@ -58,11 +59,10 @@ def _merits(limits: Limits) -> list[Merit]:
 def _shaken(ground: Ground, limits: Limits, members: np.ndarray, merits: list[Merit]) -> np.ndarray:
     """A small batch under tight limits has poor local optima, and is cheap to start again."""
     rng, kicks = np.random.default_rng(0), min(_KICKS, 10 * _KICKS // len(members))
-    for kick in range(kicks if limits.eligible.sum() <= ground.size else 0):
+    for kick in range(kicks if limits.eligible.count <= ground.size else 0):
         spare = rng.permutation(_without(members, limits.forced))
         kept, dropped = np.split(spare, [len(spare) * (kick % 3) // 3])
-        others = replace(limits, eligible=limits.eligible.copy())
-        others.eligible[dropped[: 1 + 2 * kick // _KICKS]] = False
+        others = replace(limits, eligible=limits.eligible.after(dropped[: 1 + 2 * kick // _KICKS]))
         start = _filled(
             ground.stages[0], others, np.append(limits.forced, kept), merits[kick % len(merits)]
         )
@@ -93,14 +93,16 @@ def improved(ground: Ground, limits: Limits, members: np.ndarray) -> np.ndarray:
     return min(members, found, key=ground.loss)
 
 
-def rounded(ground: Ground, limits: Limits, weights: np.ndarray) -> np.ndarray | None:
+def rounded(
+    ground: Ground, limits: Limits, support: np.ndarray, weights: np.ndarray
+) -> np.ndarray | None:
     """A batch from fractional weights, improved by exchange; `None` if it breaks a limit.
 
     Exchange alone can stall far from the best batch, where only many swaps at once would help.
     """
-    listed = np.union1d(np.flatnonzero(weights > 1e-3), limits.forced)
+    listed, weights = support[weights > 1e-3], weights[weights > 1e-3]
     members, tracker = list(limits.forced), Tracker(limits, listed, limits.forced)
-    left = weights[listed] - np.bincount(listed.searchsorted(limits.forced), minlength=len(listed))
+    left = weights - np.bincount(listed.searchsorted(limits.forced), minlength=len(listed))
     while (allowed := tracker.allowed()).any():
         tracker.move(index := int(np.where(allowed, left, -np.inf).argmax()), 1)
         left[index] -= 1
@@ -127,13 +129,12 @@ def exchanged(
 
     `admit` says which rises in the loss a swap may bring, and `note` hears of each that it does.
     """
-    large = limits.eligible.sum() > ground.size or len(members) > _MOVABLE
+    large = limits.eligible.count > ground.size or len(members) > _MOVABLE
     for _ in range((_ROUNDS + len(members) // _MOVABLE * (merit is not by_gain)) if large else 1):
         movable = _without(members, limits.forced)
         held = _strongest(ground, limits, members, movable, merit)
         movable = _without(movable, held)
-        open_ = limits.eligible.copy()
-        open_[members] = limits.replicates
+        open_ = limits.eligible.after(members, limits.replicates).mask
         listed = _shortlist(ground, limits, members, open_, merit, movable)
         table, places = (
             _Table(ground, limits, listed, members),
@@ -237,7 +238,9 @@ def _per_cost(limits: Limits, floor: float) -> Merit:
 
 
 def _filled(ground: Ground, limits: Limits, members: np.ndarray, merit: Merit) -> np.ndarray:
-    everyone = np.arange(len(limits.eligible))
+    if len(members) == limits.count:
+        return members
+    everyone = np.arange(limits.eligible.size)
     with progress_bar("selecting", limits.count, "pick") as progress:
         while (allowed := Tracker(limits, everyone, members).allowed()).any():
             listed = _shortlist(ground, limits, members, allowed, merit, members[:0])
@@ -263,7 +266,7 @@ def _shortlist(
     if len(everyone := np.union1d(positions, keep)) <= ground.size:
         return everyone
     gains, room = ground.survey(members)[positions], ground.size - len(keep)
-    merits, usable = merit(gains, positions), np.ones(len(open_), bool)
+    merits, usable = merit(gains, positions), Eligible(len(open_))
     scores = [merits] + [-ranks_within(quota.codes[positions], merits) for quota in limits.quotas]
     if limits.budget is not None:
         scores.append(gains / limits.prices(positions))

@@ -17,9 +17,9 @@ def valuable(
     It seeks the exchange rate between gain and value at which swaps just keep that precision, and
     then spends what is left of the margin on value alone.
     """
-    if not (spread := np.ptp(values[limits.eligible])):
+    if not (spread := np.ptp(values[limits.eligible.mask])):
         return members
-    values, best = (values - values[limits.eligible].max()) / spread, members
+    values, best = (values - values[limits.eligible.mask].max()) / spread, members
 
     def holds(loss: float) -> bool:
         return ground.precision(loss) >= least

@@ -42,6 +42,7 @@ def gaussian_process(
     scatter_prior: Any = None,
     sampler: Nuts = Nuts(draws=500, warmup=200),
     seed: int = 0,
+    mesh: Any = None,
 ) -> GaussianProcess:
     """A Gaussian process given labelled rows. It computes in float64.
 
@@ -55,7 +56,7 @@ def gaussian_process(
         mean: a number, or `mean(x)` of one example; with hyperparameters, `mean(params, x)`.
         params: starting values of hyperparameters to fit, by the marginal likelihood.
         prior: NumPyro distributions of hyperparameters to sample by NUTS.
-        scatter_prior, sampler, seed: as for `sample_posterior`.
+        scatter_prior, sampler, seed, mesh: as for `sample_posterior`.
     """
     if params is not None and prior is not None:
         raise InputError(
@@ -91,9 +92,9 @@ def gaussian_process(
             if scatter is None:
                 latent = with_scatter(latent, scatter_prior, known.y, known.mask, ())
             key, names = jax.random.key(checked_count(seed, "seed")), [*layout.names, "scatter"]  # type: ignore[union-attr]
-            sample = partial(_sample, own, known, scatter, cast(latent, DOUBLE), key, sampler)
+            arguments = own, known, scatter, cast(latent, DOUBLE), key
             chains, diagnostics = nuts.converged(
-                sample, sampler, names[: latent.layout.offsets[-1]]
+                _sample, arguments, sampler, names[: latent.layout.offsets[-1]], mesh
             )
             draws = chains.flat
         elif params is not None:
@@ -196,7 +197,6 @@ def _best_scatter(kernel: Kernel, known: Known) -> float:
     return np.exp(optimize.minimize_scalar(loss, bounds=(near - 0.5, near + 0.5)).x)
 
 
-@jax.jit(static_argnums=(0, 5))
 def _sample(
     kernel: Kernel,
     known: Known,
@@ -205,7 +205,14 @@ def _sample(
     key: Array,
     settings: Nuts,
     acceptance: Array,
+    numbers: Array,
 ) -> Chains:
     return nuts.run(
-        partial(log_evidence, kernel, known, scatter), latent, key, settings, acceptance
+        partial(log_evidence, kernel, known, scatter),
+        latent,
+        key,
+        settings,
+        acceptance,
+        None,
+        numbers,
     )

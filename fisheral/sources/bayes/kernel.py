@@ -17,6 +17,7 @@ from fisheral.sources.networks.inputs import Field, Inputs, Leaves
 from fisheral.sources.parameters import Layout
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Kernel:
     """Kernels of equal `identity` share compiled code. One that is not `traceable` runs in NumPy.

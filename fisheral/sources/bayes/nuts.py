@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, namespace
+from fisheral.design.arrays import Array, PyTree, namespace
+from fisheral.design.devices import Devices, using
 from fisheral.errors import ConvergenceError, InputError, checked_count, optional
 from fisheral.sources.bayes.latent import Latent, widths
 from fisheral.sources.bayes.modes import Mode, find_mode
@@ -46,7 +47,7 @@ class Nuts:
 
 
 class Chains(NamedTuple):
-    """`values` is (chain, draw, value)."""
+    """`values` is (chain, draw, value), and `divergences` counts each chain's."""
 
     values: Array
     divergences: Array
@@ -83,8 +84,9 @@ def run(
     settings: Nuts,
     acceptance: Array,
     start: Array | None = None,
+    numbers: Array | None = None,
 ) -> Chains:
-    """Sample the values. Given `start`, the search for modes begins there alone."""
+    """Sample all chains, or those with these `numbers`. Modes are sought from `start` if given."""
 
     def potential(free: Array) -> Array:
         values, density = latent.constrain(free)
@@ -120,19 +122,23 @@ def run(
 
     search, sample = jax.random.split(key)
     modes = _starts(potential, latent, search, settings.chains, start)
-    values, divergences = jax.vmap(chain)(jax.random.split(sample, settings.chains), modes)
-    return Chains(values, divergences.sum())
+    starts = jax.random.split(sample, settings.chains), modes
+    own = starts if numbers is None else jax.tree.map(lambda part: part[numbers], starts)
+    return Chains(*jax.vmap(chain)(*own))
 
 
 def converged(
-    sample: Callable[[float], Chains], settings: Nuts, names: list[str]
+    sample: Callable[..., Chains], arguments: PyTree, settings: Nuts, names: list[str], mesh: Any
 ) -> tuple[Chains, Diagnostics]:
-    """Sample, once more in smaller steps if need be, and refuse chains that did not converge."""
+    """Sample, once more in smaller steps if need be, and refuse chains that did not converge.
+
+    `sample(*arguments, settings, acceptance, numbers)` is pure, and calls `run`.
+    """
     from scipy import special, stats
 
     effective_size = optional("numpyro.diagnostics", "priors").effective_sample_size
     for acceptance in (settings.acceptance, max(0.98, (1 + settings.acceptance) / 2)):
-        chains = jax.device_get(sample(acceptance))
+        chains = _shared_out(sample, arguments, settings, acceptance, Devices.of(mesh))
         if not np.isfinite(chains.values).all():
             raise ConvergenceError(
                 "The density or its gradient is not finite at any start. Check the model on the "
@@ -142,7 +148,9 @@ def converged(
         ranks = special.ndtri((stats.rankdata(chains.flat, axis=0) - 0.5) / count)
         ranked = chains._replace(values=ranks.reshape(chains.values.shape))
         with np.errstate(all="ignore"):
-            found = Diagnostics(ranked.r_hat, effective_size(ranked.values), chains.divergences)
+            found = Diagnostics(
+                ranked.r_hat, effective_size(ranked.values), chains.divergences.sum()
+            )
         unmixed = ~((found.r_hat <= MOST_R_HAT) & (found.effective_size >= LEAST_EFFECTIVE))
         if not unmixed.any() and found.divergences <= MOST_DIVERGING * count:
             return chains, found
@@ -159,6 +167,33 @@ def converged(
         "tell, choose one with the prior or start=. Else try sampler=Nuts(draws=4000, "
         "warmup=1000)."
     )
+
+
+def _shared_out(
+    sample: Callable[..., Chains],
+    arguments: PyTree,
+    settings: Nuts,
+    acceptance: float,
+    devices: Devices,
+) -> Chains:
+    def own() -> Chains:
+        share = devices.share(settings.chains)
+        numbers = (share.start + np.arange(devices.padded(max(1, len(share))))) % settings.chains
+        with using(devices):
+            chains = _sample(sample, settings, devices, arguments, acceptance, numbers)
+        return jax.tree.map(lambda part: np.asarray(part)[: len(share)], chains)
+
+    return devices.joined(own)
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _sample(
+    sample: Callable[..., Chains], settings: Nuts, devices: Devices, *rest: PyTree
+) -> Chains:
+    def shard(arguments: PyTree, acceptance: Array, numbers: Array) -> Chains:
+        return sample(*arguments, settings, acceptance, numbers)
+
+    return devices.split(shard, (None, None, 0), 0)(*rest)
 
 
 def _starts(

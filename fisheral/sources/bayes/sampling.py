@@ -56,6 +56,7 @@ def sample_posterior(
     start: PyTree = None,
     sampler: Nuts = Nuts(),
     blocks: int = BLOCKS,
+    mesh: Any = None,
 ) -> Posterior:
     """Draw the parameters from their posterior by NUTS, or with no labels from their prior.
 
@@ -71,6 +72,7 @@ def sample_posterior(
         start: parameters near the mode that matters, if there are many.
         sampler: the chains' number and length.
         blocks: how many of the draws a criterion is averaged over.
+        mesh: a `jax.sharding.Mesh` whose devices and processes share the chains.
 
     Raises:
         ConvergenceError: if the chains did not converge.
@@ -135,8 +137,8 @@ def sample_posterior(
         )
         begin = None if start is None else _begin(start, latent, whole, labels)
         arguments = cast((centre.linearization, whole, chunks, begin), table.dtype)
-        sample = partial(_sample, *arguments, -(-count * _CHUNKS // size), key, sampler)
-        chains, diagnostics = nuts.converged(sample, sampler, names)
+        arguments = *arguments, -(-count * _CHUNKS // size), key
+        chains, diagnostics = nuts.converged(_sample, arguments, sampler, names, mesh)
 
     values, variances, point = _split(chains.flat.astype(DOUBLE), centre.linearization, shape)
     terms = labelled_terms(point, table, labels)
@@ -184,7 +186,7 @@ def sample_pure(
     each = source.response.over(rows.x, rows.error)
     root = absorb(source.root, keep_rows(rows.mask, each.weighted))
     good = (chains.r_hat <= _MOST_R_HAT_IN_THE_CORE).all()
-    good &= chains.divergences <= 5 * nuts.MOST_DIVERGING * len(values)
+    good &= chains.divergences.sum() <= 5 * nuts.MOST_DIVERGING * len(values)
     status = jnp.where(good, Status.OK, Status.NOT_CONVERGED)
     status = jnp.where(jnp.isfinite(values).all(), status, Status.NOT_FINITE).astype(jnp.int32)
     return replace(source, root=root, seen=Seen(each.factors, each.noise, rows.mask)), status
@@ -259,7 +261,6 @@ def _summed(term: Callable[[Array, Array], Array], count: Array) -> Callable[[Ar
     return total
 
 
-@jax.jit(static_argnums=6)
 def _sample(
     point: Linearization,
     latent: Latent,
@@ -269,11 +270,12 @@ def _sample(
     key: Array,
     settings: Nuts,
     acceptance: Array,
+    numbers: Array,
 ) -> Chains:
     def term(i: Array, values: Array) -> Array:
         return _log_likelihood(point, jax.tree.map(lambda leaf: leaf[i], chunks), values)
 
-    return nuts.run(_summed(term, count), latent, key, settings, acceptance, start)
+    return nuts.run(_summed(term, count), latent, key, settings, acceptance, start, numbers)
 
 
 _prior_draws = jax.jit(Latent.draw, static_argnums=2)

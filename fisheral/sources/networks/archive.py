@@ -9,13 +9,15 @@ import jax
 import numpy as np
 
 from fisheral.design.arrays import PyTree
-from fisheral.errors import InputError, optional
+from fisheral.errors import InputError, check_version, optional
 
 VERSION = 1
 
 
 def write(path: Path, kind: str, note: dict[str, Any], **trees: PyTree) -> None:
     """Each tree is stored as its numbered leaves. Orbax renames the folder into place last."""
+    if jax.process_index():  # orbax would write the folder without its arrays
+        raise InputError("Every process holds the whole ensemble: save it from process 0 alone.")
     arrays = {
         f"{name}-{i}": np.asarray(leaf)
         for name, tree in trees.items()
@@ -40,11 +42,7 @@ def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[
         raise InputError(f"{path} does not hold a readable {kind}: {error}") from error
     if note["kind"] != kind:
         raise InputError(f"{path} holds a {note['kind']}, and not a {kind}.")
-    if note["version"] > VERSION:
-        raise InputError(
-            f"{path} has format version {note['version']}, and this fisheral reads up to "
-            f"{VERSION}. Upgrade it."
-        )
+    check_version(path, note["version"], VERSION)
     arrays |= {name: np.empty(*form) for name, form in note["empty"].items()}
     trees: dict[str, list[Any]] = {}
     for name in sorted(arrays, key=lambda name: int(name.rpartition("-")[2])):
@@ -57,4 +55,8 @@ def like(template: PyTree, leaves: list[Any]) -> PyTree:
 
 
 def _checkpointer() -> Any:
-    return optional("orbax.checkpoint", "networks").PyTreeCheckpointer()
+    """For this process alone: by default orbax would wait for all the others."""
+    orbax, host = optional("orbax.checkpoint", "networks"), jax.process_index()
+    alone = orbax.options.MultiprocessingOptions(host, {host}, f"fisheral-{host}")
+    handler = orbax.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return orbax.Checkpointer(handler, multiprocessing_options=alone)

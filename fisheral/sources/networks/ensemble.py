@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array
+from fisheral.design.checkpoints import Checkpoint
+from fisheral.design.devices import Devices, using
 from fisheral.errors import ConvergenceError, InputError
 from fisheral.sources.base import Seen
 from fisheral.sources.columns import Columns
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.networks import storage
-from fisheral.sources.networks.checkpoints import Checkpoint
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.features import Features, NetworkSource, Staged
 from fisheral.sources.networks.inputs import Leaves
@@ -84,8 +85,8 @@ class Ensemble(NetworkSource):
         ]
         steps = trained.steps(size / 2, trained.recipe.epochs)
         groups = trained.trainer.groups(len(lanes))
-        train = partial(trained.copies, lanes, steps, "members", groups)
-        weights = saved.members(trained.weights, groups, train)
+        train = partial(trained.copies, lanes, steps, "members", width=len(groups[0]))
+        weights = trained.like(saved.stacked("members", groups, train))
         return cls.of(trained, shards, weights)
 
     @classmethod
@@ -147,7 +148,14 @@ class Ensemble(NetworkSource):
         return self.shaped(rows, rows.shape[-1])
 
     def update(
-        self, x: Any, y: Any, error: Any = None, groups: Any = None, *, checkpoint: Any = None
+        self,
+        x: Any,
+        y: Any,
+        error: Any = None,
+        groups: Any = None,
+        *,
+        checkpoint: Any = None,
+        mesh: Any = None,
     ) -> "Ensemble":
         """The ensemble retrained with these labels too, from its warm start.
 
@@ -165,8 +173,9 @@ class Ensemble(NetworkSource):
         shards = self.sharding.extended(
             group_codes(groups, Columns.of(x, "x"), "groups"), count, rng
         )
-        saved = Checkpoint.of(checkpoint, start, shards, count)
-        return Ensemble.train(saved.warm_start(start, continued), shards, count, saved)
+        with using(Devices.of(mesh)):
+            saved = start.checkpoint(checkpoint, shards, count)
+            return Ensemble.train(start.warmed(saved, continued), shards, count, saved)
 
     def linearize(self, rank: int = 512, *, last_layer: bool = False) -> Linearized:
         """The warm start as a source by its gradients, as from `linearize`, with this noise."""

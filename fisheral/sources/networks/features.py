@@ -12,6 +12,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, PyTree
 from fisheral.design.criteria import project
+from fisheral.design.devices import active, sharded, side_by_side
 from fisheral.design.information import invert
 from fisheral.design.progress import progress_bar
 from fisheral.errors import InputError
@@ -21,7 +22,7 @@ from fisheral.sources.candidates import Candidates
 from fisheral.sources.columns import Columns, first_row
 from fisheral.sources.likelihoods.base import Scattered
 from fisheral.sources.networks.inputs import Leaves
-from fisheral.sources.networks.network import Network, Scaling, side_by_side
+from fisheral.sources.networks.network import Network, Scaling
 from fisheral.sources.networks.trained import Trained
 from fisheral.sources.response import Measurement, Response
 
@@ -100,10 +101,14 @@ class NetworkSource(Source):
 
     def evaluate(self, x: Leaves, name: str) -> Features:
         """Every row's features, on the host."""
+        devices = active()
         with jax.enable_x64(False):
-            response = jax.device_put(self.response)
-        chunks = response.network.chunks(x, self.trained.scaling, response.chunk_size)
-        found = side_by_side(lambda chunk: (chunk[0], response.features(chunk[1])), chunks)
+            response = devices.copy(self.response)
+        size = devices.count * response.chunk_size
+        chunks = response.network.chunks(x, self.trained.scaling, size)
+        found = side_by_side(
+            lambda chunk: (chunk[0], _features(devices, response, chunk[1])), chunks
+        )
         return Features.gathered(found, len(x[0]), name)
 
     @property
@@ -149,13 +154,18 @@ class NetworkSource(Source):
         whiten = invert(np.asarray(self.information(pool.shape), np.float64)).mT.astype(SINGLE)
         found = [
             np.linalg.norm(project(whiten, np.asarray(rows)[:count]), axis=1).reshape(-1, count)
-            for count, rows in pool.chunks()
+            for _, count, rows in pool.chunks()
         ]
         return self.shaped(np.concatenate(found, axis=1).T)
 
     def shaped(self, array: np.ndarray, *more: int) -> np.ndarray:
         """From (example, output, ...) to the shape of the user's labels."""
         return array.reshape(len(array), *self.trained.network.result_shape, *more)
+
+
+@sharded((None, 0), 0)
+def _features(response: Staged, x: Leaves) -> Features:
+    return response.features(x)
 
 
 def _empty(shape: tuple[int, ...]) -> np.ndarray:

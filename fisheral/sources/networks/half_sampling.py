@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.design.arrays import PyTree, check_memory
+from fisheral.design.arrays import PyTree
+from fisheral.design.devices import Devices, check_memory, using
 from fisheral.sources.columns import Columns
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.networks.checkpoints import Checkpoint
 from fisheral.sources.networks.ensemble import Ensemble
 from fisheral.sources.networks.warm_start import prepare, warm_start
 from fisheral.sources.shards import Shards
@@ -34,6 +34,7 @@ def half_sample(
     anneal: bool = True,
     standardize: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    mesh: Any = None,
 ) -> Ensemble:
     """Train a warm start on all rows, then 2(M − 1) members from it on complementary halves.
 
@@ -57,6 +58,7 @@ def half_sample(
         standardize: let the network see inputs and labels of zero mean and unit spread. By default
             it does, unless it is already trained or is a function of at most 16 parameters.
         checkpoint: a folder to keep progress in. The same call resumes from it.
+        mesh: a `jax.sharding.Mesh` whose devices and processes share the members.
 
     Raises:
         ConvergenceError: if the warm start or a member diverged.
@@ -79,6 +81,7 @@ def half_sample(
     )
     dealt, count = Shards.of(shards, groups, Columns.of(x, "x"), np.random.default_rng(seed))
     check_memory(8 * count * start.network.size, "Use fewer shards, or linearize.")
-    saved = Checkpoint.of(checkpoint, start, dealt, count, standardize, params is None)
-    trained = saved.warm_start(start, lambda start: warm_start(start, module, params, standardize))
-    return Ensemble.train(trained, dealt, count, saved)
+    with using(Devices.of(mesh)):
+        saved = start.checkpoint(checkpoint, dealt, count, standardize, params is None)
+        trained = start.warmed(saved, lambda start: warm_start(start, module, params, standardize))
+        return Ensemble.train(trained, dealt, count, saved)

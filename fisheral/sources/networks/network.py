@@ -1,12 +1,9 @@
 """A network's code joined to the form of its input, and the units that it works in."""
 
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -15,6 +12,7 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from fisheral.design.arrays import Array, PyTree, pad
+from fisheral.design.devices import on_cpu
 from fisheral.errors import InputError
 from fisheral.sources.codes import check_range
 from fisheral.sources.columns import Columns
@@ -24,7 +22,6 @@ from fisheral.sources.networks.modules import Code, Weights, adapt
 from fisheral.sources.networks.rewriting import rewritten
 from fisheral.sources.parameters import Layout
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -178,26 +175,3 @@ def _drawn(network: Network, key: Array) -> Weights:
 
 
 _applied = jax.jit(Network.apply, static_argnums=0)
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
-def side_by_side(job: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map` in threads, with results on the host: a network's small steps use one core each."""
-    workers = min(os.cpu_count() or 1, 16) if on_cpu() else 2
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-
-    def run(item: Item) -> Result:
-        with jax.enable_x64(False), jax.default_device(device):
-            return jax.device_get(job(item))
-
-    threads, items = ThreadPoolExecutor(workers), iter(items)
-    try:
-        waiting = [threads.submit(run, item) for item in islice(items, 2 * workers)]
-        while waiting:
-            waiting += [threads.submit(run, item) for item in islice(items, 1)]
-            yield waiting.pop(0).result()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)

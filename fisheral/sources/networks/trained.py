@@ -10,15 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, PyTree
+from fisheral.design.checkpoints import Checkpoint
+from fisheral.design.devices import on_cpu, side_by_side
 from fisheral.design.progress import progress_bar
 from fisheral.errors import InputError
 from fisheral.sources.candidates import ZERO_NOISE
 from fisheral.sources.columns import first_row
 from fisheral.sources.likelihoods.base import Likelihood
+from fisheral.sources.networks import archive
 from fisheral.sources.networks.examples import Examples, has_no_units
 from fisheral.sources.networks.inputs import Leaves
 from fisheral.sources.networks.modules import Weights
-from fisheral.sources.networks.network import Network, Scaling, on_cpu, side_by_side
+from fisheral.sources.networks.network import Network, Scaling
 from fisheral.sources.networks.training import Batches, Lane, Trainer, adam
 
 STATIC = {"static": True}
@@ -136,14 +139,54 @@ class Trained:
             scaling.inputs(examples.x, self.network.inputs), *jax.tree.map(np.float32, rest)
         )
 
+    def checkpoint(self, folder: Any, *more: Any) -> Checkpoint:
+        """For the run that this start and `more` determine, optimizer and loss included."""
+
+        def identity() -> PyTree:
+            recipe = repr(replace(self.recipe, loss=None, optimizer=None))
+            return self.network.identity, self.trainer.program(self.batches()), recipe, self, more
+
+        return Checkpoint.of(folder, identity)
+
+    def like(self, leaves: list[Any]) -> Weights:
+        """Leaves from a checkpoint, with the form and types of these weights."""
+        found = archive.like(self.weights, leaves)
+        return jax.tree.map(lambda leaf, own: np.asarray(leaf, own.dtype), found, self.weights)
+
+    def warmed(self, saved: Checkpoint, train: Callable[["Trained"], "Trained"]) -> "Trained":
+        """`train(self)`, from the checkpoint if it is there, and the same in every process."""
+
+        def compute() -> list[Any]:
+            done = train(self)
+            return jax.tree.leaves(
+                (done.weights, done.scaling, done.scatter, done.memory, done.basis)
+            )
+
+        leaves, shape = saved.kept("warm-start", compute), (self.weights, self.scaling, 0, 0)
+        basis = leaves.pop() if len(leaves) > len(jax.tree.leaves(shape)) else None
+        weights, scaling, scatter, memory = archive.like(shape, leaves)
+        return replace(
+            self,
+            weights=self.like(jax.tree.leaves(weights)),
+            scaling=scaling,
+            scatter=scatter,
+            memory=memory,
+            basis=basis,
+        )
+
     def copies(
-        self, lanes: Sequence[Lane], steps: int, title: str, groups: Sequence[range], first: int = 0
+        self, lanes: Sequence[Lane], steps: int, title: str, groups: Sequence[range], width: int = 0
     ) -> Iterator[Weights]:
-        """Train a copy from these weights for each lane, and yield the groups from `first` on."""
-        with progress_bar(title, len(lanes) * steps, "step") as progress:
-            progress.update(sum(map(len, groups[:first])) * steps)
+        """Train a copy from these weights for each lane of the groups, and yield each group's."""
+        with progress_bar(title, sum(map(len, groups)) * steps, "step") as progress:
             yield from self.trainer.run(
-                self.weights, self.batches(), lanes, steps, groups, first, progress.update
+                self.weights,
+                self.batches(),
+                lanes,
+                steps,
+                groups,
+                width or len(groups[0]),
+                progress.update,
             )
 
     def each(self, lanes: Sequence[Lane], steps: int, title: str) -> list["Trained"]:

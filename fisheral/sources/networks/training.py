@@ -12,12 +12,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from fisheral.design.arrays import Array, PyTree, bucket, pad
+from fisheral.design.devices import Devices, active, device_memory, on_cpu, side_by_side
 from fisheral.errors import optional
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.model import digest
 from fisheral.sources.networks.inputs import Leaves
 from fisheral.sources.networks.modules import Weights
-from fisheral.sources.networks.network import Network, on_cpu, side_by_side
+from fisheral.sources.networks.network import Network
 
 _STEPS_A_CALL = 256
 _NUMBERS_A_CALL = 2**28
@@ -70,10 +71,8 @@ class Trainer:
         if on_cpu():
             size = 1 if self.network.needs_rewriting else min(8, _CACHED_NUMBERS // numbers)
         else:
-            memory = jax.local_devices()[0].memory_stats() or {}
-            size = memory.get("bytes_limit", 2**33) // (64 * numbers)
-        size = -(-count // -(-count // max(1, size)))
-        return [range(start, min(start + size, count)) for start in range(0, count, size)]
+            size = device_memory() // (64 * numbers)
+        return active().groups(count, size)
 
     def run(
         self,
@@ -82,16 +81,22 @@ class Trainer:
         lanes: Sequence[Lane],
         steps: int,
         groups: Sequence[range],
-        first: int,
+        width: int,
         advance: Callable[[int], Any],
     ) -> Iterator[Weights]:
-        """The stacked weights of each group from `first` on. `advance` counts steps."""
+        """The stacked weights of each group, of up to `width` copies. `advance` counts steps."""
         size, stop = bucket(len(data.y), 1024), threading.Event()
         by_row = jax.tree.map(lambda column: pad(column, size), data[:4])
+        devices = active() if width > 1 else Devices()
         with jax.enable_x64(False):
-            data = jax.device_put(Batches._make([*by_row, *data[4:]]))
-        width = len(groups[0])
-        work = width * self.batch_size * (self.network.footprint + self.network.size // 16)
+            data = devices.copy(Batches._make([*by_row, *data[4:]]))
+        width = devices.padded(width)
+        work = (
+            width
+            // devices.count
+            * self.batch_size
+            * (self.network.footprint + self.network.size // 16)
+        )
         stride = int(np.clip(_NUMBERS_A_CALL * (1 if on_cpu() else 64) // work, 1, _STEPS_A_CALL))
 
         def train(group: range) -> Weights:
@@ -103,19 +108,19 @@ class Trainer:
             ]
             keys = np.stack([seed.generate_state(2) for seed in seeds])
             decays = np.array([lanes[i].decay for i in members], np.float32)
-            carry = _begin(self.optimizer, width, start)
+            carry = _begin(self.optimizer, devices, width, start)
             for done in range(0, steps, stride):
                 rows = np.stack([next(order) for order in orders]).reshape(width, stride, -1)
                 count = min(stride, steps - done)
                 jax.block_until_ready(carry)
                 if stop.is_set():
                     break
-                carry = _advance(self, carry, data, rows, keys, decays, done, count, steps)
+                carry = _advance(self, devices, carry, data, rows, keys, decays, done, count, steps)
                 advance(len(group) * count)
             return jax.tree.map(lambda leaf: np.asarray(leaf)[: len(group)], carry[0])
 
         try:
-            yield from side_by_side(train, groups[first:])
+            yield from side_by_side(train, groups)
         finally:
             stop.set()
 
@@ -193,14 +198,26 @@ def _pace(share: Array) -> Array:
     return jnp.minimum(20 * share, 1) * jnp.cos(jnp.pi * jnp.maximum(share - 0.5, 0)) ** 2
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _begin(optimizer: Any, width: int, weights: Weights) -> tuple[Weights, PyTree]:
-    carry = weights, optimizer.init(weights.params)
-    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (width, *jnp.shape(leaf))), carry)
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _begin(
+    optimizer: Any, devices: Devices, width: int, weights: Weights
+) -> tuple[Weights, PyTree]:
+    def shard(weights: Weights) -> PyTree:
+        carry, lanes = (weights, optimizer.init(weights.params)), width // devices.count
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (lanes, *jnp.shape(leaf))), carry)
+
+    return devices.split(shard, None, 0)(weights)
 
 
-@jax.jit(static_argnums=0, donate_argnums=1, compiler_options={"xla_cpu_prefer_vector_width": 512})
-def _advance(
+@jax.jit(
+    static_argnums=(0, 1), donate_argnums=2, compiler_options={"xla_cpu_prefer_vector_width": 512}
+)
+def _advance(trainer: Trainer, devices: Devices, *arguments: Any) -> tuple[Weights, PyTree]:
+    axes = 0, None, 0, 0, 0, None, None, None
+    return devices.split(partial(_steps, trainer), axes, 0)(*arguments)
+
+
+def _steps(
     trainer: Trainer,
     carry: tuple[Weights, PyTree],
     data: Batches,

@@ -1,0 +1,227 @@
+"""Where work runs: this process's devices in a mesh, and the other processes that share it.
+
+Every process runs the same steps on its own rows, and they trade small results by `gather`.
+Devices never talk to each other: each runs the same pure function on its shard.
+"""
+
+import os
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import psutil
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fisheral.design.arrays import PyTree, bucket
+from fisheral.errors import FisheralError, InputError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Devices:
+    """`mesh` has one axis and only this process's devices. `None` is JAX's default device."""
+
+    mesh: Mesh | None = None
+    host: int = 0
+    hosts: int = 1
+
+    @classmethod
+    def of(cls, mesh: Any) -> "Devices":
+        if mesh is None:
+            return cls()
+        if not isinstance(mesh, Mesh):
+            raise InputError(
+                "mesh must be a jax.sharding.Mesh, such as jax.make_mesh((jax.device_count(),), "
+                f"('all',)); got {mesh!r}."
+            )
+        held = Counter(device.process_index for device in mesh.devices.flat)
+        local = Mesh(np.array(mesh.local_devices), ("rows",)) if mesh.local_devices else None
+        if local is not None and len(held) == 1:
+            return cls(local)
+        if len(held) < jax.process_count() or len(set(held.values())) > 1:
+            raise InputError(
+                "mesh must hold this process's devices alone, or equally many of every process's; "
+                f"by process it holds {dict(held)}."
+            )
+        return cls(local, jax.process_index(), len(held))
+
+    @property
+    def count(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size
+
+    @property
+    def alone(self) -> "Devices":
+        """Without the other processes."""
+        return replace(self, host=0, hosts=1)
+
+    def share(self, total: int) -> range:
+        """This process's part of `total` items."""
+        return range(total * self.host // self.hosts, total * (self.host + 1) // self.hosts)
+
+    def groups(self, total: int, most: int, threads: int = 1) -> list[range]:
+        """Even groups of jobs, with up to `most` for each device, that keep everyone busy."""
+        lanes = threads * self.count * self.hosts
+        size = self.count * -(-total // (lanes * -(-total // (max(1, most) * lanes))))
+        return [range(start, min(start + size, total)) for start in range(0, total, size)]
+
+    def padded(self, size: int) -> int:
+        """The next size that the devices can share equally."""
+        return self.count * -(-size // self.count)
+
+    def spread(self, tree: PyTree) -> PyTree:
+        """On the devices, with rows dealt among them."""
+        return jax.device_put(tree, self.mesh and NamedSharding(self.mesh, _spec(0)))
+
+    def copy(self, tree: PyTree) -> PyTree:
+        """Whole on each device."""
+        return jax.device_put(tree, self.mesh and NamedSharding(self.mesh, _spec(None)))
+
+    def split(self, function: Callable[..., Any], in_axes: Any, out_axes: Any) -> Any:
+        """`function` on each device's shard, inside `jit`. An axis of `None` is not split."""
+        if self.mesh is None:
+            return function
+        ins, outs = jax.tree.map(_spec, (in_axes, out_axes), is_leaf=lambda axis: axis is None)
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=ins, out_specs=outs, check_vma=False
+        )
+
+    def gather(self, work: Callable[[], Result]) -> list[Result]:
+        """Every process's result. An error in one is raised in all, so that none waits."""
+        if self.hosts == 1:
+            return [work()]
+        try:
+            own: Any = work()
+        except FisheralError as error:
+            own = error
+        except Exception as error:
+            _exchange(FisheralError(f"Process {self.host} failed with {error!r}."))
+            raise
+        results = _exchange(own)
+        for result in results:
+            if isinstance(result, FisheralError):
+                raise result
+        return results
+
+    def joined(self, work: Callable[[], PyTree]) -> PyTree:
+        """Every process's rows, one after the other."""
+        parts = self.gather(work)
+        return parts[0] if len(parts) == 1 else jax.tree.map(lambda *p: np.concatenate(p), *parts)
+
+
+def sharded(in_axes: Any, out_axes: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`jit` a function of a chunk. It gains a first argument: the `Devices` to split it over."""
+
+    def compiled(function: Callable[..., Any]) -> Any:
+        def run(devices: Devices, *arguments: Any) -> Any:
+            return devices.split(function, in_axes, out_axes)(*arguments)
+
+        run.__name__ = function.__name__
+        return jax.jit(run, static_argnums=0)
+
+    return compiled
+
+
+_ACTIVE = ContextVar("devices", default=Devices())  # noqa: B039
+active = _ACTIVE.get
+
+
+@contextmanager
+def using(devices: Devices) -> Iterator[Devices]:
+    """Make these the `active` devices, for the length of a public call."""
+    token = _ACTIVE.set(devices)
+    try:
+        with jax.set_mesh(None):
+            yield devices
+    finally:
+        _ACTIVE.reset(token)
+
+
+def default_device() -> Any:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def on_cpu() -> bool:
+    return default_device().platform == "cpu"
+
+
+@contextmanager
+def on_host(wanted: bool = True) -> Iterator[None]:
+    """Compute on the CPU, for small steps that the host reads at once or that need float64."""
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    if not wanted or on_cpu() or (platforms and "cpu" not in platforms):
+        yield
+    else:
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            yield
+
+
+def lacks_float64() -> bool:
+    """A TPU emulates it, slowly, and has no decompositions in it."""
+    return default_device().platform == "tpu"
+
+
+def device_memory() -> int:
+    stats = default_device().memory_stats() or {}
+    return stats.get("bytes_limit") or psutil.virtual_memory().total
+
+
+def check_memory(needed: float, advice: str, on_device: bool = True) -> None:
+    """Refuse at once what would not fit, with room for a working copy."""
+    limit = device_memory() if on_device else psutil.virtual_memory().total
+    if 2 * needed > limit:
+        raise InputError(
+            f"This needs about {2 * needed / 1e9:,.0f} GB, and the "
+            f"{'device' if on_device else 'host'} has {limit / 1e9:.0f}. {advice}"
+        )
+
+
+def thread_count() -> int:
+    """How many programs to keep in flight: on a CPU, XLA runs one's small loops on one core."""
+    return max(1, min(os.cpu_count() or 1, 64) // active().count) if on_cpu() else 2
+
+
+def side_by_side(
+    job: Callable[[Item], Result], items: Iterable[Item], x64: bool = False, most: int = 64
+) -> Iterator[Result]:
+    """`map` in threads, with results on the host."""
+    workers, device = min(most, thread_count()), default_device()
+
+    def run(item: Item) -> Result:
+        with jax.enable_x64(x64), jax.default_device(device):  # scopes do not reach other threads
+            return jax.device_get(job(item))
+
+    threads, items = ThreadPoolExecutor(workers), iter(items)
+    try:
+        waiting = [threads.submit(run, item) for item in islice(items, 2 * workers)]
+        while waiting:
+            waiting += [threads.submit(run, item) for item in islice(items, 1)]
+            yield waiting.pop(0).result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _spec(axis: int | None) -> PartitionSpec:
+    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "rows")
+
+
+def _exchange(item: Any) -> list[Any]:
+    """As bytes, which keep their float64 and int64 on any device."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    data = np.frombuffer(pickle.dumps(item), np.uint8)
+    with jax.enable_x64(False):
+        digits = process_allgather(np.array([len(data)], np.int64).view(np.uint8))
+        lengths = np.ascontiguousarray(digits).view(np.int64).ravel()
+        parts = process_allgather(np.pad(data, (0, bucket(int(lengths.max()), 4096) - len(data))))
+    return [pickle.loads(part[:n].tobytes()) for part, n in zip(parts, lengths, strict=True)]

@@ -1,0 +1,101 @@
+"""A Parquet file or folder as a table whose columns are read on demand."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fisheral.errors import InputError, optional
+from fisheral.sources.spool import Lazy, spooled
+
+_BATCH_NUMBERS = 2**21
+
+
+class Parquet:
+    """Some rows of a file, or of a folder's files in the order of their paths."""
+
+    def __init__(self, groups: list[Any], schema: Any, span: range | None = None) -> None:
+        self.groups, self.schema, self.columns = groups, schema, schema.names
+        self.starts = np.cumsum([0, *(group.row_groups[0].num_rows for group in groups)]).tolist()
+        self.span = range(self.starts[-1]) if span is None else span
+        self.lazy: dict[str, Lazy] = {}
+
+    @classmethod
+    def at(cls, path: Path) -> "Parquet":
+        arrow, datasets = optional("pyarrow", "parquet"), optional("pyarrow.dataset", "parquet")
+        try:
+            files = datasets.dataset(path, format="parquet", partitioning="hive")
+            fragments = sorted(files.get_fragments(), key=lambda fragment: fragment.path)
+            schemas = [files.schema, *(fragment.physical_schema for fragment in fragments)]
+            schema = arrow.unify_schemas(schemas, promote_options="permissive")
+        except (OSError, arrow.ArrowException) as error:
+            reason = "It does not exist." if isinstance(error, FileNotFoundError) else error
+            raise InputError(
+                f"{path} is not a Parquet file or a folder of them. {reason}"
+            ) from error
+        if not fragments:
+            raise InputError(f"{path} holds no Parquet files.")
+        index = (files.schema.pandas_metadata or {}).get("index_columns", [])
+        schema = arrow.schema(field for field in schema if field.name not in index)
+        return cls([group for each in fragments for group in each.split_by_row_group()], schema)
+
+    def __getitem__(self, key: str | slice) -> Any:
+        if isinstance(key, slice):
+            return Parquet(self.groups, self.schema, self.span[key])
+        if key not in self.lazy:
+            kind = self.schema.field(key).type
+            # A row of lists has no shape until one is read.
+            nested = kind.num_fields and len(self.span)
+            first = next(self._column(key, self.span[:1])) if nested else _example(kind)
+            self.lazy[key] = Lazy(self.span, first, partial(self._column, key))
+        return self.lazy[key]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        """The columns side by side, or the one column of lists."""
+        if len(self.columns) == 1 and self[self.columns[0]].first.ndim > 1:
+            return np.asarray(self[self.columns[0]])
+        batches = self._batches(self.columns, self.span)
+        return spooled(np.stack([_values(column) for column in b.columns]).T for b in batches)
+
+    def _column(self, name: str, span: range) -> Iterator[np.ndarray]:
+        return (_values(batch.column(0)) for batch in self._batches([name], span))
+
+    def _batches(self, names: list[str], span: range) -> Iterator[Any]:
+        arrow, size = optional("pyarrow", "parquet"), max(1024, _BATCH_NUMBERS // len(names))
+        for group, start, stop in zip(self.groups, self.starts, self.starts[1:], strict=False):
+            if stop <= span.start or start >= span.stop:
+                continue
+            try:
+                batches = group.to_batches(
+                    self.schema, columns=names, batch_size=size, batch_readahead=2
+                )
+                for batch in batches:
+                    part = batch[max(0, span.start - start) : max(0, span.stop - start)]
+                    start += len(batch)
+                    if len(part):
+                        yield part
+            except (OSError, arrow.ArrowException) as error:
+                raise InputError(f"{group.path} could not be read: {error}") from error
+
+
+def _example(kind: Any) -> np.ndarray:
+    """A row of this Arrow type, which tells numbers from text."""
+    arrow = optional("pyarrow", "parquet")
+    row = _values(arrow.array([], kind))
+    return np.array([""], object) if row.dtype == object else np.zeros(1, row.dtype)
+
+
+def _values(column: Any) -> np.ndarray:
+    arrow = optional("pyarrow", "parquet")
+    if arrow.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if arrow.types.is_decimal(column.type):
+        column = column.cast("float64")
+    if not hasattr(column.type, "value_type") or not len(column):
+        return column.to_numpy(zero_copy_only=False)
+    if np.ptp(column.value_lengths().fill_null(-1).to_numpy()) or column.null_count:
+        raise InputError("A column of the pool has rows of different lengths.")
+    flat = _values(column.flatten())
+    return flat.reshape(len(column), -1, *flat.shape[1:])
