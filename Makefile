@@ -5,11 +5,14 @@ BIN := $(VENV)/bin
 PEERS := .venv-peers
 # The tests' time is mostly compilation, which these cut by a third.
 TEST_XLA_FLAGS ?= --xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true
+WELLS := --formula "switch ~ distance + arsenic" --likelihood bernoulli --target distance
 
 .PHONY: demo test bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m experiments.wells
+	$(BIN)/fisheral select --labeled output/asked.csv --pool output/households.csv --id household $(WELLS) -n 15 --output output/next.csv
+	$(BIN)/fisheral replay --labeled output/wells.csv $(WELLS) --initial 50 --rounds 10 --realizations 400 --plot output/wells.png
 
 test: $(VENV)/.test
 	$(BIN)/ruff check .

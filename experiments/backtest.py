@@ -44,7 +44,7 @@ def show(table, name, realizations, folder="output"):
         )
     print(f"\n{study}\nA gain above the forecast is this table's luck: expect the forecast.")
     figure, (left, right) = drawing.panels(2)
-    drawing.errors(left, study, f"The error of {table.target}", root=True)
+    drawing.errors(left, study, f"The error of {table.target}")
     drawing.gains(right, study, "Random labels that one chosen label is worth", forecast=True)
     drawing.save(figure, folder, name)
     return study

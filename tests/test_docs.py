@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
 import fisheral as fal
@@ -28,3 +30,12 @@ def test_every_public_name_is_documented():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     assert [name for name in fal.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
     assert all(getattr(fal, name).__doc__ for name in fal.__all__)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_runs_and_draws(path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    book = nbclient.NotebookClient(nbformat.read(path, 4), timeout=200).execute()
+    outputs = [output for cell in book.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert "Selection of" in str(outputs)

@@ -19,6 +19,9 @@ LAYERS = [
     "scores",
     "gains",
     "studies",
+    "plots",
+    "api",
+    "cli",
     "__init__",
 ]
 
@@ -52,8 +55,8 @@ def test_experiments_use_public_names_only():
 
 def test_importing_loads_nothing_heavy():
     code = (
-        "import sys, fisheral; print([m for m in ('numpyro', 'flax', 'pandas', 'matplotlib') if "
-        "m in sys.modules])"
+        "import sys, fisheral; fisheral.select; print([m for m in ('numpyro', 'flax', 'pandas', "
+        "'matplotlib') if m in sys.modules])"
     )
     assert (
         subprocess.run(

@@ -8,9 +8,11 @@ import jax
 from experiments.benchmarks import (
     baselines,
     bayes,
+    command_line,
     ensembles,
     first_call,
     planning,
+    scale,
     scoring,
     selecting,
     simulating,
@@ -26,6 +28,8 @@ GROUPS = {
     "ensembles": ensembles,
     "bayes": bayes,
     "planning": planning,
+    "scale": scale,
+    "command_line": command_line,
 }
 
 

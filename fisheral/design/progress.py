@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 DELAY = 2.0
 """Seconds before a bar appears, so that short jobs print nothing."""

@@ -141,7 +141,7 @@ def select(
             strategy,
             chooser.forecast(positions),
             found.efficiency,
-            None if cost is None else float(limits.prices(positions).sum()),
+            None if cost is None else limits.prices(positions),
         )
 
 

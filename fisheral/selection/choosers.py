@@ -1,14 +1,15 @@
 """A source joined to a checked pool and a strategy: it chooses batches, and forecasts them."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Protocol
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 import numpy as np
 
 from fisheral.design.columns import Field
 from fisheral.design.eligible import Eligible
 from fisheral.design.information import Inverse, absorb
+from fisheral.design.paths import variance_path
 from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.plan import Plan, Wishes, plan
 from fisheral.errors import InputError, UnidentifiedError
@@ -88,7 +89,14 @@ class RowChooser:
             return np.sqrt(each).astype(request.candidates.dtype)
 
         ends = stderr(request.root), stderr(absorb(request.root, rows))
-        return Forecast(*ends) if target is None else Forecast(*ends, target.names, target.layout)
+        path = partial(
+            _row_path, request.root, rows, self._jacobian, request.tolerance, target is None
+        )
+        return (
+            Forecast(*ends, path=path)
+            if target is None
+            else Forecast(*ends, target.names, target.layout, path)
+        )
 
 
 @dataclass(frozen=True)
@@ -120,15 +128,20 @@ class ProcessChooser:
         return Plan(batch._replace(gains=batch.gains * share), None)
 
     def forecast(self, positions: np.ndarray) -> Forecast:
-        points = getattr(self.strategy, "points", None)
-        x = self.sites.x if points is None else self.source.kernel.read(points, "points")
-        ends = self.source, self.source.given(self.sites.take(positions))
-        name = "pool" if points is None else "points"
-        before, after = (np.sqrt([end.moments(x, name)[1].mean()]) for end in ends)
-        return Forecast(before, after)
+        (x, name, before), picked = self._now, self.sites.take(positions)
+        after = np.sqrt([self.source.given(picked).moments(x, name)[1].mean()])
+        return Forecast(before, after, path=partial(self.source.variance_path, picked, x))
 
     def utmost(self, eligible: Eligible) -> Forecast | None:
         return self.forecast(eligible.first()) if eligible.count <= 2000 else None
+
+    @cached_property
+    def _now(self) -> tuple[Any, str, np.ndarray]:
+        """Where predictions matter, by which name, and their standard error before the batch."""
+        points = getattr(self.strategy, "points", None)
+        x = self.sites.x if points is None else self.source.kernel.read(points, "points")
+        name = "pool" if points is None else "points"
+        return x, name, np.sqrt([self.source.moments(x, name)[1].mean()])
 
     def _by_features(self, limits: Limits) -> RowChooser:
         source = self.source
@@ -150,6 +163,13 @@ class ProcessChooser:
             self.seed,
         )
         return RowChooser(request, self.strategy)
+
+
+def _row_path(
+    root: np.ndarray, rows: np.ndarray, jacobian: np.ndarray, tolerance: float, summed: bool
+) -> np.ndarray:
+    path = variance_path(root, rows, jacobian, tolerance)
+    return path.sum(axis=1, keepdims=True) if summed else path
 
 
 def _plain_count(strategy: Strategy, limits: Limits, wishes: Wishes) -> int:

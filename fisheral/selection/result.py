@@ -1,12 +1,14 @@
 """What `select` returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fisheral.design.arrays import PyTree
-from fisheral.errors import UnidentifiedError
+from fisheral.errors import UnidentifiedError, optional
 from fisheral.sources.parameters import Layout, listing
 from fisheral.strategies.base import Strategy
 
@@ -20,6 +22,7 @@ class Forecast(NamedTuple):
     after: np.ndarray
     names: tuple[str, ...] = ("the predictions",)
     layout: Layout = _ONE_NUMBER
+    path: Callable[[], np.ndarray] | None = None  # of the variances, as (pick, target)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,7 +34,7 @@ class Selection:
         gains: what each pick adds to those before it, in the strategy's terms.
         strategy: the rule that chose it.
         efficiency: the proven share of the best possible batch; `None` if not computed.
-        cost: the batch's total cost, if the candidates had costs.
+        costs: what each pick costs, if the candidates had costs.
     """
 
     indices: np.ndarray
@@ -39,7 +42,33 @@ class Selection:
     strategy: Strategy
     _forecast: Forecast | None = field(default=None)
     efficiency: float | None = None
-    cost: float | None = None
+    costs: np.ndarray | None = None
+
+    @property
+    def cost(self) -> float | None:
+        """The batch's total cost, if the candidates had costs."""
+        return None if self.costs is None else float(self.costs.sum())
+
+    @cached_property
+    def stderr_path(self) -> dict[str, np.ndarray]:
+        """By target, the forecast before any pick and after each; infinite if undetermined."""
+        if (forecast := self._forecast) is None or forecast.path is None:
+            return {}
+        return dict(zip(forecast.names, np.sqrt(forecast.path()).T, strict=True))
+
+    def to_frame(self) -> Any:
+        """A pandas data frame by rank: position, gain, cumulative cost and forecasts.
+
+        Without costs, each pick costs 1.
+        """
+        spent = np.arange(1, len(self) + 1) if self.costs is None else self.costs.cumsum()
+        columns = {"position": self.indices, "gain": self.gains, "cumulative_cost": spent}
+        for name, path in self.stderr_path.items():
+            columns[f"stderr_{name.removeprefix('the ')}"] = np.where(
+                np.isfinite(path), path, np.nan
+            )[1:]
+        pandas = optional("pandas", "cli")
+        return pandas.DataFrame(columns, pandas.RangeIndex(1, len(self) + 1, name="rank"))
 
     @property
     def stderr(self) -> PyTree:
@@ -59,6 +88,11 @@ class Selection:
                 f"{listing(np.array(forecast.names)[lost])}. Select more, or add a prior."
             )
         return forecast.layout.tree(forecast.after.copy())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the path computed, since that may take the user's code, which may not pickle."""
+        forecast = self._forecast and self._forecast._replace(path=None)
+        return vars(self) | {"stderr_path": self.stderr_path, "_forecast": forecast}
 
     def __len__(self) -> int:
         return len(self.indices)

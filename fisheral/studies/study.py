@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from fisheral.design.arrays import PyTree
-from fisheral.errors import ConvergenceError, InputError
+from fisheral.errors import ConvergenceError, InputError, optional
 from fisheral.sources.parameters import listing
 from fisheral.strategies.random import Random
 from fisheral.studies.campaign import Campaign, Track
@@ -38,6 +38,7 @@ class Study:
             of the difference from the whole table's fit.
         failed: as (realization, round), whether the fit failed, left a target undetermined or
             could not select. The last good estimate then stands, and that round's picks are random.
+        baseline: the name of the `Random` strategy, which gains are measured against.
         chosen: the picks in order, as (realization, pick, ...): x, or in a replay positions.
     """
 
@@ -47,7 +48,7 @@ class Study:
     stderr: dict[str, np.ndarray]
     failed: dict[str, np.ndarray]
     chosen: dict[str, PyTree]
-    _random: str | None
+    baseline: str | None
     _critical: np.ndarray
     _variance_shares: Callable[[str], np.ndarray]
 
@@ -147,8 +148,7 @@ class Study:
 
     def to_frame(self) -> Any:
         """A pandas data frame with a row for each strategy and round."""
-        import pandas as pd
-
+        pd = optional("pandas", "cli")
         frames = []
         for name in self.errors:
             bias = self.bias[name]
@@ -164,7 +164,7 @@ class Study:
                 else {f"bias_{i}": one for i, one in enumerate(bias.T)}
             )
             columns |= {"coverage": self.coverage[name], "failures": self.failures[name]}
-            if self._random is not None:
+            if self.baseline is not None:
                 columns |= dict(
                     zip(("gain", "gain_low", "gain_high"), self.gain_interval(name), strict=True)
                 )
@@ -174,8 +174,7 @@ class Study:
 
     def chosen_frame(self) -> Any:
         """A pandas data frame with a row for each pick."""
-        import pandas as pd
-
+        pd = optional("pandas", "cli")
         rounds = np.repeat(np.arange(1, len(self.labels)), np.diff(self.labels))
         frames = []
         for name, chosen in self.chosen.items():
@@ -204,7 +203,7 @@ class Study:
                     f"{self.failed[name].sum()} of {errors[..., 0].size}",
                 ]
             )
-        if self._random is not None:
+        if self.baseline is not None:
             table[0] += ["gain (95% interval)", "forecast"]
             for row, name in zip(table[1:], self.errors, strict=True):
                 value, low, high = (end[-1] for end in self.gain_interval(name))
@@ -221,7 +220,7 @@ class Study:
         return (self.errors[name].astype(np.float64) ** 2).sum(axis=2)
 
     def _pair(self, name: str, baseline: str | None) -> tuple[str, str]:
-        baseline = self._random if baseline is None else baseline
+        baseline = self.baseline if baseline is None else baseline
         if baseline is None:
             raise InputError(
                 "A gain needs a baseline. Add Random() to the strategies, or name one with "

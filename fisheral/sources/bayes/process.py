@@ -9,6 +9,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, bucket, pad, precision
 from fisheral.design.columns import RESOLUTION, pivoted_whitening
+from fisheral.design.paths import explained
 from fisheral.errors import InputError
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.kernel import Kernel, over_draws
@@ -204,12 +205,27 @@ class GaussianProcess(Source):
                 )
                 mean = np.asarray(over_draws("mean", self.kernel, self.draws, rows))
                 mean = mean + (self.weights[:, None] @ cross)[:, 0]
-                explained = np.square(self.whiten @ cross).sum(axis=1)
-                found[:, :, which] = np.stack([mean, prior - explained, prior])[
+                known = np.square(self.whiten @ cross).sum(axis=1)
+                found[:, :, which] = np.stack([mean, prior - known, prior])[
                     ..., : which.stop - which.start
                 ]
         check_variances(found[1] + 0 * found[0], found[2], name)
         return found[0], np.maximum(found[1], 0)
+
+    def variance_path(self, sites: Sites, x: Leaves) -> np.ndarray:
+        """The mean variance at `x` before the first of `sites` is labelled, and after each."""
+        count, start = len(sites.error), self.moments(x, "pool")[1].mean()
+        falls = np.zeros(count)
+        with precision():
+            for which, rows in self.chunks(x, len(self.known.y) + count) if count else ():
+                if not which.start:
+                    noise = self.noise(sites.error) + 1e3 * RESOLUTION * np.asarray(
+                        self.diagonal(sites.x)
+                    )
+                    own = self.covariance(sites.x, sites.x) + noise[..., None] * np.eye(count)
+                cross = self.covariance(sites.x, rows)[..., : which.stop - which.start]
+                falls += np.square(explained(own, cross)).sum(axis=2).mean(axis=0) / len(x[0])
+        return np.maximum(start - np.append(0, falls.cumsum()), 0)[:, None]
 
     @property
     def needs_errors(self) -> bool:

@@ -1,0 +1,162 @@
+"""From options and tables to the arguments of the library's calls."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import fisheral as fal
+from fisheral.cli import reading
+from fisheral.cli.models import Formula, Function, Model, code_file
+from fisheral.cli.options import Modelling, Noise, is_number, number, pair
+from fisheral.cli.table import BLANK_LEVEL, Table, factor, some
+from fisheral.errors import FisheralError, InputError, optional
+
+
+class Setup:
+    """A model and the way to read tables for it. `others` are columns with other roles."""
+
+    def __init__(self, options: Modelling, others: Collection[str | None]) -> None:
+        if (options.formula is None) == (options.model is None):
+            raise InputError(
+                'Name the model by either --formula "y ~ x" or --model file.py:function.'
+            )
+        self.options, self.others = options, [own for own in (*others, options.error) if own]
+        if options.model is not None:
+            start = dict(pair(own, "--start", "name=value") for own in options.start)
+            self.model: Model = Function(options.model, {k: _values(v) for k, v in start.items()})
+        else:  # a dot is filled in once a table is read
+            self.model = Formula(_DOT.sub("1", options.formula or ""))
+        self.label = self.model.label or options.label
+        self.factors: set[str] = set()
+
+    @property
+    def files(self) -> list[Path]:
+        return [
+            code_file(own)
+            for own in (self.options.model, *self.options.target)
+            if own and ".py:" in own
+        ]
+
+    def read(self, path: Path) -> Table:
+        options, wanted = self.options, [*self.model.columns, *self.others, self.label or ""]
+        names = [name.strip() for name in options.columns.split(",")] if options.columns else []
+        return reading.read(path, [name for name in wanted if name], options.encoding, names)
+
+    def settle(self, tables: list[Table]) -> None:
+        """Decide which columns the model reads, and which of those hold names."""
+        if _DOT.search(formula := self.options.formula or ""):
+            first = tables[0]
+            taken = {
+                first.find(own) for own in (self.label, *self.others) if own and first.has(own)
+            }
+            rest = " + ".join(f"`{name}`" for name in first.frame.columns if name not in taken)
+            self.model = Formula(_DOT.sub(lambda _: f"({rest})", formula))
+        declared = {tables[-1].find(name) for name in (*self.options.factor, *self.model.factors)}
+        for name in self.model.columns:
+            # A table in which the column is blank throughout says nothing.
+            votes = [own.is_factor(name) for own in tables if own.text(name).ne("").any()]
+            if tables[-1].find(name) in declared or (votes and all(votes)):
+                self.factors.add(name)
+
+    def complete(self, table: Table, *more: str | None) -> None:
+        """Leave out the rows with a blank where a number is needed."""
+        names = [name for name in self.model.columns if name not in self.factors]
+        for name in (
+            *names,
+            *(own for own in (self.options.error, *more) if own and not is_number(own)),
+        ):
+            blank = np.isnan(table.numbers(name))
+            table.skip(table.frame.index[blank], f"blank in column {table.find(name)!r}")
+
+    def inputs(self, tables: list[Table]) -> list[Any]:
+        """Each table's x."""
+        frame = pd.DataFrame(index=range(sum(map(len, tables))))
+        for name in self.model.columns:
+            if name in self.factors:
+                frame[name] = levels = self.factor(tables, name)
+                known = levels.categories
+                blank = f"; blank cells are the level {BLANK_LEVEL}" * (BLANK_LEVEL in known)
+                tables[-1].note(
+                    f"{name!r} is a factor of {len(known):,} levels: {some(known, 8)}{blank}"
+                )
+                if len(known) > _MOST_LEVELS:
+                    raise InputError(
+                        f"{name!r} has over {_MOST_LEVELS:,} levels. Leave it out of the model."
+                    )
+            else:
+                frame[name] = np.concatenate([table.numbers(name) for table in tables])
+        x, ends = self.model.inputs(frame), np.cumsum([0, *map(len, tables)])
+        return [x[start:stop] for start, stop in pairwise(ends)]
+
+    def factor(self, tables: list[Table], name: str) -> pd.Categorical:
+        return factor(
+            tables, name, tables[-1].find(name) in map(tables[-1].find, self.options.factor)
+        )
+
+    def labels(self, table: Table) -> np.ndarray:
+        """With NaN for a row that has none yet."""
+        if self.label is None:
+            raise InputError(
+                "Say which column holds the labels: with --label, or before a formula's ~."
+            )
+        return table.numbers(self.label)
+
+    def errors(self, table: Table) -> Any:
+        return each_row(table, self.options.error)
+
+    @property
+    def likelihood(self) -> fal.Likelihood:
+        kind, scatter = self.options.likelihood, self.options.scatter
+        if kind in (Noise.GAUSSIAN, Noise.STUDENT_T):
+            return (fal.Gaussian if kind == Noise.GAUSSIAN else fal.StudentT)(scatter=scatter)
+        if scatter is not None:
+            raise InputError(f"--likelihood {kind} has no scatter.")
+        return fal.Bernoulli() if kind == Noise.BERNOULLI else fal.Poisson()
+
+    @property
+    def prior(self) -> Any:
+        if (width := self.options.prior) is None:
+            return self.model.prior
+        if not 0 < width < np.inf:
+            raise InputError(f"--prior takes a positive standard deviation; got {width}.")
+        return optional("numpyro.distributions", "priors").Normal(0.0, width)
+
+
+def each_row(table: Table, given: str | None) -> Any:
+    """An option that is a number, or the name of a column."""
+    if given is None:
+        return None
+    return float(given) if is_number(given) and not table.has(given) else table.numbers(given)
+
+
+@contextmanager
+def rows_of(table: Table | None) -> Iterator[None]:
+    """The library counts rows from 0 in an array; say where they are in the file."""
+    try:
+        yield
+    except FisheralError as error:
+        if table is None:
+            raise
+        message = re.sub(
+            r"\b([Rr]ow) (\d+)( of (x|y|pool)\b)?",
+            lambda match: f"{match[1]} {table.frame.index[int(match[2])]} of {table.path}",
+            str(error),
+        )
+        raise type(error)(message) from error
+
+
+_DOT = re.compile(r"(?<=[~+(])\s*\.(?=\s*($|[-+)]))")
+"""The dot of `y ~ .`, which stands for all other columns."""
+
+_MOST_LEVELS = 2000
+
+
+def _values(text: str) -> Any:
+    values = [number(own, "--start") for own in text.split(",")]
+    return values if len(values) > 1 else values[0]

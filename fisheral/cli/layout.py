@@ -1,0 +1,118 @@
+"""Where the table is in a file: its separator, its header, and the lines that are not rows."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+SAMPLE_LINES = 400
+WHITESPACE = " "
+
+_SEPARATORS = "\t", ";", ",", "|", WHITESPACE
+_NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+RULE = r"[-=_+|*\s]*[-=_]{3,}[-=_+|*\s]*"
+"""A line or cell that is only drawn, such as dashes under a header."""
+
+
+class Header(NamedTuple):
+    """`names` is empty if there is none. The table's rows begin at `start`, counted from 0."""
+
+    names: list[str]
+    start: int
+    width: int
+
+
+def plain(name: str) -> str:
+    """What is left of a name when case and spacing do not count."""
+    return re.sub(r"[\s_]+", "", name).casefold()
+
+
+def cells(line: str, separator: str) -> list[str]:
+    text = " ".join(line.split()) if separator == WHITESPACE else line
+    return [cell.strip() for cell in next(csv.reader([text], delimiter=separator), [])]
+
+
+def separator_of(lines: list[str]) -> str:
+    """The one that gives most lines the same number of cells."""
+    lines = [line for line in lines if line.strip() and not _is_aside(line)]
+
+    def agreement(separator: str) -> tuple[float, int]:
+        counts = Counter(len(cells(line, separator)) for line in lines)
+        width, agreeing = max(counts.items(), key=lambda item: item[::-1], default=(1, 0))
+        if separator == WHITESPACE and len(lines) - agreeing > max(8, len(lines) // 4):
+            return 0, 0  # one column of words
+        return (agreeing, -_SEPARATORS.index(separator)) if width > 1 else (0, 0)
+
+    best = max(_SEPARATORS, key=agreement)
+    one_column = (
+        sum(len(cells(line, best)) == 1 for line in lines[:1])
+        and best == ","
+        and all(_NUMBER.fullmatch(line.strip()) for line in lines[1:])
+    )
+    return "\t" if one_column else best  # then its commas are decimal ones
+
+
+def header_of(rows: list[list[str]], wanted: Iterable[str]) -> Header:
+    """The row that has most of the `wanted` names, else the last full row of words before the data.
+
+    `rows` are the first ones, with comment lines among them.
+    """
+    wanted = {plain(name) for name in wanted}
+    body = [i for i, row in enumerate(rows) if any(row) and not _is_aside(" ".join(row))]
+    if not body:
+        return Header([], len(rows), 0)
+    width = max(Counter(len(rows[i]) for i in body).items(), key=lambda item: item[::-1])[0]
+    usual = sorted(_filled(rows[i]) for i in body)[len(body) // 2]
+    full = [i for i in body if abs(len(rows[i]) - width) <= 1 and _filled(rows[i]) >= min(usual, 2)]
+    data = next(
+        (
+            i
+            for i in full
+            if len(rows[i]) == width and 2 * _numbers(rows[i]) >= max(1, _usual_numbers(rows, body))
+        ),
+        len(rows),
+    )
+    named = [
+        (len(wanted & {plain(cell) for cell in _uncommented(row)}), -i)
+        for i, row in enumerate(rows)
+    ]
+    eligible = [
+        own for own in named[: data + 1] if abs(len(_uncommented(rows[-own[1]])) - width) <= 1
+    ]
+    if (best := max(eligible, default=(0, 0)))[0]:
+        return Header(_uncommented(rows[-best[1]]), 1 - best[1], width)
+    if words := [i for i in full if i < data]:
+        first = max(words[:8], key=lambda i: (len(rows[i]) == width, _filled(rows[i]), -i))
+        return Header(rows[first], first + 1, width)
+    above = _uncommented(rows[data - 1]) if 0 < data < len(rows) else []
+    if (
+        len(above) == width
+        and all(above)
+        and not _numbers(above)
+        and not re.fullmatch(RULE, above[0])
+    ):
+        return Header(above, data, width)
+    return Header([], min(data, *full, len(rows)), width)
+
+
+def _is_aside(line: str) -> bool:
+    return line.lstrip().startswith("#") or bool(re.fullmatch(RULE, line))
+
+
+def _uncommented(row: list[str]) -> list[str]:
+    if not row or not row[0].startswith("#"):
+        return row
+    return row[1:] if row[0] == "#" else [row[0].lstrip("# "), *row[1:]]
+
+
+def _filled(row: list[str]) -> int:
+    return sum(map(bool, row))
+
+
+def _numbers(row: list[str]) -> int:
+    return sum(bool(_NUMBER.fullmatch(cell)) for cell in row)
+
+
+def _usual_numbers(rows: list[list[str]], body: list[int]) -> int:
+    return sorted(_numbers(rows[i]) for i in body[-9:])[len(body[-9:]) // 2]

@@ -1,0 +1,97 @@
+"""The options that both commands take. Nothing here imports JAX."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from fisheral.errors import InputError
+
+
+class Noise(StrEnum):
+    GAUSSIAN = "gaussian"
+    STUDENT_T = "student-t"
+    BERNOULLI = "bernoulli"
+    POISSON = "poisson"
+
+
+class Rule(StrEnum):
+    """Each is named as its class is."""
+
+    DOptimal = "d-optimal"
+    AOptimal = "a-optimal"
+    IOptimal = "i-optimal"
+    AdjustedFisher = "adjusted-fisher"
+    Bait = "bait"
+    MaxVariance = "max-variance"
+    CoreSet = "core-set"
+    Lcmd = "lcmd"
+    Random = "random"
+
+
+@dataclass(frozen=True)
+class Modelling:
+    """How tables are read and modelled."""
+
+    formula: str | None
+    model: str | None
+    label: str | None
+    start: list[str]
+    target: list[str]
+    error: str | None
+    likelihood: Noise
+    scatter: float | None
+    prior: float | None
+    factor: list[str]
+    columns: str | None
+    encoding: str | None
+    seed: int
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What `select` is asked for, and from which tables."""
+
+    labeled: Path | None
+    pool: Path | None
+    pending: list[Path]
+    id: str | None
+    n: int | None
+    output: Path | None
+    plot: Path | None
+    strategy: Rule | None
+    network: str | None
+    x_error: list[str]
+    replicates: bool
+    cost: str | None
+    budget: float | None
+    until: float | None
+    value: str | None
+    keep: float | None
+    include: list[str]
+    group: str | None
+    least: int
+    most: int | None
+    same_level: list[str]
+    spacing: list[str]
+
+
+def pair(text: str, option: str, form: str) -> tuple[str, str]:
+    name, _, value = text.rpartition("=")
+    if not name or not value:
+        raise InputError(f"{option} takes {form}; got {text!r}.")
+    return name.strip(), value.strip()
+
+
+def number(text: str, option: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"{option} takes numbers; got {text!r}.") from None
+
+
+def is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,202 @@
+"""`fisheral select`."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import fisheral as fal
+from fisheral.cli import ledger, writing
+from fisheral.cli.arguments import Setup, each_row, rows_of
+from fisheral.cli.models import Formula, perceptron
+from fisheral.cli.options import Modelling, Wanted, number, pair
+from fisheral.cli.table import Table
+from fisheral.errors import InputError, optional
+
+_MOST_SHOWN = 10
+
+
+def run(options: Modelling, wanted: Wanted) -> None:
+    if wanted.n is None and wanted.budget is None and wanted.until is None:
+        raise InputError("Say how many to pick, with -n, --budget or --until.")
+    if wanted.id is None and (wanted.pending or wanted.include):
+        raise InputError("--pending and --include go by id. Name its column with --id.")
+    x_errors = dict(pair(own, "--x-error", "column=error") for own in wanted.x_error)
+    setup = Setup(options, [wanted.id, wanted.cost, wanted.value, *x_errors.values()])
+    if x_errors and isinstance(setup.model, Formula):
+        raise InputError("--x-error needs a --model, whose slopes carry those errors to the label.")
+    inputs = [own for own in (wanted.labeled, wanted.pool, *wanted.pending, *setup.files) if own]
+    writing.check_destination(wanted.output, writing.TABLES, inputs)
+    writing.check_destination(wanted.plot, writing.PICTURES, inputs)
+
+    def noise(table: Table) -> dict[str, Any]:
+        own = {name: each_row(table, error) for name, error in x_errors.items()}
+        return {"error": setup.errors(table)} | ({"x_error": own} if own else {})
+
+    done, pool = _tables(setup, wanted)
+    measured = [] if done is None else [done.part(np.ones(len(done), bool))]
+    if done is not None:
+        setup.complete(done, *x_errors.values())
+    setup.complete(pool, wanted.cost, wanted.value, *x_errors.values())
+    exclude, pending, elsewhere = _taken(setup, wanted, pool, measured)
+    tables = [*([] if done is None else [done]), *elsewhere, pool]
+    xs = setup.inputs(tables)
+
+    with rows_of(done):
+        source = _source(setup, wanted, done, xs[0], {} if done is None else noise(done))
+    print(source)
+    for table, x in zip(elsewhere, xs[-1 - len(elsewhere) :], strict=False):
+        with rows_of(table):
+            source = source.condition(x, **noise(table))
+    with rows_of(pool):
+        picks = fal.select(
+            source,
+            xs[-1],
+            wanted.n,
+            setup.model.target(options.target),
+            strategy=getattr(fal, wanted.strategy.name)() if wanted.strategy else None,
+            pending=pending,
+            exclude=exclude,
+            replicates=wanted.replicates,
+            seed=options.seed,
+            cost=each_row(pool, wanted.cost),
+            budget=wanted.budget,
+            until=wanted.until,
+            constraints=_constraints(setup, wanted, pool),
+            value=each_row(pool, wanted.value),
+            keep=wanted.keep,
+            **noise(pool),
+        )
+    _report(picks, pool, setup, wanted)
+
+
+def _tables(setup: Setup, wanted: Wanted) -> tuple[Table | None, Table]:
+    """The labelled rows and the pool. Without --pool, that is the rows with no label."""
+    done = setup.read(wanted.labeled) if wanted.labeled else None
+    pool = setup.read(wanted.pool) if wanted.pool else None
+    if done is not None:
+        blank = np.isnan(setup.labels(done))
+        if pool is None:
+            done, pool = done.part(~blank), done.part(blank)
+        else:
+            done.skip(done.frame.index[blank], "no label")
+        done = done if len(done) else None
+    if pool is None or not len(pool):
+        raise InputError("There are no candidates. Pass --pool, or add rows without a label.")
+    setup.settle([pool] if done is None else [done, pool])
+    return done, pool
+
+
+def _taken(
+    setup: Setup, wanted: Wanted, pool: Table, measured: list[Table]
+) -> tuple[np.ndarray, np.ndarray, list[Table]]:
+    """Whom to pass over, the pending rows in the pool, and those that are not in it."""
+    exclude, pending = np.zeros(len(pool), bool), np.empty(0, np.int64)
+    elsewhere: list[Table] = []
+    if (name := wanted.id) is None:
+        return exclude, pending, elsewhere
+    waiting = [setup.read(path) for path in wanted.pending]
+    if not wanted.replicates:
+        waiting = [table.part(~ledger.among(table, measured, name)) for table in waiting]
+        for tables, state in ((measured, "labelled"), (waiting, "pending")):
+            if (found := ledger.among(pool, tables, name) & ~exclude).any():
+                pool.note(f"passed over {found.sum():,} of {len(pool):,} rows as already {state}")
+            exclude |= found
+    for table in waiting:
+        places = ledger.positions(pool, table.ids(name), name)
+        pending = np.append(pending, places[places >= 0])
+        if len(rest := table.part(places < 0)):
+            if not all(map(table.has, setup.model.columns)):
+                row = rest.frame.index[0]
+                raise InputError(
+                    f"{table.place(row, name)} is {rest.ids(name)[row]!r}, which is not in the "
+                    "pool."
+                )
+            setup.complete(rest)
+            elsewhere += [rest] * bool(len(rest))
+    return exclude, pending if wanted.replicates else np.unique(pending), elsewhere
+
+
+def _source(setup: Setup, wanted: Wanted, done: Table | None, x: Any, noise: dict[str, Any]) -> Any:
+    model, likelihood = setup.model, setup.likelihood
+    if done is None:
+        if wanted.network or likelihood.split()[1] is None:
+            need = (
+                "--network needs labels"
+                if wanted.network
+                else "pass --scatter, the noise to expect"
+            )
+            raise InputError(f"No row is labelled yet: {need}.")
+        return fal.assume(model.f, model.start, likelihood, setup.prior)
+    y = model.labels(setup.labels(done))
+    if wanted.network is None:
+        return fal.fit(
+            model.f, model.start, x, y, likelihood=likelihood, prior=setup.prior, **noise
+        )
+    if not isinstance(model, Formula) or setup.options.target or setup.options.prior:
+        raise InputError("--network takes its inputs from --formula, and no --target or --prior.")
+    widths = [int(number(width, "--network")) for width in wanted.network.split(",")]
+    if min(widths) < 1:
+        raise InputError(f"--network takes positive widths, such as 64,64; got {wanted.network!r}.")
+    shards = 2 ** int(np.clip(np.log2(len(y)), 2, 6))
+    return fal.half_sample(
+        perceptron(widths),
+        x,
+        y,
+        shards=shards,
+        seed=setup.options.seed,
+        likelihood=likelihood,
+        **noise,
+    )
+
+
+def _constraints(setup: Setup, wanted: Wanted, pool: Table) -> list[Any]:
+    rules: list[Any] = [fal.SameLevel(setup.factor([pool], name)) for name in wanted.same_level]
+    if wanted.group is not None:
+        rules.append(fal.PerGroup(setup.factor([pool], wanted.group), wanted.least, wanted.most))
+    elif wanted.least or wanted.most is not None:
+        raise InputError(
+            "--least and --most count picks in each group. Name its column with --group."
+        )
+    for name, minimum in (pair(own, "--spacing", "column=minimum") for own in wanted.spacing):
+        rules.append(fal.Spacing(number(minimum, "--spacing"), pool.numbers(name)))
+    if wanted.include and wanted.id:
+        places = ledger.positions(pool, pd.Series(wanted.include), wanted.id)
+        if places.min() < 0:
+            raise InputError(
+                f"{pool.path} has no row with the id {wanted.include[places.argmin()]!r}."
+            )
+        rules.append(fal.Include(places))
+    return rules
+
+
+def _report(picks: fal.Selection, pool: Table, setup: Setup, wanted: Wanted) -> None:
+    own, ours = pool.frame.iloc[picks.indices], picks.to_frame()
+    ours["position"] = own.index
+    ours = ours.rename(columns={"position": "pool_row"}).rename_axis("rank").reset_index()
+    ours = ours.rename(columns=lambda name: f"pick_{name}" if pool.has(name) else name)
+    table = pd.concat([ours.iloc[:, :1], own.reset_index(drop=True), ours.iloc[:, 1:]], axis=1)
+    ids = [pool.find(wanted.id)] if wanted.id else []
+
+    print("\n".join(line for line in repr(picks).splitlines() if not line.startswith("  indices")))
+    if wanted.plot is not None:
+        figure = optional("matplotlib.figure", "plots").Figure((10, 4), layout="constrained")
+        left, right = figure.subplots(1, 2)
+        numeric = {
+            name: pool.numbers(name) for name in setup.model.columns if name not in setup.factors
+        }
+        shown = numeric or {"row": pool.frame.index.to_numpy()}
+        across, up, *_ = *shown, None
+        fal.plots.picks(picks, shown, across, up, left)
+        fal.plots.forecast(picks, picks.costs is not None, right)
+        writing.write_picture(figure, wanted.plot)
+    if wanted.output is not None:
+        writing.write_table(table, wanted.output, ids, pool.separator)
+    if len(table):
+        read = [pool.find(name) for name in setup.model.columns[:4]]
+        columns = list(dict.fromkeys([ours.columns[0], *ids, *read, *ours.columns[1:6]]))
+        shown = table[columns][: _MOST_SHOWN if wanted.output else None]
+        print(f"\n{shown.to_string(index=False, float_format='{:.4g}'.format)}")
+    for path, what in ((wanted.output, f"{len(table):,} picks"), (wanted.plot, "the plot")):
+        if path is not None:
+            print(f"Wrote {what} to {path}.")

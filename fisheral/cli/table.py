@@ -1,0 +1,220 @@
+"""A table as the user wrote it, and its columns as numbers, names and ids."""
+
+import difflib
+import sys
+import unicodedata
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fisheral.cli.layout import plain
+from fisheral.errors import InputError
+
+BLANKS = (
+    "",
+    "-",
+    "--",
+    "NA",
+    "N/A",
+    "n/a",
+    "na",
+    "#N/A",
+    "NaN",
+    "nan",
+    "NAN",
+    "NULL",
+    "null",
+    "None",
+    r"\nodata",
+)
+"""What stands for no value in a column of numbers."""
+
+BLANK_LEVEL = "(blank)"
+
+_POINT = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+_COMMA = r"[-+]?\d*,\d+([eE][-+]?\d+)?"
+_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
+_LIKE_A_NUMBER = r"[^\w]{0,3}\d[\d.,:/' T+-]*([eE][-+]?\d+)?\s*([^\d\s-][^\s]{0,7})?"
+"""Also "12 mg", "<0.5", "$1,200" and dates."""
+
+_TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+
+
+@dataclass
+class Table:
+    """`frame` is indexed by the row in the file. Cells are text, unless the format has types."""
+
+    path: Path
+    frame: pd.DataFrame
+    separator: str = ","
+    headed: bool = True
+    _numbers: dict[str, pd.Series] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def note(self, text: str) -> None:
+        print(f"{self.path.name}: {text}.", file=sys.stderr)
+
+    def say_skipped(self, rows: Collection[int], reason: str) -> None:
+        if len(rows):
+            which = (
+                f"row {min(rows)}" if len(rows) == 1 else f"{len(rows):,} rows ({some(rows, 5)})"
+            )
+            self.note(f"left out {which}: {reason}")
+
+    def skip(self, rows: Collection[int], reason: str) -> None:
+        self.say_skipped(rows, reason)
+        self.frame = self.frame.drop(rows) if len(rows) else self.frame
+
+    def part(self, which: np.ndarray) -> "Table":
+        return Table(self.path, self.frame[which], self.separator, self.headed, dict(self._numbers))
+
+    def has(self, name: str) -> bool:
+        return plain(name) in map(plain, self.frame.columns)
+
+    def find(self, name: str) -> str:
+        """The column that a user means by `name`."""
+        advice = "" if self.headed else " It has no header; name them with --columns."
+        return closest(name, list(self.frame.columns), f"{self.path} has no column", advice)
+
+    def place(self, row: int, name: str | None = None) -> str:
+        return f"{self.path}, row {row}" + (f", column {self.find(name)!r}" if name else "")
+
+    def text(self, name: str) -> pd.Series:
+        """As written, without the apostrophe that keeps a spreadsheet from running it."""
+        column = self.frame[self.find(name)]
+        if column.dtype.kind == "f":  # whole numbers beside blanks
+            column = column.astype(str).str.removesuffix(".0").where(column.notna())
+        text = column.astype(str).fillna("").str.strip()
+        if text.str.startswith(("'", '="')).any():
+            text = text.str.replace(r"^'([-=+@])", r"\1", regex=True)
+            text = text.str.replace(r'^="(.*)"$', r"\1", regex=True)
+        return text
+
+    def is_factor(self, name: str) -> bool:
+        """Whether it holds words, and nothing that looks like a number."""
+        if self.frame[self.find(name)].dtype.kind in "fiubmM":
+            return False
+        for text in (self.text(name)[:100], self.text(name)):
+            values = pd.Series(text.unique())
+            if (values := values[~values.isin(BLANKS)]).str.fullmatch(_LIKE_A_NUMBER).any():
+                return False
+        return not values.str.lower().isin(_TRUTHS).all()
+
+    def levels(self, name: str) -> pd.Series:
+        return self.text(name).replace("", BLANK_LEVEL)
+
+    def ids(self, name: str) -> pd.Series:
+        ids = self.text(name)
+        self._refuse(ids == "", name, "is blank, and every row needs an id")
+        self._refuse(
+            ids.str.fullmatch(r"\d\.\d+[eE]\+(1[1-9]|[2-9]\d)"),
+            name,
+            "is {!r}: the id has lost digits. Store ids as text",
+        )
+        return ids
+
+    def numbers(self, name: str) -> np.ndarray:
+        """With NaN for a blank."""
+        if (key := self.find(name)) not in self._numbers:
+            self._numbers[key] = self._parsed(key)
+        values = self._numbers[key]
+        return (values if len(values) == len(self) else values.reindex(self.frame.index)).to_numpy()
+
+    def _parsed(self, name: str) -> pd.Series:
+        if (column := self.frame[name]).dtype.kind in "fiub":
+            values = pd.Series(column.to_numpy(np.float64, na_value=np.nan), column.index)
+        else:
+            text = self.text(name)
+            text = text.mask(text.isin(BLANKS))
+            if not (text.str.fullmatch(_POINT) | text.isna()).all():
+                text = self._respelled(name, text)
+            values = text.astype("float64[pyarrow]").astype(np.float64)
+            self._refuse_total(name, values.dropna())
+        self._refuse(np.isinf(values), name, "is {!r}, which is not finite")
+        return values
+
+    def _respelled(self, name: str, text: pd.Series) -> pd.Series:
+        if text.dropna().str.lower().isin(_TRUTHS).all():
+            return text.str.lower().map(_TRUTHS)
+        text = text.str.replace("−", "-")
+        commas, points = text.str.fullmatch(_COMMA), text.str.fullmatch(_POINT)
+        self._refuse(
+            ~(commas | points | text.isna()),
+            name,
+            f"is {{!r}}, which is not a number. Correct it, or if the column holds names, pass "
+            f"--factor {name!r}",
+        )
+        if commas.any():
+            dotted = points & text.str.contains(".", regex=False)
+            if dotted.any() or not self._has_decimal_commas(text[commas]):
+                self._refuse(
+                    commas,
+                    name,
+                    "is {!r}, whose comma may mark decimals or thousands. Write it without",
+                )
+        return text.str.replace(",", ".")
+
+    def _has_decimal_commas(self, own: pd.Series) -> bool:
+        """Whether some comma in the table cannot be one between thousands."""
+        columns = [own, *(self.text(name)[:1000] for name in self.frame.columns)]
+        return any((c.str.fullmatch(_COMMA) & ~c.str.fullmatch(_THOUSANDS)).any() for c in columns)
+
+    def _refuse_total(self, name: str, values: pd.Series) -> None:
+        if len(values) > 3 and values.index[-1] == self.frame.index[-1]:
+            last, rest = values.iloc[-1], values.iloc[:-1]
+            if abs(last) > 2 * rest.abs().max() and np.isclose(last, rest.sum(), 1e-5, 0):
+                self._refuse(
+                    pd.Series(True, values.index[-1:]),
+                    name,
+                    "is {!r}, the sum of the rows above. Remove a row of totals, or move this "
+                    "row up",
+                )
+
+    def _refuse(self, faults: pd.Series, name: str, complaint: str) -> None:
+        if faults.any():
+            row = faults.idxmax()
+            complaint = complaint.replace("{!r}", repr(str(self.frame.at[row, self.find(name)])))
+            raise InputError(f"{self.place(row, name)} {complaint}.")
+
+
+def factor(tables: list[Table], name: str, as_written: bool) -> pd.Categorical:
+    """One column of all the tables. Levels that look like one name typed twice are refused."""
+    columns = [table.levels(name) for table in tables]
+    found, spellings = pd.Categorical(pd.concat(columns)), dict[str, str]()
+    for level in () if as_written else found.categories:
+        loose = plain(unicodedata.normalize("NFKC", level)).rstrip(".")
+        if (other := spellings.setdefault(loose, level)) != level:
+            rare, usual = sorted((level, other), key=lambda own: (found == own).sum())
+            table, cells = next(
+                pair for pair in zip(tables, columns, strict=True) if rare in set(pair[1])
+            )
+            raise InputError(
+                f"{table.place((cells == rare).idxmax(), name)} is {rare!r}, and others are "
+                f"{usual!r}. Write them alike, or if they differ, pass --factor {name!r}."
+            )
+    return found
+
+
+def closest(name: str, names: list[str], lacking: str, advice: str = "") -> str:
+    """The one of `names` that differs at most in case and spacing, or an error with a hint."""
+    if name in names:
+        return name
+    if len(found := [own for own in names if plain(own) == plain(name)]) == 1:
+        return found[0]
+    by_plain = {plain(own): own for own in names}
+    found = found or [by_plain[own] for own in difflib.get_close_matches(plain(name), by_plain, 2)]
+    hint = f" Did you mean {' or '.join(map(repr, found))}?" if found else ""
+    raise InputError(f"{lacking} {name!r}.{hint} There are: {some(names, 12)}.{advice}")
+
+
+def some(items: Iterable[Any], most: int) -> str:
+    items = list(items)
+    return ", ".join(map(str, items[:most])) + f" and {len(items) - most:,} more" * (
+        len(items) > most
+    )

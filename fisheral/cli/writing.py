@@ -1,0 +1,103 @@
+"""Write results whole or not at all, and never over an input."""
+
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fisheral.errors import InputError
+from fisheral.files import atomically
+
+TABLES = ".csv", ".tsv", ".xlsx", ".parquet"
+PICTURES = ".png", ".pdf", ".svg"
+
+_NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
+_SAFE_NUMBER = r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?"
+
+
+def check_destination(path: Path | None, kinds: tuple[str, ...], inputs: Iterable[Path]) -> None:
+    """Before any work is done."""
+    if path is None:
+        return
+    for own in inputs:
+        within = own.is_dir() and own.resolve() in path.resolve().parents
+        if within or (path.exists() and own.exists() and path.samefile(own)):
+            raise InputError(f"{path} would be written over the input {own}. Name another file.")
+    if path.suffix.lower() not in kinds:
+        raise InputError(f"{path} must end in one of {', '.join(kinds)}.")
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"{path} must be a file in a folder that exists.")
+
+
+def write_table(
+    frame: pd.DataFrame, path: Path, texts: Collection[str] = (), separator: str = ","
+) -> None:
+    """`texts` are columns that stay text whatever they hold. `separator` is the user's own."""
+    with atomically(path) as draft:
+        match path.suffix.lower():
+            case ".parquet":
+                _with_numbers(frame, texts).to_parquet(draft, index=False)
+            case ".xlsx":
+                _write_sheet(_with_numbers(frame, texts), draft)
+            case suffix:
+                separator = "\t" if suffix == ".tsv" else ";" if separator == ";" else ","
+                commas = separator == ";" and frame.astype(str).map(_has_comma).any(axis=None)
+                guarded = frame.apply(
+                    lambda own: own.map(_guarded) if own.dtype.kind == "O" else own
+                )
+                text = guarded.rename(columns=_guarded).to_csv(
+                    index=False, sep=separator, decimal="," if commas else ".", lineterminator="\n"
+                )
+                # Excel takes a file without the mark for a local encoding.
+                draft.write_text(text, "ascii" if text.isascii() else "utf-8-sig", newline="")
+
+
+def write_picture(figure: Any, path: Path) -> None:
+    with atomically(path) as draft:
+        figure.savefig(draft, dpi=110)
+
+
+def _has_comma(cell: Any) -> bool:
+    return bool(re.fullmatch(r"-?\d+,\d+", str(cell)))
+
+
+def _guarded(cell: Any) -> Any:
+    """With an apostrophe before text that a spreadsheet would run."""
+    runs = (
+        isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) and not re.fullmatch(_NUMBER, cell)
+    )
+    return f"'{cell}" if runs else cell
+
+
+def _with_numbers(frame: pd.DataFrame, texts: Collection[str]) -> pd.DataFrame:
+    """Columns of text become numbers where no digit would be lost."""
+
+    def converted(column: pd.Series) -> pd.Series:
+        if column.name in texts:
+            return column.astype(str)
+        if (
+            not pd.api.types.is_string_dtype(column)
+            or not column.str.fullmatch(f"({_SAFE_NUMBER})?").all()
+        ):
+            return column
+        return pd.to_numeric(column.replace("", None))
+
+    return pd.DataFrame({name: converted(frame[name]) for name in frame.columns})
+
+
+def _write_sheet(frame: pd.DataFrame, path: Path) -> None:
+    long = [
+        name
+        for name in frame.columns
+        if frame[name].dtype.kind in "iu" and frame[name].abs().max() >= 1e15
+    ]
+    options = {"strings_to_formulas": False, "strings_to_urls": False}
+    frame.astype(dict.fromkeys(long, str)).to_excel(
+        path,
+        sheet_name="picks",
+        index=False,
+        engine="xlsxwriter",
+        engine_kwargs={"options": options},
+    )

@@ -1,0 +1,158 @@
+"""Pictures of results. Each function draws on the matplotlib axes `ax`, or on new ones."""
+
+from typing import Any
+
+import numpy as np
+
+from fisheral.errors import InputError, optional
+from fisheral.selection.result import Selection
+from fisheral.sources.columns import Columns
+from fisheral.studies.study import Study
+
+__all__ = ["errors", "forecast", "gains", "picks", "uncertainty"]
+
+_MOST_POINTS = 20_000
+
+
+def picks(selection: Selection, pool: Any, x: Any = None, y: Any = None, ax: Any = None) -> Any:
+    """The picks over the pool, coloured by rank.
+
+    Args:
+        x: the horizontal coordinate: a column's name or number, or an array. By default the first.
+        y: likewise. Without it the pool is a histogram, and the picks stand at their rank.
+    """
+    (across, name), ax = _coordinate(pool, x), _axes(ax)
+    ranks, chosen = 1 + np.arange(len(selection)), selection.indices
+    some = slice(None, None, max(1, len(across) // _MOST_POINTS))
+    if y is None:
+        counts, edges = np.histogram(across[some], 50)
+        ax.stairs(
+            counts / counts.max() * max(1, len(ranks)) / 2,
+            edges,
+            fill=True,
+            color="0.85",
+            label="pool",
+        )
+        heights, title = ranks, "rank"
+    else:
+        up, title = _coordinate(pool, y)
+        ax.scatter(across[some], up[some], 6, "0.8", linewidths=0, label="pool")
+        heights = up[chosen]
+    ax.scatter(
+        across[chosen], heights, 30, ranks, edgecolors="black", linewidths=0.5, label="picks"
+    )
+    ax.set(xlabel=name, ylabel=title)
+    ax.legend()
+    return ax
+
+
+def forecast(selection: Selection, by_cost: bool = False, ax: Any = None) -> Any:
+    """The targets' forecast standard errors against the labels added, or against their cost."""
+    ax, spent = _axes(ax), np.arange(len(selection) + 1.0)
+    if by_cost:
+        if selection.costs is None:
+            raise InputError("These picks have no costs. Pass cost= to select.")
+        spent = np.append(0, selection.costs.cumsum())
+    for name, path in selection.stderr_path.items():
+        ax.plot(spent, np.where(np.isfinite(path), path, np.nan), ".-", label=name)
+    ax.set(xlabel="cost" if by_cost else "labels added", ylabel="forecast standard error", ylim=0)
+    ax.legend()
+    return ax
+
+
+def errors(study: Study, ax: Any = None) -> Any:
+    """Each strategy's root mean squared error against the number of labels."""
+    ax = _axes(ax)
+    for name, mse in study.mse.items():
+        ax.plot(study.labels, mse**0.5, label=name, **_style(study, name))
+    ax.set(xlabel="labels", ylabel="rms error", yscale="log")
+    ax.legend()
+    return ax
+
+
+def gains(study: Study, baseline: str | None = None, forecast: bool = False, ax: Any = None) -> Any:
+    """Each strategy's gain over the baseline with its 95% band, and the `forecast` if asked."""
+    ax, against = _axes(ax), study.baseline if baseline is None else baseline
+    for name in (name for name in study.mse if name != against):
+        value, low, high = study.gain_interval(name, baseline)
+        (curve,) = ax.plot(study.labels, value, label=name, **_style(study, name))
+        ax.fill_between(study.labels, low, high, color=curve.get_color(), alpha=0.15, linewidth=0)
+        if forecast:
+            promised = study.forecast_gain(name, baseline)
+            ax.plot(
+                study.labels, promised, "--", color=curve.get_color(), label=f"{name}, forecast"
+            )
+    ax.axhline(1, color="0.4", linewidth=1)
+    ax.set(xlabel="labels", ylabel=f"gain over {against}")
+    ax.legend(fontsize="small")
+    return ax
+
+
+def uncertainty(source: Any, pool: Any, x: Any = None, y: Any = None, ax: Any = None) -> Any:
+    """A network's or a Gaussian process's uncertainty over the pool.
+
+    Along `x` alone it shows predictions ± 2 standard errors, which suits a pool of one column.
+    With `y` it colours each candidate by its standard error. Both are as for `picks`.
+    """
+    if not callable(getattr(type(source), "stderr", None)):
+        raise InputError(
+            f"This needs a network or a Gaussian process; got {type(source).__name__}."
+        )
+    (across, name), ax = _coordinate(pool, x), _axes(ax)
+    stderr = source.stderr(pool).reshape(len(across), -1)
+    if y is not None:
+        up, title = _coordinate(pool, y)
+        dots = ax.scatter(across, up, 8, np.linalg.norm(stderr, axis=1), linewidths=0)
+        ax.figure.colorbar(dots, ax=ax, label="standard error")
+    else:
+        order, title = np.argsort(across), "prediction ± 2 standard errors"
+        means = source.predict(pool).reshape(stderr.shape)
+        for mean, width in zip(means[order].T, 2 * stderr[order].T, strict=True):
+            (curve,) = ax.plot(across[order], mean)
+            ax.fill_between(
+                across[order],
+                mean - width,
+                mean + width,
+                color=curve.get_color(),
+                alpha=0.25,
+                linewidth=0,
+            )
+    ax.set(xlabel=name, ylabel=title)
+    return ax
+
+
+def _axes(ax: Any) -> Any:
+    return (
+        optional("matplotlib.pyplot", "plots").subplots(layout="constrained")[1]
+        if ax is None
+        else ax
+    )
+
+
+def _coordinate(pool: Any, which: Any) -> tuple[np.ndarray, str]:
+    table = Columns.of(pool, "pool")
+    if which is None or isinstance(which, int):
+        number = which or 0
+        if hasattr(pool, "columns") or table.keys != ("",):
+            names = list(getattr(pool, "columns", [key.strip("[']") for key in table.keys]))
+            columns = [pool[name] for name in names] if hasattr(pool, "columns") else table.leaves
+        else:
+            columns = list(np.reshape(pool, (table.size, -1)).T)
+            names = [f"column {i}" for i in range(len(columns))] if len(columns) > 1 else ["x"]
+        if not 0 <= number < len(names):
+            raise InputError(f"pool has {len(names)} columns, and none is number {number}.")
+        values, name = np.asarray(columns[number]), str(names[number])
+    elif isinstance(which, str):
+        values, name = np.asarray(table.column(which)), which
+    else:
+        values, name = np.asarray(which), str(getattr(which, "name", ""))
+    if values.shape != (table.size,):
+        raise InputError(f"A coordinate needs one number for each of the pool's {table.size} rows.")
+    return values, name
+
+
+def _style(study: Study, name: str) -> dict[str, Any]:
+    """The first strategy is drawn wide, so that it shows under one that picks the same."""
+    if name == study.baseline:
+        return {"color": "0.4"}
+    return {"linewidth": 3 if name == next(iter(study.mse)) else 1.3}
