@@ -150,7 +150,7 @@ def test_an_accelerators_chunk_sizes_give_the_same_batch(rng, monkeypatch):
     expected = fal.select(fal.Factors(), z, 20)
     monkeypatch.setattr(pool, "on_cpu", lambda: False)
     for memory, size in ((8e10, 131_072), (1e9, 16_384)):
-        monkeypatch.setattr(pool, "device_memory", lambda memory=memory: int(memory))
+        monkeypatch.setattr(pool, "device_memory", lambda free=False, memory=memory: int(memory))
         assert pool.Pool.of(z[:, None, None]).chunk_size == size
         assert_array_equal(fal.select(fal.Factors(), z, 20).indices, expected.indices)
 

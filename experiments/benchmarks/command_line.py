@@ -12,9 +12,10 @@ from experiments.benchmarks.harness import Row, require
 
 SCRIPT = """
 import pandas as pd, fisheral as fal
-done, pool = (pd.read_csv(f"{name}.csv", dtype={"name": str}, engine="pyarrow") for name in ("done",
-"pool")) fit = fal.fit(lambda p, r: p[0] + p[1] * r["x"] + p[2] * r["z"], [0, 0, 0], done, done.y,
-"err") picks = fal.select(fit, pool, 20, 1, "err", exclude=pool.name.isin(done.name))
+done, pool = (pd.read_csv(name, engine="pyarrow") for name in ("done.csv", "pool.csv"))
+def f(p, row): return p[0] + p[1] * row["x"] + p[2] * row["z"]
+fit = fal.fit(f, [0, 0, 0], done, done.y, "err")
+picks = fal.select(fit, pool, 20, 1, "err", exclude=pool.name.isin(done.name))
 pool.iloc[picks.indices].to_csv("expected.csv")
 """
 COMMAND = (

@@ -171,9 +171,10 @@ def lacks_float64() -> bool:
     return default_device().platform == "tpu"
 
 
-def device_memory() -> int:
+def device_memory(free: bool = False) -> int:
     stats = default_device().memory_stats() or {}
-    return stats.get("bytes_limit") or psutil.virtual_memory().total
+    limit = stats.get("bytes_limit") or psutil.virtual_memory().total
+    return limit - free * stats.get("bytes_in_use", 0)
 
 
 def check_memory(needed: float, advice: str, on_device: bool = True) -> None:

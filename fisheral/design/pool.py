@@ -125,7 +125,7 @@ class Pool:
         if self._kept:
             return iter(self._kept)
         chunks = read_ahead(self.launch, slices(own, size), size, self.devices)
-        room = CACHE_BYTES if on_cpu() else self.devices.count * device_memory() // 3
+        room = CACHE_BYTES if on_cpu() else 0.6 * self.devices.count * device_memory(free=True)
         needed = -(-len(own) // size) * size * math.prod(self.shape) * self.dtype.itemsize
         return self._keeping(chunks, needed) if self.cache and needed <= room else chunks
 
