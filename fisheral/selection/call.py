@@ -12,10 +12,10 @@ from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.plan import Plan
 from fisheral.errors import InfeasibleError, InputError, checked_count
 from fisheral.selection.choosers import Chooser, ProcessChooser, RowChooser
-from fisheral.selection.reaching import cheapest
+from fisheral.selection.reaching import MOST_PICKS, cheapest
 from fisheral.selection.result import Selection
 from fisheral.sources.base import Source
-from fisheral.sources.bayes.process import GaussianProcess
+from fisheral.sources.bayes.process import GaussianProcess, check_rows
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.columns import Columns, checked_positions
 from fisheral.sources.parts import Parts
@@ -97,6 +97,7 @@ def select(
     if (available := eligible.count) < needed:
         taken = f" that are neither pending nor excluded, of {size}" if available < size else ""
         raise InputError(f"Cannot pick {n or 'any'} from a pool of {available} candidates{taken}.")
+    _check_batch(n if until is None and n else 0, source)
     if not size:
         return Selection(*_NOTHING, strategy)
     if constraints or not all(one is None for one in (cost, value)) or not strategy.streams:
@@ -108,6 +109,9 @@ def select(
         )
     limits = Limits(n, eligible, bool(replicates), _NOTHING.positions)
     limits, wishes = resolved(limits, table, constraints, cost, budget, value, keep)
+    if n is None and until is None:
+        spendable = (limits.budget or 0) / limits.offers.min()
+        _check_batch(spendable if replicates else min(spendable, available), source)
     if n == 0 and len(limits.forced):
         raise InfeasibleError("No batch meets the included rows together with n = 0.")
     if value is not None and (n is None or until is not None):
@@ -143,6 +147,16 @@ def select(
             found.efficiency,
             None if cost is None else limits.prices(positions),
         )
+
+
+def _check_batch(picks: float, source: Source) -> None:
+    if picks > MOST_PICKS:
+        raise InputError(
+            f"That is up to {picks:,.0f} picks, and a batch has at most {MOST_PICKS:,}. Select "
+            "fewer, and repeat that batch or pass it as pending."
+        )
+    if isinstance(source, GaussianProcess):
+        check_rows(int(source.known.mask.sum() + picks))
 
 
 def check_source(source: Any) -> None:

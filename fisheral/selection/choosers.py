@@ -14,8 +14,10 @@ from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.plan import Plan, Wishes, plan
 from fisheral.errors import InputError, UnidentifiedError
 from fisheral.selection.result import Forecast
+from fisheral.sources.base import check_rows_fit
 from fisheral.sources.bayes.process import GaussianProcess, Sites
 from fisheral.sources.factors import Factors
+from fisheral.strategies.adjusted_fisher import AdjustedFisher, needs_parameters
 from fisheral.strategies.base import Strategy
 from fisheral.strategies.on_process import OnProcess, features
 from fisheral.strategies.optimal import Optimal, nobody_gains
@@ -41,6 +43,7 @@ class RowChooser:
     strategy: Strategy
 
     def __post_init__(self) -> None:
+        check_rows_fit(self.request.pool.shape, 1024 + self.request.n)
         if (target := self.request.target) is None:
             return
         if (constant := ~target.jacobian.any(axis=(0, 1))).any():
@@ -145,6 +148,8 @@ class ProcessChooser:
 
     def _by_features(self, limits: Limits) -> RowChooser:
         source = self.source
+        if isinstance(self.strategy, AdjustedFisher):
+            raise needs_parameters(source)
         source.moments(self.sites.x, "pool")  # so that a bad row is named
         errors = source.known.error[source.known.mask], self.sites.error
         noise = [np.sqrt(source.noise(error)).T[..., None] for error in errors]

@@ -14,7 +14,8 @@ from fisheral.selection.choosers import Chooser
 from fisheral.selection.result import Forecast
 from fisheral.sources.parameters import Layout, listing
 
-MOST_PICKS = 100_000
+MOST_PICKS = 1_000_000
+_MOST_SOUGHT = 100_000
 _CLOSE = 0.002
 """The share to which the least budget is found."""
 
@@ -48,7 +49,7 @@ def cheapest(chooser: Chooser, limits: Limits, wishes: Wishes, until: Any) -> Pl
     by_count = limits.cost is None
     if not by_count and limits.count is not None:
         raise InputError("With until and cost, cap the batch by budget and leave n out.")
-    most = MOST_PICKS * cheapest if limits.replicates else prices.sum()
+    most = _MOST_SOUGHT * cheapest if limits.replicates else prices.sum()
     most = min(most, limits.count or np.inf, limits.budget or np.inf)
 
     def at(amount: float) -> Limits:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from fisheral.design.arrays import Array, precision
+from fisheral.design.devices import check_memory
 from fisheral.design.information import absorb, rank_tolerance
 from fisheral.design.pool import Pool
 from fisheral.design.pruning import influences
@@ -26,6 +27,17 @@ def check_dimensions(count: int, what: str) -> None:
             f"There are {count:,} {what}, and the limit is {MOST_DIMENSIONS:,}: one covariance "
             f"would take {8 * count**2 / 1e9:.1f} GB. Freeze some, or project to fewer."
         )
+
+
+def check_rows_fit(shape: tuple[int, ...], count: int) -> None:
+    """For `count` rows of this (block, row, dimension) shape at once, and their covariances."""
+    blocks, height, width = shape
+    check_memory(
+        8 * blocks * width * (6 * width + 2 * height * count),
+        f"It holds {count:,} rows of {blocks * height * width:,} numbers, and {blocks} "
+        f"covariance(s) of {width:,} dimensions. Use fewer rows, outputs or parameters.",
+        on_device=False,
+    )
 
 
 class Seen(NamedTuple):

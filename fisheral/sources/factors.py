@@ -12,7 +12,7 @@ from fisheral.design.arrays import Array
 from fisheral.design.devices import Devices
 from fisheral.design.pool import Rows
 from fisheral.errors import InputError
-from fisheral.sources.base import Source, check_dimensions
+from fisheral.sources.base import Source, check_dimensions, check_rows_fit
 from fisheral.sources.binding import DOUBLE, SINGLE
 from fisheral.sources.candidates import Candidates, Reader
 from fisheral.sources.columns import Columns, is_text, numbers
@@ -59,6 +59,7 @@ class Factors(Source):
                 "dimension)."
             )
         check_dimensions(shape[-1], f"columns in {name}")
+        check_rows_fit((1, 1, *shape[1:])[-3:], 1024)
         array = numbers(columns.leaves[0], name)
         if dtype is None:
             dtype = SINGLE if array.dtype.kind == "f" and array.dtype.itemsize <= 4 else DOUBLE

@@ -9,10 +9,10 @@ import numpy as np
 from fisheral.design.arrays import Array, PyTree, precision
 from fisheral.design.information import Inverse, column_norms, rank_tolerance, triangular
 from fisheral.errors import ConvergenceError, InputError, Status
-from fisheral.sources.base import check_dimensions
+from fisheral.sources.base import check_dimensions, check_rows_fit
 from fisheral.sources.binding import DOUBLE, SINGLE, checked_dtype
 from fisheral.sources.candidates import GRADIENT_ADVICE, ZERO_NOISE, Candidates, cast, chunk_size
-from fisheral.sources.columns import first_row, numbers, rows_of
+from fisheral.sources.columns import Columns, first_row, numbers, rows_of
 from fisheral.sources.estimation import Estimation
 from fisheral.sources.fit import Conventions, Fit, Linearization
 from fisheral.sources.likelihoods.base import Likelihood, check_likelihood
@@ -61,6 +61,8 @@ def fit(
     """
     forced = checked_dtype(dtype)
     start, own_prior = unfitted(f, params, likelihood, prior, frozen, forced)
+    free = len(start.linearization.model.layout.free)
+    check_rows_fit((1, 1, free), 2 * Columns.of(x, "x").size)
     source, candidates = start.read(x, "x", DOUBLE if forced is None else forced)
     candidates = candidates.with_error(error, x)
     output_shape = candidates.shapes.mean.shape[1:]

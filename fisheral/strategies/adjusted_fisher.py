@@ -71,9 +71,7 @@ class AdjustedFisher(Strategy):
     def _response(self, source: Source, target: Target | None) -> Response:
         source = source.centre if isinstance(source, Posterior) else source
         if not isinstance(source, Fit):
-            raise InputError(
-                f"AdjustedFisher needs a source with named parameters; got {type(source).__name__}."
-            )
+            raise needs_parameters(source)
         response, labelled = source.linearization, source.labelled
         columns = target_columns(source, target)
         origin = np.zeros((1, len(columns)), source.root.dtype)
@@ -86,6 +84,12 @@ class AdjustedFisher(Strategy):
                 )
                 response = replace(response, variance=squares)
         return _Centred(response.only(columns), origin)
+
+
+def needs_parameters(source: Source) -> InputError:
+    return InputError(
+        f"AdjustedFisher needs a source with named parameters; got {type(source).__name__}."
+    )
 
 
 def target_columns(source: Any, target: Target | None) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from fisheral.design.checkpoints import Checkpoint
 from fisheral.design.devices import (
     Devices,
     active,
+    check_memory,
     default_device,
     device_memory,
     on_cpu,
@@ -134,7 +135,17 @@ class Campaign:
                     f"The strategy {name!r} must be an instance such as DOptimal(); got "
                     f"{strategy!r}."
                 )
-        free = len(self.refit.start.model.layout.free)
+        free, sizes = len(self.refit.start.model.layout.free), self.sizes
+        targets = free if self.target is None else 1
+        check_memory(
+            8
+            * len(self.strategies)
+            * sizes.realizations
+            * (sizes.rounds + 1)
+            * (2 * targets + sizes.batch),
+            "A study keeps every round of every realization. Run fewer, and vary the seed.",
+            on_device=False,
+        )
         labels = self.sizes.initial * self.refit.start.variance.size
         if self.estimates_scatter and labels <= free and self.refit.learner.prior is None:
             raise InputError(
@@ -231,6 +242,7 @@ class Campaign:
 
     def _groups(self, pool_size: int) -> list[range]:
         width = len(self.refit.start.model.layout.free) * self.refit.start.variance.size
+        check_memory(32 * width * (pool_size + int(self.sizes.labels[-1])), "Use a smaller pool.")
         room = _CPU_NUMBERS if on_cpu() else device_memory() // _BYTES_A_NUMBER
         most = room // (width * (pool_size + int(self.sizes.labels[-1])))
         if on_cpu() and not isinstance(self.refit, RunningRefit):

@@ -42,11 +42,7 @@ class Known(NamedTuple):
     def of(cls, x: Leaves, y: np.ndarray, error: np.ndarray, weight: Any = 1.0) -> "Known":
         count = len(y)
         weight = np.broadcast_to(weight, count)
-        if count > MOST_LABELS:
-            raise InputError(
-                f"There are {count:,} rows, and a Gaussian process takes at most {MOST_LABELS:,}: "
-                "its cost is cubic in them. Use fewer, or half_sample."
-            )
+        check_rows(count)
         size = min(bucket(count, 32), 256 * -(-count // 256))
         padded = jax.tree.map(lambda a: pad(np.array(a), size), (x, y, error, weight))
         return cls._make([*padded, np.arange(size) < count])
@@ -269,6 +265,14 @@ _NOT_LOW_RANK = (
     "A Gaussian process has no factor rows of fixed length, which this needs. select takes it with "
     "any strategy, and the core with DOptimal, IOptimal, Bald or MaxVariance."
 )
+
+
+def check_rows(count: int) -> None:
+    if count > MOST_LABELS:
+        raise InputError(
+            f"There are {count:,} rows, labelled or picked, and a Gaussian process takes at most "
+            f"{MOST_LABELS:,}: its cost is cubic in them. Use fewer, or half_sample."
+        )
 
 
 def check_variances(variances: np.ndarray, prior: np.ndarray, name: str) -> None:
