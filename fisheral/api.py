@@ -11,6 +11,7 @@ from fisheral.errors import (
 from fisheral.gains import InformationGain, information_gain
 from fisheral.scores import fisher_scores
 from fisheral.selection.call import select
+from fisheral.selection.constraints import Include, PerGroup, SameLevel, Spacing
 from fisheral.selection.result import Selection
 from fisheral.sources.bayes.hyperparameters import gaussian_process
 from fisheral.sources.bayes.nuts import Nuts
@@ -29,13 +30,12 @@ from fisheral.sources.likelihoods.student_t import StudentT
 from fisheral.sources.networks.ensemble import Ensemble
 from fisheral.sources.networks.half_sampling import half_sample
 from fisheral.sources.networks.linearized import Linearized, linearize
-from fisheral.sources.shards import orthogonal_array
+from fisheral.sources.networks.shards import orthogonal_array
 from fisheral.strategies.a_optimal import AOptimal
 from fisheral.strategies.adjusted_fisher import AdjustedFisher
 from fisheral.strategies.bait import Bait
 from fisheral.strategies.bald import Bald
 from fisheral.strategies.base import Strategy
-from fisheral.strategies.constraints import Include, PerGroup, SameLevel, Spacing
 from fisheral.strategies.core_set import CoreSet
 from fisheral.strategies.d_optimal import DOptimal
 from fisheral.strategies.i_optimal import IOptimal

@@ -16,7 +16,7 @@ from fisheral.sources.base import Source
 from fisheral.sources.bayes.nuts import Nuts
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.bayes.process import GaussianProcess
-from fisheral.sources.bayes.sampling import Rows, sample_pure
+from fisheral.sources.bayes.sampling import LabelledRows, sample_pure
 from fisheral.sources.fit import Fit
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
@@ -89,7 +89,7 @@ def sample_posterior(
     1.2 or more than 5% of the steps diverged.
     """
     mask = jnp.ones(len(y), bool) if mask is None else mask
-    rows = jax.tree.map(jnp.asarray, Rows(x, y, 0.0 if error is None else error, mask))
+    rows = jax.tree.map(jnp.asarray, LabelledRows(x, y, 0.0 if error is None else error, mask))
     with jax.default_matmul_precision("highest"):
         return sample_pure(f, prior, rows, likelihood, key, scatter_prior, sampler, blocks)
 

@@ -55,14 +55,20 @@ class InformationGain(float):
 
 
 def information_gain(
-    source: Source, batch: Any, error: Any = None, *, target: Any = None, seed: int = 0
+    source: Source,
+    batch: Any,
+    error: Any = None,
+    *,
+    target: Any = None,
+    x_error: Any = None,
+    seed: int = 0,
 ) -> InformationGain:
     """The joint expected information gain from labelling all of `batch`.
 
     Args:
         source: any source. Without draws, the gain is half the rise in the log determinant.
         batch: one candidate or many, in the pool's format.
-        error: as for `select`.
+        error, x_error: as for `select`.
         target: as for `select`. Without one, a parametric source's whole gain is about parameters.
         seed: for the Monte Carlo estimate with sampled hyperparameters.
     """
@@ -71,8 +77,8 @@ def information_gain(
         goal = None if target is None else source.target(target, DOUBLE)
         if isinstance(source, GaussianProcess):
             rng = np.random.default_rng(checked_count(seed, "seed"))
-            return _of_process(source, source.sites(batch, error, "batch"), rng)
-        source, rows = source.candidates(batch, error, "batch")
+            return _of_process(source, source.sites(batch, error, "batch", x_error), rng)
+        source, rows = source.candidates(batch, error, "batch", None, x_error)
         request = Request(
             source, rows, rows, 0, None, Eligible(rows.size), np.empty(0, int), False, 0
         )

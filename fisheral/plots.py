@@ -4,10 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from fisheral.design.devices import Devices
 from fisheral.errors import InputError, optional
+from fisheral.messages import listing
 from fisheral.selection.result import Selection
-from fisheral.sources.columns import Columns
+from fisheral.sources.parts import Parts
 from fisheral.studies.study import Study
+from fisheral.tables.columns import Columns, checked_positions
 
 __all__ = ["errors", "forecast", "gains", "picks", "uncertainty"]
 
@@ -18,14 +21,18 @@ def picks(selection: Selection, pool: Any, x: Any = None, y: Any = None, ax: Any
     """The picks over the pool, coloured by rank.
 
     Args:
-        x: the horizontal coordinate: a column's name or number, or an array. By default the first.
+        x: the horizontal coordinate: a column's name or number, or an array. By default the first
+            that holds numbers.
         y: likewise. Without it the pool is a histogram, and the picks stand at their rank.
     """
     (across, name), ax = _coordinate(pool, x), _axes(ax)
-    ranks, chosen = 1 + np.arange(len(selection)), selection.indices
+    ranks, chosen = (
+        1 + np.arange(len(selection)),
+        checked_positions(selection.indices, len(across), "The selection"),
+    )
     some = slice(None, None, max(1, len(across) // _MOST_POINTS))
     if y is None:
-        counts, edges = np.histogram(across[some], 50)
+        counts, edges = np.histogram(across[some][np.isfinite(across[some])], 50)
         ax.stairs(
             counts / counts.max() * max(1, len(ranks)) / 2,
             edges,
@@ -130,25 +137,27 @@ def _axes(ax: Any) -> Any:
 
 
 def _coordinate(pool: Any, which: Any) -> tuple[np.ndarray, str]:
-    table = Columns.of(pool, "pool")
-    if which is None or isinstance(which, int):
-        number = which or 0
-        if hasattr(pool, "columns") or table.keys != ("",):
-            names = list(getattr(pool, "columns", [key.strip("[']") for key in table.keys]))
-            columns = [pool[name] for name in names] if hasattr(pool, "columns") else table.leaves
-        else:
-            columns = list(np.reshape(pool, (table.size, -1)).T)
-            names = [f"column {i}" for i in range(len(columns))] if len(columns) > 1 else ["x"]
-        if not 0 <= number < len(names):
-            raise InputError(f"pool has {len(names)} columns, and none is number {number}.")
-        values, name = np.asarray(columns[number]), str(names[number])
-    elif isinstance(which, str):
-        values, name = np.asarray(table.column(which)), which
+    table = Columns.of(pool := Parts.of(pool, Devices()).whole, "pool")
+    if table.keys == ("",):
+        matrix = np.reshape(pool, (table.size, -1)).T
+        columns = {f"column {i}" if len(matrix) > 1 else "x": own for i, own in enumerate(matrix)}
     else:
-        values, name = np.asarray(which), str(getattr(which, "name", ""))
-    if values.shape != (table.size,):
+        names = getattr(pool, "columns", None)
+        columns = dict(zip((key.strip("[']") for key in table.keys), table.leaves, strict=True))
+        columns = columns if names is None else {str(name): pool[name] for name in names}
+    if which is None:
+        which = next(
+            (name for name, own in columns.items() if np.asarray(own).dtype.kind in "fiu"), 0
+        )
+    if isinstance(which, int) and 0 <= which < len(columns):
+        which = list(columns)[which]
+    if isinstance(which, int | str) and which not in columns:
+        raise InputError(f"pool has no column {which!r}; it has {listing(columns)}.")
+    name = which if isinstance(which, str) else str(getattr(which, "name", ""))
+    values = np.asarray(columns[which] if isinstance(which, str) else which)
+    if values.shape != (table.size,) or values.dtype.kind not in "fiub":
         raise InputError(f"A coordinate needs one number for each of the pool's {table.size} rows.")
-    return values, name
+    return values.astype(np.float64), name
 
 
 def _style(study: Study, name: str) -> dict[str, Any]:

@@ -23,6 +23,7 @@ def fisher_scores(
     target: Any = None,
     error: Any = None,
     *,
+    x_error: Any = None,
     dtype: Any = None,
     mesh: Any = None,
 ) -> np.ndarray:
@@ -37,7 +38,9 @@ def fisher_scores(
     if isinstance(source, Fit) and columns is not None:  # then no other derivative is computed
         source, columns = replace(source, linearization=source.linearization.only(columns)), None
     with using(Devices.of(mesh)) as devices:
-        candidates = Parts.of(pool, devices).candidates(source, error, checked_dtype(dtype))[1]
+        candidates = Parts.of(pool, devices).candidates(
+            source, error, checked_dtype(dtype), x_error
+        )[1]
         scores = candidates.collect(
             Partial(_information, None if columns is None else np.array(columns))
         )

@@ -69,6 +69,17 @@ def test_rounds_with_a_formula(capsys):
     assert_same(ranked(command + " --pending next.csv", "later.csv"), second)
 
 
+def test_labels_in_two_files_and_an_output_as_the_pool():
+    expected = ranked(LINE + "-n 5")
+    DONE[:15].to_csv("done.csv", index=False)
+    DONE[15:].to_parquet("more.parquet")
+    assert ranked(LINE + "-n 5 --labeled more.parquet").equals(expected)
+    ranked("select --pool next.csv --formula x --scatter 1 -n 4", "again.csv")
+    assert "pick_pick_rank" in ranked(
+        "select --pool again.csv --formula x --scatter 1 -n 3", "last.csv"
+    )
+
+
 def test_one_table_whose_blank_labels_are_the_pool():
     expected = ranked(LINE + "-n 5")
     POOL.assign(y=DONE.y).to_excel("all.xlsx", index=False)
@@ -79,7 +90,7 @@ def test_one_table_whose_blank_labels_are_the_pool():
 def test_a_model_file_with_a_derived_target_a_budget_and_constraints():
     table = ranked(
         BOTH + "--model model.py:f --label y --start slope=1 --target model.py:peak --error err "
-        "--cost err --budget 6 --group site --least 2 --spacing x=0.01 --include 0077"
+        "--cost err --budget 6 --least site=2 --spacing x=0.01 --include 0077"
     )
     fit = fal.fit(by_site, {"level": np.zeros(3), "slope": 1, "bend": 0}, DONE, DONE.y, "err")
     rules = [fal.PerGroup("site", 2), fal.Spacing(0.01, "x"), fal.Include([77])]
@@ -146,8 +157,12 @@ def test_blank_cells_are_left_out_and_said(capsys):
         (LINE + "-n 3 --pending stripped.csv", "is '41', but todo.csv, row 43 has '0041'"),
         (LINE + "-n three", "Invalid value for '-n'"),
         (LINE + "-n 3 --budgt 3", "--budget"),
+        (LINE + "-n 3 --labeled stripped.csv -o stripped.csv", "over the input stripped.csv"),
+        (LINE + "-n 3 --pool done.csv", "--pool may be given only once"),
+        (LINE + "--budget 3", "Pass --cost"),
+        (BOTH + '--formula "y ~ x + x^2" -n 3', "Write I(x**2)"),
         (LINE, "-n, --budget or --until"),
-        (BOTH + '--formula "y ~ log(x)" -n 3', "not finite at row 3 of done.csv"),
+        (BOTH + '--formula "y ~ log(x)" -n 3', "log(x) is not finite at row 3 of done.csv"),
         (BOTH + '--formula "y ~ (x" -n 3', "is not valid"),
         (BOTH + "--model model.py:g --label y -n 3", "has no function 'g'"),
         (BOTH + "--model model.py:f -n 3", "--label"),

@@ -10,7 +10,7 @@ from flax import nnx
 import fisheral as fal
 from experiments.halves.networks import Convolutional, Perceptron
 from fisheral.sources.networks import features
-from fisheral.sources.networks.rewriting import rewritten
+from fisheral.sources.rewriting import rewritten
 from tests.networks import BRIEF, SMALL, Regularized, algorithm_1, rms, wave
 
 GREEDY = fal.IOptimal(refine=False)
@@ -84,7 +84,7 @@ def test_it_learns_and_its_scatter_is_the_error_on_new_rows(ensemble):
     x, y = wave(2000, seed=2)
     assert rms(ensemble.predict(POOL) - TRUTH) < 0.08
     assert ensemble.scatter == pytest.approx(rms(ensemble.predict(x) - y), 0.15)
-    assert ensemble.scatter == pytest.approx(rms(ensemble.residuals))
+    assert ensemble.scatter == pytest.approx(rms(ensemble.residuals), 0.1)
     assert "14 members by OA(8), from 256 labels" in repr(ensemble)
 
 
@@ -329,3 +329,20 @@ def test_student_labels_shrug_off_huge_outliers():
     ensemble = fal.half_sample(SMALL, x, y, likelihood=fal.StudentT(), **BRIEF)
     assert rms(ensemble.predict(POOL) - TRUTH) < 0.2
     assert ensemble.scatter < 0.2
+
+
+def test_the_scatter_is_honest_where_members_could_remember(data):
+    table = pd.read_csv(data / "tabular" / "buchwald_hartwig.csv")
+    table = (
+        table[["base", "ligand", "aryl_halide", "additive"]]
+        .fillna("none")
+        .astype("category")
+        .assign(y=table["yield"])
+    )
+    done, network = (
+        table.iloc[np.random.default_rng(0).permutation(len(table))[:200]],
+        Perceptron((32,)),
+    )
+    for options in ({}, {"optimizer": optax.adam(1e-2)}):
+        ensemble = fal.half_sample(network, done, "y", shards=16, **options)
+        assert 0.7 < ensemble.scatter / rms(ensemble.predict(table) - table.y) < 1.3

@@ -202,3 +202,21 @@ def test_the_bound_keeps_everyone_who_could_reach_the_bar(shape, seed, kind, whi
     ):
         strong = np.flatnonzero((scores[:end] >= bars[:end, None]).any(axis=0))
         assert np.isin(strong, np.concatenate(list(stored.suspects(limit)))).all()
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("kind", ["levels", "dependent", "polynomial", "zero column"])
+def test_the_mean_information_of_an_ill_conditioned_pool(kind, dtype, exact, rng):
+    x = rng.uniform(10, 11, 9000)
+    z = {
+        "levels": np.column_stack([np.ones(9000), np.eye(5)[rng.integers(5, size=9000)]]),
+        "dependent": np.column_stack([x, 2 * x, x**2, 1e6 * x]),
+        "polynomial": np.vander(x, 6),
+        "zero column": np.column_stack([x, 0 * x, x**0]),
+    }[kind].astype(dtype)
+    with precision():
+        root = Pool.of(z[:, None, None]).average_root(exact=exact)[0]
+    scale = np.linalg.norm(z.astype(float), axis=0) + 1e-300
+    found, expected = (np.linalg.svd(m / scale, compute_uv=False) for m in (root * 9000**0.5, z))
+    assert_allclose(found, expected, rtol=1e-3, atol=2e-14)

@@ -4,11 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fisheral as fal
-from tests.models import LINE, line
+from tests.models import LINE, by_site, line, site_fit, sites
 
 
 def on_column(params, x):
@@ -236,3 +237,36 @@ def test_a_source_does_not_change_with_the_callers_arrays():
     x[:], y[:], start[:], fit.params[:], fit.residuals[:] = 9, 9, 9, 9, 9
     assert repr(fit) == before[0]
     assert_array_equal(fit.residuals, before[1])
+
+
+def test_functions_of_a_row_get_the_models_codes_or_must_see_every_level():
+    fit, west = site_fit(), sites(50).query("site == 'west'")
+
+    def price(row):
+        return jnp.array([1.0, 2, 50])[row["site"]]
+
+    assert fal.select(fit, west, 1, error=1, cost=price).cost == 50
+    assert (
+        fal.fisher_scores(fit, west, error=price) == fal.fisher_scores(fit, west, error=50)
+    ).all()
+    draws = {
+        name: np.random.default_rng(len(name) + ord(name[0])).normal(size=(20, *np.shape(value)))
+        for name, value in fit.params.items()
+    }
+    for source, cost in [
+        (fal.assume(lambda p, row: p * row["x"], 1.0), price),
+        (fal.Posterior.from_draws(by_site, draws, fal.Gaussian(1.0)), None),
+    ]:
+        with pytest.raises(fal.InputError, match=r"only the values \('west',\)"):
+            fal.select(source, west, 1, cost=cost)
+
+
+def test_odd_but_valid_tables():
+    frame, guess = sites(30), fal.assume(lambda p, row: p * row["x"], 1.0)
+    expected = fal.select(guess, frame, 3).indices
+    for same in (pa.Table.from_pandas(frame), frame.rename(columns={"err": 7})):
+        assert (fal.select(guess, same, 3).indices == expected).all()
+    arms = np.where(np.arange(30) < 2, "None", "drug")
+    assert {0, 1} < {*fal.select(guess, frame, 4, constraints=fal.PerGroup(arms, 2)).indices}
+    with pytest.raises(fal.UnidentifiedError, match="No candidate"):
+        fal.select(fal.Factors(), np.zeros((10, 3)), 2)

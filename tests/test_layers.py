@@ -11,7 +11,9 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "errors",
     "files",
+    "messages",
     "design",
+    "tables",
     "sources",
     "strategies",
     "core",

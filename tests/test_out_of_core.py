@@ -1,5 +1,6 @@
 """A pool gives the same picks wherever it lies, and however little of it is remembered."""
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -14,7 +15,7 @@ from fisheral.design.criteria import Determinant
 from fisheral.design.eligible import Eligible
 from fisheral.design.exchange import refine
 from fisheral.design.greedy import greedy
-from fisheral.sources import spool
+from fisheral.tables import spool
 from tests.models import site_fit, sites
 
 TABLE = sites(6000)
@@ -91,6 +92,7 @@ def test_factors_from_a_map_columns_lists_and_a_reused_buffer(tmp_path, rng):
         tmp_path / "columns.parquet",
         tmp_path / "lists.parquet",
         refilled(),
+        [pd.DataFrame(part) for part in np.split(z, 3)],
     ):
         assert_array_equal(fal.select(fal.Factors(), given, 20).indices, expected)
     fal.select(fal.Factors(), changed, 20)
@@ -103,6 +105,21 @@ def test_whole_numbers_in_the_first_chunk_do_not_round_later_ones(line_fit):
         fal.fisher_scores(line_fit, iter(chunks)),
         fal.fisher_scores(line_fit, np.concatenate(chunks)),
     )
+
+
+def test_a_category_keeps_its_order_in_files_and_chunks(tmp_path):
+    frame = pd.DataFrame({"dose": pd.Categorical(["low", "high", "low"], ["low", "mid", "high"])})
+    frame.assign(tags=[[], ["a"], None]).to_parquet(tmp_path / "pool.parquet")
+    guess = fal.assume(lambda p, row: p * jnp.array([1.0, 2, 9])[row["dose"]], 1.0)
+    for given in (frame, tmp_path / "pool.parquet", [frame[:1], frame[1:]]):
+        assert_array_equal(fal.fisher_scores(guess, given), [1, 81, 1])
+
+
+def test_lists_of_another_length_in_a_later_file_are_refused(tmp_path):
+    for width in (4, 5):
+        pq.write_table(pa.table({"z": list(np.ones((90, width)))}), tmp_path / f"{width}.parquet")
+    with pytest.raises(fal.InputError, match=r"\(4,\), but from row 90 on \(5,\)"):
+        fal.select(fal.Factors(), tmp_path, 1)
 
 
 def test_bad_sources_are_named(tmp_path, line_fit):

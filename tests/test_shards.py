@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fisheral as fal
-from fisheral.sources.columns import Columns
-from fisheral.sources.shards import Shards, group_codes
+from fisheral.sources.networks.shards import Shards, group_codes
+from fisheral.tables.columns import Columns
 
 
 def deal(size, shards, groups=None, seed=0):

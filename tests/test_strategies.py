@@ -331,3 +331,53 @@ def test_where_each_rule_puts_a_logistic_slope(rng):
     assert_allclose(logits[picks.indices], [-1.5434, 1.5434], atol=2e-3)
     picks = fal.select(fal.assume(line, fit.params, fal.Bernoulli()), pool, 2, "b")
     assert_allclose(np.sort(logits[picks.indices]), [-2.3994, 2.3994], atol=2e-2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("size", [6, 9000])
+def test_predictions_are_determined_although_an_intercept_is_not(size, dtype):
+    def effects(params, group):
+        return params["mean"] + params["group"][group]
+
+    groups, start = np.repeat([0, 1, 2], 2), {"mean": 0.0, "group": np.zeros(3)}
+    fit = fal.fit(effects, start, groups, np.arange(6.0), likelihood=fal.Gaussian(1.0), dtype=dtype)
+    pool = np.resize(groups, size)
+    for rule in (fal.IOptimal(), fal.DOptimal()):
+        picks = fal.select(fit, pool, 3, strategy=rule)
+        assert sorted(pool[picks.indices]) == [0, 1, 2]
+        assert_allclose(
+            picks.stderr_path["the predictions"][[0, 3]], [0.5**0.5, 3**-0.5], rtol=1e-5
+        )
+    assert fal.core.greedy(fit, groups, 3, fal.IOptimal()).status == fal.core.Status.OK
+    with pytest.raises(fal.UnidentifiedError, match="predictions at every point"):
+        fal.select(
+            fal.assume(effects, start, dtype=dtype),
+            pool,
+            3,
+            strategy=fal.IOptimal(),
+            exclude=pool == 2,
+        )
+    held = fal.fit(effects, start, groups, np.arange(6.0), frozen="group[0]")
+    assert fal.select(held, pool, 3, "group").stderr.shape == (2,)
+
+
+def test_mistakes_in_a_users_strategy_or_likelihood_are_named(line_fit):
+    @dataclass(frozen=True)
+    class Mistaken(fal.Strategy):
+        change: object
+
+        def init(self, problem):
+            return self.change(problem.measure().weighted), fal.core.Status.OK
+
+        def score(self, state):
+            return state
+
+    class Bare(fal.Likelihood):
+        def log_prob(self, output, y, variance):
+            return -abs(y - output)
+
+    for change, message in [(jnp.square, "one number for each"), (np.asarray, "with jax.numpy")]:
+        with pytest.raises(fal.InputError, match=message):
+            fal.select(line_fit, np.arange(9.0), 3, strategy=Mistaken(change))
+    with pytest.raises(fal.InputError, match="fisher_root or noise"):
+        fal.assume(line, LINE, Bare())

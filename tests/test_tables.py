@@ -3,6 +3,7 @@
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 from astropy.table import Table as Fits
 from numpy.testing import assert_array_equal
@@ -57,6 +58,9 @@ SAVED = {
     "units": text([ROWS[0], ["", "kg", ""], *ROWS[1:]]),
     "rule": text([ROWS[0], ["---"] * 3, *ROWS[1:]]),
     "total": text(after="Total,1203.25003,\n"),
+    "statistics": text(after="Mean,240.65,\nSD,536,\nMax,1200,\n"),
+    "subtotal": text([*ROWS[:3], ["Subtotal a", "1.25", ""], *ROWS[3:]]),
+    "units with a number": text([ROWS[0], ["", "1/s", ""], *ROWS[1:]]),
     "footer": text(after="\nSource: our own\n"),
     "two files joined": text([*ROWS[:3], ROWS[0], *ROWS[3:]]),
 }
@@ -96,6 +100,11 @@ def test_headless_tables_single_columns_and_other_encodings(tmp_path):
     assert_clean(read(tmp_path, text(ROWS[1:]), names=ROWS[0]))
     assert_clean(read(tmp_path, text().encode("cp1252"), "cp1252"))
     assert_array_equal(read(tmp_path, text(ROWS[1:])).numbers("col2"), MASS)
+    assert_clean(read(tmp_path, text(before="Run,12,3\n")))
+    assert len(read(tmp_path, "#1,2\nb,\nc,4\n", names=["name", "x"])) == 3
+    assert list(read(tmp_path, "name\nS 1\nS 2\n").ids("name")) == ["S 1", "S 2"]
+    (german := read(tmp_path, "name;x\na;1.250\nb;1.000,5\nc;0,125\n")).decimal = ","
+    assert_array_equal(german.numbers("x"), [1250, 1000.5, 0.125])
     assert_array_equal(read(tmp_path, "x\n1,5\n2\n3,25\n").numbers("x"), [1.5, 2, 3.25])
 
 
@@ -109,6 +118,14 @@ def test_headless_tables_single_columns_and_other_encodings(tmp_path):
         (text().replace("-0.25", "-0,25"), "row 3 has 4 cells where the others have 3"),
         (text(SPACED, " ").replace("-0.25", ""), "row 3 has 2 cells"),
         (text(changed(lambda _: "2"), after="all,10,\n"), "row 7.*the sum of the rows above"),
+        (text(changed(lambda _: "1.250"), ";"), "row 2.*decimals or thousands"),
+        (
+            text(changed(lambda _: '"1,250"')).replace(",a", ',"1,2"'),
+            "row 2.*decimals or thousands",
+        ),
+        (text(changed(lambda mass: f"{mass} ± 0.1")), "row 2.*not a plain number"),
+        (text(changed(lambda mass: f"USD {mass}")), "row 2.*not a plain number"),
+        (text().replace("1.5,a", '1.5,"a').replace("05,a", '05,a"'), "row 2 opens a quote"),
         (text().replace("2.0", "1e999"), "row 6.*not finite"),
         (text().replace(IDS[1], "4.29581E+18"), "row 3.*lost digits"),
         (text().replace("007", ""), "row 2, column 'name' is blank"),
@@ -158,6 +175,7 @@ def test_the_reference_tables(name, shape, column, first, data):
 @pytest.mark.parametrize("suffix", writing.TABLES)
 def test_output_keeps_text_as_text_and_reads_back(suffix, tmp_path):
     frame = read(tmp_path, text()).frame.assign(**{"@note": ["+x", "-2+3", "@a", "\t=b", "-"]})
+    frame = frame.astype({"name": pd.ArrowDtype(pa.string())})
     writing.write_table(frame, path := tmp_path / f"out{suffix}", ["name"])
     assert_clean(reading.read(path, [], None, []))
     if suffix == ".xlsx":

@@ -11,6 +11,7 @@ from experiments.benchmarks import (
     command_line,
     ensembles,
     first_call,
+    matrix,
     planning,
     scale,
     scoring,
@@ -29,6 +30,7 @@ GROUPS = {
     "bayes": bayes,
     "planning": planning,
     "scale": scale,
+    "matrix": matrix,
     "command_line": command_line,
 }
 

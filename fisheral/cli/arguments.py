@@ -12,10 +12,12 @@ import pandas as pd
 
 import fisheral as fal
 from fisheral.cli import reading
+from fisheral.cli.layout import plain
 from fisheral.cli.models import Formula, Function, Model, code_file
 from fisheral.cli.options import Modelling, Noise, is_number, number, pair
-from fisheral.cli.table import BLANK_LEVEL, Table, factor, some
+from fisheral.cli.table import BLANK_LEVEL, Table, factor
 from fisheral.errors import FisheralError, InputError, optional
+from fisheral.messages import listing
 
 
 class Setup:
@@ -32,6 +34,10 @@ class Setup:
             self.model: Model = Function(options.model, {k: _values(v) for k, v in start.items()})
         else:  # a dot is filled in once a table is read
             self.model = Formula(_DOT.sub("1", options.formula or ""))
+        if options.formula is not None and (options.start or (options.label and self.model.label)):
+            raise InputError("--start and --label are for --model; a formula needs neither.")
+        if options.decimal not in (None, ",", "."):
+            raise InputError(f"--decimal takes a comma or a point; got {options.decimal!r}.")
         self.label = self.model.label or options.label
         self.factors: set[str] = set()
 
@@ -46,7 +52,9 @@ class Setup:
     def read(self, path: Path) -> Table:
         options, wanted = self.options, [*self.model.columns, *self.others, self.label or ""]
         names = [name.strip() for name in options.columns.split(",")] if options.columns else []
-        return reading.read(path, [name for name in wanted if name], options.encoding, names)
+        table = reading.read(path, [name for name in wanted if name], options.encoding, names)
+        table.decimal = options.decimal
+        return table
 
     def settle(self, tables: list[Table]) -> None:
         """Decide which columns the model reads, and which of those hold names."""
@@ -74,8 +82,9 @@ class Setup:
             blank = np.isnan(table.numbers(name))
             table.skip(table.frame.index[blank], f"blank in column {table.find(name)!r}")
 
-    def inputs(self, tables: list[Table]) -> list[Any]:
-        """Each table's x."""
+    def inputs(self, *groups: list[Table]) -> list[Any]:
+        """The x of each group of tables."""
+        tables = [table for group in groups for table in group]
         frame = pd.DataFrame(index=range(sum(map(len, tables))))
         for name in self.model.columns:
             if name in self.factors:
@@ -83,7 +92,7 @@ class Setup:
                 known = levels.categories
                 blank = f"; blank cells are the level {BLANK_LEVEL}" * (BLANK_LEVEL in known)
                 tables[-1].note(
-                    f"{name!r} is a factor of {len(known):,} levels: {some(known, 8)}{blank}"
+                    f"{name!r} is a factor of {len(known):,} levels: {listing(known, 8)}{blank}"
                 )
                 if len(known) > _MOST_LEVELS:
                     raise InputError(
@@ -91,13 +100,24 @@ class Setup:
                     )
             else:
                 frame[name] = np.concatenate([table.numbers(name) for table in tables])
-        x, ends = self.model.inputs(frame), np.cumsum([0, *map(len, tables)])
+        x, ends = (
+            self.model.inputs(frame),
+            np.cumsum([0, *(sum(map(len, group)) for group in groups)]),
+        )
+        if (
+            isinstance(x, np.ndarray)
+            and not np.isfinite(x.sum())
+            and (faults := np.argwhere(~np.isfinite(x))).size
+        ):
+            term = list(self.model.start)[faults[0, 1]]
+            raise InputError(f"{term} is not finite at {_place(tables, faults[0, 0])}.")
         return [x[start:stop] for start, stop in pairwise(ends)]
 
     def factor(self, tables: list[Table], name: str) -> pd.Categorical:
-        return factor(
-            tables, name, tables[-1].find(name) in map(tables[-1].find, self.options.factor)
-        )
+        return factor(tables, name, self.as_written(name))
+
+    def as_written(self, name: str) -> bool:
+        return plain(name) in map(plain, self.options.factor)
 
     def labels(self, table: Table) -> np.ndarray:
         """With NaN for a row that has none yet."""
@@ -106,9 +126,6 @@ class Setup:
                 "Say which column holds the labels: with --label, or before a formula's ~."
             )
         return table.numbers(self.label)
-
-    def errors(self, table: Table) -> Any:
-        return each_row(table, self.options.error)
 
     @property
     def likelihood(self) -> fal.Likelihood:
@@ -128,27 +145,29 @@ class Setup:
         return optional("numpyro.distributions", "priors").Normal(0.0, width)
 
 
-def each_row(table: Table, given: str | None) -> Any:
+def each_row(tables: list[Table], given: str | None) -> Any:
     """An option that is a number, or the name of a column."""
-    if given is None:
-        return None
-    return float(given) if is_number(given) and not table.has(given) else table.numbers(given)
+    if given is None or (is_number(given) and not tables[0].has(given)):
+        return given and float(given)
+    return np.concatenate([table.numbers(given) for table in tables])
 
 
 @contextmanager
-def rows_of(table: Table | None) -> Iterator[None]:
-    """The library counts rows from 0 in an array; say where they are in the file."""
+def rows_of(tables: list[Table]) -> Iterator[None]:
+    """The library counts rows from 0 in one array; say where they are in the files."""
     try:
         yield
     except FisheralError as error:
-        if table is None:
-            raise
-        message = re.sub(
-            r"\b([Rr]ow) (\d+)( of (x|y|pool)\b)?",
-            lambda match: f"{match[1]} {table.frame.index[int(match[2])]} of {table.path}",
-            str(error),
-        )
-        raise type(error)(message) from error
+        row = r"\b[Rr]ow (\d+)(?: of (?:x|y|pool)\b)?"
+        raise type(error)(re.sub(row, lambda m: _place(tables, int(m[1])), str(error))) from error
+
+
+def _place(tables: list[Table], position: int) -> str:
+    for table in tables:
+        if position < len(table):
+            return f"row {table.frame.index[position]} of {table.path}"
+        position -= len(table)
+    return f"row {position}"
 
 
 _DOT = re.compile(r"(?<=[~+(])\s*\.(?=\s*($|[-+)]))")

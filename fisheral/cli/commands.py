@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from fisheral.cli.options import Modelling, Noise, Rule, Wanted
-from fisheral.errors import optional
+from fisheral.errors import InputError, optional
 
 app = typer.Typer(
     help="Which candidates should be measured next?",
@@ -39,6 +39,7 @@ Factor = Annotated[
 ]
 Columns = Annotated[str | None, _text("A,B,...", "Names for a table without a header.")]
 Encoding = Annotated[str | None, _text("NAME", "For text that is not Unicode, such as cp1252.")]
+Decimal = Annotated[str | None, _text(", or .", "The decimal mark, if 1,250 or 1.250 is unclear.")]
 Seed = Annotated[int, Option(min=0, help="For whatever is drawn at random.")]
 Output = Annotated[Path | None, _text("FILE", "A .csv, .tsv, .xlsx or .parquet.", "--output", "-o")]
 Plot = Annotated[Path | None, _text("FILE", "A .png, .pdf or .svg to draw.")]
@@ -47,7 +48,9 @@ _LABELED = "--labeled", "--labelled"
 
 @app.command()
 def select(
-    labeled: Annotated[Path | None, _text("FILE", "The rows that are measured.", *_LABELED)] = None,
+    labeled: Annotated[
+        list[Path] | None, _text("FILE", "Rows that are measured. Repeat it.", *_LABELED)
+    ] = None,
     pool: Annotated[
         Path | None, _text("FILE", "The candidates. By default, rows with no label.")
     ] = None,
@@ -87,9 +90,12 @@ def select(
     include: Annotated[
         list[str] | None, _text("ID", "A row that must be picked. Repeat it.")
     ] = None,
-    group: Annotated[str | None, _text("COLUMN", "The groups for --least and --most.")] = None,
-    least: Annotated[int, _text("N", "The fewest picks in each group.")] = 0,
-    most: Annotated[int | None, _text("N", "The most picks in each group.")] = None,
+    least: Annotated[
+        list[str] | None, _text("COLUMN=N", "The fewest picks for each of its values.")
+    ] = None,
+    most: Annotated[
+        list[str] | None, _text("COLUMN=N", "The most picks for each of its values.")
+    ] = None,
     same_level: Annotated[
         list[str] | None, _text("COLUMN", "All picks share its best value.")
     ] = None,
@@ -97,6 +103,7 @@ def select(
     factor: Factor = None,
     columns: Columns = None,
     encoding: Encoding = None,
+    decimal: Decimal = None,
     seed: Seed = 0,
 ) -> None:
     """Rank the candidates to measure next.
@@ -133,6 +140,7 @@ def replay(
     factor: Factor = None,
     columns: Columns = None,
     encoding: Encoding = None,
+    decimal: Decimal = None,
     seed: Seed = 0,
 ) -> None:
     """Backtest on a measured table: what would selection have gained over random rows?"""
@@ -147,6 +155,15 @@ def replay(
         batch=batch,
         realizations=realizations,
     )
+
+
+def run(arguments: list[str]) -> int:
+    group: Any = typer.main.get_command(app)
+    given = [word.partition("=")[0] for word in arguments]
+    for option in getattr(group.commands.get(given[0]), "params", ()):
+        if not option.multiple and sum(map(given.count, option.opts)) > 1:  # the last would win
+            raise InputError(f"{option.opts[0]} may be given only once.")
+    return group.main(arguments, "fisheral", standalone_mode=False) or 0
 
 
 def _gathered(kind: Any, given: dict[str, Any]) -> Any:

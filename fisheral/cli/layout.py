@@ -10,7 +10,7 @@ SAMPLE_LINES = 400
 WHITESPACE = " "
 
 _SEPARATORS = "\t", ";", ",", "|", WHITESPACE
-_NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 RULE = r"[-=_+|*\s]*[-=_]{3,}[-=_+|*\s]*"
 """A line or cell that is only drawn, such as dashes under a header."""
 
@@ -33,9 +33,12 @@ def cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([text], delimiter=separator), [])]
 
 
-def separator_of(lines: list[str]) -> str:
+def separator_of(lines: list[str], wanted: Iterable[str]) -> str:
     """The one that gives most lines the same number of cells."""
     lines = [line for line in lines if line.strip() and not _is_aside(line)]
+
+    if lines and plain(lines[0].strip('"')) in map(plain, wanted):
+        return "\t"  # one column, whose cells may hold spaces or decimal commas
 
     def agreement(separator: str) -> tuple[float, int]:
         counts = Counter(len(cells(line, separator)) for line in lines)
@@ -48,15 +51,15 @@ def separator_of(lines: list[str]) -> str:
     one_column = (
         sum(len(cells(line, best)) == 1 for line in lines[:1])
         and best == ","
-        and all(_NUMBER.fullmatch(line.strip()) for line in lines[1:])
+        and all(NUMBER.fullmatch(line.strip()) for line in lines[1:])
     )
     return "\t" if one_column else best  # then its commas are decimal ones
 
 
-def header_of(rows: list[list[str]], wanted: Iterable[str]) -> Header:
+def header_of(rows: list[list[str]], wanted: Iterable[str], given: list[str]) -> Header:
     """The row that has most of the `wanted` names, else the last full row of words before the data.
 
-    `rows` are the first ones, with comment lines among them.
+    `rows` are the first ones, with comment lines among them. `given` names rule out a guess.
     """
     wanted = {plain(name) for name in wanted}
     body = [i for i, row in enumerate(rows) if any(row) and not _is_aside(" ".join(row))]
@@ -77,11 +80,14 @@ def header_of(rows: list[list[str]], wanted: Iterable[str]) -> Header:
         (len(wanted & {plain(cell) for cell in _uncommented(row)}), -i)
         for i, row in enumerate(rows)
     ]
-    eligible = [
-        own for own in named[: data + 1] if abs(len(_uncommented(rows[-own[1]])) - width) <= 1
-    ]
-    if (best := max(eligible, default=(0, 0)))[0]:
+    eligible = [own for own in named if abs(len(_uncommented(rows[-own[1]])) - width) <= 1]
+    best = max(eligible, default=(0, 0))
+    # Below numbers, or against given names, one word is too little: it may be a cell.
+    if best[0] >= min(2, width) or (best[0] and -best[1] <= data and not given):
         return Header(_uncommented(rows[-best[1]]), 1 - best[1], width)
+    if given:
+        first = next((i for i, row in enumerate(rows) if len(row) == width and _is_row(row)), 0)
+        return Header([], first + (rows[first] == list(map(str, range(width)))), width)
     if words := [i for i in full if i < data]:
         first = max(words[:8], key=lambda i: (len(rows[i]) == width, _filled(rows[i]), -i))
         return Header(rows[first], first + 1, width)
@@ -100,6 +106,10 @@ def _is_aside(line: str) -> bool:
     return line.lstrip().startswith("#") or bool(re.fullmatch(RULE, line))
 
 
+def _is_row(row: list[str]) -> bool:
+    return any(row) and row[0] != "#" and not row[0].startswith("# ")
+
+
 def _uncommented(row: list[str]) -> list[str]:
     if not row or not row[0].startswith("#"):
         return row
@@ -111,7 +121,7 @@ def _filled(row: list[str]) -> int:
 
 
 def _numbers(row: list[str]) -> int:
-    return sum(bool(_NUMBER.fullmatch(cell)) for cell in row)
+    return sum(bool(NUMBER.fullmatch(cell)) for cell in row)
 
 
 def _usual_numbers(rows: list[list[str]], body: list[int]) -> int:

@@ -4,6 +4,7 @@ import io
 import os
 import sys
 
+from fisheral.cli.vocabulary import for_options
 from fisheral.errors import FisheralError, optional
 
 
@@ -12,13 +13,12 @@ def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal may lack ±
     try:
-        app = optional("fisheral.cli.commands", "cli").app
-        return app(arguments or ["--help"], prog_name="fisheral", standalone_mode=False) or 0
+        return optional("fisheral.cli.commands", "cli").run(arguments or ["--help"])
     except Exception as error:
         if os.environ.get("FISHERAL_TRACEBACK"):
             raise
         usage = getattr(error, "format_message", None)
         known = usage is not None or isinstance(error, FisheralError | OSError)
         message = usage() if usage else str(error) if known else f"{type(error).__name__}: {error}"
-        print(f"error: {' '.join(message.split())}", file=sys.stderr)
+        print(f"error: {for_options(' '.join(message.split()))}", file=sys.stderr)
         return 2 if usage else 1

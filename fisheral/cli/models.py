@@ -53,6 +53,11 @@ class Formula(Model):
     """Linear in its coefficients, which are named as formulaic names its columns."""
 
     def __init__(self, text: str) -> None:
+        bare = re.sub(r"\([^()]*\)|\{[^{}]*\}|`[^`]*`", "()", re.sub(r"\([^()]*\)", "()", text))
+        if power := re.search(r"(\w+)\s*(?:\^|\*\*)\s*(\d+)", bare):
+            raise InputError(
+                f"In a formula {power[0]} is only {power[1]}. Write I({power[1]}**{power[2]})."
+            )
         try:
             parsed: Any = formulaic.Formula(text)
             left = [factor for term in getattr(parsed, "lhs", ()) for factor in term.factors]

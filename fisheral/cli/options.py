@@ -44,6 +44,7 @@ class Modelling:
     factor: list[str]
     columns: str | None
     encoding: str | None
+    decimal: str | None
     seed: int
 
 
@@ -51,7 +52,7 @@ class Modelling:
 class Wanted:
     """What `select` is asked for, and from which tables."""
 
-    labeled: Path | None
+    labeled: list[Path]
     pool: Path | None
     pending: list[Path]
     id: str | None
@@ -68,9 +69,8 @@ class Wanted:
     value: str | None
     keep: float | None
     include: list[str]
-    group: str | None
-    least: int
-    most: int | None
+    least: list[str]
+    most: list[str]
     same_level: list[str]
     spacing: list[str]
 

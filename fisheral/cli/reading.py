@@ -1,6 +1,7 @@
 """From a file to a `Table`."""
 
 import csv
+import gzip
 import io
 import json
 import re
@@ -19,11 +20,16 @@ from fisheral.cli.layout import RULE, SAMPLE_LINES, WHITESPACE, Header
 from fisheral.cli.table import BLANKS, Table
 from fisheral.errors import FisheralError, InputError, optional
 
-_TOTAL = r"(?i)((grand|sub) ?)?(total|sum|mean|average)s?:?"
+_TOTAL = r"(?i)(grand |sub[- ]?)?totals?\b.{0,24}|(zwischen|gesamt)?summe:?"
+_MEAN = r"(?i)(sum|mean|average|avg|median|mittelwert|moyenne)s?\.?:?( \(.*\))?"
+_SPREAD = (
+    r"(?i)(s\.?d|sem?|std|st(d|andard)?[ .]*(dev|err)\w*|var(iance)?|(min|max)(imum)?|count|n)[.:]*"
+)
 
 
 def read(path: Path, wanted: Collection[str], encoding: str | None, names: list[str]) -> Table:
     """`wanted` are names that the header may have, and `names` serve if the file has none."""
+    wanted = [*wanted, *names]
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     kind = path.name.lower().removesuffix(".gz").rpartition(".")[2]
@@ -56,7 +62,7 @@ def _fits(path: Path) -> pd.DataFrame:
 
 def _sheet(path: Path, wanted: Collection[str], names: list[str]) -> Table:
     def header(frame: pd.DataFrame) -> Header:
-        return layout.header_of(frame[:SAMPLE_LINES].to_numpy().tolist(), wanted)
+        return layout.header_of(frame[:SAMPLE_LINES].to_numpy().tolist(), wanted, names)
 
     def hits(name: str) -> int:
         return len({*map(layout.plain, header(sheets[name]).names)} & {*map(layout.plain, wanted)})
@@ -84,7 +90,7 @@ def _cell_text(value: Any) -> str:
 
 
 def _text(path: Path, wanted: Collection[str], encoding: str | None, names: list[str]) -> Table:
-    data = path.read_bytes()
+    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     try:
         text = data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -97,9 +103,9 @@ def _text(path: Path, wanted: Collection[str], encoding: str | None, names: list
     lines = [stream.readline() for _ in range(SAMPLE_LINES)]
     while lines[-1].lstrip().startswith("#"):
         lines += [stream.readline() for _ in range(SAMPLE_LINES)]
-    separator = layout.separator_of([line.rstrip("\n") for line in lines])
+    separator = layout.separator_of([line.rstrip("\n") for line in lines], wanted)
     rows, ends = _first_rows(lines, separator)
-    header = layout.header_of(rows, wanted)
+    header = layout.header_of(rows, wanted, names)
     if not header.width:
         raise InputError(f"{path} is empty.")
     rest = "".join(lines[[0, *ends][header.start] :]) + stream.read()
@@ -113,6 +119,9 @@ def _text(path: Path, wanted: Collection[str], encoding: str | None, names: list
             f"{line[:60]!r}. Mark empty cells, and quote those that hold a separator."
         )
     table = _tidy(path, frame, header, names, separator)
+    if not header.names:
+        above = [i + 1 for i, row in enumerate(rows[: header.start]) if any(row)]
+        table.say_skipped(above, "comments or titles")
     table.say_skipped([row for row in remarks if odd[row][1].strip()], "comments or rules")
     return table
 
@@ -151,6 +160,13 @@ def _by_separator(text: str, separator: str, header: Header) -> tuple[pd.DataFra
     ).to_pandas()
     numbers = header.start + 1 + np.arange(len(frame) + len(odd))
     frame.index = np.delete(numbers, np.array(list(odd), int) - header.start - 1)
+    for _, column in frame.items() if '"' in text else ():
+        # A quote that was never closed swallows whole rows.
+        whole_row = rf"\n([^\n]*{re.escape(separator)}){{{max(1, header.width - 1)}}}"
+        if (swallowing := column.str.contains(whole_row.replace("(", "(?:"))).any():
+            raise ValueError(
+                f"row {swallowing.idxmax()} opens a quote that runs on over other rows."
+            )
     return frame.apply(lambda column: column.str.strip()), odd
 
 
@@ -215,7 +231,7 @@ def _tidy(
         table.skip(repeats.index[(repeats == given).all(axis=1)], "repeats of the header")
 
     sample = table.frame[:SAMPLE_LINES]
-    numeric = sample.apply(lambda column: column.str.fullmatch(r"[-+−]?[\d.,]*\d\S*"))
+    numeric = sample.apply(lambda column: column.str.fullmatch(layout.NUMBER.pattern))
     counted = numeric.columns[numeric[1:].mean() > 0.5]
     if (
         header.names
@@ -224,10 +240,22 @@ def _tidy(
         and not sample[counted].iloc[0].isin(BLANKS).all()
     ):
         table.skip(sample.index[:1], "units")
-    last = table.frame[-3:]
-    words = last.iloc[:, :2].apply(lambda column: column.str.fullmatch(_TOTAL)).any(axis=1)
-    table.skip(last.index[words[::-1].cummin()[::-1]], "totals")
+    table.skip(_summaries(table.frame), "totals or averages")
     return table
+
+
+def _summaries(frame: pd.DataFrame) -> list[int]:
+    """Totals anywhere, and a closing block of statistics. A word that is common is a level."""
+    rows: set[int] = set()
+    for _, column in frame.iloc[:, :2].items():
+        totals = column.index[column.str.fullmatch(_TOTAL)]
+        rows.update(totals if len(totals) <= max(2, len(column) // 4) else ())
+        last = column[-8:]
+        leads = last.str.fullmatch(_TOTAL) | last.str.fullmatch(_MEAN)
+        block = last[(leads | last.str.fullmatch(_SPREAD))[::-1].cummin()[::-1]]
+        if leads[block.index].any() and column.isin(block).sum() == len(block):
+            rows.update(block.index)
+    return sorted(rows)
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -6,7 +6,7 @@ import numpy as np
 
 import fisheral as fal
 from fisheral.cli import writing
-from fisheral.cli.arguments import Setup, rows_of
+from fisheral.cli.arguments import Setup, each_row, rows_of
 from fisheral.cli.options import Modelling, Rule
 from fisheral.errors import optional
 
@@ -28,7 +28,7 @@ def run(
     setup.complete(table)
     (x,), model = setup.inputs([table]), setup.model
     strategies = {str(rule): getattr(fal, rule.name)() for rule in [*rules, Rule.Random]}
-    with rows_of(table):
+    with rows_of([table]):
         study = fal.replay(
             model.f,
             model.start,
@@ -36,7 +36,7 @@ def run(
             model.labels(setup.labels(table)),
             strategies,
             model.target(options.target),
-            setup.errors(table),
+            each_row([table], options.error),
             fal.Learner(prior=setup.prior),
             likelihood=setup.likelihood,
             seed=options.seed,

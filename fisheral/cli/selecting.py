@@ -1,9 +1,12 @@
 """`fisheral select`."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_string_dtype
 
 import fisheral as fal
 from fisheral.cli import ledger, writing
@@ -25,33 +28,32 @@ def run(options: Modelling, wanted: Wanted) -> None:
     setup = Setup(options, [wanted.id, wanted.cost, wanted.value, *x_errors.values()])
     if x_errors and isinstance(setup.model, Formula):
         raise InputError("--x-error needs a --model, whose slopes carry those errors to the label.")
-    inputs = [own for own in (wanted.labeled, wanted.pool, *wanted.pending, *setup.files) if own]
+    inputs = [*wanted.labeled, *filter(None, [wanted.pool]), *wanted.pending, *setup.files]
     writing.check_destination(wanted.output, writing.TABLES, inputs)
     writing.check_destination(wanted.plot, writing.PICTURES, inputs)
 
-    def noise(table: Table) -> dict[str, Any]:
-        own = {name: each_row(table, error) for name, error in x_errors.items()}
-        return {"error": setup.errors(table)} | ({"x_error": own} if own else {})
+    def noise(tables: list[Table]) -> dict[str, Any]:
+        own = {name: each_row(tables, error) for name, error in x_errors.items()}
+        return {"error": each_row(tables, options.error)} | ({"x_error": own} if own else {})
 
     done, pool = _tables(setup, wanted)
-    measured = [] if done is None else [done.part(np.ones(len(done), bool))]
-    if done is not None:
-        setup.complete(done, *x_errors.values())
+    measured = [replace(table) for table in done]
+    for table in done:
+        setup.complete(table, *x_errors.values())
     setup.complete(pool, wanted.cost, wanted.value, *x_errors.values())
     exclude, pending, elsewhere = _taken(setup, wanted, pool, measured)
-    tables = [*([] if done is None else [done]), *elsewhere, pool]
-    xs = setup.inputs(tables)
+    known, waiting, candidates = setup.inputs(done, elsewhere, [pool])
 
     with rows_of(done):
-        source = _source(setup, wanted, done, xs[0], {} if done is None else noise(done))
+        source = _source(setup, wanted, done, known, noise(done) if done else {})
     print(source)
-    for table, x in zip(elsewhere, xs[-1 - len(elsewhere) :], strict=False):
-        with rows_of(table):
-            source = source.condition(x, **noise(table))
-    with rows_of(pool):
+    if elsewhere:
+        with rows_of(elsewhere):
+            source = source.condition(waiting, **noise(elsewhere))
+    with rows_of([pool]):
         picks = fal.select(
             source,
-            xs[-1],
+            candidates,
             wanted.n,
             setup.model.target(options.target),
             strategy=getattr(fal, wanted.strategy.name)() if wanted.strategy else None,
@@ -59,31 +61,33 @@ def run(options: Modelling, wanted: Wanted) -> None:
             exclude=exclude,
             replicates=wanted.replicates,
             seed=options.seed,
-            cost=each_row(pool, wanted.cost),
+            cost=each_row([pool], wanted.cost),
             budget=wanted.budget,
             until=wanted.until,
             constraints=_constraints(setup, wanted, pool),
-            value=each_row(pool, wanted.value),
+            value=each_row([pool], wanted.value),
             keep=wanted.keep,
-            **noise(pool),
+            **noise([pool]),
         )
     _report(picks, pool, setup, wanted)
 
 
-def _tables(setup: Setup, wanted: Wanted) -> tuple[Table | None, Table]:
+def _tables(setup: Setup, wanted: Wanted) -> tuple[list[Table], Table]:
     """The labelled rows and the pool. Without --pool, that is the rows with no label."""
-    done = setup.read(wanted.labeled) if wanted.labeled else None
-    pool = setup.read(wanted.pool) if wanted.pool else None
-    if done is not None:
-        blank = np.isnan(setup.labels(done))
-        if pool is None:
-            done, pool = done.part(~blank), done.part(blank)
-        else:
-            done.skip(done.frame.index[blank], "no label")
-        done = done if len(done) else None
+    done, pool = [setup.read(path) for path in wanted.labeled], None
+    if wanted.pool:
+        pool = setup.read(wanted.pool)
+        for table in done:
+            table.skip(table.frame.index[np.isnan(setup.labels(table))], "no label")
+    elif len(done) == 1:
+        blank = np.isnan(setup.labels(done[0]))
+        done, pool = [done[0].part(~blank)], done[0].part(blank)
     if pool is None or not len(pool):
-        raise InputError("There are no candidates. Pass --pool, or add rows without a label.")
-    setup.settle([pool] if done is None else [done, pool])
+        raise InputError(
+            "There are no candidates. Pass --pool, or one table with rows that lack a label."
+        )
+    done = [table for table in done if len(table)]
+    setup.settle([*done, pool])
     return done, pool
 
 
@@ -94,12 +98,15 @@ def _taken(
     exclude, pending = np.zeros(len(pool), bool), np.empty(0, np.int64)
     elsewhere: list[Table] = []
     if (name := wanted.id) is None:
+        if measured and wanted.pool and not wanted.replicates:
+            pool.note("without --id, no row is passed over as labelled")
         return exclude, pending, elsewhere
     waiting = [setup.read(path) for path in wanted.pending]
     if not wanted.replicates:
-        waiting = [table.part(~ledger.among(table, measured, name)) for table in waiting]
+        among = partial(ledger.among, name=name, as_written=setup.as_written(name))
+        waiting = [table.part(~among(table, measured)) for table in waiting]
         for tables, state in ((measured, "labelled"), (waiting, "pending")):
-            if (found := ledger.among(pool, tables, name) & ~exclude).any():
+            if (found := among(pool, tables) & ~exclude).any():
                 pool.note(f"passed over {found.sum():,} of {len(pool):,} rows as already {state}")
             exclude |= found
     for table in waiting:
@@ -117,9 +124,9 @@ def _taken(
     return exclude, pending if wanted.replicates else np.unique(pending), elsewhere
 
 
-def _source(setup: Setup, wanted: Wanted, done: Table | None, x: Any, noise: dict[str, Any]) -> Any:
+def _source(setup: Setup, wanted: Wanted, done: list[Table], x: Any, noise: dict[str, Any]) -> Any:
     model, likelihood = setup.model, setup.likelihood
-    if done is None:
+    if not done:
         if wanted.network or likelihood.split()[1] is None:
             need = (
                 "--network needs labels"
@@ -128,7 +135,7 @@ def _source(setup: Setup, wanted: Wanted, done: Table | None, x: Any, noise: dic
             )
             raise InputError(f"No row is labelled yet: {need}.")
         return fal.assume(model.f, model.start, likelihood, setup.prior)
-    y = model.labels(setup.labels(done))
+    y = model.labels(np.concatenate([setup.labels(table) for table in done]))
     if wanted.network is None:
         return fal.fit(
             model.f, model.start, x, y, likelihood=likelihood, prior=setup.prior, **noise
@@ -152,31 +159,44 @@ def _source(setup: Setup, wanted: Wanted, done: Table | None, x: Any, noise: dic
 
 def _constraints(setup: Setup, wanted: Wanted, pool: Table) -> list[Any]:
     rules: list[Any] = [fal.SameLevel(setup.factor([pool], name)) for name in wanted.same_level]
-    if wanted.group is not None:
-        rules.append(fal.PerGroup(setup.factor([pool], wanted.group), wanted.least, wanted.most))
-    elif wanted.least or wanted.most is not None:
-        raise InputError(
-            "--least and --most count picks in each group. Name its column with --group."
-        )
+    for option, limits in (("least", wanted.least), ("most", wanted.most)):
+        for name, count in (pair(own, f"--{option}", "column=count") for own in limits):
+            limit: dict[str, Any] = {option: int(count) if count.isdecimal() else count}
+            rules.append(fal.PerGroup(setup.factor([pool], name), **limit))
     for name, minimum in (pair(own, "--spacing", "column=minimum") for own in wanted.spacing):
         rules.append(fal.Spacing(number(minimum, "--spacing"), pool.numbers(name)))
     if wanted.include and wanted.id:
         places = ledger.positions(pool, pd.Series(wanted.include), wanted.id)
         if places.min() < 0:
             raise InputError(
-                f"{pool.path} has no row with the id {wanted.include[places.argmin()]!r}."
+                f"{pool.path} has no usable row with the id {wanted.include[places.argmin()]!r}."
             )
         rules.append(fal.Include(places))
     return rules
 
 
 def _report(picks: fal.Selection, pool: Table, setup: Setup, wanted: Wanted) -> None:
-    own, ours = pool.frame.iloc[picks.indices], picks.to_frame()
-    ours["position"] = own.index
-    ours = ours.rename(columns={"position": "pool_row"}).rename_axis("rank").reset_index()
-    ours = ours.rename(columns=lambda name: f"pick_{name}" if pool.has(name) else name)
-    table = pd.concat([ours.iloc[:, :1], own.reset_index(drop=True), ours.iloc[:, 1:]], axis=1)
+    chosen = replace(pool, frame=pool.frame.iloc[picks.indices])
     ids = [pool.find(wanted.id)] if wanted.id else []
+    if ids and not wanted.replicates and (twice := chosen.ids(ids[0]).duplicated()).any():
+        pool.note(f"several picks share the id {chosen.ids(ids[0])[twice].iloc[0]!r}")
+    own = chosen.frame.reset_index(drop=True)
+    for name in own.columns:
+        if is_string_dtype(own[name]):
+            own[name] = chosen.text(name).to_numpy()
+    if wanted.output is not None and wanted.output.suffix in (".xlsx", ".parquet"):
+        for name in set(map(pool.find, setup.model.columns)) - {
+            *map(pool.find, setup.factors),
+            *ids,
+        }:
+            own[name] = pool.numbers(name)[picks.indices]
+
+    def unused(name: str) -> str:
+        return unused(f"pick_{name}") if pool.has(name) else name
+
+    ours = picks.to_frame().assign(position=chosen.frame.index).reset_index()
+    ours = ours.rename(columns={"position": "pool_row"}).rename(columns=unused)
+    table = pd.concat([ours.iloc[:, :1], own, ours.iloc[:, 1:]], axis=1)
 
     print("\n".join(line for line in repr(picks).splitlines() if not line.startswith("  indices")))
     if wanted.plot is not None:

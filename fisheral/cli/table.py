@@ -3,16 +3,16 @@
 import difflib
 import sys
 import unicodedata
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fisheral.cli.layout import plain
 from fisheral.errors import InputError
+from fisheral.messages import listing
 
 BLANKS = (
     "",
@@ -37,9 +37,11 @@ BLANK_LEVEL = "(blank)"
 
 _POINT = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _COMMA = r"[-+]?\d*,\d+([eE][-+]?\d+)?"
-_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"
-_LIKE_A_NUMBER = r"[^\w]{0,3}\d[\d.,:/' T+-]*([eE][-+]?\d+)?\s*([^\d\s-][^\s]{0,7})?"
-"""Also "12 mg", "<0.5", "$1,200" and dates."""
+_LIKE_A_NUMBER = (
+    r"([A-Z]{3} |pH ?|(about|approx|ca?)\.? )?[^\w]{0,3}\d[\d.,:/'T+-]*([eE][-+]?\d+)?"
+    r"(\s.*|[^\d\s-]\S{0,7})?"
+)
+"""Also "12 mg", "<0.5", "USD 1,200" and dates."""
 
 _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
@@ -52,6 +54,7 @@ class Table:
     frame: pd.DataFrame
     separator: str = ","
     headed: bool = True
+    decimal: str | None = None
     _numbers: dict[str, pd.Series] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -63,7 +66,7 @@ class Table:
     def say_skipped(self, rows: Collection[int], reason: str) -> None:
         if len(rows):
             which = (
-                f"row {min(rows)}" if len(rows) == 1 else f"{len(rows):,} rows ({some(rows, 5)})"
+                f"row {min(rows)}" if len(rows) == 1 else f"{len(rows):,} rows ({listing(rows, 5)})"
             )
             self.note(f"left out {which}: {reason}")
 
@@ -72,7 +75,7 @@ class Table:
         self.frame = self.frame.drop(rows) if len(rows) else self.frame
 
     def part(self, which: np.ndarray) -> "Table":
-        return Table(self.path, self.frame[which], self.separator, self.headed, dict(self._numbers))
+        return replace(self, frame=self.frame[which], _numbers=dict(self._numbers))
 
     def has(self, name: str) -> bool:
         return plain(name) in map(plain, self.frame.columns)
@@ -80,6 +83,8 @@ class Table:
     def find(self, name: str) -> str:
         """The column that a user means by `name`."""
         advice = "" if self.headed else " It has no header; name them with --columns."
+        if any(name in own and not own.isidentifier() for own in self.frame.columns):
+            advice += " In a formula, a name with odd characters goes in backticks."
         return closest(name, list(self.frame.columns), f"{self.path} has no column", advice)
 
     def place(self, row: int, name: str | None = None) -> str:
@@ -107,7 +112,8 @@ class Table:
         return not values.str.lower().isin(_TRUTHS).all()
 
     def levels(self, name: str) -> pd.Series:
-        return self.text(name).replace("", BLANK_LEVEL)
+        text = self.text(name).str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+        return text.replace("", BLANK_LEVEL)
 
     def ids(self, name: str) -> pd.Series:
         ids = self.text(name)
@@ -132,7 +138,8 @@ class Table:
         else:
             text = self.text(name)
             text = text.mask(text.isin(BLANKS))
-            if not (text.str.fullmatch(_POINT) | text.isna()).all():
+            plain_numbers = (text.str.fullmatch(_POINT) | text.isna()).all()
+            if not plain_numbers or self.decimal or self.separator != ",":
                 text = self._respelled(name, text)
             values = text.astype("float64[pyarrow]").astype(np.float64)
             self._refuse_total(name, values.dropna())
@@ -143,27 +150,45 @@ class Table:
         if text.dropna().str.lower().isin(_TRUTHS).all():
             return text.str.lower().map(_TRUTHS)
         text = text.str.replace("−", "-")
+        if self.decimal is not None:
+            other = ".,".replace(self.decimal, "")
+            grouped = text.str.fullmatch(rf"{_thousands(other)}([{self.decimal}]\d+)?")
+            text = text.mask(grouped, text.str.replace(other, ""))
+            self._refuse(
+                text.str.contains(other, regex=False),
+                name,
+                f"is {{!r}}, but --decimal is {self.decimal!r}",
+            )
         commas, points = text.str.fullmatch(_COMMA), text.str.fullmatch(_POINT)
         self._refuse(
             ~(commas | points | text.isna()),
             name,
-            f"is {{!r}}, which is not a number. Correct it, or if the column holds names, pass "
-            f"--factor {name!r}",
+            f"is {{!r}}, which is not a plain number. Correct it, or if the column holds names, "
+            f"pass --factor {name!r}",
         )
-        if commas.any():
-            dotted = points & text.str.contains(".", regex=False)
-            if dotted.any() or not self._has_decimal_commas(text[commas]):
-                self._refuse(
-                    commas,
-                    name,
-                    "is {!r}, whose comma may mark decimals or thousands. Write it without",
-                )
+        if self.decimal is None:
+            self._refuse(
+                self._unclear(text, commas, points & text.str.contains(".", regex=False)),
+                name,
+                "is {!r}, whose mark may be for decimals or thousands. Pass --decimal , or "
+                "--decimal .",
+            )
         return text.str.replace(",", ".")
 
-    def _has_decimal_commas(self, own: pd.Series) -> bool:
-        """Whether some comma in the table cannot be one between thousands."""
-        columns = [own, *(self.text(name)[:1000] for name in self.frame.columns)]
-        return any((c.str.fullmatch(_COMMA) & ~c.str.fullmatch(_THOUSANDS)).any() for c in columns)
+    def _unclear(self, text: pd.Series, commas: pd.Series, points: pd.Series) -> pd.Series:
+        """The cells with a comma or a point that could be either."""
+
+        def proves_commas(cells: pd.Series) -> bool:
+            return bool((cells.str.fullmatch(_COMMA) & ~cells.str.fullmatch(_thousands(","))).any())
+
+        def european() -> bool:
+            others = (self.text(name)[:1000] for name in self.frame.columns)
+            return self.separator != "," and any(map(proves_commas, others))
+
+        if commas.any():
+            return commas & (points.any() or not (proves_commas(text) or european()))
+        alike = text[points].str.fullmatch(_thousands(".")).all()
+        return points & bool(alike and (self.separator == ";" or european()))
 
     def _refuse_total(self, name: str, values: pd.Series) -> None:
         if len(values) > 3 and values.index[-1] == self.frame.index[-1]:
@@ -180,7 +205,19 @@ class Table:
         if faults.any():
             row = faults.idxmax()
             complaint = complaint.replace("{!r}", repr(str(self.frame.at[row, self.find(name)])))
-            raise InputError(f"{self.place(row, name)} {complaint}.")
+            raise InputError(f"{self.place(row, name)} {complaint}" + "." * (complaint[-1] != "."))
+
+
+def _thousands(mark: str) -> str:
+    return rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
+
+
+def loosely(ids: pd.Series, numeric: bool = True) -> pd.Series:
+    """What is left after a spreadsheet or a typist: no case, and numbers by their value."""
+    ids = ids.str.lower()
+    if numeric and (which := ids.str.fullmatch(_POINT) & (ids.str.len() <= 15)).any():
+        ids = ids.mask(which, ids[which].astype("float64[pyarrow]").astype(str))
+    return ids.str.lstrip("0")
 
 
 def factor(tables: list[Table], name: str, as_written: bool) -> pd.Categorical:
@@ -210,11 +247,4 @@ def closest(name: str, names: list[str], lacking: str, advice: str = "") -> str:
     by_plain = {plain(own): own for own in names}
     found = found or [by_plain[own] for own in difflib.get_close_matches(plain(name), by_plain, 2)]
     hint = f" Did you mean {' or '.join(map(repr, found))}?" if found else ""
-    raise InputError(f"{lacking} {name!r}.{hint} There are: {some(names, 12)}.{advice}")
-
-
-def some(items: Iterable[Any], most: int) -> str:
-    items = list(items)
-    return ", ".join(map(str, items[:most])) + f" and {len(items) - most:,} more" * (
-        len(items) > most
-    )
+    raise InputError(f"{lacking} {name!r}.{hint} There are: {listing(names, 12)}.{advice}")

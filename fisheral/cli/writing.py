@@ -7,13 +7,13 @@ from typing import Any
 
 import pandas as pd
 
+from fisheral.cli.layout import NUMBER
 from fisheral.errors import InputError
 from fisheral.files import atomically
 
 TABLES = ".csv", ".tsv", ".xlsx", ".parquet"
 PICTURES = ".png", ".pdf", ".svg"
 
-_NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
 _SAFE_NUMBER = r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?"
 
 
@@ -44,9 +44,7 @@ def write_table(
             case suffix:
                 separator = "\t" if suffix == ".tsv" else ";" if separator == ";" else ","
                 commas = separator == ";" and frame.astype(str).map(_has_comma).any(axis=None)
-                guarded = frame.apply(
-                    lambda own: own.map(_guarded) if own.dtype.kind == "O" else own
-                )
+                guarded = frame.apply(lambda column: _guarded_column(column, column.name in texts))
                 text = guarded.rename(columns=_guarded).to_csv(
                     index=False, sep=separator, decimal="," if commas else ".", lineterminator="\n"
                 )
@@ -63,12 +61,16 @@ def _has_comma(cell: Any) -> bool:
     return bool(re.fullmatch(r"-?\d+,\d+", str(cell)))
 
 
-def _guarded(cell: Any) -> Any:
+def _guarded_column(column: pd.Series, is_text: bool) -> pd.Series:
+    if column.dtype.kind in "fiub" and not is_text:
+        return column
+    return column.astype(object).map(lambda cell: _guarded(cell, is_text))
+
+
+def _guarded(cell: Any, is_text: bool = True) -> Any:
     """With an apostrophe before text that a spreadsheet would run."""
-    runs = (
-        isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) and not re.fullmatch(_NUMBER, cell)
-    )
-    return f"'{cell}" if runs else cell
+    runs = isinstance(cell, str) and re.match(r"\s*[-=+@]", cell)
+    return f"'{cell}" if runs and (is_text or not NUMBER.fullmatch(cell)) else cell
 
 
 def _with_numbers(frame: pd.DataFrame, texts: Collection[str]) -> pd.DataFrame:
@@ -88,10 +90,16 @@ def _with_numbers(frame: pd.DataFrame, texts: Collection[str]) -> pd.DataFrame:
 
 
 def _write_sheet(frame: pd.DataFrame, path: Path) -> None:
+    """Long integers and times with a zone go as text, since a sheet holds neither."""
     long = [
         name
         for name in frame.columns
         if frame[name].dtype.kind in "iu" and frame[name].abs().max() >= 1e15
+    ]
+    long += [
+        name
+        for name in frame.columns
+        if "tz=" in repr(frame[name].dtype) or hasattr(frame[name].dtype, "tz")
     ]
     options = {"strings_to_formulas": False, "strings_to_urls": False}
     frame.astype(dict.fromkeys(long, str)).to_excel(

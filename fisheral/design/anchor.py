@@ -26,7 +26,7 @@ SUMMARY_BYTES = 2**28
 _SAMPLE = 8192
 
 
-class Limit(NamedTuple):
+class Cutoff(NamedTuple):
     """A candidate can matter only if n₀ + εh₀ ≥ bar·(1 + μd₀)."""
 
     epsilon: float
@@ -41,7 +41,7 @@ class Summary(NamedTuple):
     denominator: Array
     leverage: Array
 
-    def passes(self, limit: Limit) -> np.ndarray:
+    def passes(self, limit: Cutoff) -> np.ndarray:
         reach = self.numerator + limit.epsilon * self.leverage
         return ~(reach < limit.bar + (limit.bar * limit.mu) * self.denominator)
 
@@ -98,7 +98,7 @@ class Anchor:
         best = leading((positions, scores), count)[0]
         return cls(root, frame, screen, best, forms, summaries, grain, Summary(*sample.T.copy()))
 
-    def suspects(self, limit: Limit) -> Iterator[np.ndarray]:
+    def suspects(self, limit: Cutoff) -> Iterator[np.ndarray]:
         """This process's candidates whom the limit does not clear, a chunk at a time."""
         for span, summary in self.summaries:
             members = np.flatnonzero(summary.passes(limit))
@@ -108,7 +108,7 @@ class Anchor:
 
     def limits(
         self, criterion: Criterion, frame: Frame, steps: Steps, bars: np.ndarray, ends: np.ndarray
-    ) -> list[tuple[Limit, float]]:
+    ) -> list[tuple[Cutoff, float]]:
         """For the picks before each of `ends`: a limit, and about what share of the pool passes it.
 
         The picks start at `frame`, have these `steps`, and are beaten by a score of `bars`.
@@ -138,7 +138,7 @@ class Anchor:
             numerators.append(numerators[-1] - change - change.mT)
         noise = 1e-14 * self.screen.amplification * np.abs(matrices[0]).max()
 
-        def limit(segment: int, epsilon: float) -> Limit:
+        def limit(segment: int, epsilon: float) -> Cutoff:
             span = spans[segment]
             reference = self.frame.weights[0] + epsilon
             kappa = (
@@ -150,7 +150,7 @@ class Anchor:
                 * bars[starts[segment] : ends[segment]].min()
                 / (kappa * (1 + 10 * self.screen.rounding))
             )
-            return Limit(epsilon + self.screen.rounding * peak, mu, float(bar))
+            return Cutoff(epsilon + self.screen.rounding * peak, mu, float(bar))
 
         peak, sample = float(self.frame.weights[0].max()), self.sample
         middle = len(ends) // 2

@@ -20,6 +20,9 @@ Array: TypeAlias = Any
 PyTree: TypeAlias = Any
 State = TypeVar("State")
 
+STATIC = {"static": True}
+"""The metadata of a dataclass field that is no array."""
+
 
 def namespace(*trees: PyTree) -> Any:
     """`jax.numpy` if any leaf is a JAX array, else `numpy`."""

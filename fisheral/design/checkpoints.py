@@ -4,6 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from fisheral.design.arrays import PyTree
-from fisheral.design.devices import active
+from fisheral.design.devices import active, on_cpu
 from fisheral.errors import InputError, check_version
 from fisheral.files import atomically
 
@@ -35,14 +36,16 @@ class Checkpoint:
         """For the run that the arrays, text and numbers in `identity()` determine."""
         if folder is None:
             return cls()
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-        except (OSError, TypeError) as error:
-            raise InputError(f"checkpoint must name a folder to write to: {error}") from error
-        digest = hashlib.blake2b()
+        active().together(_writing()(lambda: Path(folder).mkdir(parents=True, exist_ok=True)))
+        digest = hashlib.blake2b(jax.__version__.encode())
         for leaf in jax.tree.leaves(identity()):
             digest.update(np.asarray(leaf).tobytes())
         return cls(Path(folder), digest.hexdigest())
+
+    @property
+    def parts(self) -> int:
+        """The fewest groups to cut a device's work into. A GPU could take it all at once."""
+        return 1 if self.folder is None or on_cpu() else 8
 
     def within(self, name: str) -> "Checkpoint":
         return Checkpoint(self.folder and self.folder / name, self.fingerprint)
@@ -107,6 +110,17 @@ class Checkpoint:
         if self.folder is not None:
             # The format has no bfloat16, and float32 holds it exactly.
             leaves = (a[rows].astype(np.float32) if a.dtype.kind == "V" else a[rows] for a in whole)
-            self.folder.mkdir(exist_ok=True)
-            with atomically(self.folder / f"{name}-{rows[0]}-{rows[-1]}.npz") as draft:
-                np.savez(draft, VERSION, self.fingerprint, rows, *leaves)
+            with _writing():
+                self.folder.mkdir(exist_ok=True)
+                with atomically(self.folder / f"{name}-{rows[0]}-{rows[-1]}.npz") as draft:
+                    np.savez(draft, VERSION, self.fingerprint, rows, *leaves)
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, TypeError) as error:
+        raise InputError(
+            f"checkpoint must name a folder that can be written to: {error}"
+        ) from error

@@ -4,6 +4,7 @@ Every process runs the same steps on its own rows, and they trade small results 
 Devices never talk to each other: each runs the same pure function on its shard.
 """
 
+import hashlib
 import os
 import pickle
 from collections import Counter
@@ -78,7 +79,7 @@ class Devices:
         """The next size that the devices can share equally."""
         return self.count * -(-size // self.count)
 
-    def spread(self, tree: PyTree) -> PyTree:
+    def shard(self, tree: PyTree) -> PyTree:
         """On the devices, with rows dealt among them."""
         return jax.device_put(tree, self.mesh and NamedSharding(self.mesh, _spec(0)))
 
@@ -95,26 +96,40 @@ class Devices:
             function, mesh=self.mesh, in_specs=ins, out_specs=outs, check_vma=False
         )
 
-    def gather(self, work: Callable[[], Result]) -> list[Result]:
-        """Every process's result. An error in one is raised in all, so that none waits."""
+    def gather(self, work: Callable[[], Result], about: Any = None) -> list[Result]:
+        """Every process's result. An error in one is raised in all, so that none waits.
+
+        They must all be at the same step, and agree on `about`.
+        """
         if self.hosts == 1:
             return [work()]
+        step = getattr(work, "__qualname__", ""), hashlib.blake2b(pickle.dumps(about)).digest()
         try:
             own: Any = work()
         except FisheralError as error:
             own = error
         except Exception as error:
-            _exchange(FisheralError(f"Process {self.host} failed with {error!r}."))
+            _exchange((step, FisheralError(f"Process {self.host} failed with {error!r}.")))
             raise
-        results = _exchange(own)
+        steps, results = zip(*_exchange((step, own)), strict=True)
         for result in results:
             if isinstance(result, FisheralError):
                 raise result
-        return results
+        if len(set(steps)) > 1:
+            raise InputError(
+                "The processes have parted ways. Give them the same arguments and hardware."
+            )
+        return list(results)
 
-    def joined(self, work: Callable[[], PyTree]) -> PyTree:
+    def together(self, work: Callable[[], Result]) -> Result:
+        """This process's own result, once all have theirs."""
+        found: list[Result] = []
+        self.gather(lambda: found.append(work()))
+        return found[0]
+
+    def joined(self, work: Callable[[], PyTree], about: Any = None) -> PyTree:
         """Every process's rows, one after the other."""
-        parts = self.gather(work)
+        parts = self.gather(work, about)
         return parts[0] if len(parts) == 1 else jax.tree.map(lambda *p: np.concatenate(p), *parts)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from fisheral.design.arrays import Array, bucket, namespace, pad, parts
 from fisheral.design.devices import Devices, sharded
 from fisheral.design.pool import Chunk, Pool
-from fisheral.design.shortlisting import spread
+from fisheral.design.shortlisting import evenly_spaced
 
 FLAGS = 24  # as many as a float32 sum holds exactly
 _CENTRES_PER_PASS = 64
@@ -62,7 +62,7 @@ class Ruler:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        sample = flat(pool.take(np.unique(spread(pool.size, 64))))
+        sample = flat(pool.take(np.unique(evenly_spaced(pool.size, 64))))
         self.origin = np.median(sample, axis=0).astype(pool.dtype)
         self.margin = float((8 + 2 * sample.shape[1] ** 0.5) * np.finfo(pool.dtype).eps)
         self.lengths: dict[int, Array] = {}

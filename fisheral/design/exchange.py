@@ -11,7 +11,7 @@ from fisheral.design.information import absorb
 from fisheral.design.passes import exact_scores, leaders
 from fisheral.design.pool import Pool
 from fisheral.design.progress import progress_bar
-from fisheral.design.shortlisting import best_positions, merged, spread
+from fisheral.design.shortlisting import best_positions, evenly_spaced, merged
 from fisheral.design.sweep import SLOTS, Shortlist
 
 _SWEEPS = 16
@@ -76,7 +76,9 @@ def _exchange(
         listed = eligible.first()
     else:
         best = leaders(criterion, final, pool, outside, size - len(movable) - size // 4)[0]
-        listed = merged(size, eligible, positions[movable], best, spread(pool.size, size // 4))
+        listed = merged(
+            size, eligible, positions[movable], best, evenly_spaced(pool.size, size // 4)
+        )
     shortlist = Shortlist.of(listed, pool.take(listed), size)
     fixed = absorb(root, np.delete(rows, movable, axis=0))
     members = np.searchsorted(listed, positions[movable])

@@ -116,20 +116,28 @@ class Inverse(NamedTuple):
     def rank(self) -> Array:
         return (self.blind == 0).all(axis=-1).sum(axis=-1)
 
-    def unreached(self, targets: Array, tolerance: float) -> Array:
-        """Which targets depend on an unidentified direction."""
-        scaled = targets / self.scale[..., None]
-        leak = (matmul(self.blind, scaled / column_norms(scaled)[..., None, :]) ** 2).sum(axis=-2)
-        return (leak > 10 * tolerance).any(axis=0)
+    def unreached(self, targets: Array, tolerance: float, jointly: bool = False) -> Array:
+        """Which targets depend on an unidentified direction.
+
+        The root of a sum over predictions is judged `jointly`: some of its columns are rounding.
+        """
+        xp, scaled = namespace(self, targets), targets / self.scale[..., None]
+        norms = column_norms(scaled, 0.0 if jointly else 1.0)
+        if jointly:
+            norms = xp.maximum(norms.max(axis=-1, keepdims=True), xp.finfo(norms.dtype).tiny)
+        leak = (matmul(self.blind, scaled / norms[..., None, :]) ** 2).sum(axis=-2)
+        return (leak > (max(1e-16, (100 * tolerance) ** 2) if jointly else 10 * tolerance)).any(
+            axis=0
+        )
 
     def involved(self, tolerance: float) -> Array:
         """Which coordinates take part in an unidentified direction."""
         return ((self.blind**2).sum(axis=-2) > 10 * tolerance).any(axis=0)
 
-    def variances(self, targets: Array, tolerance: float) -> Array:
+    def variances(self, targets: Array, tolerance: float, jointly: bool = False) -> Array:
         """Each target's variance, summed over blocks; infinite if it is not determined."""
         known = (matmul(self.whiten.mT, targets) ** 2).sum(axis=(0, 1))
-        return namespace(known).where(self.unreached(targets, tolerance), np.inf, known)
+        return namespace(known).where(self.unreached(targets, tolerance, jointly), np.inf, known)
 
 
 class Start(NamedTuple):

@@ -16,13 +16,13 @@ def explained(covariance: np.ndarray, cross: np.ndarray) -> np.ndarray:
 
 
 def variance_path(
-    root: np.ndarray, rows: np.ndarray, targets: np.ndarray, tolerance: float
+    root: np.ndarray, rows: np.ndarray, targets: np.ndarray, tolerance: float, jointly: bool
 ) -> np.ndarray:
     """The targets' variances before the first of `rows` and after each, as (pick, target)."""
     (count, blocks, height, width), found = rows.shape, list[np.ndarray]()
     while len(found) <= count:
         inverse, start = Inverse.of(root, tolerance), len(found)
-        found.append(before := inverse.variances(targets, tolerance))
+        found.append(before := inverse.variances(targets, tolerance, jointly))
         part = rows[start : start + _STRIDE].astype(np.float64)
         # Differences serve up to a pick that opens a new direction, or that would cost digits.
         unit = part / inverse.scale[None, :, None]

@@ -25,14 +25,14 @@ _ALIGNMENT = 64
 _CHUNKS_IN_MEMORY = 256
 """An accelerator's chunk is this small a part of its memory, which leaves room to replay it."""
 
-Rows = slice | np.ndarray
-Launch = Callable[[Rows, int, Devices], Callable[[], Array]]
+Places = slice | np.ndarray
+Launch = Callable[[Places, int, Devices], Callable[[], Array]]
 
 
 class Chunk(NamedTuple):
     """The `used` candidates at `where`, and their rows with padding."""
 
-    where: Rows
+    where: Places
     used: int
     rows: Array
 
@@ -174,7 +174,7 @@ class Pool:
                 [np.empty((0, *self.shape), self.dtype), *rows]
             )
 
-        places, rows = self.devices.joined(own)
+        places, rows = self.devices.joined(own, positions.astype(np.int64).tobytes())
         return rows if self.devices.hosts == 1 else rows[np.argsort(places)]
 
     def _keeping(self, chunks: Iterator[Chunk], capacity: int) -> Iterator[Chunk]:
@@ -190,7 +190,7 @@ class Pool:
                 place[...] = rows
                 kept.append(chunk._replace(rows=jax.device_put(place, may_alias=True)))
             else:
-                kept.append(chunk._replace(rows=self.devices.spread(rows)))
+                kept.append(chunk._replace(rows=self.devices.shard(rows)))
             if chunk.span.stop == self.own.stop:
                 self._kept = kept
             yield kept[-1]
@@ -207,13 +207,14 @@ class Pool:
             rows = self.take(eligible.first())
             return triangular(stacked(rows.astype(np.float64))) / np.sqrt(count)
         whiten = undo = identity_like(np.empty((self.shape[0], self.shape[2], self.shape[2])))
-        for attempt in range(3):
+        for attempt in range(2 if exact or self.dtype == np.float64 else 3):
             dtype = np.dtype(np.float64) if exact or attempt else self.dtype
             gram = self._gram(eligible, whiten if attempt else None, dtype)
             if not np.isfinite(gram).all() and dtype != np.float64:
                 return self.average_root(eligible)
             scale = np.sqrt(np.diagonal(gram, axis1=1, axis2=2))[:, None]
-            scale = np.where(scale > 0, scale, 1)
+            # Scaling again would blow a null direction's rounding up into every other.
+            scale = np.where((scale > 0) & (not attempt), scale, 1)
             values, vectors = np.linalg.eigh(gram / scale / scale.mT)
             back = (vectors.mT * scale) @ undo
             root = np.sqrt(np.maximum(values, 0))[..., None] * back
@@ -258,7 +259,7 @@ def slices(span: range, size: int) -> Iterator[slice]:
 
 
 def read_ahead(
-    launch: Launch, places: Iterable[Rows], size: int, devices: Devices
+    launch: Launch, places: Iterable[Places], size: int, devices: Devices
 ) -> Iterator[Chunk]:
     """The host reads the next chunk while the devices work on this one."""
     ahead = None

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fisheral.design.anchor import Limit
+from fisheral.design.anchor import Cutoff
 from fisheral.design.pool import Pool
-from fisheral.design.replay import STRIDE
+from fisheral.design.threats import STRIDE
 
 # Costs in multiply-adds, fitted on a CPU.
 PER_LISTED = 2.5e5
@@ -18,11 +18,11 @@ _PER_GATHERED_NUMBER = 80
 _CACHED_NUMBERS = 2**16
 
 
-class Plan(NamedTuple):
+class Check(NamedTuple):
     """Check `length` picks against those who pass `limit`, or with none against everyone."""
 
     length: int
-    limit: Limit | None
+    limit: Cutoff | None
     cost: float
 
 
@@ -46,26 +46,26 @@ class Schedule:
     def anchored(self) -> None:
         self.spent, self.picked = 0.0, 0
 
-    def done(self, plan: Plan, picked: int) -> None:
+    def done(self, plan: Check, picked: int) -> None:
         self.spent, self.picked = self.spent + plan.cost - self._overhead, self.picked + picked
 
-    def everyone(self, count: int) -> Plan:
-        return Plan(count, None, self._cost(1.0, count, scored=not self.picked, gathered=False))
+    def everyone(self, count: int) -> Check:
+        return Check(count, None, self._cost(1.0, count, scored=not self.picked, gathered=False))
 
     def bound_pays(self, count: int) -> bool:
         blocks, _, width = self.pool.shape
         return self.everyone(count).cost > 4 * self._overhead + PER_BOUND_CUBED * blocks * width**3
 
-    def best(self, ends: np.ndarray, limits: list[tuple[Limit, float]]) -> Plan:
+    def best(self, ends: np.ndarray, limits: list[tuple[Cutoff, float]]) -> Check:
         plans = [
-            Plan(int(end), limit, self._cost(share, end, scored=False, gathered=True))
+            Check(int(end), limit, self._cost(share, end, scored=False, gathered=True))
             for end, (limit, share) in zip(ends, limits, strict=True)
         ]
         plans.append(self.everyone(int(ends[-1])))
         overhead = self._anchor_cost() + self.spent
         return min(plans, key=lambda plan: (overhead + plan.cost) / (self.picked + plan.length))
 
-    def wants_anchor(self, plan: Plan, last: bool) -> bool:
+    def wants_anchor(self, plan: Check, last: bool) -> bool:
         """Anchor again once replays from the old anchor would have paid for a new one."""
         sunk = 0 if last else self.spent
         return bool(self.picked) and (

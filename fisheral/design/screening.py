@@ -8,25 +8,25 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fisheral.design.anchor import Anchor, Limit
+from fisheral.design.anchor import Anchor, Cutoff
 from fisheral.design.criteria import Criterion, Frame
 from fisheral.design.eligible import Eligible
 from fisheral.design.information import absorb
 from fisheral.design.passes import Screen, contenders, exact_scores
 from fisheral.design.pool import Pool
 from fisheral.design.recurrence import tie_edge, winner
-from fisheral.design.replay import NEVER, STRIDE, Run, first_beaten, replay
-from fisheral.design.schedule import Plan, Schedule
+from fisheral.design.schedule import Check, Schedule
 from fisheral.design.shortlisting import (
     Leaders,
     Scored,
     best_positions,
     earlier_twins,
+    evenly_spaced,
     leading,
     merged,
-    spread,
 )
 from fisheral.design.sweep import SLOTS, Shortlist
+from fisheral.design.threats import NEVER, STRIDE, Run, first_beaten, replay
 
 MOST_SUSPECTS = 2**21
 """What a check remembers, which must exceed a shortlist. Past it, a doubt costs another pass."""
@@ -74,7 +74,7 @@ class Screening:
                 count -= len(positions)
                 yield positions, scores
 
-    def _plan(self, frame: Frame, run: Run) -> Plan:
+    def _plan(self, frame: Frame, run: Run) -> Check:
         count = len(run.positions)
         if not self.schedule.bound_pays(count):
             return self.schedule.everyone(count)
@@ -85,17 +85,17 @@ class Screening:
         )
 
     def _check(
-        self, frame: Frame, run: Run, shortlist: Shortlist, plan: Plan
+        self, frame: Frame, run: Run, shortlist: Shortlist, plan: Check
     ) -> tuple[np.ndarray, np.ndarray]:
         """Make the picks that stand, and the true one in place of the first that falls."""
         screen = (
             Screen.of(frame, self.root, self.pool) if self.schedule.picked else self.anchor.screen
         )
-        suspects, threats = self._cross_examine(screen, run, plan.limit)
+        suspects, threats = self._find_threats(screen, run, plan.limit)
         rows = shortlist.rows[np.searchsorted(shortlist.positions, run.positions)]
         if _is_crowded(threats) and screen.dtype != np.float64:  # rounding may have raised twins
             screen = Screen.of(frame, self.root, self.pool, np.float64)
-            suspects, threats = self._cross_examine(screen, run, plan.limit)
+            suspects, threats = self._find_threats(screen, run, plan.limit)
         crowded = _is_crowded(threats)
         threats[np.isin(suspects, self.listed) & (threats >= 1)] = _NEARLY
         positions, scores = self._settle(run, rows, None if crowded else suspects, threats)
@@ -119,7 +119,7 @@ class Screening:
             self._restock(suspects[best_positions(threats, self._stock)])
         return positions, scores
 
-    def _cross_examine(self, screen: Screen, run: Run, limit: Limit | None) -> Scored:
+    def _find_threats(self, screen: Screen, run: Run, limit: Cutoff | None) -> Scored:
         """The strongest of the candidates that the bound leaves, and their threats."""
         anchor, positions = self.anchor, None if limit is None else self.anchor.suspects(limit)
         forms = anchor.forms if limit is None and screen is anchor.screen else None
@@ -216,7 +216,12 @@ class Screening:
     def _restock(self, best: np.ndarray) -> None:
         size = self.size
         self.listed = merged(
-            size, self.eligible, self.rivals, best, spread(self.pool.size, size // 8), self.listed
+            size,
+            self.eligible,
+            self.rivals,
+            best,
+            evenly_spaced(self.pool.size, size // 8),
+            self.listed,
         )
         if not len(self.listed):
             self.listed = self.eligible.first(size)

@@ -68,7 +68,7 @@ def leading(scored: Scored, count: int) -> Scored:
     return positions[best], scores[best]
 
 
-def spread(size: int, count: int) -> np.ndarray:
+def evenly_spaced(size: int, count: int) -> np.ndarray:
     """Positions from all over a pool. On a dense grid the best scores share one neighbourhood."""
     return np.linspace(0, size - 1, count).astype(np.int64)
 

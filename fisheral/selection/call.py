@@ -1,5 +1,6 @@
 """`select` itself, which checks its arguments."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,18 @@ from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.plan import Plan
 from fisheral.errors import InfeasibleError, InputError, checked_count
 from fisheral.selection.choosers import Chooser, ProcessChooser, RowChooser
+from fisheral.selection.constraints import resolved
 from fisheral.selection.reaching import MOST_PICKS, cheapest
 from fisheral.selection.result import Selection
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.process import GaussianProcess, check_rows
 from fisheral.sources.binding import DOUBLE, checked_dtype
-from fisheral.sources.columns import Columns, checked_positions
 from fisheral.sources.parts import Parts
 from fisheral.strategies.base import Strategy
-from fisheral.strategies.constraints import resolved
 from fisheral.strategies.d_optimal import DOptimal
 from fisheral.strategies.i_optimal import IOptimal
 from fisheral.strategies.request import Request
+from fisheral.tables.columns import Columns, checked_positions
 
 _BYTES_A_CANDIDATE = 40
 _NOTHING = Batch(np.empty(0, np.int64), np.empty(0))
@@ -108,7 +109,9 @@ def select(
             on_device=False,
         )
     limits = Limits(n, eligible, bool(replicates), _NOTHING.positions)
-    limits, wishes = resolved(limits, table, constraints, cost, budget, value, keep)
+    limits, wishes = resolved(
+        limits, replace(table, levels=source.codes), constraints, cost, budget, value, keep
+    )
     if n is None and until is None:
         spendable = (limits.budget or 0) / limits.offers.min()
         _check_batch(spendable if replicates else min(spendable, available), source)

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fisheral.design.columns import Field
 from fisheral.design.eligible import Eligible
+from fisheral.design.field import Field
 from fisheral.design.information import Inverse, absorb
 from fisheral.design.paths import variance_path
 from fisheral.design.planning.limits import Limits
@@ -80,14 +80,16 @@ class RowChooser:
         if points.plain and request.has_prediction_root():
             root = request.prediction_root
         else:
-            root = points.pool("gradient").average_root(exact=False).mT
+            root = points.pool("gradient").average_root(exact=request.start is not None).mT
         return root / np.sqrt(np.prod(points.shapes.gradient.shape[:3]))
 
     def _forecast(self, rows: np.ndarray) -> Forecast:
         request, target = self.request, self.request.target
 
         def stderr(root: np.ndarray) -> np.ndarray:
-            each = Inverse.of(root, request.tolerance).variances(self._jacobian, request.tolerance)
+            each = Inverse.of(root, request.tolerance).variances(
+                self._jacobian, request.tolerance, target is None
+            )
             each = each.sum(keepdims=True) if target is None else each
             return np.sqrt(each).astype(request.candidates.dtype)
 
@@ -173,7 +175,7 @@ class ProcessChooser:
 def _row_path(
     root: np.ndarray, rows: np.ndarray, jacobian: np.ndarray, tolerance: float, summed: bool
 ) -> np.ndarray:
-    path = variance_path(root, rows, jacobian, tolerance)
+    path = variance_path(root, rows, jacobian, tolerance, summed)
     return path.sum(axis=1, keepdims=True) if summed else path
 
 

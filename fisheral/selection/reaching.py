@@ -10,9 +10,10 @@ from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.plan import Plan, Wishes
 from fisheral.design.progress import progress_bar
 from fisheral.errors import InfeasibleError, InputError
+from fisheral.messages import listing
 from fisheral.selection.choosers import Chooser
 from fisheral.selection.result import Forecast
-from fisheral.sources.parameters import Layout, listing
+from fisheral.sources.parameters import Layout
 
 MOST_PICKS = 1_000_000
 _MOST_SOUGHT = 100_000
@@ -122,10 +123,10 @@ def _goal(until: Any, forecast: Forecast) -> np.ndarray:
 def _beyond(goal: np.ndarray, forecast: Forecast, means: str) -> InfeasibleError:
     goals = np.broadcast_to(goal, forecast.after.shape)
     misses = [
-        f"{name} to {best:.3g}, not {wanted:.3g}"
+        f"{best:.3g} for {name}, not {wanted:.3g}"
         for name, best, wanted in zip(forecast.names, forecast.after, goals, strict=True)
         if not best <= wanted
     ]
     return InfeasibleError(
-        f"The best that was found, with {means}, is a standard error that brings {listing(misses)}."
+        f"The best that was found, with {means}, is a standard error of {listing(misses)}."
     )

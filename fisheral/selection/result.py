@@ -9,7 +9,8 @@ import numpy as np
 
 from fisheral.design.arrays import PyTree
 from fisheral.errors import UnidentifiedError, optional
-from fisheral.sources.parameters import Layout, listing
+from fisheral.messages import listing
+from fisheral.sources.parameters import Layout
 from fisheral.strategies.base import Strategy
 
 _ONE_NUMBER = Layout.of(0.0)[0]

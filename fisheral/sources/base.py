@@ -16,6 +16,7 @@ from fisheral.sources.candidates import Candidates
 from fisheral.sources.response import Response
 from fisheral.sources.targets import Target
 from fisheral.sources.x_errors import effective, x_slopes, x_variances
+from fisheral.tables.columns import Levels
 
 MOST_DIMENSIONS = 8192
 
@@ -91,6 +92,11 @@ class Source(ABC):
     def block_weight(self) -> float:
         """What each block counts for: 1 for outputs, which add, and less for draws."""
         return 1.0
+
+    @property
+    def codes(self) -> Levels:
+        """Each text column's values, in the order of their codes."""
+        return ()
 
     @property
     def needs_x_errors(self) -> bool:

@@ -8,8 +8,8 @@ import numpy as np
 from fisheral.design.arrays import precision
 from fisheral.errors import FisheralError, InputError
 from fisheral.sources.codes import check_comparisons, check_range
-from fisheral.sources.columns import Columns, Levels, check_resolution, is_text
 from fisheral.sources.model import Model, Traced
+from fisheral.tables.columns import Columns, Levels, check_resolution, is_text
 
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 

@@ -12,14 +12,15 @@ import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, precision
 from fisheral.design.devices import Devices, on_cpu
-from fisheral.design.pool import Pool, Rows, read_ahead, slices
+from fisheral.design.pool import Places, Pool, read_ahead, slices
 from fisheral.errors import InputError
 from fisheral.sources.binding import DOUBLE, bind
-from fisheral.sources.columns import Columns, blocks, first_row, numbers, rows_of
+from fisheral.sources.codes import check_complete
 from fisheral.sources.model import Model
 from fisheral.sources.parameters import Layout
 from fisheral.sources.response import Measurement, Response
-from fisheral.sources.spool import spooled
+from fisheral.tables.columns import Columns, blocks, first_row, numbers, rows_of
+from fisheral.tables.spool import spooled
 
 Part: TypeAlias = Literal["rows", "factors", "gradient", "mean", "noise"]
 
@@ -59,7 +60,7 @@ class Candidates:
         """With `error`: a number, an array, a column's name or a function of one row of x."""
         if error is None:
             return self
-        table = Columns.of(x, self.columns.name)
+        table = replace(Columns.of(x, self.columns.name), levels=self.columns.levels)
         return replace(self, error=checked_errors(error, table, self.error_shape))
 
     def subset(self, positions: np.ndarray) -> "Candidates":
@@ -78,11 +79,15 @@ class Candidates:
         """With every process's rows, for a rule that holds them all."""
         return self if self.place is None else self.subset(np.arange(self.size))
 
+    def example(self) -> PyTree:
+        """One row of x."""
+        return self.columns.example(0)
+
     @cached_property
     def shapes(self) -> Measurement:
         """One candidate's measurement, as shapes and types."""
         with precision(self.dtype):
-            return _shapes.eval_shape(self._response, *self.inputs(slice(0, 1), 1))
+            return _measure_all.eval_shape(self._response, *self.inputs(slice(0, 1), 1))
 
     def pool(self, part: Part, cache: bool = False) -> Pool:
         """One part of each measurement, as rows for the design layer."""
@@ -111,7 +116,7 @@ class Candidates:
 
         return self.devices.joined(own)
 
-    def inputs(self, which: Rows, size: int) -> tuple[PyTree, np.ndarray]:
+    def inputs(self, which: Places, size: int) -> tuple[PyTree, np.ndarray]:
         """x and error for some rows of `columns`, padded to `size`."""
         return self.columns.take(which, size), rows_of(self.error, which, size).astype(
             self.dtype, copy=False
@@ -127,14 +132,14 @@ class Candidates:
         with precision(self.dtype):
             return self.devices.copy(self._response)
 
-    def _local(self, which: Rows) -> Rows:
+    def _local(self, which: Places) -> Places:
         start = self.own.start
         if isinstance(which, slice):
             return slice(which.start - start, which.stop - start)
         return which - start
 
     def _launch(
-        self, reader: Callable[[Measurement], Array], which: Rows, size: int, devices: Devices
+        self, reader: Callable[[Measurement], Array], which: Places, size: int, devices: Devices
     ) -> Callable[[], Array]:
         which, response = self._local(which), self._copies if devices.mesh else self._response
         with precision(self.dtype):
@@ -148,9 +153,9 @@ class Candidates:
 
         return checked
 
-    def _explain(self, result: Array, which: Rows, size: int) -> None:
+    def _explain(self, result: Array, which: Places, size: int) -> None:
         """Name the first row that is not finite, unless only the checksum overflowed."""
-        found = jax.tree.map(np.asarray, _shapes(self._response, *self.inputs(which, size)))
+        found = jax.tree.map(np.asarray, _measure_all(self._response, *self.inputs(which, size)))
         positions = range(self.columns.size)[which] if isinstance(which, slice) else which
         name = self.columns.name
         for faults, message in (
@@ -212,7 +217,7 @@ def _measure(
 
 
 @jax.jit
-def _shapes(response: Response, x: PyTree, error: Array) -> Measurement:
+def _measure_all(response: Response, x: PyTree, error: Array) -> Measurement:
     return response.over(x, error)
 
 
@@ -264,9 +269,17 @@ def per_row(value: Any, table: Columns, name: str) -> np.ndarray:
             Model.of(lambda _, x: value(x), layout),
             nothing,
             table,
-            (),
+            table.levels,
             DOUBLE,
             role=f"The {name} function",
+        )
+        check_complete(
+            bound.model,
+            nothing.astype(bound.dtype),
+            table,
+            bound.columns,
+            table.levels,
+            f"the {name} function",
         )
         size = chunk_size(table.size, sum(leaf[:1].size for leaf in bound.columns.leaves))
         with precision(bound.dtype):

@@ -9,8 +9,8 @@ from jax.experimental import checkify
 
 from fisheral.design.arrays import PyTree, precision
 from fisheral.errors import InputError
-from fisheral.sources.columns import Columns
 from fisheral.sources.model import Model
+from fisheral.tables.columns import Columns, Levels, categories
 
 
 def check_range(
@@ -20,7 +20,7 @@ def check_range(
     leaf = columns.leaves[i]
     for extreme in (np.argmax(leaf), np.argmin(leaf)):
         row, code = int(np.unravel_index(extreme, leaf.shape)[0]), int(leaf.flat[extreme])
-        if _out_of_range(model, values, _example(columns, row)):
+        if _out_of_range(model, values, columns.example(row)):
             shown = code if levels is None else f"{levels[code]!r} (code {code})"
             raise InputError(
                 f"{columns.label(i)} is {shown} at row {row}, and f indexes past the end of an "
@@ -29,17 +29,23 @@ def check_range(
 
 
 def check_complete(
-    model: Model, values: np.ndarray, columns: Columns, i: int, levels: tuple[str, ...]
+    model: Model, values: np.ndarray, given: Columns, read: Columns, known: Levels, role: str = "f"
 ) -> None:
-    """Guessed parameters belong to particular levels, so codes must not shift between tables."""
-    beyond = jax.tree.leaves(_example(columns, 0))
-    beyond[i] = np.full_like(beyond[i], len(levels))
-    if not _out_of_range(model, values, columns.structure.unflatten(beyond)):
-        raise InputError(
-            f"{columns.label(i)} has only the values {levels}, and f allows for more, so it is "
-            "unclear which code is whose. Make it a pandas category that lists them all, or pass "
-            "integer codes."
-        )
+    """Constants and guesses belong to particular levels, so codes must not shift between tables.
+
+    This checks the text columns that are new beyond `known`, and declare no categories.
+    """
+    for key, levels in read.levels[len(known) :]:
+        if categories(given.leaves[i := given.keys.index(key)]) is not None:
+            continue
+        beyond = jax.tree.leaves(read.example(0))
+        beyond[i] = np.full_like(beyond[i], len(levels))
+        if not _out_of_range(model, values, read.structure.unflatten(beyond)):
+            raise InputError(
+                f"{read.label(i)} has only the values {levels}, and {role} allows for more, so it "
+                "is unclear which code is whose. Make it a pandas category that lists them all, "
+                "or pass integer codes."
+            )
 
 
 def check_comparisons(model: Model, values: np.ndarray, columns: Columns, texts: list[int]) -> None:
@@ -59,7 +65,7 @@ def check_comparisons(model: Model, values: np.ndarray, columns: Columns, texts:
                 )
 
     with precision(values.dtype):
-        jax.eval_shape(call, values, jax.tree.leaves(_example(columns, 0)))
+        jax.eval_shape(call, values, jax.tree.leaves(columns.example(0)))
 
 
 class _Code(int):
@@ -74,10 +80,6 @@ class _Code(int):
         return (self == other) ^ True
 
     __hash__ = int.__hash__
-
-
-def _example(columns: Columns, row: int) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[0], columns.take(slice(row, row + 1), 1))
 
 
 def _out_of_range(model: Model, values: np.ndarray, example: PyTree) -> bool:

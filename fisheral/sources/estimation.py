@@ -67,7 +67,7 @@ class Estimation:
     def at(self, free: Array, variance: Array) -> Linearization:
         layout = self.start.model.layout
         frozen = ~np.isin(np.arange(len(self.start.values)), layout.free)
-        values = namespace(free).where(frozen, self.start.values, layout.spread(free))
+        values = namespace(free).where(frozen, self.start.values, layout.with_frozen(free))
         return replace(
             self.start, values=values, variance=variance.reshape(self.start.variance.shape)
         )

@@ -10,14 +10,14 @@ import numpy as np
 
 from fisheral.design.arrays import Array
 from fisheral.design.devices import Devices
-from fisheral.design.pool import Rows
+from fisheral.design.pool import Places
 from fisheral.errors import InputError
 from fisheral.sources.base import Source, check_dimensions, check_rows_fit
 from fisheral.sources.binding import DOUBLE, SINGLE
 from fisheral.sources.candidates import Candidates, Reader
-from fisheral.sources.columns import Columns, is_text, numbers
 from fisheral.sources.likelihoods.base import check_spread
 from fisheral.sources.response import Measurement, Response
+from fisheral.tables.columns import Columns, is_text, numbers
 
 
 @jax.tree_util.register_dataclass
@@ -68,7 +68,9 @@ class Factors(Source):
 
 
 class _GivenCandidates(Candidates):
-    def _launch(self, reader: Any, which: Rows, size: int, devices: Devices) -> Callable[[], Array]:
+    def _launch(
+        self, reader: Any, which: Places, size: int, devices: Devices
+    ) -> Callable[[], Array]:
         """With one noise for all, the rows need no trip to the device and back."""
         noise = np.hypot(self.response.scatter, self.error) if not self.error.ndim else 0  # type: ignore[attr-defined]
         shape = self.shapes.factors.shape[1:]

@@ -7,23 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree, namespace
+from fisheral.design.arrays import STATIC, Array, PyTree, namespace
 from fisheral.design.information import Inverse, rank_tolerance
 from fisheral.errors import InputError, UnidentifiedError
+from fisheral.messages import listing
 from fisheral.sources import targets
 from fisheral.sources.base import Source
 from fisheral.sources.binding import DOUBLE, SINGLE, bind
 from fisheral.sources.candidates import Candidates
 from fisheral.sources.codes import check_complete
-from fisheral.sources.columns import Columns, Levels
 from fisheral.sources.lack_of_fit import LackOfFit
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.model import Model
-from fisheral.sources.parameters import listing
 from fisheral.sources.response import Measurement, Response
-
-_STATIC = {"static": True}
+from fisheral.tables.columns import Columns, Levels
 
 
 @jax.tree_util.register_dataclass
@@ -33,8 +31,8 @@ class Linearization(Response):
 
     values: Array
     variance: Array
-    model: Model = field(metadata=_STATIC)
-    likelihood: Likelihood = field(metadata=_STATIC)
+    model: Model = field(metadata=STATIC)
+    likelihood: Likelihood = field(metadata=STATIC)
 
     def __call__(self, x: PyTree, error: Array) -> Measurement:
         return self.measure(*self.model.linearize(self.values, x), error)
@@ -93,7 +91,7 @@ class Fit(Source):
 
     linearization: Linearization
     labelled: Labelled | None = None
-    conventions: Conventions = field(default=Conventions(), metadata=_STATIC)
+    conventions: Conventions = field(default=Conventions(), metadata=STATIC)
 
     parametric = True
 
@@ -113,17 +111,18 @@ class Fit(Source):
         xp = namespace(whiten)
         layout = self.linearization.model.layout
         return layout.tree(
-            self._result(layout.spread(xp.where(free, xp.inf, xp.linalg.norm(whiten, axis=1))))
+            self._result(layout.with_frozen(xp.where(free, xp.inf, xp.linalg.norm(whiten, axis=1))))
         )
 
     @property
     def covariance(self) -> Array:
         """The estimates' covariance matrix, in the order of `names`. It raises as `stderr` does."""
         whiten, free = self._whiten()
-        whiten = self.linearization.model.layout.spread(
+        whiten = self.linearization.model.layout.with_frozen(
             namespace(whiten).where(free[:, None], np.nan, whiten)
         )
-        return self._result(whiten @ whiten.T)
+        with jax.default_matmul_precision("highest"):
+            return self._result(whiten @ whiten.T)
 
     @property
     def names(self) -> list[str]:
@@ -188,6 +187,10 @@ class Fit(Source):
         return self.conventions.had_errors
 
     @property
+    def codes(self) -> Levels:
+        return self.conventions.levels
+
+    @property
     def needs_x_errors(self) -> bool:
         return self.conventions.had_x_errors
 
@@ -210,10 +213,10 @@ class Fit(Source):
             and not (conventions.dtype_is_forced or bound.single_input)
         ):
             bound = bind(model, values, columns, conventions.levels, DOUBLE)
-        for key, levels in bound.levels[len(conventions.levels) :] if conventions.guessed else ():
-            i = columns.keys.index(key)
-            if not hasattr(getattr(columns.leaves[i], "dtype", None), "categories"):
-                check_complete(bound.model, values.astype(bound.dtype), bound.columns, i, levels)
+        if conventions.guessed:
+            check_complete(
+                bound.model, values.astype(bound.dtype), columns, bound.columns, conventions.levels
+            )
         likelihood = self.linearization.likelihood
         likelihood.label_shape(bound.output_shape)
         if self.labelled is not None and self.labelled.residuals.shape[1:] != bound.output_shape:
@@ -261,7 +264,7 @@ class Fit(Source):
         ):
             return f"Fit({listing(self.names)})"
         layout, values = self.linearization.model.layout, np.asarray(self.linearization.values)
-        errors = layout.spread(np.linalg.norm(np.asarray(self._inverse().whiten)[0], axis=1))
+        errors = layout.with_frozen(np.linalg.norm(np.asarray(self._inverse().whiten)[0], axis=1))
         count = 0 if self.labelled is None else int(self.labelled.mask.sum())
         lines = [f"Fit to {count} labels, {type(self.linearization.likelihood).__name__}"]
         unidentified, width = set(self.unidentified), max(map(len, layout.names[:20]))

@@ -9,20 +9,21 @@ import numpy as np
 from fisheral.design.arrays import Array, PyTree, precision
 from fisheral.design.information import Inverse, column_norms, rank_tolerance, triangular
 from fisheral.errors import ConvergenceError, InputError, Status
+from fisheral.messages import listing
 from fisheral.sources.base import check_dimensions, check_rows_fit
 from fisheral.sources.binding import DOUBLE, SINGLE, checked_dtype
 from fisheral.sources.candidates import GRADIENT_ADVICE, ZERO_NOISE, Candidates, cast, chunk_size
-from fisheral.sources.columns import Columns, first_row, numbers, rows_of
 from fisheral.sources.estimation import Estimation
 from fisheral.sources.fit import Conventions, Fit, Linearization
 from fisheral.sources.likelihoods.base import Likelihood, check_likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.model import Model
 from fisheral.sources.objective import Terms, row_terms
-from fisheral.sources.parameters import Layout, listing
+from fisheral.sources.parameters import Layout
 from fisheral.sources.priors import Prior, box
 from fisheral.sources.scoring import Search, running_off
 from fisheral.sources.x_errors import fit_with_x_errors, x_variances
+from fisheral.tables.columns import Columns, first_row, numbers, rows_of
 
 
 def fit(
@@ -45,7 +46,7 @@ def fit(
         f: `f(params, x)` for one example, or a Flax module. It returns what the likelihood expects.
         params: starting values, as any pytree.
         x: the labelled examples: an array, a pytree of arrays or a data frame.
-        y: their labels.
+        y: their labels, or a column's name.
         error: each row's known standard deviation: a number, an array, a column's name or a
             function of one example.
         likelihood: the labels' distribution.
@@ -66,7 +67,7 @@ def fit(
     source, candidates = start.read(x, "x", DOUBLE if forced is None else forced)
     candidates = candidates.with_error(error, x)
     output_shape = candidates.shapes.mean.shape[1:]
-    labels = checked_labels(y, candidates.size, likelihood, output_shape)
+    labels = checked_labels(y, x, likelihood, output_shape)
     assert isinstance(candidates.response, Linearization)
     model, limits = candidates.response.model, _box(start.linearization, bounds, own_prior)
 
@@ -168,9 +169,12 @@ def unfitted(
 
 
 def checked_labels(
-    y: Any, count: int, likelihood: Likelihood, output_shape: tuple[int, ...]
+    y: Any, x: Any, likelihood: Likelihood, output_shape: tuple[int, ...]
 ) -> np.ndarray:
-    labels = np.atleast_1d(numbers(y, "y")).astype(np.float64)
+    count = (table := Columns.of(x, "x")).size
+    labels = np.atleast_1d(numbers(table.column(y) if isinstance(y, str) else y, "y")).astype(
+        np.float64
+    )
     shape = likelihood.label_shape(output_shape)
     if len(labels) != count:
         raise InputError(f"y has {len(labels)} rows but x has {count}.")
@@ -259,7 +263,7 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
     if status == Status.TOO_FEW_LABELS:
         return InputError(
             f"{len(estimation.mask)} labels leave nothing from which to estimate the scatter once "
-            f"{len(names)} parameters are fitted. Fix it, as in Gaussian(scatter=...), or label "
+            f"{len(names)} parameters are fitted. State it, as in Gaussian(scatter=...), or label "
             "more rows."
         )
     if status == Status.NOT_FINITE:

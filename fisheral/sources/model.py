@@ -14,8 +14,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from fisheral.design.arrays import Array, PyTree
 from fisheral.design.devices import on_cpu
 from fisheral.errors import InputError
-from fisheral.sources.networks.rewriting import rewritten
 from fisheral.sources.parameters import Layout
+from fisheral.sources.rewriting import rewritten
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.errors import InputError
+from fisheral.messages import listing
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Layout:
             leaves.append(leaf.reshape(shape))
         return self.structure.unflatten(leaves)
 
-    def spread(self, free_values: Array) -> Array:
+    def with_frozen(self, free_values: Array) -> Array:
         """Values of the free entries, along the first axis, with zeros put in for the frozen."""
         if not self.frozen:
             return free_values
@@ -149,12 +150,6 @@ class Layout:
             f"{argument} {name!r} is not a parameter. The parameters are "
             f"{listing(self.names)}.{advice}"
         )
-
-
-def listing(names: Any, most: int = 12) -> str:
-    """Names for a message."""
-    names = [str(name) for name in names]
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _tokens(name: Any) -> list[str]:

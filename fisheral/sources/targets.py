@@ -10,11 +10,12 @@ import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, precision
 from fisheral.errors import InputError
+from fisheral.messages import listing
 from fisheral.sources.binding import DOUBLE, bind
 from fisheral.sources.candidates import cast
-from fisheral.sources.columns import Columns
 from fisheral.sources.model import Model
-from fisheral.sources.parameters import Layout, listing
+from fisheral.sources.parameters import Layout
+from fisheral.tables.columns import Columns
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +42,13 @@ class Target:
 
 def named(layout: Layout, target: Any) -> Target:
     """Parameters by name, path or a list of them."""
+    if isinstance(target, list) and any(map(callable, target)):
+        raise InputError(
+            "A list of targets holds names. For several functions, pass one that returns a dict."
+        )
     entries = layout.find(target, "target")
+    if (moving := np.isin(entries, layout.free)).any() and not moving.all():
+        entries = entries[moving]  # as for a factor whose reference level is frozen
     if not entries.size:
         raise InputError("target is empty. Name at least one parameter, or leave it out.")
     if frozen := [layout.names[i] for i in np.intersect1d(entries, layout.frozen).astype(int)]:

@@ -11,7 +11,7 @@ import numpy as np
 from fisheral.design.arrays import Array, PyTree, precision
 from fisheral.errors import ConvergenceError, InputError
 from fisheral.sources.candidates import Candidates, cast, chunk_size, per_row
-from fisheral.sources.columns import Columns, first_row
+from fisheral.tables.columns import Columns, first_row
 
 _MOST_ROUNDS = 100
 
@@ -19,6 +19,7 @@ _MOST_ROUNDS = 100
 def x_variances(x_error: Any, x: Any, candidates: Candidates) -> dict[int, np.ndarray]:
     """The squared errors of each leaf of x that has some, in that leaf's shape."""
     table, columns = Columns.of(x, candidates.columns.name), candidates.columns
+    table = replace(table, levels=columns.levels)
     if candidates.error_shape is None or np.prod(candidates.error_shape) != 1:
         raise InputError(
             "x_error needs one output and a likelihood that takes errors, such as Gaussian: errors "

@@ -20,7 +20,7 @@ from fisheral.strategies.base import Problem, Strategy
 from fisheral.strategies.request import Request
 
 
-class Plan(NamedTuple):
+class State(NamedTuple):
     """The whole batch, which `init` chooses, and how much of it has been handed out."""
 
     batch: Batch
@@ -38,11 +38,11 @@ class Bait(Strategy):
 
     streams = True
 
-    def init(self, problem: Problem) -> tuple[Plan, Array]:
+    def init(self, problem: Problem) -> tuple[State, Array]:
         rows = problem.measure().rows
         criterion = _criterion(optimal.mean_root(rows), len(rows), problem.source.seen)
         count = max(1, 2 * problem.n if problem.replicates else min(2 * problem.n, len(rows)))
-        state, status = optimal.begin(criterion, problem, rows, count)
+        state, status = optimal.begin(criterion, problem, rows, count, jointly=True)
 
         def add(state: optimal.State, _: None) -> tuple[optimal.State, Array]:
             eligible = problem.mask if problem.replicates else state.eligible
@@ -51,17 +51,17 @@ class Bait(Strategy):
 
         state, present = jax.lax.scan(add, state, length=count)
         kept, losses = prune(criterion, state.root, rows[state.members], present, problem.n)
-        return Plan(
+        return State(
             _ranked(state.members, kept, losses),
             jnp.arange(len(rows), dtype=jnp.int32),
             jnp.int32(0),
         ), status
 
-    def score(self, state: Plan) -> Array:
+    def score(self, state: State) -> Array:
         position, gain = (column[state.step] for column in state.batch)
         return jnp.where(state.places == position, gain, jnp.minimum(gain, 0) - 1)
 
-    def update(self, state: Plan, index: Array) -> Plan:
+    def update(self, state: State, index: Array) -> State:
         return state._replace(step=state.step + 1)
 
     def choose(self, request: Request) -> Batch:

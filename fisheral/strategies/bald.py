@@ -90,7 +90,7 @@ class Bald(Strategy):
         request.pool.check()
         eligible = request.eligible.mask.copy()
         found: list[tuple[int, float]] = []
-        walk = _Walk(request, request.n + len(request.pending))
+        walk = _Walk(request)
         if sum(1 for _ in walk.follow(request.pending)) == len(request.pending):
             while len(found) < request.n and (pick := walk.best(eligible)) is not None:
                 found.append(pick)
@@ -111,7 +111,7 @@ class Bald(Strategy):
 def joint_gain(request: Request) -> float:
     """The information in all the candidates together, by the chain rule."""
     positions = np.arange(request.candidates.size)
-    gains = list(_Walk(request, len(positions)).follow(positions))
+    gains = list(_Walk(request).follow(positions))
     if len(gains) < len(positions):
         root = absorb(request.roots()[0], request.pool.take(positions[: len(gains)]))
         criterion = _LOG_DETERMINANT.checked_criterion(request)
@@ -133,10 +133,10 @@ class _Walk:
     tells of a target. So a candidate is scored again only while its old bound could win.
     """
 
-    def __init__(self, request: Request, picks: int) -> None:
+    def __init__(self, request: Request) -> None:
         self.candidates, self.so_far, self.fresh = request.candidates.whole(), np.zeros(2), True
         self.bounds = np.full(self.candidates.size, np.inf)
-        example = jax.tree.map(lambda leaf: leaf[0], self.candidates.inputs(slice(1), 1)[0])
+        example = self.candidates.example()
         with precision(self.candidates.dtype):
             source, target = cast((request.source, request.target), self.candidates.dtype)
             self.outcomes = Outcomes.of(source, target, example)

@@ -11,7 +11,7 @@ import numpy as np
 from fisheral.design.arrays import Array, PyTree, bucket, keep_rows, pad, precision
 from fisheral.design.greedy import Batch
 from fisheral.design.recurrence import first_best
-from fisheral.errors import InputError, Status
+from fisheral.errors import FisheralError, InputError, Status
 from fisheral.sources.base import Source
 from fisheral.sources.candidates import cast
 from fisheral.sources.response import Measurement
@@ -76,7 +76,12 @@ class Strategy(ABC):
 
     def pick(self, state: PyTree, mask: Array) -> tuple[Array, Array, Array]:
         """The winner among `mask`, its gain, and whether the scores were finite."""
-        scores = jnp.where(mask, self.score(state), -jnp.inf)
+        if jnp.shape(scores := self.score(state)) != mask.shape:
+            raise InputError(
+                f"{type(self).__name__}.score must return one number for each of the "
+                f"{len(mask)} padded candidates; it has the shape {jnp.shape(scores)}."
+            )
+        scores = jnp.where(mask, scores, -jnp.inf)
         index = first_best(scores)
         return index, scores[index], jnp.isfinite(scores.max())
 
@@ -99,7 +104,15 @@ class Strategy(ABC):
                 request.n,
                 request.replicates,
             )
-            indices, gains, status = (np.asarray(part) for part in _compiled_run(self, problem))
+            try:
+                indices, gains, status = map(np.asarray, _compiled_run(self, problem))
+            except FisheralError:
+                raise
+            except Exception as cause:
+                raise InputError(
+                    f"{type(self).__name__} failed. Its methods are traced, so write them with "
+                    f"jax.numpy; init returns a state and a status. {type(cause).__name__}: {cause}"
+                ) from cause
         if status != Status.OK:
             raise InputError(
                 f"{type(self).__name__} could not select: its status is {Status(int(status)).name}."

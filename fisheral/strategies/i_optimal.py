@@ -24,6 +24,8 @@ class IOptimal(Optimal):
 
     points: Any = field(default=None, repr=False)
 
+    aims_at_predictions = True
+
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
@@ -35,5 +37,7 @@ class IOptimal(Optimal):
     def checked_criterion(self, request: Request) -> Criterion:
         if request.points.pool("factors").shape[::2] != request.pool.shape[::2]:
             raise InputError("IOptimal's points must have the same columns as the pool.")
-        request.require_reach(request.prediction_root, lambda _: "the predictions at every point")
+        request.require_reach(
+            request.prediction_root, lambda _: "the predictions at every point", jointly=True
+        )
         return Trace(request.prediction_root)

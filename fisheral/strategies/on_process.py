@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, bucket, pad
-from fisheral.design.columns import Field, pivoted_whitening
 from fisheral.design.devices import check_memory
+from fisheral.design.field import Field, pivoted_whitening
 from fisheral.design.greedy import Batch
 from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import first_best
 from fisheral.errors import Status
 from fisheral.sources.bayes.process import GaussianProcess, Sites, check_variances
-from fisheral.sources.networks.inputs import Leaves
+from fisheral.sources.inputs import Leaves
 from fisheral.strategies.bald import Bald
 from fisheral.strategies.base import Problem, Strategy
 from fisheral.strategies.d_optimal import DOptimal

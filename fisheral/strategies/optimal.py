@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 
@@ -18,7 +18,7 @@ from fisheral.design.information import (
     surely_full_rank,
     triangular,
 )
-from fisheral.design.planning.ground import Rows
+from fisheral.design.planning.ground import RowGround
 from fisheral.errors import Status, UnidentifiedError
 from fisheral.sources.response import Measurement
 from fisheral.strategies.base import Problem, Strategy
@@ -43,6 +43,7 @@ class Optimal(Strategy):
     """A strategy that minimises a criterion. `refine=False` gives the plain greedy sequence."""
 
     streams = True
+    aims_at_predictions: ClassVar[bool] = False
 
     refine: bool = True
 
@@ -56,7 +57,13 @@ class Optimal(Strategy):
 
     def init(self, problem: Problem) -> tuple[State, Array]:
         measurement = problem.measure()
-        return begin(self.criterion(problem, measurement), problem, measurement.rows, problem.n)
+        return begin(
+            self.criterion(problem, measurement),
+            problem,
+            measurement.rows,
+            problem.n,
+            self.aims_at_predictions,
+        )
 
     def score(self, state: State) -> Array:
         return state.criterion.gain(state.running.scores, state.rows.shape[1] * state.rows.shape[2])
@@ -73,7 +80,7 @@ class Optimal(Strategy):
     def update(self, state: State, index: Array) -> State:
         return advance(state, index)
 
-    def ground(self, request: Request) -> Rows:
+    def ground(self, request: Request) -> RowGround:
         """What `select` plans on."""
         criterion, start = self.checked_criterion(request), request.start
         blocks, _, width = request.pool.shape
@@ -81,7 +88,7 @@ class Optimal(Strategy):
             rank = blocks * criterion.targets.shape[2]
         else:
             rank = blocks * width if start is None else int(start.reach.rank.sum())
-        return Rows(criterion, request.roots(), request.pool, max(1, rank))
+        return RowGround(criterion, request.roots(), request.pool, max(1, rank))
 
     def choose(self, request: Request) -> Batch:
         nothing, ground = request.pending[:0], self.ground(request)
@@ -99,7 +106,7 @@ def nobody_gains(request: Request) -> UnidentifiedError:
 
 
 def starting_root(
-    problem: Problem, rows: Array, targets: Array | None = None
+    problem: Problem, rows: Array, targets: Array | None = None, jointly: bool = False
 ) -> tuple[Array, Array]:
     """The source's root, with information borrowed where it has none, and a `Status`."""
     root = jnp.asarray(problem.source.information(rows.shape[1:]), rows.dtype)
@@ -108,7 +115,7 @@ def starting_root(
     def borrow(_: tuple[Array, Array]) -> tuple[Array, Array]:
         start = Start.of(root, mean_root(rows, problem.mask), tolerance)
         return start.root(), jnp.array(False) if targets is None else start.reach.unreached(
-            targets, tolerance
+            targets, tolerance, jointly
         ).any()
 
     clear = surely_full_rank(root, invert(root), tolerance)
@@ -116,9 +123,11 @@ def starting_root(
     return start, jnp.where(lost, Status.OUT_OF_REACH, Status.OK)
 
 
-def begin(criterion: Criterion, problem: Problem, rows: Array, picks: int) -> tuple[State, Array]:
+def begin(
+    criterion: Criterion, problem: Problem, rows: Array, picks: int, jointly: bool
+) -> tuple[State, Array]:
     """The state before the first of `picks` picks, and a `Status`."""
-    root, status = starting_root(problem, rows, getattr(criterion, "targets", None))
+    root, status = starting_root(problem, rows, getattr(criterion, "targets", None), jointly)
     members = jnp.zeros(max(picks, 1), jnp.int32)
     scored = recurrence.restart(criterion, root, rows, members[:0], jnp.zeros(0, bool))
     return State(criterion, root, rows, problem.mask, members, jnp.int32(0), *scored), status

@@ -7,17 +7,17 @@ from typing import Self
 import numpy as np
 
 from fisheral.design.arrays import Array, pad
-from fisheral.design.columns import Field
 from fisheral.design.criteria import Trace
 from fisheral.design.devices import on_host
 from fisheral.design.eligible import Eligible
+from fisheral.design.field import Field
 from fisheral.design.greedy import Batch
 from fisheral.design.planning.ground import Board, Ground
 from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.relaxation import Relaxed
 from fisheral.design.planning.search import improved
 from fisheral.sources.bayes.process import GaussianProcess, Sites
-from fisheral.sources.networks.inputs import Leaves
+from fisheral.sources.inputs import Leaves
 from fisheral.strategies.on_process import OnProcess, after, field_of, scores
 
 _BOARD, _ROOM = 512, 96

@@ -67,11 +67,13 @@ class Request:
         """The root to start from, then with ever less borrowed: a tiny share misleads greedy."""
         return [self.root] if self.start is None else [self.start.root(share) for share in _SHARES]
 
-    def require_reach(self, jacobian: np.ndarray, describe: Callable[[np.ndarray], str]) -> None:
+    def require_reach(
+        self, jacobian: np.ndarray, describe: Callable[[np.ndarray], str], jointly: bool = False
+    ) -> None:
         """Refuse targets that neither the labels nor the whole pool can determine."""
         if (
             self.start is not None
-            and (lost := self.start.reach.unreached(jacobian, self.tolerance)).any()
+            and (lost := self.start.reach.unreached(jacobian, self.tolerance, jointly)).any()
         ):
             tangled = self.source.describe(self.start.reach.involved(self.tolerance))
             raise UnidentifiedError(

@@ -28,8 +28,9 @@ from fisheral.design.information import Inverse, rank_tolerance
 from fisheral.design.progress import progress_bar
 from fisheral.errors import InputError, Status, checked_count
 from fisheral.sources.base import Source
-from fisheral.sources.bayes.posterior import Posterior
+from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.model import digest
+from fisheral.sources.targets import named
 from fisheral.strategies.base import Strategy
 from fisheral.studies.learner import Belief, Labels, Refit, RunningRefit
 
@@ -165,9 +166,10 @@ class Campaign:
             return jnp.concatenate(
                 [jnp.ravel(leaf) for leaf in jax.tree.leaves(self.target(layout.tree(values)))]
             )
-        return values[
-            layout.free if self.target is None else layout.find(self.target, "target").ravel()
-        ]
+        columns = (
+            slice(None) if self.target is None else np.array(named(layout, self.target).columns)
+        )
+        return values[layout.free[columns]]
 
     def reference(self, values: np.ndarray) -> np.ndarray:
         """`goal`, on the host."""
@@ -217,17 +219,19 @@ class Campaign:
             return digest(program), shared, each, self.sizes.seed
 
         with using(Devices.of(mesh)) as devices, precision(self.dtype), one_host_thread():
-            key, groups = jax.random.key(self.sizes.seed), self._groups(pool_size)
+            key = jax.random.key(self.sizes.seed)
+            saved = Checkpoint.of(checkpoint, identity)
+            groups = self._groups(pool_size, saved.parts)
             fixed, size = devices.copy((shared, key)), devices.padded(len(groups[0]))
             split = devices.split(chunk, (None, None, 0, 0), 0)
-            lowered = jax.jit(split).lower(*fixed, *devices.spread(rows(groups[0], size)))
+            lowered = jax.jit(split).lower(*fixed, *devices.shard(rows(groups[0], size)))
             # The user's own LAPACK calls could deadlock side by side; see design/lapack.py.
             most = 1 if re.search(r'num_batch_dims = "[1-9]', lowered.as_text()) else count
 
             def compute(missing: list[range]) -> Iterator[list[Track]]:
                 program = _compiled(lowered, devices)
                 parts = side_by_side(
-                    lambda group: program(*fixed, *devices.spread(rows(group, size))),
+                    lambda group: program(*fixed, *devices.shard(rows(group, size))),
                     missing,
                     self.dtype == np.float64,
                     most,
@@ -237,17 +241,22 @@ class Campaign:
                         progress.update(len(group))
                         yield part
 
-            leaves = Checkpoint.of(checkpoint, identity).stacked("realizations", groups, compute)
+            leaves = saved.stacked("realizations", groups, compute)
         return dict(zip(self.strategies, jax.tree.unflatten(lowered.out_tree, leaves), strict=True))
 
-    def _groups(self, pool_size: int) -> list[range]:
+    def _groups(self, pool_size: int, parts: int) -> list[range]:
         width = len(self.refit.start.model.layout.free) * self.refit.start.variance.size
         check_memory(32 * width * (pool_size + int(self.sizes.labels[-1])), "Use a smaller pool.")
-        room = _CPU_NUMBERS if on_cpu() else device_memory() // _BYTES_A_NUMBER
+        room = _CPU_NUMBERS if on_cpu() else device_memory() // _BYTES_A_NUMBER // self._copies
         most = room // (width * (pool_size + int(self.sizes.labels[-1])))
         if on_cpu() and not isinstance(self.refit, RunningRefit):
             most = min(most, _ITERATING_LANES)
-        return active().groups(self.sizes.realizations, most, thread_count() if on_cpu() else 1)
+        return active().groups(self.sizes.realizations, most, thread_count() if on_cpu() else parts)
+
+    @property
+    def _copies(self) -> int:
+        """How many times a round holds the pool's rows."""
+        return len(self.strategies) * (1 if self.refit.learner.sampler is None else BLOCKS)
 
     def _realization(self, world: World, key: Array) -> list[Track]:
         sizes = self.sizes

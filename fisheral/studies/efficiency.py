@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from fisheral.errors import InputError
-from fisheral.sources.parameters import listing
-from fisheral.studies.study import Interval, aligned
+from fisheral.messages import aligned, listing
+from fisheral.studies.study import Interval
 
 _RESAMPLES = 2000
 

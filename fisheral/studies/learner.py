@@ -194,7 +194,7 @@ class RunningRefit(Refit):
         root, aim = sums[:-1, :-1], sums[:-1, -1:]
         inverse = Inverse.of(root, rank_tolerance(root.dtype))
         step = matmul(inverse.whiten, matmul(matmul(root, inverse.whiten).T, aim))
-        values, factor = start.values + start.model.layout.spread(step[:, 0]), 1.0
+        values, factor = start.values + start.model.layout.with_frozen(step[:, 0]), 1.0
         if self.likelihood.split()[1] is None:
             squares = sums[-1, -1] ** 2 + ((aim - matmul(root, step)) ** 2).sum()
             factor = squares / (mask.sum() - inverse.rank).astype(root.dtype)

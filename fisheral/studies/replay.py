@@ -13,6 +13,7 @@ from fisheral.design.arrays import Array, PyTree, precision
 from fisheral.errors import InputError
 from fisheral.selection.call import select
 from fisheral.sources.binding import DOUBLE, checked_dtype
+from fisheral.sources.fit import Fit
 from fisheral.sources.fitting import checked_labels, fit
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
@@ -77,11 +78,11 @@ def replay(
         )
     shape, point = table.shapes.mean.shape[1:], whole.linearization
     rows, errors = table.inputs(slice(None), table.size)
-    labels = Labels(rows, errors, checked_labels(y, table.size, likelihood, shape).astype(dtype))
+    labels = Labels(rows, errors, checked_labels(y, x, likelihood, shape).astype(dtype))
     with precision(dtype):
-        linear = point.model.is_linear(
-            point.values.astype(dtype), jax.tree.map(lambda leaf: leaf[0], rows)
-        )
+        linear = point.model.is_linear(point.values.astype(dtype), table.example())
+    if isinstance(strategies, Mapping):
+        strategies = {name: _with_read_points(rule, whole) for name, rule in strategies.items()}
     campaign = Campaign(
         Refit.of(f, learner, likelihood, shape, linear, whole.needs_errors),
         strategies,
@@ -116,6 +117,14 @@ def replay(
     return Study.of(
         campaign, tracks, campaign.reference(point.values), chosen, shares, reference_stderr
     )
+
+
+def _with_read_points(strategy: Any, source: Fit) -> Any:
+    """The core takes arrays, where points may be a data frame with text."""
+    if getattr(strategy, "points", None) is None:
+        return strategy
+    points = source.read(strategy.points, "points")[1]
+    return replace(strategy, points=points.inputs(slice(None), points.size)[0])
 
 
 @dataclass(frozen=True)

@@ -15,18 +15,18 @@ from fisheral.design.checkpoints import Checkpoint
 from fisheral.design.devices import Devices, using
 from fisheral.design.progress import progress_bar
 from fisheral.errors import ConvergenceError, InputError, checked_count
+from fisheral.messages import listing
 from fisheral.selection.call import select
-from fisheral.sources.columns import Columns, checked_positions
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.networks.ensemble import Ensemble
 from fisheral.sources.networks.examples import Examples
+from fisheral.sources.networks.shards import Shards
 from fisheral.sources.networks.trained import Trained
 from fisheral.sources.networks.warm_start import DIVERGENCE_ADVICE, prepare, warm_start
-from fisheral.sources.parameters import listing
-from fisheral.sources.shards import Shards
 from fisheral.strategies.base import Strategy
 from fisheral.studies.efficiency import Efficiency
+from fisheral.tables.columns import Columns, checked_positions
 
 Route = Strategy | Callable[..., Any]
 

@@ -78,7 +78,7 @@ def simulate(
     with precision(dtype):
         linear = true.model.is_linear(
             true.values.astype(dtype),
-            jax.tree.map(lambda leaf: leaf[0], candidates.inputs(slice(1), 1)[0]),
+            candidates.example(),
         )
     if learner.params is None:
         if learner.frozen is not None:
@@ -98,7 +98,12 @@ def simulate(
 
     def world(values: tuple[Array, Array], _: None) -> _Stream:
         return _Stream(
-            replace(true, values=values[0], variance=values[1]), draw, error, initial, pool_size
+            replace(true, values=values[0], variance=values[1]),
+            draw,
+            error,
+            initial,
+            pool_size,
+            candidates.columns.dtypes,
         )
 
     tracks = campaign.run(
@@ -123,6 +128,7 @@ class _Stream:
     error: Any
     initial: int
     pool_size: int
+    dtypes: tuple[np.dtype, ...]  # of the leaves of x, as the model reads them
 
     def begin(self, key: Array) -> tuple[Labels, None]:
         return self._offer(key, self.initial).labels(
@@ -141,11 +147,13 @@ class _Stream:
     def _offer(self, key: Array, size: int) -> Offer:
         truth, dtype = self.truth, self.truth.values.dtype
         pool_key, error_key, noise_key = jax.random.split(key, 3)
-        pool = jax.tree.map(
+        drawn = jax.tree.map(
             lambda leaf: leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf,
             self.draw(pool_key, size),
         )
-        error = self.error(error_key, pool) if callable(self.error) else self.error
+        leaves, structure = jax.tree.flatten(drawn)
+        pool = jax.tree.unflatten(structure, map(jnp.asarray, leaves, self.dtypes))
+        error = self.error(error_key, drawn) if callable(self.error) else self.error
         error = jnp.asarray(0.0 if error is None else error, dtype)
         if callable(self.error):  # a negative error becomes a failure that is counted
             error = jnp.where(error >= 0, error, jnp.nan)

@@ -11,7 +11,7 @@ from scipy import special
 
 from fisheral.design.arrays import PyTree
 from fisheral.errors import ConvergenceError, InputError, optional
-from fisheral.sources.parameters import listing
+from fisheral.messages import aligned, listing
 from fisheral.strategies.random import Random
 from fisheral.studies.campaign import Campaign, Track
 
@@ -232,15 +232,6 @@ class Study:
                     f"The study has no strategy {one!r}; it has {listing(self.errors)}."
                 )
         return baseline, name
-
-
-def aligned(table: list[list[str]]) -> list[str]:
-    """A table's lines, indented."""
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [
-        "  " + "  ".join(cell.ljust(w) for cell, w in zip(row, widths, strict=True)).rstrip()
-        for row in table
-    ]
 
 
 def _ratio(top: np.ndarray, bottom: np.ndarray) -> Interval:

@@ -14,7 +14,7 @@ import numpy as np
 
 from fisheral.design.planning.ground import Ground
 from fisheral.design.planning.limits import Limits
-from fisheral.design.shortlisting import best_positions, merged, spread
+from fisheral.design.shortlisting import best_positions, evenly_spaced, merged
 
 _WORKING = 96
 _DUST = 0.01
@@ -61,8 +61,8 @@ def _by_weights(ground: Ground, limits: Limits, members: np.ndarray) -> Ceiling 
     best = Ceiling(np.inf, support, own := counts.astype(np.float64), False)
     for passes_left in reversed(range(ground.passes + 1)):
         field, scattered = (
-            _field(ground, limits, support, own),
-            spread(limits.eligible.size, ground.size),
+            _steepest_outsiders(ground, limits, support, own),
+            evenly_spaced(limits.eligible.size, ground.size),
         )
         if field is None:
             field, near, within = np.arange(limits.eligible.size), ground, limits
@@ -93,7 +93,7 @@ def _by_weights(ground: Ground, limits: Limits, members: np.ndarray) -> Ceiling 
     return best
 
 
-def _field(
+def _steepest_outsiders(
     ground: Ground, limits: Limits, support: np.ndarray, weights: np.ndarray
 ) -> np.ndarray | None:
     """The outsiders who can bear on the bound. Under a budget anyone may, by being cheap."""

@@ -102,7 +102,7 @@ class Ground(ABC):
 
 
 @dataclass(frozen=True)
-class Rows(Ground):
+class RowGround(Ground):
     """A pool of factor rows.
 
     Attributes:
@@ -133,7 +133,7 @@ class Rows(Ground):
 
     def precision(self, loss: Array) -> Array:
         if isinstance(self.criterion, Trace):
-            return 1 / loss
+            return 1 / np.maximum(loss, np.finfo(float).tiny)
         return np.exp((self._reference - loss) / self.rank)
 
     def survey(self, members: np.ndarray) -> np.ndarray:

@@ -105,9 +105,9 @@ def _best(positions: np.ndarray | None, ground: Ground, limits: Limits, swap: bo
     best = _Option(
         positions, ground, limits, members, batch, ground.precision(ground.loss(members))
     )
-    if not swap or (top := ceiling(ground, limits, members)) is None:
+    if not swap or not len(members) or (top := ceiling(ground, limits, members)) is None:
         return best
-    if len(members) and top.is_relaxed and best.precision < _GOOD_ENOUGH * top.precision:
+    if top.is_relaxed and best.precision < _GOOD_ENOUGH * top.precision:
         other = rounded(ground, limits, top.support, top.weights)
         own = 0.0 if other is None else ground.precision(ground.loss(other))
         if other is not None and own > best.precision * (1 + TIE):

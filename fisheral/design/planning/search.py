@@ -15,7 +15,7 @@ from fisheral.design.planning.ground import Ground
 from fisheral.design.planning.limits import Limits, Tracker
 from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import first_best
-from fisheral.design.shortlisting import best_positions, merged, ranks_within, spread
+from fisheral.design.shortlisting import best_positions, evenly_spaced, merged, ranks_within
 
 _SWEEPS, _ROUNDS, _KICKS, _WORTH_A_SWAP = 8, 3, 12, 1e-8
 _FEW, _MOVABLE = 12, 256
@@ -271,4 +271,6 @@ def _shortlist(
     if limits.budget is not None:
         scores.append(gains / limits.prices(positions))
     best = [positions[best_positions(own, max(1, 3 * room // 4 // len(scores)))] for own in scores]
-    return merged(ground.size, usable, keep, *best, positions[spread(len(positions), room // 4)])
+    return merged(
+        ground.size, usable, keep, *best, positions[evenly_spaced(len(positions), room // 4)]
+    )

@@ -19,11 +19,11 @@ from fisheral.sources.bayes.process import GaussianProcess, Known
 from fisheral.sources.bayes.sampling import with_scatter
 from fisheral.sources.binding import DOUBLE
 from fisheral.sources.candidates import cast, checked_errors
-from fisheral.sources.columns import Columns
 from fisheral.sources.fitting import checked_labels
 from fisheral.sources.likelihoods.base import check_spread
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.parameters import Layout
+from fisheral.tables.columns import Columns
 
 _JITTER = 1e-10
 """Added to the diagonal, relatively, only while hyperparameters are sought."""
@@ -83,7 +83,7 @@ def gaussian_process(
         known = known._replace(mask=np.zeros_like(known.mask))
     else:
         errors = 0.0 if error is None else checked_errors(error, table, ())
-        labels = checked_labels(y, table.size, Gaussian(), ())
+        labels = checked_labels(y, x, Gaussian(), ())
         known = Known.of(leaves, labels, np.broadcast_to(errors, table.size).astype(DOUBLE))
 
     diagnostics = None

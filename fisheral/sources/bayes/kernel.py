@@ -11,10 +11,10 @@ import numpy as np
 from fisheral.design.arrays import Array, PyTree, parts, precision
 from fisheral.errors import InputError
 from fisheral.sources.binding import DOUBLE, bind
-from fisheral.sources.columns import Columns
+from fisheral.sources.inputs import Inputs, Leaf, Leaves
 from fisheral.sources.model import Model
-from fisheral.sources.networks.inputs import Field, Inputs, Leaves
 from fisheral.sources.parameters import Layout
+from fisheral.tables.columns import Columns
 
 
 @jax.tree_util.register_static
@@ -130,7 +130,7 @@ class Kernel:
 
 def _as_given(table: Columns) -> Inputs:
     rows = zip(table.keys, table.first_rows(), strict=True)
-    fields = tuple(Field(key, row.shape[1:], DOUBLE.name, True) for key, row in rows)
+    fields = tuple(Leaf(key, row.shape[1:], DOUBLE.name, True) for key, row in rows)
     return Inputs(table.structure, fields, ())
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.design.devices import Devices, using
 from fisheral.errors import ConvergenceError, InputError, checked_count, optional
+from fisheral.messages import listing
 from fisheral.sources.bayes.latent import Latent, widths
 from fisheral.sources.bayes.modes import Mode, find_mode
-from fisheral.sources.parameters import listing
 
 _MOST_FOR_NEWTON = 128
 _STARTS_A_CHAIN = 4

@@ -14,12 +14,12 @@ from fisheral.sources.base import Source
 from fisheral.sources.bayes.latent import information_of
 from fisheral.sources.bayes.nuts import Diagnostics
 from fisheral.sources.candidates import Candidates
-from fisheral.sources.columns import numbers
 from fisheral.sources.fit import Fit, Linearization
 from fisheral.sources.fitting import unfitted
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.response import Measurement, Response
+from fisheral.tables.columns import Levels, numbers
 
 BLOCKS = 32
 """How many draws a criterion is averaged over."""
@@ -97,6 +97,7 @@ class Posterior(Source):
         values = np.hstack([leaf.reshape(count, -1) for leaf in leaves], dtype=np.float64)
         means = jax.tree.map(lambda leaf: leaf.mean(axis=0, dtype=np.float64), samples)
         centre = unfitted(f, means, likelihood, None, None, None)[0]
+        centre = replace(centre, conventions=centre.conventions._replace(guessed=True))
         if scatter is not None and not isinstance(likelihood, Scattered):
             raise InputError(f"{type(likelihood).__name__} has no scatter.")
         if (
@@ -192,6 +193,10 @@ class Posterior(Source):
 
     def point_estimate(self) -> Linearization:
         return self.centre.linearization
+
+    @property
+    def codes(self) -> Levels:
+        return self.centre.codes
 
     def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
         centre, candidates = self.centre.read(x, name, dtype)

@@ -8,18 +8,18 @@ import jax
 import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, bucket, pad, precision
-from fisheral.design.columns import RESOLUTION, pivoted_whitening
+from fisheral.design.field import RESOLUTION, pivoted_whitening
 from fisheral.design.paths import explained
 from fisheral.errors import InputError
+from fisheral.messages import listing
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.kernel import Kernel, over_draws
 from fisheral.sources.bayes.nuts import Diagnostics
 from fisheral.sources.bayes.posterior import thinned
 from fisheral.sources.candidates import ZERO_NOISE, Candidates, checked_errors
-from fisheral.sources.columns import Columns, first_row
-from fisheral.sources.networks.inputs import Leaves
-from fisheral.sources.parameters import listing
+from fisheral.sources.inputs import Leaves
 from fisheral.sources.response import Response
+from fisheral.tables.columns import Columns, first_row
 
 BLOCKS = 16
 """How many draws of the hyperparameters a criterion is averaged over."""

@@ -20,7 +20,6 @@ from fisheral.sources.bayes.nuts import Chains, Nuts
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.binding import DOUBLE
 from fisheral.sources.candidates import ZERO_NOISE, cast
-from fisheral.sources.columns import first_row
 from fisheral.sources.fit import Linearization
 from fisheral.sources.fitting import checked_labels, labelled_terms, unfitted
 from fisheral.sources.likelihoods.base import Likelihood
@@ -28,6 +27,7 @@ from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.model import Model
 from fisheral.sources.objective import masked_terms
 from fisheral.sources.parameters import Layout
+from fisheral.tables.columns import first_row
 
 _CHUNKS, _LEAST_ROWS = 32, 4096
 """Labels are read in as many chunks as they fill, so more of them need no new code."""
@@ -36,7 +36,7 @@ _MOST_R_HAT_IN_THE_CORE = 1.2
 """Looser than the checked limit, since studies run many short chains."""
 
 
-class Rows(NamedTuple):
+class LabelledRows(NamedTuple):
     x: PyTree
     y: Array
     error: Array
@@ -115,7 +115,7 @@ def sample_posterior(
 
     centre, table = centre.candidates(x, error, "x")
     shape, count = table.shapes.mean.shape[1:], table.size
-    labels = checked_labels(y, count, likelihood, shape)
+    labels = checked_labels(y, x, likelihood, shape)
     exact = (np.atleast_1d(table.error) == 0) & (not np.all(centre.linearization.variance))
     if (
         table.error_shape is not None
@@ -126,7 +126,7 @@ def sample_posterior(
     size = bucket(count, _LEAST_ROWS)
     inputs, errors = table.inputs(slice(None), size)
     errors = errors if errors.ndim else np.full(size, errors)
-    rows = Rows(inputs, pad(labels, size), errors, np.arange(size) < count)
+    rows = LabelledRows(inputs, pad(labels, size), errors, np.arange(size) < count)
     chunks = jax.tree.map(lambda leaf: leaf.reshape(_CHUNKS, -1, *leaf.shape[1:]), rows)
     names = centre.names + ["scatter"] * unknown * math.prod(shape)
     with precision(table.dtype):
@@ -155,7 +155,7 @@ def sample_posterior(
 def sample_pure(
     f: Any,
     prior: PyTree,
-    rows: Rows,
+    rows: LabelledRows,
     likelihood: Likelihood,
     key: Array,
     scatter_prior: Any,
@@ -170,7 +170,7 @@ def sample_pure(
     error = rows.error if rows.error.ndim else jnp.full(len(y), rows.error)
     # Padding takes a labelled row's place, since even a masked NaN would spoil the gradient.
     stand_in = jnp.where(rows.mask, jnp.arange(len(y)), jnp.argmax(rows.mask))
-    rows = jax.tree.map(lambda leaf: leaf[stand_in], Rows(rows.x, y, error, None))._replace(
+    rows = jax.tree.map(lambda leaf: leaf[stand_in], LabelledRows(rows.x, y, error, None))._replace(
         mask=rows.mask
     )
     point = Linearization(zeros, jnp.square(1.0 if scatter is None else 1.0 * scatter), model, code)
@@ -230,7 +230,7 @@ def _split(
     )
 
 
-def _log_likelihood(point: Linearization, rows: Rows, values: Array) -> Array:
+def _log_likelihood(point: Linearization, rows: LabelledRows, values: Array) -> Array:
     size = len(point.values)
     point = replace(
         point,
@@ -264,7 +264,7 @@ def _summed(term: Callable[[Array, Array], Array], count: Array) -> Callable[[Ar
 def _sample(
     point: Linearization,
     latent: Latent,
-    chunks: Rows,
+    chunks: LabelledRows,
     start: Array | None,
     count: Array,
     key: Array,

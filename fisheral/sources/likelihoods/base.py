@@ -95,6 +95,11 @@ def check_likelihood(likelihood: Any) -> None:
         raise InputError(
             f"likelihood must be an instance such as Gaussian() or Bernoulli(); got {likelihood!r}."
         )
+    own = type(likelihood)
+    if (own.fisher_root, own.noise) == (Likelihood.fisher_root, Likelihood.noise):
+        raise InputError(
+            f"{own.__name__} must define fisher_root or noise, which set the error bars."
+        )
 
 
 def check_spread(value: Any, name: str) -> None:

@@ -9,25 +9,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array
+from fisheral.design.arrays import STATIC, Array
 from fisheral.design.checkpoints import Checkpoint
 from fisheral.design.devices import Devices, using
 from fisheral.errors import ConvergenceError, InputError
+from fisheral.messages import listing
 from fisheral.sources.base import Seen
-from fisheral.sources.columns import Columns
+from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.networks import storage
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.features import Features, NetworkSource, Staged
-from fisheral.sources.networks.inputs import Leaves
 from fisheral.sources.networks.linearized import Linearized
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network, Scaling
-from fisheral.sources.networks.trained import STATIC, Trained, expected
+from fisheral.sources.networks.shards import Shards, group_codes, orthogonal_array
+from fisheral.sources.networks.trained import Trained, expected
 from fisheral.sources.networks.warm_start import DIVERGENCE_ADVICE, continued
-from fisheral.sources.parameters import listing
 from fisheral.sources.response import Measurement
-from fisheral.sources.shards import Shards, group_codes, orthogonal_array
+from fisheral.tables.columns import Columns
 
 
 @jax.tree_util.register_dataclass
@@ -38,6 +38,7 @@ class Members(Staged):
     weights: Weights | None
     scaling: Scaling
     balance: Array
+    stretch: Array  # for each output
     noise: Array
     network: Network = field(metadata=STATIC)
     likelihood: Likelihood = field(metadata=STATIC)
@@ -53,6 +54,7 @@ class Members(Staged):
         """From each member's (example, output) values."""
         weight = self.balance / (2 * len(self.balance) ** 0.5)
         rows = (values[0::2] - values[1::2]) * weight[:, None, None].astype(values.dtype)
+        rows = rows * self.stretch[None, None].astype(values.dtype)
         return Features(values.mean(axis=0), rows.transpose(1, 2, 0))
 
     def measure(self, features: Features, error: Array) -> Measurement:
@@ -84,7 +86,7 @@ class Ensemble(NetworkSource):
             for member in range(2 * (count - 1))
         ]
         steps = trained.steps(size / 2, trained.recipe.epochs)
-        groups = trained.trainer.groups(len(lanes))
+        groups = trained.trainer.groups(len(lanes), saved.parts)
         train = partial(trained.copies, lanes, steps, "members", width=len(groups[0]))
         weights = trained.like(saved.stacked("members", groups, train))
         return cls.of(trained, shards, weights)
@@ -99,6 +101,7 @@ class Ensemble(NetworkSource):
             weights,
             trained.scaling,
             shards.balance(array),
+            np.ones(trained.network.outputs),
             None,
             trained.network,
             recipe.likelihood,
@@ -118,8 +121,15 @@ class Ensemble(NetworkSource):
             *(halves @ np.bincount(shards.numbers, e, len(array)) for e in trained.errors()),
         )
         noise = recipe.scatter or examples.scatter(recipe.likelihood, held_out)
-        ensemble = cls(trained, replace(members, noise=np.array(noise)), shards, held_out)
-        labelled = ensemble.labelled(Features.gathered(chunks, examples.size, "x"))
+        # What members remember of the warm start shrinks their contrasts and residuals alike.
+        stretch = np.maximum(1, trained.least_scatter / np.where(noise, noise, 1))
+        members = replace(members, stretch=stretch, noise=stretch * noise)
+        ensemble, features = (
+            cls(trained, members, shards, held_out),
+            Features.gathered(chunks, examples.size, "x"),
+        )
+        features.rows[...] *= stretch[:, None]
+        labelled = ensemble.labelled(features)
         return replace(ensemble, seen=Seen.of(labelled))
 
     @property

@@ -8,14 +8,14 @@ import numpy as np
 from fisheral.design.arrays import Array, precision
 from fisheral.errors import InputError
 from fisheral.sources.candidates import checked_errors
-from fisheral.sources.columns import Columns, check_resolution
 from fisheral.sources.fitting import checked_labels, fit
+from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.likelihoods.poisson import Poisson
 from fisheral.sources.likelihoods.student_t import StudentT
-from fisheral.sources.networks.inputs import Leaves
 from fisheral.sources.networks.network import Network, Scaling
+from fisheral.tables.columns import Columns, check_resolution
 
 
 class Examples(NamedTuple):
@@ -30,7 +30,7 @@ class Examples(NamedTuple):
     @classmethod
     def of(cls, network: Network, likelihood: Likelihood, x: Any, y: Any, error: Any) -> "Examples":
         leaves, table = network.read(x, "x"), Columns.of(x, "x")
-        labels = checked_labels(y, table.size, likelihood, network.output_shape)
+        labels = checked_labels(y, x, likelihood, network.output_shape)
         if labels.shape[1:] == network.output_shape:
             labels = labels.reshape(table.size, -1)
         errors = np.zeros((table.size, network.outputs))

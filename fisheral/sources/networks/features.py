@@ -1,7 +1,6 @@
 """A network's rows are dear, so each candidate's are computed once and kept."""
 
 import math
-import tempfile
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -19,12 +18,13 @@ from fisheral.errors import InputError
 from fisheral.sources.base import Source
 from fisheral.sources.binding import SINGLE
 from fisheral.sources.candidates import Candidates
-from fisheral.sources.columns import Columns, first_row
+from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Scattered
-from fisheral.sources.networks.inputs import Leaves
 from fisheral.sources.networks.network import Network, Scaling
 from fisheral.sources.networks.trained import Trained
 from fisheral.sources.response import Measurement, Response
+from fisheral.tables.columns import Columns, first_row
+from fisheral.tables.spool import scratch
 
 _BYTES_IN_MEMORY = 2**32
 
@@ -169,7 +169,4 @@ def _features(response: Staged, x: Leaves) -> Features:
 
 
 def _empty(shape: tuple[int, ...]) -> np.ndarray:
-    if 4 * math.prod(shape) <= _BYTES_IN_MEMORY:
-        return np.empty(shape, SINGLE)
-    with tempfile.TemporaryFile() as file:
-        return np.memmap(file, SINGLE, "w+", shape=shape)
+    return (np.empty if 4 * math.prod(shape) <= _BYTES_IN_MEMORY else scratch)(shape, SINGLE)

@@ -7,12 +7,12 @@ import numpy as np
 
 from fisheral.design.arrays import PyTree
 from fisheral.design.devices import Devices, check_memory, using
-from fisheral.sources.columns import Columns
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.networks.ensemble import Ensemble
+from fisheral.sources.networks.shards import Shards
 from fisheral.sources.networks.warm_start import prepare, warm_start
-from fisheral.sources.shards import Shards
+from fisheral.tables.columns import Columns
 
 
 def half_sample(

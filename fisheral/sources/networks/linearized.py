@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree, precision
+from fisheral.design.arrays import STATIC, Array, PyTree, precision
 from fisheral.design.information import absorb, invert
 from fisheral.errors import checked_count
 from fisheral.sources.base import check_dimensions
+from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.networks import sketch
 from fisheral.sources.networks.features import Features, NetworkSource, Staged
-from fisheral.sources.networks.inputs import Leaves
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network, Scaling
-from fisheral.sources.networks.trained import STATIC, Trained
+from fisheral.sources.networks.trained import Trained
 from fisheral.sources.networks.warm_start import as_given, magnitude, prepare, warm_start
 from fisheral.sources.response import Measurement
 

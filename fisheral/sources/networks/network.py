@@ -15,12 +15,12 @@ from fisheral.design.arrays import Array, PyTree, pad
 from fisheral.design.devices import on_cpu
 from fisheral.errors import InputError
 from fisheral.sources.codes import check_range
-from fisheral.sources.columns import Columns
+from fisheral.sources.inputs import Inputs, Leaves
 from fisheral.sources.model import Model, digest
-from fisheral.sources.networks.inputs import Inputs, Leaves
 from fisheral.sources.networks.modules import Code, Weights, adapt
-from fisheral.sources.networks.rewriting import rewritten
 from fisheral.sources.parameters import Layout
+from fisheral.sources.rewriting import rewritten
+from fisheral.tables.columns import Columns
 
 Result = TypeVar("Result")
 

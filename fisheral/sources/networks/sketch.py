@@ -8,10 +8,10 @@ import numpy as np
 from jax.extend.core import Literal
 
 from fisheral.design.arrays import Array, PyTree
-from fisheral.sources.networks.inputs import Leaves
+from fisheral.sources.inputs import Leaves
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network
-from fisheral.sources.networks.rewriting import rewritten
+from fisheral.sources.rewriting import rewritten
 
 
 class Sketch(NamedTuple):

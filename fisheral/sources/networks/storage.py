@@ -12,6 +12,7 @@ import jax
 from fisheral.design.arrays import Array, PyTree
 from fisheral.errors import InputError
 from fisheral.sources.base import Seen
+from fisheral.sources.inputs import Inputs, Leaf
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.bernoulli import Bernoulli
 from fisheral.sources.likelihoods.categorical import Categorical
@@ -20,11 +21,10 @@ from fisheral.sources.likelihoods.poisson import Poisson
 from fisheral.sources.likelihoods.student_t import StudentT
 from fisheral.sources.networks import archive
 from fisheral.sources.networks.examples import Examples
-from fisheral.sources.networks.inputs import Field, Inputs
 from fisheral.sources.networks.modules import Weights, is_module
 from fisheral.sources.networks.network import Network, Scaling
+from fisheral.sources.networks.shards import Shards
 from fisheral.sources.networks.trained import Recipe, Trained
-from fisheral.sources.shards import Shards
 
 _KIND = "saved ensemble"
 _LIKELIHOODS = {own.__name__: own for own in (Bernoulli, Categorical, Gaussian, Poisson, StudentT)}
@@ -73,6 +73,7 @@ def save(
         basis=trained.basis,
         magnitudes=trained.magnitudes,
         memory=trained.memory,
+        least_scatter=trained.least_scatter,
         shards=shards,
         members=members,
         root=root,
@@ -95,7 +96,7 @@ def load(
     note, trees = archive.read(saves[max(saves)], _KIND)
     inputs = Inputs(
         _structure(note["x"]),
-        tuple(Field(key, tuple(shape), *rest) for key, shape, *rest in note["fields"]),
+        tuple(Leaf(key, tuple(shape), *rest) for key, shape, *rest in note["fields"]),
         tuple((key, tuple(levels)) for key, levels in note["levels"]),
         note["order"] and tuple(note["order"]),
     )
@@ -129,6 +130,7 @@ def load(
         trees.get("basis", [None])[0],
         archive.like(network.shapes.params, trees["magnitudes"]),
         trees["memory"][0],
+        trees["least_scatter"][0],
         network,
         Recipe(likelihood.split()[0], **given, **settings),
     )

@@ -9,22 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree
+from fisheral.design.arrays import STATIC, Array, PyTree
 from fisheral.design.checkpoints import Checkpoint
 from fisheral.design.devices import on_cpu, side_by_side
 from fisheral.design.progress import progress_bar
 from fisheral.errors import InputError
 from fisheral.sources.candidates import ZERO_NOISE
-from fisheral.sources.columns import first_row
+from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.networks import archive
 from fisheral.sources.networks.examples import Examples, has_no_units
-from fisheral.sources.networks.inputs import Leaves
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network, Scaling
 from fisheral.sources.networks.training import Batches, Lane, Trainer, adam
-
-STATIC = {"static": True}
+from fisheral.tables.columns import first_row
 
 _WHITENED_RATE = 0.05
 
@@ -55,6 +53,7 @@ class Trained:
         magnitudes: how large each leaf of the parameters was at the start.
         memory: over how many epochs weights decay. Without decay, a member would remember from the
             warm start the half that it never reads, and understate the noise and its own error.
+        least_scatter: what rows that a pilot never saw show the scatter to be at least.
     """
 
     weights: Weights
@@ -64,6 +63,7 @@ class Trained:
     basis: Array | None
     magnitudes: PyTree
     memory: Array
+    least_scatter: Array
     network: Network = field(metadata=STATIC)
     recipe: Recipe = field(metadata=STATIC)
 
@@ -159,18 +159,26 @@ class Trained:
         def compute() -> list[Any]:
             done = train(self)
             return jax.tree.leaves(
-                (done.weights, done.scaling, done.scatter, done.memory, done.basis)
+                (
+                    done.weights,
+                    done.scaling,
+                    done.scatter,
+                    done.memory,
+                    done.least_scatter,
+                    done.basis,
+                )
             )
 
-        leaves, shape = saved.kept("warm-start", compute), (self.weights, self.scaling, 0, 0)
+        leaves, shape = saved.kept("warm-start", compute), (self.weights, self.scaling, 0, 0, 0)
         basis = leaves.pop() if len(leaves) > len(jax.tree.leaves(shape)) else None
-        weights, scaling, scatter, memory = archive.like(shape, leaves)
+        weights, scaling, scatter, memory, least = archive.like(shape, leaves)
         return replace(
             self,
             weights=self.like(jax.tree.leaves(weights)),
             scaling=scaling,
             scatter=scatter,
             memory=memory,
+            least_scatter=least,
             basis=basis,
         )
 

@@ -14,9 +14,9 @@ from jax.flatten_util import ravel_pytree
 from fisheral.design.arrays import Array, PyTree, bucket, pad
 from fisheral.design.devices import Devices, active, device_memory, on_cpu, side_by_side
 from fisheral.errors import optional
+from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.model import digest
-from fisheral.sources.networks.inputs import Leaves
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network
 
@@ -65,14 +65,14 @@ class Trainer:
     batch_size: int
     anneal: bool
 
-    def groups(self, count: int) -> list[range]:
+    def groups(self, count: int, least: int = 1) -> list[range]:
         """Which copies train together: what fits a core's cache, or an accelerator's memory."""
         numbers = 4 * self.network.size + self.batch_size * self.network.footprint
         if on_cpu():
             size = 1 if self.network.needs_rewriting else min(8, _CACHED_NUMBERS // numbers)
         else:
             size = device_memory() // (64 * numbers)
-        return active().groups(count, size)
+        return active().groups(count, size, least)
 
     def run(
         self,

@@ -10,13 +10,14 @@ from fisheral.design.arrays import Array, PyTree
 from fisheral.design.information import Inverse, rank_tolerance
 from fisheral.errors import ConvergenceError, FisheralError, InputError, checked_count
 from fisheral.sources.fitting import fit
+from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Likelihood, Scattered, check_likelihood
 from fisheral.sources.likelihoods.bernoulli import Bernoulli
 from fisheral.sources.likelihoods.categorical import Categorical
 from fisheral.sources.networks.examples import Examples
-from fisheral.sources.networks.inputs import Inputs, Leaves
 from fisheral.sources.networks.modules import Weights, is_module
 from fisheral.sources.networks.network import Network
+from fisheral.sources.networks.probing import inputs_of
 from fisheral.sources.networks.trained import Recipe, Trained
 
 _FEW = 16
@@ -51,7 +52,7 @@ def prepare(
         raise InputError(f"loss must be a function of one output and its label; got {loss!r}.")
     if isinstance(module, type):
         raise InputError(f"Pass an instance of {module.__name__}, and not the class.")
-    network = Network.of(module, params, Inputs.of(module, params, x, (y, error, *aside)))
+    network = Network.of(module, params, inputs_of(module, params, x, (y, error, *aside)))
     code, fixed = likelihood.split()
     if np.size(fixed) not in (1, network.outputs):
         raise InputError(
@@ -81,7 +82,16 @@ def prepare(
     magnitudes = jax.tree.map(magnitude, weights.params)
     memory = np.array(_MEMORIES[0])
     return Trained(
-        weights, scaling, examples, examples.spread, None, magnitudes, memory, network, recipe
+        weights,
+        scaling,
+        examples,
+        examples.spread,
+        None,
+        magnitudes,
+        memory,
+        0 * examples.spread,
+        network,
+        recipe,
     )
 
 
@@ -105,9 +115,12 @@ def warm_start(start: Trained, module: Any, params: PyTree, standardize: bool | 
             if formula:
                 raise
     given = params is not None and fitted
-    if start.decays or not examples.weigh_equally(start.recipe.likelihood):
+    judged = isinstance(likelihood, Scattered) and start.recipe.scatter is None and not given
+    if start.decays or judged or not examples.weigh_equally(likelihood):
         start = _piloted(start, forget=fitted)
-    return start if given else _checked(start.further(start.warm_epochs))
+    if given:  # it may know more than any pilot, from rows that we never see
+        return replace(start, least_scatter=0 * start.least_scatter)
+    return _checked(start.further(start.warm_epochs))
 
 
 def as_given(start: Trained) -> Trained:
@@ -128,6 +141,8 @@ def continued(trained: Trained) -> Trained:
     if trained.basis is not None:
         return _solved(trained)
     if not trained.decays or not trained.is_standardized:
+        if trained.least_scatter.any():
+            trained = replace(trained, least_scatter=_piloted(trained, forget=True).least_scatter)
         return _checked(trained.further(max(trained.recipe.epochs, trained.warm_epochs / 2)))
     rng, old = np.random.default_rng(trained.recipe.seed), trained.weights
 
@@ -153,6 +168,13 @@ def _standardized(start: Trained, reach: "_Reach") -> Trained:
 
 
 def _piloted(start: Trained, forget: bool) -> Trained:
+    """Twice if the scatter weighs the rows, since the first pilots have only a guess of it."""
+    start, recipe = _pilot(start, forget), start.recipe
+    again = recipe.scatter is None and not start.examples.weigh_equally(recipe.likelihood)
+    return _pilot(start, forget) if again else start
+
+
+def _pilot(start: Trained, forget: bool) -> Trained:
     """With the memory and the scatter that suit a fifth of the rows, after training on the rest."""
     examples, rng = start.examples, np.random.default_rng(start.recipe.seed)
     if start.recipe.scatter is not None:
@@ -177,7 +199,16 @@ def _piloted(start: Trained, forget: bool) -> Trained:
     start = replace(start, memory=np.array(memories[best]))
     if start.recipe.scatter is not None:
         return start
-    return replace(start, scatter=judges.scatter(start.recipe.likelihood, predictions[best]))
+    scatter = judges.scatter(start.recipe.likelihood, predictions[best])
+    # The standard error of the squared scatter, relative to it.
+    variances = scatter**2 + judges.error**2
+    misses, weights = (
+        (judges.observed - predictions[best]) ** 2 / variances - 1,
+        scatter**2 / variances,
+    )
+    doubt = np.linalg.norm(weights * misses, axis=0) / (weights**2).sum(axis=0)
+    least = scatter * np.exp(-doubt) * isinstance(start.recipe.likelihood, Scattered)
+    return replace(start, scatter=scatter, least_scatter=least)
 
 
 def magnitude(leaf: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fisheral.errors import InputError, optional
-from fisheral.sources.spool import Lazy, spooled
+from fisheral.tables.spool import Lazy, spooled
 
 _BATCH_NUMBERS = 2**21
 
@@ -45,11 +45,17 @@ class Parquet:
         if isinstance(key, slice):
             return Parquet(self.groups, self.schema, self.span[key])
         if key not in self.lazy:
-            kind = self.schema.field(key).type
-            # A row of lists has no shape until one is read.
-            nested = kind.num_fields and len(self.span)
-            first = next(self._column(key, self.span[:1])) if nested else _example(kind)
-            self.lazy[key] = Lazy(self.span, first, partial(self._column, key))
+            kind, first, declared = self.schema.field(key).type, np.zeros(1), None
+            try:  # a column that is never used may hold anything
+                if self.groups and (kind.num_fields or hasattr(kind, "index_type")):
+                    head = next(self._batches([key], range(1))).column(0)
+                    declared = (
+                        tuple(head.dictionary.to_pylist()) if hasattr(head, "dictionary") else None
+                    )
+                first = _values(head, key) if kind.num_fields and self.groups else _example(kind)
+            except (InputError, StopIteration):
+                pass
+            self.lazy[key] = Lazy(self.span, first, partial(self._column, key), declared)
         return self.lazy[key]
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
@@ -57,10 +63,10 @@ class Parquet:
         if len(self.columns) == 1 and self[self.columns[0]].first.ndim > 1:
             return np.asarray(self[self.columns[0]])
         batches = self._batches(self.columns, self.span)
-        return spooled(np.stack([_values(column) for column in b.columns]).T for b in batches)
+        return spooled(np.stack(list(map(_values, b.columns, self.columns))).T for b in batches)
 
     def _column(self, name: str, span: range) -> Iterator[np.ndarray]:
-        return (_values(batch.column(0)) for batch in self._batches([name], span))
+        return (_values(batch.column(0), name) for batch in self._batches([name], span))
 
     def _batches(self, names: list[str], span: range) -> Iterator[Any]:
         arrow, size = optional("pyarrow", "parquet"), max(1024, _BATCH_NUMBERS // len(names))
@@ -83,11 +89,11 @@ class Parquet:
 def _example(kind: Any) -> np.ndarray:
     """A row of this Arrow type, which tells numbers from text."""
     arrow = optional("pyarrow", "parquet")
-    row = _values(arrow.array([], kind))
+    row = _values(arrow.array([], kind), "")
     return np.array([""], object) if row.dtype == object else np.zeros(1, row.dtype)
 
 
-def _values(column: Any) -> np.ndarray:
+def _values(column: Any, name: str) -> np.ndarray:
     arrow = optional("pyarrow", "parquet")
     if arrow.types.is_dictionary(column.type):
         column = column.dictionary_decode()
@@ -96,6 +102,6 @@ def _values(column: Any) -> np.ndarray:
     if not hasattr(column.type, "value_type") or not len(column):
         return column.to_numpy(zero_copy_only=False)
     if np.ptp(column.value_lengths().fill_null(-1).to_numpy()) or column.null_count:
-        raise InputError("A column of the pool has rows of different lengths.")
-    flat = _values(column.flatten())
-    return flat.reshape(len(column), -1, *flat.shape[1:])
+        raise InputError(f"The column {name!r} of the pool has rows of different lengths.")
+    flat = _values(column.flatten(), name)
+    return flat.reshape(len(column), len(flat) // len(column), *flat.shape[1:])

@@ -10,7 +10,7 @@ from fisheral.design.planning.limits import Gap, Limits, Quota
 from fisheral.design.planning.plan import Wishes
 from fisheral.errors import InfeasibleError, InputError, checked_count
 from fisheral.sources.candidates import per_row
-from fisheral.sources.columns import Columns, checked_positions, first_row, named_codes
+from fisheral.tables.columns import Columns, checked_positions, first_row, named_codes
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,12 +100,7 @@ def resolved(
 
 
 def positive(value: Any, name: str) -> float:
-    if not (
-        np.ndim(value) == 0
-        and np.isreal(value)
-        and not isinstance(value, str)
-        and 0 < value < np.inf
-    ):
+    if not (np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu" and 0 < value < np.inf):
         raise InputError(f"{name} must be a positive number; got {value!r}.")
     return float(value)
 

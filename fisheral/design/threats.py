@@ -74,7 +74,7 @@ def replay(
         if forms:
             rows, own = chunk.rows, forms[chunk.span.start]
         else:
-            own = _forms(devices, screen.frame, rows := devices.spread(chunk.rows))
+            own = _forms(devices, screen.frame, rows := devices.shard(chunk.rows))
         return _replay(devices, rows, own, (chunk.before(picks) - shards).astype(np.int32), *fixed)
 
     return pool.scan(work, positions)

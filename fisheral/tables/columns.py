@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from fisheral.design.arrays import PyTree, pad
-from fisheral.design.pool import Rows
+from fisheral.design.pool import Places
 from fisheral.errors import InputError
-from fisheral.sources.spool import Lazy, is_large_map, release, spooled
+from fisheral.tables.spool import Lazy, is_large_map, release, spooled
 
 Levels: TypeAlias = tuple[tuple[str, tuple[str, ...]], ...]
 """For each text column, its values in the order of their codes."""
@@ -26,13 +26,19 @@ _STRETCH = 2**27
 
 @dataclass(frozen=True)
 class Columns:
-    """The leaves of x, with examples on the first axis. `dtypes` is what the model receives."""
+    """The leaves of x, with examples on the first axis.
+
+    Attributes:
+        dtypes: what the model receives.
+        levels: the codes that text has for the source.
+    """
 
     name: str
     structure: Any
     keys: tuple[str, ...]
     leaves: tuple[Any, ...]
     dtypes: tuple[np.dtype, ...] = ()
+    levels: Levels = ()
 
     @classmethod
     def of(cls, x: Any, name: str) -> "Columns":
@@ -45,7 +51,7 @@ class Columns:
             raise InputError(f"{name} has no columns.")
         columns = cls(name, structure, keys, tuple(leaf for _, leaf in found))
         for i, leaf in enumerate(columns.leaves):
-            if not isinstance(leaf, list) and not getattr(leaf, "shape", ()):
+            if not (isinstance(leaf, list) or getattr(leaf, "shape", hasattr(leaf, "chunks"))):
                 raise InputError(f"{columns.label(i)} must have one row per example; got {leaf!r}.")
             if len(leaf) != columns.size:
                 raise InputError(
@@ -119,9 +125,13 @@ class Columns:
                 )
             else:
                 leaves.append(numbers(leaf, self.label(i)))
-        return replace(self, leaves=tuple(leaves), dtypes=dtypes), tuple(known.items())
+        levels = tuple(known.items())
+        return replace(self, leaves=tuple(leaves), dtypes=dtypes, levels=levels), levels
 
-    def take(self, which: Rows, size: int) -> PyTree:
+    def example(self, row: int) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf[0], self.take(slice(row, row + 1), 1))
+
+    def take(self, which: Places, size: int) -> PyTree:
         """Some rows, padded to `size`."""
         parts = (
             rows_of(leaf, which, size).astype(dtype, copy=False)
@@ -130,7 +140,7 @@ class Columns:
         return self.structure.unflatten(list(parts))
 
 
-def rows_of(array: np.ndarray, which: Rows, size: int) -> np.ndarray:
+def rows_of(array: np.ndarray, which: Places, size: int) -> np.ndarray:
     """Some rows of an array, padded to `size`. A number stands for every row."""
     if not array.ndim:
         return array
@@ -187,9 +197,8 @@ def first_row(faults: np.ndarray) -> int:
 
 
 def is_text(first: np.ndarray) -> bool:
-    return first.dtype.kind in "UST" or (
-        first.dtype.kind == "O" and isinstance(first.flat[0], str | bytes)
-    )
+    kind = first.dtype.kind
+    return kind in "UST" or (kind == "O" and isinstance(next(first.flat, None), str | bytes))
 
 
 def check_resolution(array: np.ndarray, label: str, advice: str) -> None:
@@ -213,7 +222,7 @@ def check_resolution(array: np.ndarray, label: str, advice: str) -> None:
 
 
 def _as_tree(x: Any, name: str) -> PyTree:
-    fields = getattr(x, "columns", None)
+    fields = getattr(x, "column_names", getattr(x, "columns", None))  # Arrow's, or a frame's
     if fields is None:
         fields = getattr(getattr(x, "dtype", None), "names", None)
     if fields is None:
@@ -227,7 +236,8 @@ def _as_tree(x: Any, name: str) -> PyTree:
     if len(set(fields)) < len(fields):
         repeated = next(field for field in fields if fields.count(field) > 1)
         raise InputError(f"{name} has more than one column named {repeated!r}.")
-    return {field: x[field] for field in fields}
+    mixed = len({type(field) for field in fields}) > 1  # JAX sorts a dict's keys
+    return {str(field) if mixed else field: x[field] for field in fields}
 
 
 def as_array(values: Any, label: str) -> np.ndarray:
@@ -238,11 +248,13 @@ def as_array(values: Any, label: str) -> np.ndarray:
     except InputError:
         raise
     except ValueError as error:
-        raise InputError(f"{label} has rows of different lengths.") from error
+        raise InputError(
+            f"{label} has rows of different lengths. If they are chunks, pass iter() of them."
+        ) from error
 
 
 def _encode(values: Any, label: str, known: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
-    declared = getattr(getattr(values, "dtype", None), "categories", None)
+    declared = categories(values)
     if isinstance(values, Lazy):
         pieces = values.parts()
     else:
@@ -262,9 +274,8 @@ def _encode(values: Any, label: str, known: tuple[str, ...]) -> tuple[np.ndarray
 
     if any(odd := [not isinstance(item, str) for item in items]):
         raise InputError(
-            "{} holds text, but row {} is {!r}. Correct or drop that row.".format(
-                label, *first(odd)
-            )
+            "{} holds text, but row {} is {!r}. Name it, as by fillna('none'), or drop that "
+            "row.".format(label, *first(odd))
         )
     words = [not _looks_numeric(item) for item in items]
     if declared is None and 2 * sum(words) < len(items):
@@ -272,10 +283,27 @@ def _encode(values: Any, label: str, known: tuple[str, ...]) -> tuple[np.ndarray
             "{} holds numbers as text (row {} is {!r}). Convert it to numbers, or to a pandas "
             "category if they are names.".format(label, *first(words))
         )
-    levels = tuple(dict.fromkeys([*known, *(sorted(items) if declared is None else declared)]))
+    levels = tuple(
+        dict.fromkeys(
+            [
+                *known,
+                *(
+                    declared
+                    if declared and {*declared} >= {*items}
+                    else sorted({*items, *(declared or ())})
+                ),
+            ]
+        )
+    )
     codes = {level: code for code, level in enumerate(levels)}
     table = np.array([codes[item] for item in items], np.int32)
     return spooled(table[block] for _, block in blocks(order)), levels
+
+
+def categories(column: Any) -> tuple[Any, ...] | None:
+    """The values that a column declares, as a pandas category does, in their order."""
+    found = getattr(getattr(column, "dtype", column), "categories", None)
+    return None if found is None else tuple(found)
 
 
 def _looks_numeric(text: str) -> bool:
@@ -322,6 +350,10 @@ def named_codes(given: Any, table: Columns, name: str) -> tuple[np.ndarray, list
     else:
         distinct, codes = np.unique(values, return_inverse=True)
         names = distinct.tolist()
-    if blank := [i for i, item in enumerate(names) if str(item) in ("nan", "None", "<NA>", "NaT")]:
+    if blank := [i for i, item in enumerate(names) if _is_blank(item)]:
         raise InputError(f"{name} is blank at row {first_row(np.isin(codes, blank))}.")
     return codes, names
+
+
+def _is_blank(item: Any) -> bool:
+    return not isinstance(item, str) and str(item) in ("nan", "None", "<NA>", "NaT")

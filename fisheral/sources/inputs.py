@@ -1,4 +1,4 @@
-"""How a user's table becomes a network's input."""
+"""How a user's table becomes the input of a network or a kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,17 +10,14 @@ import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.errors import InputError
-from fisheral.sources.binding import DOUBLE, SINGLE, Bound, bind
-from fisheral.sources.columns import Columns, Levels, first_row, is_text
-from fisheral.sources.model import Model
-from fisheral.sources.networks.modules import adapt, batch_of, is_module
-from fisheral.sources.parameters import Layout
+from fisheral.sources.binding import SINGLE, Bound
+from fisheral.tables.columns import Columns, Levels, first_row, is_text
 
 Leaves = tuple[Array, ...]
 """The columns that a network reads, with examples on the first axis."""
 
 
-class Field(NamedTuple):
+class Leaf(NamedTuple):
     """One leaf of x. `dtype` is float32, or int32 for codes."""
 
     key: str
@@ -38,44 +35,9 @@ class Inputs:
     """
 
     structure: Any
-    fields: tuple[Field, ...]
+    fields: tuple[Leaf, ...]
     levels: Levels
     order: tuple[int, ...] | None = None
-
-    @classmethod
-    def of(cls, module: Any, params: PyTree, x: Any, aside: tuple[Any, ...]) -> "Inputs":
-        """Find which columns the network reads, and which of them it indexes with."""
-        table = Columns.of(x, "x")
-        table.require_rows()
-        if table.keys == ("",) and (row := table.first_rows()[0]).dtype.kind == "f":
-            return cls(table.structure, (Field("", row.shape[1:], SINGLE.name, True),), ())
-        try:
-            return cls._as_given(module, params, table)
-        except InputError as error:
-            if error.__cause__ is None or not is_module(module):
-                raise
-            cause = error.__cause__
-        if hasattr(x, "columns") and not isinstance(cause, KeyError):
-            return cls.as_matrix(x, SINGLE, aside)
-        raise InputError(
-            f"The network failed on rows of x. {table.summary()} {type(cause).__name__}: {cause}"
-        ) from cause
-
-    @classmethod
-    def _as_given(cls, module: Any, params: PyTree, table: Columns) -> "Inputs":
-        def probe(_: Any, example: PyTree) -> Array:
-            example = jax.tree.map(lambda leaf: leaf.astype(_narrow(leaf.dtype)), example)
-            code = adapt(module, params, example)
-            shapes = jax.eval_shape(code.start, jax.random.key(0), batch_of(example, 2))
-            weights = jax.tree.map(jnp.zeros_like, shapes)
-            batch = jax.tree.map(lambda leaf: leaf[None], example)
-            return code.apply(weights, batch, None)[0].astype(float)
-
-        layout, nothing = Layout.of(0.0)
-        bound = bind(Model.of(probe, layout), nothing, table, (), DOUBLE)
-        if not any(bound.reads):
-            raise InputError("The network's output does not depend on x.")
-        return cls.bound(table, bound, _narrow)
 
     @classmethod
     def bound(cls, table: Columns, bound: Bound, named: Callable[[np.dtype], str]) -> "Inputs":
@@ -83,7 +45,7 @@ class Inputs:
         fields = zip(table.keys, table.first_rows(), bound.columns.dtypes, bound.reads, strict=True)
         return cls(
             table.structure,
-            tuple(Field(key, row.shape[1:], named(own), read) for key, row, own, read in fields),
+            tuple(Leaf(key, row.shape[1:], named(own), read) for key, row, own, read in fields),
             bound.levels,
         )
 
@@ -98,12 +60,12 @@ class Inputs:
         table = Columns.of({name: frame[name] for name in names}, "x")
         kinds = ["int32" if is_text(row) else dtype.name for row in table.first_rows()]
         levels = table.read((True,) * len(kinds), tuple(map(np.dtype, kinds)), ())[1]
-        fields = (Field(key, (), kind, True) for key, kind in zip(table.keys, kinds, strict=True))
+        fields = (Leaf(key, (), kind, True) for key, kind in zip(table.keys, kinds, strict=True))
         order = tuple(table.keys.index(f"[{name!r}]") for name in names)
         return cls(table.structure, tuple(fields), levels, order)
 
     @property
-    def used(self) -> list[Field]:
+    def used(self) -> list[Leaf]:
         return [field for field in self.fields if field.read]
 
     def read(self, x: Any, name: str) -> Leaves:
@@ -168,7 +130,3 @@ class Inputs:
 def _own_name(column: Any, frame: Any) -> Any:
     name = getattr(column, "name", None)
     return name if name in list(frame.columns) and np.array_equal(frame[name], column) else None
-
-
-def _narrow(dtype: np.dtype) -> str:
-    return {"f": SINGLE.name, "b": "bool"}.get(np.dtype(dtype).kind, "int32")

@@ -1,7 +1,10 @@
 """Columns that are larger than memory: temporary files, read through memory maps."""
 
+import errno
+import math
 import mmap
 import pickle
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -31,6 +34,12 @@ class Spool:
         self.bytes = 0
 
     def append(self, part: np.ndarray) -> None:
+        if self.forms and part.shape[1:] != self.forms[0][0][1:]:
+            row = sum(shape[0] for shape, _ in self.forms)
+            raise InputError(
+                f"A column's rows have the shape {self.forms[0][0][1:]}, but from row {row} on "
+                f"{part.shape[1:]}."
+            )
         self.forms.append((part.shape, part.dtype))
         self.held.append(np.array(part, order="C"))  # a generator may fill one buffer again
         self.bytes += part.nbytes
@@ -89,6 +98,7 @@ class Lazy:
     span: range
     first: np.ndarray
     read: Callable[[range], Iterable[np.ndarray]]
+    categories: tuple[Any, ...] | None = None
     whole: Callable[[], np.ndarray] | None = None
 
     @property
@@ -105,7 +115,7 @@ class Lazy:
         return self.read(self.span)
 
     def __getitem__(self, rows: slice) -> "Lazy":
-        return Lazy(self.span[rows], self.first, self.read)
+        return Lazy(self.span[rows], self.first, self.read, self.categories)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self._array, dtype)
@@ -113,6 +123,16 @@ class Lazy:
     @cached_property
     def _array(self) -> np.ndarray:
         return spooled(self.parts()) if self.whole is None else self.whole()
+
+
+def scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array to fill, in a temporary file."""
+    with _room(), tempfile.TemporaryFile() as file:
+        if shutil.disk_usage(tempfile.gettempdir()).free < math.prod(shape) * dtype.itemsize:
+            raise OSError(
+                errno.ENOSPC, f"{math.prod(shape) * dtype.itemsize / 1e9:,.0f} GB are needed"
+            )
+        return np.memmap(file, dtype, "w+", shape=shape)
 
 
 def is_large_map(array: np.ndarray) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fisheral.design.arrays import bucket
 from fisheral.errors import InputError
-from fisheral.sources.columns import Columns, named_codes
+from fisheral.tables.columns import Columns, named_codes
 
 MOST_SHARDS = 4096
 

@@ -1,0 +1,1 @@
+"""Users' arrays, frames, files and chunks as checked columns. It knows no model."""
