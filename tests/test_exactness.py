@@ -219,4 +219,4 @@ def test_the_mean_information_of_an_ill_conditioned_pool(kind, dtype, exact, rng
         root = Pool.of(z[:, None, None]).average_root(exact=exact)[0]
     scale = np.linalg.norm(z.astype(float), axis=0) + 1e-300
     found, expected = (np.linalg.svd(m / scale, compute_uv=False) for m in (root * 9000**0.5, z))
-    assert_allclose(found, expected, rtol=1e-3, atol=2e-14)
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-14)

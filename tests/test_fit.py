@@ -153,6 +153,9 @@ def test_own_likelihood(design, rng):
         def log_prob(self, output, y, variance):
             return -output - y * jnp.exp(-output)
 
+        def fisher_root(self, output):
+            return jnp.ones_like(output)
+
         def mean(self, output):
             return jnp.exp(output)
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import optax
 import pytest
@@ -77,3 +79,12 @@ def test_an_interrupted_run_resumes_to_the_same_result(ensemble, tmp_path, monke
     for labels, options in [(-y, {}), (y, {"optimizer": optax.adam(1e-3)}), (y, {"seed": 1})]:
         with pytest.raises(fal.InputError, match="other data, settings"):
             fal.half_sample(SMALL, x, labels, checkpoint=tmp_path, **BRIEF, **options)
+
+
+def test_an_ensemble_of_format_version_1_opens():
+    """Never save this folder again: users' files of that version must keep opening."""
+    stored, (x, y) = Path(__file__).parent / "stored", wave(64)
+    loaded = fal.Ensemble.load(stored / "ensemble-version-1", SMALL)
+    found = np.column_stack([loaded.predict(x[:8]), loaded.stderr(x[:8]), loaded.residuals[:8]])
+    np.testing.assert_allclose(found, np.loadtxt(stored / "ensemble-version-1.txt"), atol=1e-4)
+    assert len(loaded.update(x + 0.1, y).residuals) == 128

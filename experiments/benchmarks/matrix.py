@@ -1,9 +1,4 @@
-"""Every source with every strategy, and shapes that nothing was tuned to.
-
-The floor is what a peer's loop cannot go under: one read of the pool's rows for each pick.
-"""
-
-import time
+"""Every source with every strategy, and shapes that nothing was tuned to."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -50,16 +45,6 @@ def sources(rng):
     yield "linearized", ensemble.linearize()
 
 
-def one_read(z):
-    """Seconds for the fastest product of the rows with a vector."""
-    flat, seconds = z.reshape(-1, z.shape[-1]), []
-    for _ in range(3):
-        start = time.perf_counter()
-        flat @ flat[0]
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
-
-
 def pools(rng, bench):
     def rows(*shape, dtype=np.float32):
         return rng.standard_normal(shape, dtype) * rng.lognormal(
@@ -90,18 +75,23 @@ def pools(rng, bench):
 def run(bench):
     rng = np.random.default_rng(11)
     for name, z, count in pools(rng, bench):
-        for rule in (fal.IOptimal(refine=False), fal.DOptimal(refine=False), fal.IOptimal()):
+        for criterion, rule, job in (("I", fal.IOptimal, "bait"), ("D", fal.DOptimal, "maxdet")):
             first, best, picks = bench.time(
-                lambda z=z, n=count, rule=rule: fal.select(fal.Factors(), z, n, strategy=rule), 1
+                lambda z=z, n=count, rule=rule: fal.select(
+                    fal.Factors(), z, n, strategy=rule(refine=False)
+                ),
+                1,
             )
             require(len(set(picks.indices)) == count, name)
+            job += " kernel" * (job == "maxdet" and count <= 2 * z.shape[-1])
+            seconds = bench.peer(job, z, count)[0] if z.ndim == 2 else None
             yield Row(
-                f"{rule}, {count:,} of {name}",
+                f"{criterion}-optimal, {count:,} of {name}",
                 first,
                 best,
                 "",
-                "a read for each pick",
-                count * one_read(z),
+                f"bmdal_reg {job}",
+                seconds,
             )
     for name, source in () if bench.quick else sources(rng):
         for size, count in ((300, 10), (100_000, 96)):

@@ -21,7 +21,7 @@ def timed(job):
 
 
 def selection(job, z, count):
-    """bmdal_reg's feature-space methods, which at these batch sizes beat its kernel-space ones."""
+    """bmdal_reg's methods. Kernel space is the faster only for fewer picks than columns."""
     np.Inf = np.inf  # noqa: NPY201  bmdal_reg predates NumPy 2
     from bmdal_reg.bmdal import selection as methods
     from bmdal_reg.bmdal.feature_data import TensorFeatureData
@@ -34,6 +34,7 @@ def selection(job, z, count):
     rule, options = {
         "bait": (methods.BaitFeatureSpaceSelectionMethod, {"noise_sigma": 1.0}),
         "maxdet": (methods.MaxDetFeatureSpaceSelectionMethod, {"noise_sigma": 1.0}),
+        "maxdet kernel": (methods.MaxDetSelectionMethod, {"noise_sigma": 1.0}),
         "bait backward": (
             methods.BaitFeatureSpaceSelectionMethod,
             {"noise_sigma": 1.0, "overselection_factor": 2.0},
@@ -48,11 +49,15 @@ def selection(job, z, count):
         )
 
     # Every pick costs the same, so a large pool's time is scaled up from its first picks.
-    made = count if len(z) < 10**5 else min(count, 16 if job == "bait backward" else 48)
+    made = (
+        count
+        if z.size < 10**6 or "kernel" in job
+        else min(count, 16 if job == "bait backward" else 48)
+    )
     setup = min(run(1)[0] for _ in range(2))
     seconds, picks = min((run(made) for _ in range(3 if made == count else 1)), key=lambda r: r[0])
     return {
-        "seconds": setup + (seconds - setup) * (count - 1) / (made - 1),
+        "seconds": setup + (seconds - setup) * (count - 1) / max(1, made - 1),
         "result": picks[:48].tolist(),
     }
 

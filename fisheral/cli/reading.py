@@ -248,7 +248,8 @@ def _summaries(frame: pd.DataFrame) -> list[int]:
     """Totals anywhere, and a closing block of statistics. A word that is common is a level."""
     rows: set[int] = set()
     for _, column in frame.iloc[:, :2].items():
-        totals = column.index[column.str.fullmatch(_TOTAL)]
+        some = column[column.str.contains("otal|OTAL|umme")]  # the full pattern is slow
+        totals = some.index[some.str.fullmatch(_TOTAL)]
         rows.update(totals if len(totals) <= max(2, len(column) // 4) else ())
         last = column[-8:]
         leads = last.str.fullmatch(_TOTAL) | last.str.fullmatch(_MEAN)

@@ -93,9 +93,9 @@ def pad(array: Array, size: int) -> Array:
 
 
 @contextmanager
-def one_host_thread() -> Iterator[None]:
+def one_host_thread(wanted: bool = True) -> Iterator[None]:
     """Keep the host's BLAS to one thread: its idle workers spin, and halve XLA's speed on a CPU."""
-    with _thread_pools().limit(limits=1, user_api="blas"):
+    with _thread_pools().limit(limits=1 if wanted else None, user_api="blas"):
         yield
 
 

@@ -150,7 +150,7 @@ class Trace(Criterion):
         if seen.shape[-1] == 1:
             basis, values = spanning(seen), xp.linalg.norm(seen, axis=-2)
         else:
-            basis, values, _ = lapack.svd(seen)
+            basis, values = lapack.left_singular(seen)
         weights = xp.pad(values**2, ((0, 0), (0, root.shape[-1] - values.shape[-1])))
         return Frame(matmul(whiten, basis), xp.stack([weights, xp.ones_like(weights)]))
 

@@ -53,7 +53,8 @@ def join(*roots: Array) -> Array:
 
 def absorb(root: Array, rows: Array) -> Array:
     """The root once these candidates are labelled too."""
-    return join(root, stacked(rows))
+    updated = lapack.updated_root(root, stacked(rows))
+    return join(root, stacked(rows)) if updated is None else updated
 
 
 def invert(root: Array) -> Array:

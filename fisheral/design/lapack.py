@@ -12,12 +12,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, identity_like, namespace
+from fisheral.design.arrays import Array, identity_like, namespace, when
 from fisheral.design.devices import on_cpu
+
+WIDE = 128
+"""From this many dimensions on, a decomposition costs more than the Python around it."""
 
 
 def qr(matrix: Array, mode: str) -> Any:
     return _each(lambda one: namespace(one).linalg.qr(one, mode=mode), matrix)
+
+
+def updated_root(root: Array, rows: Array) -> Array | None:
+    """The QR root of both in square time for each row, where LAPACK offers that."""
+    if namespace(root, rows) is not np or not _is_wide_triangle(root) or not rows.shape[1]:
+        return None
+    from scipy.linalg.lapack import dtpqrt
+
+    return np.stack([dtpqrt(0, 32, *pair)[0] for pair in zip(root, rows, strict=True)])
+
+
+def left_singular(matrix: Array) -> tuple[Array, Array]:
+    """A full basis of left singular vectors, and the values that are not zero by shape."""
+
+    def by_svd(_: Any) -> tuple[Array, Array]:
+        return tuple(svd(matrix)[:2])
+
+    if not WIDE <= matrix.shape[-2] <= matrix.shape[-1]:
+        return by_svd(None)
+    # Several times faster, and as good unless the values lie far apart.
+    squares, basis = eigh(matrix @ matrix.mT)
+    apart = ~(
+        squares[..., 0] > 1e10 * namespace(matrix).finfo(matrix.dtype).eps * squares[..., -1]
+    ).all()
+    return when(apart, by_svd, (basis, abs(squares) ** 0.5))
 
 
 def svd(matrix: Array, full: bool = True) -> Any:
@@ -29,8 +57,12 @@ def eigh(matrix: Array) -> Any:
 
 
 def invert_triangular(root: Array) -> Array:
-    if namespace(root) is np:
+    if namespace(root) is np and not _is_wide_triangle(root):
         return np.linalg.inv(root)
+    if namespace(root) is np:
+        from scipy.linalg.lapack import dtrtri
+
+        return np.stack([dtrtri(one.T, lower=True)[0].T for one in root])
     return _each(
         lambda one: jax.lax.linalg.triangular_solve(one, identity_like(one), left_side=True), root
     )
@@ -47,6 +79,11 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     whiten = whitening(primals[0])
     change = whiten @ tangents[0] @ whiten.mT
     return whiten, -(jnp.tril(change) - change * identity_like(change) / 2) @ whiten
+
+
+def _is_wide_triangle(root: np.ndarray) -> bool:
+    wide = root.ndim == 3 and root.shape[1] == root.shape[2] >= WIDE and root.dtype == np.float64
+    return bool(wide and np.diagonal(root, axis1=1, axis2=2).all() and not np.tril(root, -1).any())
 
 
 def _each(decompose: Callable[[Array], Any], matrix: Array) -> Any:

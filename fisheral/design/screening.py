@@ -99,8 +99,8 @@ class Screening:
         crowded = _is_crowded(threats)
         threats[np.isin(suspects, self.listed) & (threats >= 1)] = _NEARLY
         positions, scores = self._settle(run, rows, None if crowded else suspects, threats)
-        stood = positions[-1] == run.positions[len(positions) - 1]
-        if len(positions) < plan.length and stood and not crowded:
+        narrowly = scores[-1] < run.scores[len(scores) - 1] * (1 + 10 * screen.rounding)
+        if len(positions) < plan.length and narrowly and not crowded:
             self._look_closer(frame, screen, run, shortlist, suspects, threats)
             positions, scores = self._settle(run, rows, suspects, threats)
 
@@ -112,7 +112,8 @@ class Screening:
         else:
             self._commit(positions, self.pool.take(positions))
             self._remember_rivals(suspects[threats >= 1], threats[threats >= 1])
-            self.length = STRIDE * -(-len(positions) // STRIDE)
+            if not narrowly:  # else the run was right but for near twins
+                self.length = STRIDE * -(-len(positions) // STRIDE)
         self.schedule.done(plan, len(positions))
         self.expired = plan.limit is None
         if not self.expired:
@@ -151,7 +152,7 @@ class Screening:
         if suspects is None:
             rivals = contenders(self.criterion, root, self.pool, left)
         else:
-            rivals = np.union1d(suspects[threats >= _NEARLY], run.positions[doubt])
+            rivals = np.sort(np.append(suspects[threats >= _NEARLY], run.positions[doubt]))
             rivals = rivals[left[rivals]]
         scores = exact_scores(self.criterion, root, self.pool, rivals)
         best = winner(self.criterion, scores, self.pool.terms)
@@ -171,11 +172,11 @@ class Screening:
         exact = Screen.of(frame, self.root, Pool.of(shortlist.rows), np.float64)
         doubtful = np.flatnonzero(threats >= 1)
         doubtful = doubtful[np.argsort(first_beaten(threats[doubtful]), kind="stable")]
-        # Only the earliest pick that falls matters, so go in that order and stop there.
+        # The earliest pick that falls decides. Later ones only tell whom to shortlist.
         fallen = NEVER
         for start in range(0, len(doubtful), self.pool.chunk_size):
             part = np.sort(doubtful[start : start + self.pool.chunk_size])
-            if first_beaten(threats[part].max()) >= fallen:
+            if first_beaten(threats[part].max()) >= fallen and start > self.pool.size // 8:
                 break
             rows = self.pool.take(suspects[part])
             twins = earlier_twins(

@@ -125,5 +125,5 @@ def _replay(
     threat = jax.lax.fori_loop(0, -(-count // STRIDE), one_stride, (forms, jnp.zeros_like(slack)))[
         1
     ]
-    # With this much rounding the forms say nothing.
-    return jnp.where((slack < 0.1) & ~jnp.isnan(threat), threat, NEVER)
+    # With this much rounding, the forms of several rows say nothing.
+    return jnp.where(((slack < 0.1) | (height == 1)) & ~jnp.isnan(threat), threat, NEVER)

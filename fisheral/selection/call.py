@@ -19,6 +19,7 @@ from fisheral.selection.result import Selection
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.process import GaussianProcess, check_rows
 from fisheral.sources.binding import DOUBLE, checked_dtype
+from fisheral.sources.factors import Factors
 from fisheral.sources.parts import Parts
 from fisheral.strategies.base import Strategy
 from fisheral.strategies.d_optimal import DOptimal
@@ -27,6 +28,7 @@ from fisheral.strategies.request import Request
 from fisheral.tables.columns import Columns, checked_positions
 
 _BYTES_A_CANDIDATE = 40
+_WIDE = 512
 _NOTHING = Batch(np.empty(0, np.int64), np.empty(0))
 
 
@@ -120,7 +122,10 @@ def select(
     if value is not None and (n is None or until is not None):
         raise InputError("value needs a batch of fixed size. Pass n, and no until.")
 
-    with using(devices), precision(), one_host_thread():
+    # In many dimensions the host's own products are a large part of the work.
+    wide = isinstance(source, Factors) and table.first_rows()[0].shape[-1] >= _WIDE
+    wide |= source.root is not None and source.root.shape[-1] >= _WIDE
+    with using(devices), precision(), one_host_thread(not wide):
         goal = None if target is None else source.target(target, DOUBLE)
         if isinstance(source, GaussianProcess):
             sites = source.sites(parts.whole, error, "pool", x_error)

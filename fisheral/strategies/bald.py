@@ -13,13 +13,18 @@ from fisheral.design.eligible import Eligible
 from fisheral.design.greedy import Batch, in_order
 from fisheral.design.information import absorb
 from fisheral.design.mixtures import Scenarios
+from fisheral.design.passes import leaders
 from fisheral.design.recurrence import TIE, first_best
+from fisheral.design.shortlisting import evenly_spaced
 from fisheral.sources.candidates import cast
 from fisheral.strategies import optimal
 from fisheral.strategies.base import Problem, Strategy
 from fisheral.strategies.d_optimal import DOptimal
 from fisheral.strategies.outcomes import Outcomes
 from fisheral.strategies.request import Request
+
+_MOST_OUTCOMES = 2**17
+"""How many candidates, times the outcomes of a label, are judged by the draws."""
 
 _CHUNK = 128
 _LOG_DETERMINANT = DOptimal(refine=False)
@@ -91,8 +96,9 @@ class Bald(Strategy):
         eligible = request.eligible.mask.copy()
         found: list[tuple[int, float]] = []
         walk = _Walk(request)
-        if sum(1 for _ in walk.follow(request.pending)) == len(request.pending):
-            while len(found) < request.n and (pick := walk.best(eligible)) is not None:
+        if walk.outcomes and len(list(walk.follow(request.pending))) == len(request.pending):
+            listed = _shortlist(request, _MOST_OUTCOMES // walk.outcomes.labels)
+            while len(found) < request.n and (pick := walk.best(eligible & listed)) is not None:
                 found.append(pick)
                 eligible[pick[0]] = request.replicates
         positions = np.array([position for position, _ in found], np.int64)
@@ -118,6 +124,17 @@ def joint_gain(request: Request) -> float:
         rest = in_order(criterion, root, request.pool, positions[len(gains) :])
         gains += list(rest.gains * request.source.block_weight / 2)
     return float(sum(gains))
+
+
+def _shortlist(request: Request, size: int) -> np.ndarray:
+    """Whom the draws judge: all, or the log determinant's favourites and some from all over."""
+    if (eligible := request.eligible).count <= size:
+        return eligible.mask
+    criterion, root = _LOG_DETERMINANT.checked_criterion(request), request.roots()[0]
+    listed = np.zeros(eligible.size, bool)
+    listed[eligible.nth(evenly_spaced(eligible.count, size // 2))] = True
+    listed[leaders(criterion, root, request.pool, eligible, size // 2)[0]] = True
+    return listed
 
 
 def _scored(sampled: Sampled, mask: Array) -> Sampled:
@@ -152,9 +169,8 @@ class _Walk:
 
     def best(self, eligible: np.ndarray) -> tuple[int, float] | None:
         """Take the next pick, if its gain can be trusted."""
-        if self.outcomes is None:
+        if not len(order := np.flatnonzero(eligible)):
             return None
-        order = np.flatnonzero(eligible)
         gains = np.full((len(eligible), 2), -np.inf)
         top = -np.inf
         for part in parts(order[np.argsort(-self.bounds[order], kind="stable")], _CHUNK):

@@ -16,7 +16,8 @@ from fisheral.strategies.core_set import longest
 from fisheral.strategies.geometric import Clusters, Geometric
 from fisheral.strategies.request import Request
 
-_RIVAL_CLUSTERS = 8
+_MOST_FLAGGED = 4
+"""A pass's answers are kept for later if they name less than one candidate in this many."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,12 @@ class _Clusters:
         self.distances[~eligible] = 0
         self.sizes = np.bincount(self.owners, self.distances, self.count + picks)
         self.ruler = Ruler(pool)
-        self.foreseen: list[int] = []
+        order = np.argsort(self.owners, kind="stable")
+        self.members = np.split(order, self.owners[order].searchsorted(np.arange(1, self.count)))[
+            : self.count
+        ]
+        self.foreseen: dict[int, tuple[np.ndarray, np.ndarray, int]] = {}  # positions, flags, bit
+        self.kept = 0.9  # about what a cluster keeps of its sum when it gives a pick
 
     def next_pick(self, eligible: np.ndarray) -> int:
         while True:  # until the largest running sum stands when it is renewed
@@ -80,6 +86,8 @@ class _Clusters:
             flat(self.pool.take(np.array([position]))).astype(np.float64),
             self._near(position),
         )
+        owner, joined = self.owners[position], [maybe[:0]]
+        before = self.sizes[owner]
         for part in parts(maybe, self.pool.shortlist_size):
             new = squared(flat(self.pool.take(part)), point)
             closer = new < self.distances[part]
@@ -89,12 +97,16 @@ class _Clusters:
                     self.owners[moved], self.distances[moved], len(self.sizes)
                 )
             self.distances[moved], self.owners[moved] = new, self.count
+            joined.append(moved)
+        if self.count and before > 0:
+            self.kept += (np.clip(self.sizes[owner] / before, 0, 1) - self.kept) / 8
+        self.members.append(np.concatenate(joined))
         self._farthest(self.count)
         self.count += 1
 
     def _farthest(self, cluster: int) -> int:
         """A cluster's farthest member. This also renews its sum."""
-        members = np.flatnonzero(self.owners == cluster)
+        members = self._members(cluster)
         distances = self.distances[members]
         self.sizes[cluster] = distances.sum()
         return int(members[first_best(distances)]) if len(members) else 0
@@ -108,17 +120,42 @@ class _Clusters:
         if self.pool.size <= self.pool.shortlist_size or not self.count:
             return np.arange(self.pool.size)
         if position not in self.foreseen:
-            self.foreseen = [position, *self._likely_next(position)]
-            points = flat(self.pool.take(np.array(self.foreseen))).astype(np.float64)
-            self.flags = self.ruler.within(points, self.distances)
-        return np.flatnonzero((self.flags & (1 << self.foreseen.index(position))) != 0)
+            most, recent = (
+                self.pool.size // _MOST_FLAGGED,
+                list(self.foreseen.items())[-8 * FLAGS :],
+            )
+            self.foreseen = {pick: near for pick, near in recent if len(near[0]) < most}
+            picks = [position, *self._likely_next(position)]
+            points = flat(self.pool.take(np.array(picks))).astype(np.float64)
+            flags = self.ruler.within(points, self.distances)
+            flags = flags[anyone := np.flatnonzero(flags)]
+            self.foreseen |= {pick: (anyone, flags, 1 << i) for i, pick in enumerate(picks)}
+        anyone, flags, bit = self.foreseen.pop(position)
+        return anyone[np.flatnonzero(flags & bit != 0)]
 
     def _likely_next(self, position: int) -> list[int]:
-        """The farthest members of the largest clusters, of which one may stay largest for long."""
-        near_largest = self.sizes >= self.sizes.max() / 2
-        rivals = np.argsort(-self.sizes)[: min(_RIVAL_CLUSTERS, near_largest.sum())]
+        """The farthest members of the largest clusters, by when each cluster's turn may come."""
+        largest = np.argsort(-self.sizes[: self.count])[: 2 * FLAGS]
+        prospects = self.sizes[largest, None] * self.kept ** np.arange(2 * FLAGS)
         found: list[int] = []
-        for cluster in rivals:
-            members = np.flatnonzero(self.owners == cluster)
-            found += members[best_positions(self.distances[members], FLAGS // len(rivals))].tolist()
-        return [other for other in found if other != position][: FLAGS - 1]
+        queues: dict[int, list[int]] = {}
+        for cluster in largest[np.argsort(-prospects.ravel(), kind="stable") // (2 * FLAGS)]:
+            if cluster not in queues:
+                members = self._members(cluster)
+                members = members[best_positions(self.distances[members], 2 * FLAGS)]
+                queues[cluster] = members[np.argsort(self.distances[members])].tolist()
+            if (
+                queues[cluster]
+                and (pick := queues[cluster].pop()) != position
+                and pick not in self.foreseen
+            ):
+                found.append(pick)
+            if len(found) == FLAGS - 1:
+                break
+        return found
+
+    def _members(self, cluster: int) -> np.ndarray:
+        """Clusters only lose members."""
+        members = self.members[cluster]
+        self.members[cluster] = members = members[self.owners[members] == cluster]
+        return members
