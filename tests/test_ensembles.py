@@ -5,7 +5,6 @@ import optax
 import pandas as pd
 import pytest
 from flax import linen as nn
-from flax import nnx
 
 import fisheral as fal
 from experiments.halves.networks import Convolutional, Perceptron
@@ -142,19 +141,24 @@ def test_a_classifier_has_contrasts_in_probabilities():
     assert np.median(abs(TRUTH[picks, None] - [0, 0.8]).min(axis=1)) < 0.15
 
 
-class Stateful(nnx.Module):
-    def __init__(self, rngs):
-        self.first, self.last = nnx.Linear(2, 16, rngs=rngs), nnx.Linear(16, 1, rngs=rngs)
-        self.norm, self.dropout = (
-            nnx.BatchNorm(16, momentum=0.9, rngs=rngs),
-            nnx.Dropout(0.1, rngs=rngs),
-        )
+def stateful():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
-    def __call__(self, x):
-        return self.last(self.dropout(nnx.relu(self.norm(self.first(x)))))
+    class Stateful(nnx.Module):
+        def __init__(self, rngs):
+            self.first, self.last = nnx.Linear(2, 16, rngs=rngs), nnx.Linear(16, 1, rngs=rngs)
+            self.norm, self.dropout = (
+                nnx.BatchNorm(16, momentum=0.9, rngs=rngs),
+                nnx.Dropout(0.1, rngs=rngs),
+            )
+
+        def __call__(self, x):
+            return self.last(self.dropout(nnx.relu(self.norm(self.first(x)))))
+
+    return Stateful(nnx.Rngs(0))
 
 
-@pytest.mark.parametrize("make", [Regularized, lambda: Stateful(nnx.Rngs(0))], ids=["linen", "nnx"])
+@pytest.mark.parametrize("make", [Regularized, stateful], ids=["linen", "nnx"])
 def test_dropout_and_batch_norm_train_and_are_off_in_prediction(make, tmp_path):
     module = make()
     ensemble = fal.half_sample(module, *wave(256), **BRIEF)

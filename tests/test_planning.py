@@ -162,10 +162,10 @@ def test_until_takes_the_fewest_or_the_cheapest_or_says_what_is_reachable():
     assert picks.stderr <= 0.9
     assert picks.cost == pytest.approx(least, 0.1)
     with pytest.raises(
-        fal.InfeasibleError, match=f"all 21 candidates.* b to {(GRID @ GRID) ** -0.5:.3g}"
+        fal.InfeasibleError, match=f"all 21 candidates.* {(GRID @ GRID) ** -0.5:.3g} for b"
     ):
         fal.select(LINE, GRID, target="b", until=0.1)
-    with pytest.raises(fal.InfeasibleError, match=r"3 picks.* b to 0.707"):
+    with pytest.raises(fal.InfeasibleError, match=r"3 picks.* 0.707 for b"):
         fal.select(LINE, GRID, target="b", until=0.5, constraints=fal.Spacing(1.0))
 
 

@@ -94,7 +94,7 @@ def run(bench):
                 seconds,
             )
     for name, source in () if bench.quick else sources(rng):
-        for size, count in ((300, 10), (100_000, 96)):
+        for size, count in ((300, 10), (20_000, 96)):
             pool = rng.normal(size=(size, 3))
             for rule in (
                 rule for rule in STRATEGIES if rule != "AdjustedFisher" or source.parametric

@@ -29,7 +29,7 @@ class Sketch(NamedTuple):
         rank = min(rank, len(scales))
         terms = -(-len(scales) // rank)
         entries = rng.permutation(terms * rank).reshape(terms, rank)
-        multipliers = np.append(scales, 0)[np.minimum(entries, len(scales))]
+        multipliers = np.append(scales, np.float64(0))[np.minimum(entries, len(scales))]
         signs = rng.choice([-1, 1], entries.shape)
         return cls((entries % len(scales)).astype(np.int32), np.float32(multipliers * signs))
 
