@@ -171,7 +171,7 @@ def test_dropout_and_batch_norm_train_and_are_off_in_prediction(make, tmp_path):
     assert (
         fal.Ensemble.load(tmp_path / "saved", module).contrasts(POOL) == ensemble.contrasts(POOL)
     ).all()
-    if isinstance(module, Stateful):
+    if make is stateful:
         assert not module.norm.mean[...].any()
 
 
