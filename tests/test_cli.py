@@ -128,6 +128,17 @@ def test_a_network():
     assert_same(table, fal.select(ensemble, x[1], 6, exclude=range(40)))
 
 
+def test_a_sheet_with_no_labels_yet_in_a_european_locale():
+    POOL.assign(y=np.nan).to_csv("all.csv", index=False, sep=";", decimal=",")
+    assert (
+        main(shlex.split('select --labeled all.csv --formula "y ~ x" --scatter 1 -n 2 -o o.csv'))
+        == 0
+    )
+    table = pd.read_csv("o.csv", sep=";", decimal=",")
+    assert_allclose(sorted(table.x), [POOL.x.min(), POOL.x.max()])
+    assert table.gain.dtype == float
+
+
 def test_replay(tmp_path):
     table = ranked(
         'replay --labeled done.csv --formula "y ~ x" --target x --initial 8 -n 4 --plot r.svg'

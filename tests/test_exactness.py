@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fisheral as fal
+from experiments.benchmarks.selecting import shortfall
 from fisheral.design import anchor, criteria, passes, schedule
 from fisheral.design.arrays import precision
 from fisheral.design.eligible import Eligible
@@ -220,3 +221,15 @@ def test_the_mean_information_of_an_ill_conditioned_pool(kind, dtype, exact, rng
     scale = np.linalg.norm(z.astype(float), axis=0) + 1e-300
     found, expected = (np.linalg.svd(m / scale, compute_uv=False) for m in (root * 9000**0.5, z))
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-14)
+
+
+@pytest.mark.parametrize("spectrum", [0, 8])
+@pytest.mark.parametrize("rule", [fal.IOptimal, fal.DOptimal])
+def test_many_dimensions(rule, spectrum, rng, tiny_shortlist):
+    """From 128 on, other LAPACK routines serve, and one only if the spectrum is narrow."""
+    z = (30 * rng.normal(size=(400, 130)) * np.logspace(0, -spectrum, 130)).astype(np.float32)
+    picks = fal.select(fal.Factors(), z, 20, strategy=rule(refine=False))
+    assert shortfall(z, picks.indices, rule.__name__[0]) < 1e-6
+    rows = z.astype(float)
+    covariance = np.linalg.inv(np.eye(130) + rows[picks.indices].T @ rows[picks.indices])
+    assert picks.stderr**2 == pytest.approx((rows @ covariance * rows).sum() / 400, 1e-4)

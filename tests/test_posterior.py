@@ -9,6 +9,7 @@ import pytest
 from scipy import special, stats
 
 import fisheral as fal
+from fisheral.strategies import bald
 from tests.models import line
 
 PRIOR = {"a": dist.Normal(0.0, 1.0), "b": dist.Normal(0.0, 1.0)}
@@ -290,3 +291,11 @@ def test_priors_that_are_far_from_normal(rng):
     assert fal.information_gain(signs, [1.0]) == pytest.approx(np.log(2), 1e-3)
     shares = fal.sample_posterior(lambda w, x: w @ x, dist.Dirichlet(np.ones(3)), likelihood=NOISE)
     assert fal.select(shares, np.vstack([np.eye(3), np.full(3, 9)]), 1).indices < 3
+
+
+def test_bald_on_a_shortlist_finds_what_it_finds_on_the_whole_pool(logistic, monkeypatch):
+    pool = np.linspace(-3, 3, 400)
+    whole = fal.select(logistic, pool, 2, strategy=fal.Bald())
+    monkeypatch.setattr(bald, "_MOST_OUTCOMES", 128)
+    listed = fal.select(logistic, pool, 2, strategy=fal.Bald(), exclude=[200])
+    assert listed.gains.sum() == pytest.approx(whole.gains.sum(), 0.01)

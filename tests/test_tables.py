@@ -61,18 +61,22 @@ SAVED = {
     "statistics": text(after="Mean,240.65,\nSD,536,\nMax,1200,\n"),
     "subtotal": text([*ROWS[:3], ["Subtotal a", "1.25", ""], *ROWS[3:]]),
     "units with a number": text([ROWS[0], ["", "1/s", ""], *ROWS[1:]]),
+    "a title like a row": text(before="Run,12,3\n"),
     "footer": text(after="\nSource: our own\n"),
     "two files joined": text([*ROWS[:3], ROWS[0], *ROWS[3:]]),
 }
 
 
 @pytest.mark.parametrize("form", SAVED)
-@pytest.mark.parametrize("wanted", [("name", "body_mass"), ()])
-def test_text_gives_the_clean_values(form, wanted, tmp_path):
-    assert_clean(read(tmp_path, SAVED[form], wanted=wanted))
+def test_text_gives_the_clean_values(form, tmp_path):
+    assert_clean(read(tmp_path, SAVED[form]))
+    if form != "a title like a row":  # only the names can tell that one
+        assert_clean(read(tmp_path, SAVED[form], wanted=()))
 
 
-@pytest.mark.parametrize("form", ["units", "total", "two files joined", "footer"])
+@pytest.mark.parametrize(
+    "form", ["units", "total", "two files joined", "footer", "a title like a row"]
+)
 def test_no_row_is_left_out_unsaid(form, tmp_path, capsys):
     read(tmp_path, SAVED[form])
     assert "table.txt: left out row" in capsys.readouterr().err
@@ -100,7 +104,6 @@ def test_headless_tables_single_columns_and_other_encodings(tmp_path):
     assert_clean(read(tmp_path, text(ROWS[1:]), names=ROWS[0]))
     assert_clean(read(tmp_path, text().encode("cp1252"), "cp1252"))
     assert_array_equal(read(tmp_path, text(ROWS[1:])).numbers("col2"), MASS)
-    assert_clean(read(tmp_path, text(before="Run,12,3\n")))
     assert len(read(tmp_path, "#1,2\nb,\nc,4\n", names=["name", "x"])) == 3
     assert list(read(tmp_path, "name\nS 1\nS 2\n").ids("name")) == ["S 1", "S 2"]
     (german := read(tmp_path, "name;x\na;1.250\nb;1.000,5\nc;0,125\n")).decimal = ","

@@ -51,7 +51,7 @@ def selection(job, z, count):
     # Every pick costs the same, so a large pool's time is scaled up from its first picks.
     made = (
         count
-        if z.size < 10**6 or "kernel" in job
+        if z.numel() < 10**6 or "kernel" in job
         else min(count, 16 if job == "bait backward" else 48)
     )
     setup = min(run(1)[0] for _ in range(2))

@@ -57,7 +57,7 @@ def separator_of(lines: list[str], wanted: Iterable[str]) -> str:
 
 
 def header_of(rows: list[list[str]], wanted: Iterable[str], given: list[str]) -> Header:
-    """The row that has most of the `wanted` names, else the last full row of words before the data.
+    """The row that has most of the `wanted` names, else the fullest row of words above the data.
 
     `rows` are the first ones, with comment lines among them. `given` names rule out a guess.
     """
@@ -100,6 +100,14 @@ def header_of(rows: list[list[str]], wanted: Iterable[str], given: list[str]) ->
     ):
         return Header(above, data, width)
     return Header([], min(data, *full, len(rows)), width)
+
+
+def passed_over(rows: list[list[str]], header: Header) -> list[int]:
+    """The rows above the table, from 1, that a user could take for part of it."""
+    if not header.names:
+        return [i + 1 for i, row in enumerate(rows[: header.start]) if any(row)]
+    above = enumerate(rows[: header.start - 1])
+    return [i + 1 for i, row in above if _filled(row) == header.width and _numbers(row)]
 
 
 def _is_aside(line: str) -> bool:

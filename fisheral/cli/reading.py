@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import re
-from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -17,14 +16,9 @@ from pyarrow import csv as arrow_csv
 
 from fisheral.cli import layout
 from fisheral.cli.layout import RULE, SAMPLE_LINES, WHITESPACE, Header
-from fisheral.cli.table import BLANKS, Table
+from fisheral.cli.table import Table
+from fisheral.cli.tidying import distinct, tidy
 from fisheral.errors import FisheralError, InputError, optional
-
-_TOTAL = r"(?i)(grand |sub[- ]?)?totals?\b.{0,24}|(zwischen|gesamt)?summe:?"
-_MEAN = r"(?i)(sum|mean|average|avg|median|mittelwert|moyenne)s?\.?:?( \(.*\))?"
-_SPREAD = (
-    r"(?i)(s\.?d|sem?|std|st(d|andard)?[ .]*(dev|err)\w*|var(iance)?|(min|max)(imum)?|count|n)[.:]*"
-)
 
 
 def read(path: Path, wanted: Collection[str], encoding: str | None, names: list[str]) -> Table:
@@ -49,7 +43,7 @@ def read(path: Path, wanted: Collection[str], encoding: str | None, names: list[
 
 
 def _typed(path: Path, frame: pd.DataFrame) -> Table:
-    frame.index, frame.columns = 1 + np.arange(len(frame)), _distinct(list(map(str, frame.columns)))
+    frame.index, frame.columns = 1 + np.arange(len(frame)), distinct(list(map(str, frame.columns)))
     return Table(path, frame)
 
 
@@ -72,9 +66,9 @@ def _sheet(path: Path, wanted: Collection[str], names: list[str]) -> Table:
     if not sheets:
         raise InputError(f"{path} is empty.")
     frame = sheets[name := max(sheets, key=hits)]
-    table = _tidy(
-        path, frame.set_axis(1 + np.arange(len(frame)))[header(frame).start :], header(frame), names
-    )
+    rows, own = frame[:SAMPLE_LINES].to_numpy().tolist(), header(frame)
+    table = tidy(path, frame.set_axis(1 + np.arange(len(frame)))[own.start :], own, names)
+    table.say_skipped(layout.passed_over(rows, own), "above the table")
     if len(sheets) > 1:
         table.note(f"read the sheet {name!r}, of {len(sheets)}")
     return table
@@ -118,10 +112,8 @@ def _text(path: Path, wanted: Collection[str], encoding: str | None, names: list
             f"{path}, row {faults[0]} has {count} cells where the others have {header.width}: "
             f"{line[:60]!r}. Mark empty cells, and quote those that hold a separator."
         )
-    table = _tidy(path, frame, header, names, separator)
-    if not header.names:
-        above = [i + 1 for i, row in enumerate(rows[: header.start]) if any(row)]
-        table.say_skipped(above, "comments or titles")
+    table = tidy(path, frame, header, names, separator)
+    table.say_skipped(layout.passed_over(rows, header), "above the table")
     table.say_skipped([row for row in remarks if odd[row][1].strip()], "comments or rules")
     return table
 
@@ -197,74 +189,3 @@ def _is_remark(line: str, count: int, row: int, frame: pd.DataFrame) -> bool:
         and (count == 1 or not re.search(r"\d", line))
     )
     return not line or line.startswith("#") or bool(re.fullmatch(RULE, line)) or footer
-
-
-def _tidy(
-    path: Path, frame: pd.DataFrame, header: Header, names: list[str], separator: str = ","
-) -> Table:
-    """Name the columns, and set aside the rows that are not data."""
-    given = header.names or names
-    while len(given) > header.width and not given[-1]:
-        given = given[:-1]
-    unnamed = frame.iloc[:, len(given) :] if given else frame.iloc[:, :0]
-    if len(given) > header.width or (unnamed != "").any(axis=None):
-        where = f"{path}, row {header.start} names" if header.names else "--columns names"
-        raise InputError(
-            f"{where} {len(given)} columns, but the rows of {path.name} have {header.width}."
-        )
-    frame = frame.iloc[:, : len(given) or None]
-    frame.columns = _distinct(given or [""] * header.width)
-    filled = frame != ""
-    table = Table(path, frame[filled.any(axis=1)], separator, headed=bool(given))
-    if not len(table):
-        return table
-
-    first = table.frame.iloc[:, int(filled.any().to_numpy().argmax())]
-    ruled = table.frame[first.str.fullmatch(RULE)]
-    table.skip(
-        ruled.index[ruled.apply(lambda own: own.str.fullmatch(f"{RULE}|-*")).all(axis=1)], "rules"
-    )
-    remarks = table.frame.loc[first.index[first.str.startswith("#")]]
-    table.skip(remarks.index[(remarks != "").sum(axis=1) < min(2, frame.shape[1])], "comments")
-    if header.names:
-        repeats = table.frame[table.frame.iloc[:, -1] == given[-1]]
-        table.skip(repeats.index[(repeats == given).all(axis=1)], "repeats of the header")
-
-    sample = table.frame[:SAMPLE_LINES]
-    numeric = sample.apply(lambda column: column.str.fullmatch(layout.NUMBER.pattern))
-    counted = numeric.columns[numeric[1:].mean() > 0.5]
-    if (
-        header.names
-        and len(counted)
-        and not numeric.iloc[0].any()
-        and not sample[counted].iloc[0].isin(BLANKS).all()
-    ):
-        table.skip(sample.index[:1], "units")
-    table.skip(_summaries(table.frame), "totals or averages")
-    return table
-
-
-def _summaries(frame: pd.DataFrame) -> list[int]:
-    """Totals anywhere, and a closing block of statistics. A word that is common is a level."""
-    rows: set[int] = set()
-    for _, column in frame.iloc[:, :2].items():
-        some = column[column.str.contains("otal|OTAL|umme")]  # the full pattern is slow
-        totals = some.index[some.str.fullmatch(_TOTAL)]
-        rows.update(totals if len(totals) <= max(2, len(column) // 4) else ())
-        last = column[-8:]
-        leads = last.str.fullmatch(_TOTAL) | last.str.fullmatch(_MEAN)
-        block = last[(leads | last.str.fullmatch(_SPREAD))[::-1].cummin()[::-1]]
-        if leads[block.index].any() and column.isin(block).sum() == len(block):
-            rows.update(block.index)
-    return sorted(rows)
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """A name that is there twice is numbered both times, so that neither is taken by mistake."""
-    names = [" ".join(name.split()) or f"col{i + 1}" for i, name in enumerate(names)]
-    counts, seen = Counter(names), Counter[str]()
-    found = []
-    for name in names:
-        seen[name] += 1
-        found.append(name if counts[name] == 1 else f"{name}_{seen[name]}")
-    return found

@@ -8,7 +8,6 @@ import fisheral as fal
 from fisheral.cli import writing
 from fisheral.cli.arguments import Setup, each_row, rows_of
 from fisheral.cli.options import Modelling, Rule
-from fisheral.errors import optional
 
 
 def run(
@@ -50,9 +49,6 @@ def run(
         writing.write_table(study.to_frame(), output)
         print(f"Wrote every round to {output}.")
     if plot is not None:
-        figure = optional("matplotlib.figure", "plots").Figure((10, 4), layout="constrained")
-        left, right = figure.subplots(1, 2)
-        fal.plots.errors(study, left)
-        fal.plots.gains(study, forecast=True, ax=right)
-        writing.write_picture(figure, plot)
-        print(f"Wrote the plot to {plot}.")
+        with writing.picture(plot) as (left, right):
+            fal.plots.errors(study, left)
+            fal.plots.gains(study, forecast=True, ax=right)

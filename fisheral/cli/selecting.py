@@ -6,17 +6,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_string_dtype
 
 import fisheral as fal
 from fisheral.cli import ledger, writing
 from fisheral.cli.arguments import Setup, each_row, rows_of
 from fisheral.cli.models import Formula, perceptron
 from fisheral.cli.options import Modelling, Wanted, number, pair
+from fisheral.cli.reporting import report
 from fisheral.cli.table import Table
-from fisheral.errors import InputError, optional
-
-_MOST_SHOWN = 10
+from fisheral.errors import InputError
 
 
 def run(options: Modelling, wanted: Wanted) -> None:
@@ -69,7 +67,7 @@ def run(options: Modelling, wanted: Wanted) -> None:
             keep=wanted.keep,
             **noise([pool]),
         )
-    _report(picks, pool, setup, wanted)
+    report(picks, pool, setup, wanted)
 
 
 def _tables(setup: Setup, wanted: Wanted) -> tuple[list[Table], Table]:
@@ -173,50 +171,3 @@ def _constraints(setup: Setup, wanted: Wanted, pool: Table) -> list[Any]:
             )
         rules.append(fal.Include(places))
     return rules
-
-
-def _report(picks: fal.Selection, pool: Table, setup: Setup, wanted: Wanted) -> None:
-    chosen = replace(pool, frame=pool.frame.iloc[picks.indices])
-    ids = [pool.find(wanted.id)] if wanted.id else []
-    if ids and not wanted.replicates and (twice := chosen.ids(ids[0]).duplicated()).any():
-        pool.note(f"several picks share the id {chosen.ids(ids[0])[twice].iloc[0]!r}")
-    own = chosen.frame.reset_index(drop=True)
-    for name in own.columns:
-        if is_string_dtype(own[name]):
-            own[name] = chosen.text(name).to_numpy()
-    if wanted.output is not None and wanted.output.suffix in (".xlsx", ".parquet"):
-        for name in set(map(pool.find, setup.model.columns)) - {
-            *map(pool.find, setup.factors),
-            *ids,
-        }:
-            own[name] = pool.numbers(name)[picks.indices]
-
-    def unused(name: str) -> str:
-        return unused(f"pick_{name}") if pool.has(name) else name
-
-    ours = picks.to_frame().assign(position=chosen.frame.index).reset_index()
-    ours = ours.rename(columns={"position": "pool_row"}).rename(columns=unused)
-    table = pd.concat([ours.iloc[:, :1], own, ours.iloc[:, 1:]], axis=1)
-
-    print("\n".join(line for line in repr(picks).splitlines() if not line.startswith("  indices")))
-    if wanted.plot is not None:
-        figure = optional("matplotlib.figure", "plots").Figure((10, 4), layout="constrained")
-        left, right = figure.subplots(1, 2)
-        numeric = {
-            name: pool.numbers(name) for name in setup.model.columns if name not in setup.factors
-        }
-        shown = numeric or {"row": pool.frame.index.to_numpy()}
-        across, up, *_ = *shown, None
-        fal.plots.picks(picks, shown, across, up, left)
-        fal.plots.forecast(picks, picks.costs is not None, right)
-        writing.write_picture(figure, wanted.plot)
-    if wanted.output is not None:
-        writing.write_table(table, wanted.output, ids, pool.separator)
-    if len(table):
-        read = [pool.find(name) for name in setup.model.columns[:4]]
-        columns = list(dict.fromkeys([ours.columns[0], *ids, *read, *ours.columns[1:6]]))
-        shown = table[columns][: _MOST_SHOWN if wanted.output else None]
-        print(f"\n{shown.to_string(index=False, float_format='{:.4g}'.format)}")
-    for path, what in ((wanted.output, f"{len(table):,} picks"), (wanted.plot, "the plot")):
-        if path is not None:
-            print(f"Wrote {what} to {path}.")

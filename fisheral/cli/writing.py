@@ -1,14 +1,15 @@
 """Write results whole or not at all, and never over an input."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from fisheral.cli.layout import NUMBER
-from fisheral.errors import InputError
+from fisheral.errors import InputError, optional
 from fisheral.files import atomically
 
 TABLES = ".csv", ".tsv", ".xlsx", ".parquet"
@@ -52,9 +53,14 @@ def write_table(
                 draft.write_text(text, "ascii" if text.isascii() else "utf-8-sig", newline="")
 
 
-def write_picture(figure: Any, path: Path) -> None:
+@contextmanager
+def picture(path: Path) -> Iterator[Any]:
+    """Two axes to draw on."""
+    figure = optional("matplotlib.figure", "plots").Figure((10, 4), layout="constrained")
+    yield figure.subplots(1, 2)
     with atomically(path) as draft:
         figure.savefig(draft, dpi=110)
+    print(f"Wrote the plot to {path}.")
 
 
 def _has_comma(cell: Any) -> bool:

@@ -1,0 +1,64 @@
+"""A selection as a ranked table, a summary and a picture."""
+
+from dataclasses import replace
+
+import pandas as pd
+from pandas.api.types import is_string_dtype
+
+import fisheral as fal
+from fisheral.cli import writing
+from fisheral.cli.arguments import Setup
+from fisheral.cli.options import Wanted
+from fisheral.cli.table import Table
+
+_MOST_SHOWN = 10
+
+
+def report(picks: fal.Selection, pool: Table, setup: Setup, wanted: Wanted) -> None:
+    ids = [pool.find(wanted.id)] if wanted.id else []
+    chosen = replace(pool, frame=pool.frame.iloc[picks.indices])
+    if ids and not wanted.replicates and (twice := chosen.ids(ids[0]).duplicated()).any():
+        pool.note(f"several picks share the id {chosen.ids(ids[0])[twice].iloc[0]!r}")
+    numeric = {
+        pool.find(name): pool.numbers(name)
+        for name in setup.model.columns
+        if name not in setup.factors
+    }
+
+    theirs, ours = _users_columns(chosen), _our_columns(picks, chosen)
+    if wanted.output is not None and wanted.output.suffix.lower() in (".xlsx", ".parquet"):
+        for name in numeric.keys() - ids:
+            theirs[name] = numeric[name][picks.indices]
+    table = pd.concat([ours.iloc[:, :1], theirs, ours.iloc[:, 1:]], axis=1)
+
+    print("\n".join(line for line in repr(picks).splitlines() if not line.startswith("  indices")))
+    if len(table):
+        read = [pool.find(name) for name in setup.model.columns[:4]]
+        columns = list(dict.fromkeys([ours.columns[0], *ids, *read, *ours.columns[1:6]]))
+        shown = table[columns][: _MOST_SHOWN if wanted.output else None]
+        print(f"\n{shown.to_string(index=False, float_format='{:.4g}'.format)}")
+    if wanted.output is not None:
+        writing.write_table(table, wanted.output, ids, pool.separator)
+        print(f"Wrote {len(table):,} picks to {wanted.output}.")
+    if wanted.plot is not None:
+        coordinates = numeric or {"row": pool.frame.index.to_numpy()}
+        across, up, *_ = *coordinates, None
+        with writing.picture(wanted.plot) as (left, right):
+            fal.plots.picks(picks, coordinates, across, up, left)
+            fal.plots.forecast(picks, picks.costs is not None, right)
+
+
+def _users_columns(chosen: Table) -> pd.DataFrame:
+    frame = chosen.frame.reset_index(drop=True)
+    for name in frame.columns:
+        if is_string_dtype(frame[name]):
+            frame[name] = chosen.text(name).to_numpy()
+    return frame
+
+
+def _our_columns(picks: fal.Selection, chosen: Table) -> pd.DataFrame:
+    def unused(name: str) -> str:
+        return unused(f"pick_{name}") if chosen.has(name) else name
+
+    frame = picks.to_frame().assign(position=chosen.frame.index).reset_index()
+    return frame.rename(columns={"position": "pool_row"}).rename(columns=unused)

@@ -1,0 +1,88 @@
+"""From rows of text to a table: name the columns, and set aside what is not data."""
+
+from collections import Counter
+from pathlib import Path
+
+import pandas as pd
+
+from fisheral.cli import layout
+from fisheral.cli.layout import RULE, SAMPLE_LINES, Header
+from fisheral.cli.table import BLANKS, Table
+from fisheral.errors import InputError
+
+_TOTAL = r"(?i)(grand |sub[- ]?)?totals?\b.{0,24}|(zwischen|gesamt)?summe:?"
+_MEAN = r"(?i)(sum|mean|average|avg|median|mittelwert|moyenne)s?\.?:?( \(.*\))?"
+_SPREAD = (
+    r"(?i)(s\.?d|sem?|std|st(d|andard)?[ .]*(dev|err)\w*|var(iance)?|(min|max)(imum)?|count|n)[.:]*"
+)
+
+
+def tidy(
+    path: Path, frame: pd.DataFrame, header: Header, names: list[str], separator: str = ","
+) -> Table:
+    """`frame` holds the rows below the header, indexed by their place in the file."""
+    given = header.names or names
+    while len(given) > header.width and not given[-1]:
+        given = given[:-1]
+    unnamed = frame.iloc[:, len(given) :] if given else frame.iloc[:, :0]
+    if len(given) > header.width or (unnamed != "").any(axis=None):
+        where = f"{path}, row {header.start} names" if header.names else "--columns names"
+        raise InputError(
+            f"{where} {len(given)} columns, but the rows of {path.name} have {header.width}."
+        )
+    frame = frame.iloc[:, : len(given) or None]
+    frame.columns = distinct(given or [""] * header.width)
+    filled = frame != ""
+    table = Table(path, frame[filled.any(axis=1)], separator, headed=bool(given))
+    if not len(table):
+        return table
+
+    first = table.frame.iloc[:, int(filled.any().to_numpy().argmax())]
+    ruled = table.frame[first.str.fullmatch(RULE)]
+    table.skip(
+        ruled.index[ruled.apply(lambda own: own.str.fullmatch(f"{RULE}|-*")).all(axis=1)], "rules"
+    )
+    remarks = table.frame.loc[first.index[first.str.startswith("#")]]
+    table.skip(remarks.index[(remarks != "").sum(axis=1) < min(2, frame.shape[1])], "comments")
+    if header.names:
+        repeats = table.frame[table.frame.iloc[:, -1] == given[-1]]
+        table.skip(repeats.index[(repeats == given).all(axis=1)], "repeats of the header")
+
+    sample = table.frame[:SAMPLE_LINES]
+    numeric = sample.apply(lambda column: column.str.fullmatch(layout.NUMBER.pattern))
+    counted = numeric.columns[numeric[1:].mean() > 0.5]
+    if (
+        header.names
+        and len(counted)
+        and not numeric.iloc[0].any()
+        and not sample[counted].iloc[0].isin(BLANKS).all()
+    ):
+        table.skip(sample.index[:1], "units")
+    table.skip(_summaries(table.frame), "totals or averages")
+    return table
+
+
+def _summaries(frame: pd.DataFrame) -> list[int]:
+    """Totals anywhere, and a closing block of statistics. A word that is common is a level."""
+    rows: set[int] = set()
+    for _, column in frame.iloc[:, :2].items():
+        some = column[column.str.contains("otal|OTAL|umme")]  # the full pattern is slow
+        totals = some.index[some.str.fullmatch(_TOTAL)]
+        rows.update(totals if len(totals) <= max(2, len(column) // 4) else ())
+        last = column[-8:]
+        leads = last.str.fullmatch(_TOTAL) | last.str.fullmatch(_MEAN)
+        block = last[(leads | last.str.fullmatch(_SPREAD))[::-1].cummin()[::-1]]
+        if leads[block.index].any() and column.isin(block).sum() == len(block):
+            rows.update(block.index)
+    return sorted(rows)
+
+
+def distinct(names: list[str]) -> list[str]:
+    """A name that is there twice is numbered both times, so that neither is taken by mistake."""
+    names = [" ".join(name.split()) or f"col{i + 1}" for i, name in enumerate(names)]
+    counts, seen = Counter(names), Counter[str]()
+    found = []
+    for name in names:
+        seen[name] += 1
+        found.append(name if counts[name] == 1 else f"{name}_{seen[name]}")
+    return found
