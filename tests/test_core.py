@@ -1,6 +1,7 @@
 """The pure core inside a user's own transformations."""
 
 import re
+from dataclasses import dataclass
 
 import chex
 import jax
@@ -12,6 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fisheral as fal
 from fisheral.core import Status
+from fisheral.design.arrays import pytree
+from fisheral.design.criteria import Marginal, Trace
 from tests.models import LINE, decay, line, product
 
 START = {"dose": 4.0, "rate": 2.0}
@@ -105,3 +108,12 @@ def test_sources_are_pytrees(strict, rng):
             indices,
             fal.select(fal.Factors(scatter), z, 6, strategy=fal.IOptimal(refine=False)).indices,
         )
+
+
+def test_criteria_with_like_fields_never_share_a_program():
+    targets = np.ones((1, 3, 2))
+    assert jax.tree.structure(Trace(targets)) != jax.tree.structure(Marginal(targets))
+    weigh = jax.jit(lambda node: node.number * node.value)
+    for number in range(200):  # enough for their hashes to collide
+        members = {"__annotations__": {"value": float}, "number": number}
+        assert weigh(pytree(dataclass(type("Node", (), members)))(1.0)) == number

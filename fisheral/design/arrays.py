@@ -6,6 +6,7 @@ functions inside `jit`.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -19,9 +20,30 @@ Array: TypeAlias = Any
 
 PyTree: TypeAlias = Any
 State = TypeVar("State")
+Node = TypeVar("Node")
 
 STATIC = {"static": True}
 """The metadata of a dataclass field that is no array."""
+
+
+def pytree(cls: type[Node]) -> type[Node]:
+    """Register a dataclass with JAX. Fields marked `STATIC` are no leaves.
+
+    JAX's `register_dataclass` takes two classes with like fields for equal, so now and then `jit`
+    runs the program of one for the other.
+    """
+    own = fields(cls)  # type: ignore[arg-type]
+    static = [field.name for field in own if field.metadata == STATIC]
+    arrays = [field.name for field in own if field.name not in static]
+
+    def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(node, n) for n in arrays], tuple(getattr(node, n) for n in static)
+
+    def unflatten(fixed: tuple[Any, ...], children: Any) -> Node:
+        return cls(**dict(zip(arrays + static, (*children, *fixed), strict=True)))
+
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return cls
 
 
 def namespace(*trees: PyTree) -> Any:

@@ -22,7 +22,7 @@ import jax
 import numpy as np
 
 from fisheral.design import lapack, small
-from fisheral.design.arrays import Array, identity_like, namespace
+from fisheral.design.arrays import Array, identity_like, namespace, pytree
 from fisheral.design.elimination import diagonal, eliminate_form, eliminate_rows
 from fisheral.design.information import invert, spanning, triangular
 from fisheral.design.small import matmul
@@ -131,7 +131,7 @@ class Criterion(ABC):
         return self.score_of(self.gain(terms, 1).mean(axis=(0, 1)), 1)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Trace(Criterion):
     """tr(L'ΣL): A-optimality, and I-optimality when LL' is the mean of zz' over some points."""
@@ -184,7 +184,7 @@ class Trace(Criterion):
         return (ratio**2).sum(axis=2)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Determinant(Criterion):
     """log det Σ: D-optimality for all parameters."""
@@ -207,7 +207,7 @@ class Determinant(Criterion):
         return steps[0], steps[0] / 2
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Marginal(Criterion):
     """log det L'ΣL: D-optimality for independent targets, with the nuisances marginalised."""

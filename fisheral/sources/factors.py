@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array
+from fisheral.design.arrays import Array, pytree
 from fisheral.design.devices import Devices
 from fisheral.design.pool import Places
 from fisheral.errors import InputError
@@ -20,7 +19,7 @@ from fisheral.sources.response import Measurement, Response
 from fisheral.tables.columns import Columns, is_text, numbers
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Factors(Source):
     """The pool is itself Z, and the covariance of its predictions is ZZ'.
@@ -85,7 +84,7 @@ class _GivenCandidates(Candidates):
         return lambda: rows
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class _Given(Response):
     scatter: Array

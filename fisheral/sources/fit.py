@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import STATIC, Array, PyTree, namespace
+from fisheral.design.arrays import STATIC, Array, PyTree, namespace, pytree
 from fisheral.design.information import Inverse, rank_tolerance
 from fisheral.errors import InputError, UnidentifiedError
 from fisheral.messages import listing
@@ -24,7 +24,7 @@ from fisheral.sources.response import Measurement, Response
 from fisheral.tables.columns import Columns, Levels
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Linearization(Response):
     """A model at its parameter `values`, with the squared scatter `variance`."""
@@ -84,7 +84,7 @@ class Conventions(NamedTuple):
     had_x_errors: bool = False
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Source):
     """A model with its estimates and their covariance, from `fit` or `assume`."""

@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design import lapack
-from fisheral.design.arrays import Array, PyTree
+from fisheral.design.arrays import STATIC, Array, PyTree, pytree
 from fisheral.errors import InputError
 from fisheral.sources.parameters import Layout
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Prior:
     """NumPyro distributions, each over some entries. Entries without one have a flat prior."""
 
     distributions: tuple[Any, ...]
     entries: tuple[np.ndarray, ...]
-    layout: Layout = field(metadata={"static": True})
+    layout: Layout = field(metadata=STATIC)
 
     @classmethod
     def of(cls, prior: PyTree, layout: Layout) -> "Prior | None":

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree, precision
+from fisheral.design.arrays import STATIC, Array, PyTree, precision, pytree
 from fisheral.errors import InputError
 from fisheral.messages import listing
 from fisheral.sources.binding import DOUBLE, bind
@@ -18,7 +18,7 @@ from fisheral.sources.parameters import Layout
 from fisheral.tables.columns import Columns
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Target:
     """Targets, linearised.
@@ -31,9 +31,9 @@ class Target:
     """
 
     jacobian: Array
-    layout: Layout = field(metadata={"static": True})
-    names: tuple[str, ...] = field(metadata={"static": True})
-    columns: tuple[int, ...] | None = field(default=None, metadata={"static": True})
+    layout: Layout = field(metadata=STATIC)
+    names: tuple[str, ...] = field(metadata=STATIC)
+    columns: tuple[int, ...] | None = field(default=None, metadata=STATIC)
     draws: Array | None = None
 
     def describe(self, which: Array | None = None) -> str:

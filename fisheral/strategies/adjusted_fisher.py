@@ -3,12 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from fisheral.design.arrays import Array, PyTree, namespace
+from fisheral.design.arrays import Array, PyTree, namespace, pytree
 from fisheral.design.greedy import Batch
 from fisheral.design.shortlisting import ranked
 from fisheral.errors import InputError, Status, UnidentifiedError
@@ -104,7 +103,7 @@ def target_columns(source: Any, target: Target | None) -> tuple[int, ...]:
     return tuple(sorted(set(target.columns)))
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class _Centred(Response):
     """The targets' gradients, measured from `origin`."""

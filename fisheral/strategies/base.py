@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree, bucket, keep_rows, pad, precision
+from fisheral.design.arrays import STATIC, Array, PyTree, bucket, keep_rows, pad, precision, pytree
 from fisheral.design.greedy import Batch
 from fisheral.design.recurrence import first_best
 from fisheral.errors import FisheralError, InputError, Status
@@ -19,7 +19,7 @@ from fisheral.sources.targets import Target
 from fisheral.strategies.request import Request
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Problem:
     """One selection, as a strategy's `init` receives it. `mask` marks who may be picked."""
@@ -30,8 +30,8 @@ class Problem:
     target: Target | None
     mask: Array
     key: Array
-    n: int = field(metadata={"static": True})
-    replicates: bool = field(metadata={"static": True})
+    n: int = field(metadata=STATIC)
+    replicates: bool = field(metadata=STATIC)
 
     def measure(self) -> Measurement:
         """Every candidate's measurement. Masked padding that is not finite counts as nothing."""

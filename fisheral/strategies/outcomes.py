@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtr
 
-from fisheral.design.arrays import Array, PyTree
+from fisheral.design.arrays import STATIC, Array, PyTree, pytree
 from fisheral.design.mixtures import Scenarios, grouped, resolvable
 from fisheral.sources.bayes.posterior import Posterior, thinned
 from fisheral.sources.fit import Linearization
@@ -24,7 +24,7 @@ _LEAST_IN_A_GROUP = 16
 _TAIL = np.array([1, 2, 3, 5, 8, 14])
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Outcomes:
     """The model at many draws, in `groups` of like targets.
@@ -34,9 +34,9 @@ class Outcomes:
     """
 
     points: Linearization
-    groups: int | None = field(metadata={"static": True})
-    labels: int = field(metadata={"static": True})
-    complete: bool = field(metadata={"static": True})
+    groups: int | None = field(metadata=STATIC)
+    labels: int = field(metadata=STATIC)
+    complete: bool = field(metadata=STATIC)
 
     @classmethod
     def of(cls, source: object, target: Target | None, example: PyTree) -> "Outcomes | None":

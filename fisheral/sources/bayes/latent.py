@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fisheral.design import lapack
-from fisheral.design.arrays import Array, PyTree, namespace
+from fisheral.design.arrays import STATIC, Array, PyTree, namespace, pytree
 from fisheral.design.information import invert, join
 from fisheral.errors import InputError, optional
 from fisheral.sources.parameters import Layout
@@ -16,13 +16,13 @@ from fisheral.sources.parameters import Layout
 _DRAWS_FOR_WIDTHS = 256
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Latent:
     """The prior of a flat vector of values, in the order of `layout`."""
 
     distributions: tuple[Any, ...]
-    layout: Layout = field(metadata={"static": True})
+    layout: Layout = field(metadata=STATIC)
 
     @classmethod
     def of(cls, prior: PyTree) -> "Latent":

@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree
+from fisheral.design.arrays import STATIC, Array, PyTree, pytree
 from fisheral.design.information import Inverse, rank_tolerance, triangular
 from fisheral.errors import InputError, UnidentifiedError
 from fisheral.sources import targets
@@ -32,7 +32,7 @@ def thinned(draws: Array, count: int) -> Array:
     return draws[np.linspace(0, len(draws) - 1, min(count, len(draws))).astype(int)]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Draws(Response):
     """The model at several draws, which are the blocks. Both arrays have the draw first."""
@@ -49,7 +49,7 @@ class Draws(Response):
         )
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior(Source):
     """Draws of a model's parameters, from `sample_posterior` or `Posterior.from_draws`."""
@@ -58,8 +58,8 @@ class Posterior(Source):
     values: Array
     variances: Array
     diagnostics: Diagnostics | None = None
-    blocks: int = field(default=BLOCKS, metadata={"static": True})
-    normal: bool = field(default=False, metadata={"static": True})  # its prior, or its draws
+    blocks: int = field(default=BLOCKS, metadata=STATIC)
+    normal: bool = field(default=False, metadata=STATIC)  # its prior, or its draws
 
     parametric = True
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree, bucket, pad, precision
+from fisheral.design.arrays import STATIC, Array, PyTree, bucket, pad, precision, pytree
 from fisheral.design.field import RESOLUTION, pivoted_whitening
 from fisheral.design.paths import explained
 from fisheral.errors import InputError
@@ -58,7 +58,7 @@ class Sites(NamedTuple):
         return jax.tree.map(lambda leaf: leaf[which], self)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class GaussianProcess(Source):
     """A Gaussian process given its labels, from `gaussian_process`.
@@ -75,7 +75,7 @@ class GaussianProcess(Source):
     whiten: Array
     weights: Array
     diagnostics: Diagnostics | None
-    kernel: Kernel = field(metadata={"static": True})
+    kernel: Kernel = field(metadata=STATIC)
 
     @classmethod
     def of(

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import STATIC, Array
+from fisheral.design.arrays import STATIC, Array, pytree
 from fisheral.design.checkpoints import Checkpoint
 from fisheral.design.devices import Devices, using
 from fisheral.errors import ConvergenceError, InputError
@@ -30,7 +30,7 @@ from fisheral.sources.response import Measurement
 from fisheral.tables.columns import Columns
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Members(Staged):
     """The 2(M − 1) networks. Each output is a block, and z is its contrasts over √(M − 1)."""
@@ -69,7 +69,7 @@ class Members(Staged):
         return replace(self, weights=None)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Ensemble(NetworkSource):
     """Networks trained on the complementary halves of the labelled rows, from `half_sample`."""

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import STATIC, Array, PyTree, precision
+from fisheral.design.arrays import STATIC, Array, PyTree, precision, pytree
 from fisheral.design.information import absorb, invert
 from fisheral.errors import checked_count
 from fisheral.sources.base import check_dimensions
@@ -25,7 +25,7 @@ from fisheral.sources.response import Measurement
 _ROWS_FOR_SCATTER = 8192
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Slopes(Staged):
     """The output and its sketched Jacobian, in units in which the prior is the identity."""
@@ -60,7 +60,7 @@ class Slopes(Staged):
         return replace(self, weights=None, sketch=None)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Linearized(NetworkSource):
     """A network taken as linear in its weights, from `linearize`."""

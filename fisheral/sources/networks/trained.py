@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import STATIC, Array, PyTree
+from fisheral.design.arrays import STATIC, Array, PyTree, pytree
 from fisheral.design.checkpoints import Checkpoint
 from fisheral.design.devices import on_cpu, side_by_side
 from fisheral.design.progress import progress_bar
@@ -42,7 +42,7 @@ class Recipe:
     seed: int
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Trained:
     """The warm start.
