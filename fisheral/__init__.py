@@ -12,7 +12,7 @@ else:
         if name.isidentifier() and util.find_spec(f"{__name__}.{name}"):
             return import_module(f"{__name__}.{name}")
         if name == "__all__" or name in __getattr__("__all__"):
-            return getattr(import_module("fisheral.api"), name)
+            return globals().setdefault(name, getattr(import_module("fisheral.api"), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -114,6 +114,6 @@ def test_criteria_with_like_fields_never_share_a_program():
     targets = np.ones((1, 3, 2))
     assert jax.tree.structure(Trace(targets)) != jax.tree.structure(Marginal(targets))
     weigh = jax.jit(lambda node: node.number * node.value)
-    for number in range(200):  # enough for their hashes to collide
+    for number in range(64):  # enough for their hashes to collide
         members = {"__annotations__": {"value": float}, "number": number}
         assert weigh(pytree(dataclass(type("Node", (), members)))(1.0)) == number

@@ -145,7 +145,7 @@ def test_the_main_programs_lower_for_cuda_and_tpu_without_callbacks(monkeypatch,
     monkeypatch.setattr(lapack, "on_cpu", lambda: False)
     for name in [
         "_measure",
-        "_add_gram",
+        "_added",
         "_score",
         "_replay",
         "_sweep",

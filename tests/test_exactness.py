@@ -10,6 +10,7 @@ import fisheral as fal
 from experiments.benchmarks.selecting import shortfall
 from fisheral.design import anchor, criteria, passes, schedule
 from fisheral.design.arrays import precision
+from fisheral.design.averaging import average_root
 from fisheral.design.eligible import Eligible
 from fisheral.design.information import absorb
 from fisheral.design.pool import Pool
@@ -217,7 +218,7 @@ def test_the_mean_information_of_an_ill_conditioned_pool(kind, dtype, exact, rng
         "zero column": np.column_stack([x, 0 * x, x**0]),
     }[kind].astype(dtype)
     with precision():
-        root = Pool.of(z[:, None, None]).average_root(exact=exact)[0]
+        root = average_root(Pool.of(z[:, None, None]), exact=exact)[0]
     scale = np.linalg.norm(z.astype(float), axis=0) + 1e-300
     found, expected = (np.linalg.svd(m / scale, compute_uv=False) for m in (root * 9000**0.5, z))
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-14)
@@ -233,3 +234,37 @@ def test_many_dimensions(rule, spectrum, rng, tiny_shortlist):
     rows = z.astype(float)
     covariance = np.linalg.inv(np.eye(130) + rows[picks.indices].T @ rows[picks.indices])
     assert picks.stderr**2 == pytest.approx((rows @ covariance * rows).sum() / 400, 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["normal", "duplicates", "deficient"])
+@pytest.mark.parametrize("scatter", [8.0, 2.0**-14])
+@pytest.mark.parametrize("known", [0, 3])
+def test_few_picks_in_many_dimensions_are_greedy_and_forecast_exactly(kind, scatter, known):
+    z = make_rows(0, kind, (4300, 1, 1, 256))[:, 0, 0].astype(np.float32)
+    picks = fal.select(
+        fal.Factors(scatter), z, 30, strategy=fal.DOptimal(refine=False), pending=range(known)
+    )
+    z = z.astype(np.float64)
+
+    def variances(taken):
+        _, sizes, directions = np.linalg.svd(z[taken] / scatter, full_matrices=False)
+        inside = z @ directions.T
+        return ((z - inside @ directions) ** 2).sum(axis=1) + (inside**2 / (1 + sizes**2)).sum(1)
+
+    taken = list(range(known))
+    for pick, gain in zip(picks.indices, picks.gains, strict=True):
+        gains = np.log1p(variances(taken) / scatter**2)
+        gains[taken] = 0
+        assert pick == np.argmax(gains >= gains.max() * (1 - 1e-9))
+        assert gain == pytest.approx(gains[pick], 1e-8)
+        taken.append(pick)
+    assert picks.stderr == pytest.approx(variances(taken).mean() ** 0.5, 1e-3)
+
+
+@pytest.mark.parametrize("size", [40, 9000])
+def test_a_single_pick_is_the_best_and_known_to_be(size):
+    z = make_rows(0, "heavy", (size, 1, 1, WIDTH))
+    picks = fal.select(fal.Factors(), z, 1)
+    spread = np.linalg.cholesky(z[:, 0, 0].T @ z[:, 0, 0] / size)[None]
+    oracle.assert_greedy("trace", np.eye(WIDTH)[None], z, spread, picks.indices, picks.gains)
+    assert picks.efficiency == 1

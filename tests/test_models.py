@@ -120,6 +120,23 @@ def test_pytrees_and_paths(rng):
     assert_allclose(doubled["twice"], 2 * errors.layer["w"])
 
 
+def test_a_changed_array_or_callback_is_never_served_from_a_stale_cache():
+    x = np.linspace(1, 2, 20)
+    for gain in (1.0, 2.0):
+        table = np.full(5000, gain)
+
+        def f(p, x, table=table):
+            return jax.lax.fori_loop(0, 2, lambda _, c: c + p * (x * table).mean(), 0 * x)
+
+        assert_allclose(fal.fit(f, 0.0, x, 6 * x, 0.1).params, 3 / gain)
+    for curve in (np.sin, np.exp):
+
+        def g(p, x, curve=curve):
+            return p * jax.pure_callback(curve, x, x, vmap_method="expand_dims")
+
+        assert_allclose(fal.fit(g, 0.0, x, 3 * curve(x), 0.1).params, 3, rtol=1e-6)
+
+
 def test_a_changed_constant_is_never_served_from_a_stale_cache():
     constants = {"gain": 1.0}
 

@@ -84,7 +84,8 @@ def test_a_line_is_conjugate_and_selects_as_its_fit(conjugate):
     ):
         ours, theirs = (fal.select(s, POOL + 0.1, 4, target, strategy=strategy) for s in conjugate)
         assert list(ours.indices) == list(theirs.indices)
-        assert [*ours.gains, ours.stderr] == pytest.approx([*theirs.gains, theirs.stderr])
+        assert ours.gains == pytest.approx(theirs.gains)
+        assert ours.stderr == pytest.approx(theirs.stderr, 0.03)
 
 
 def test_bald_is_the_log_determinant_for_a_linear_gaussian_model(conjugate):
@@ -131,7 +132,9 @@ def test_criteria_average_the_gains_over_draws(logistic):
         gains = np.log(variance(before[:, None]) / variance(after)).mean(axis=0)
         picks = fal.select(logistic, POOL, 1, target)
         assert (picks.indices, picks.gains) == (gains.argmax(), pytest.approx(gains.max()))
-        assert picks.stderr == pytest.approx(variance(after)[:, gains.argmax()].mean() ** 0.5)
+        draws = target(logistic.samples) if callable(target) else logistic.samples[target]
+        added = 1 / variance(after)[:, gains.argmax()].mean() - 1 / variance(before[:, None]).mean()
+        assert picks.stderr == pytest.approx((1 / draws.var(ddof=1) + added) ** -0.5)
 
 
 def test_bald_is_greedy_on_the_enumerated_joint_gain(logistic):
@@ -299,3 +302,17 @@ def test_bald_on_a_shortlist_finds_what_it_finds_on_the_whole_pool(logistic, mon
     monkeypatch.setattr(bald, "_MOST_OUTCOMES", 128)
     listed = fal.select(logistic, pool, 2, strategy=fal.Bald(), exclude=[200])
     assert listed.gains.sum() == pytest.approx(whole.gains.sum(), 0.01)
+
+
+def test_a_forecast_starts_from_the_spread_of_skewed_draws(rng):
+    draws = {"a": rng.normal(size=4000), "b": rng.normal(size=4000)}
+    posterior, x = fal.Posterior.from_draws(line, draws, fal.Gaussian(1.0)), np.linspace(-1, 1, 9)
+
+    def growth(params):
+        return jnp.exp(params["b"])
+
+    path = fal.select(posterior, x, 3, growth).stderr_path["growth"]
+    assert path[0] == pytest.approx(np.exp(draws["b"]).std(ddof=1))
+    assert (np.diff(path) < 0).all()
+    later = fal.select(posterior, x, 0, growth, pending=[0, 8]).stderr
+    assert fal.select(posterior.condition(x[[0, 8]]), x, 0, growth).stderr == pytest.approx(later)

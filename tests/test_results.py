@@ -77,3 +77,12 @@ def test_uncertainty_and_gains_are_drawn_as_computed(ensemble, rng):
     )
     assert_array_equal(fal.plots.gains(study, ax=axes()).lines[0].get_ydata(), study.gain("d"))
     assert_array_equal(fal.plots.errors(study, axes()).lines[1].get_ydata(), study.mse["r"] ** 0.5)
+
+
+def test_a_printed_selection_repeats_its_fits_doubts(rng):
+    x = np.linspace(-1, 1, 60)
+    fit = fal.fit(line, LINE, x, x + x**2 + 0.05 * rng.normal(size=60), bounds={"b": (None, 0.5)})
+    picks = fal.select(fit, x, 2, "b")
+    for text in map(repr, (fit, picks, pickle.loads(pickle.dumps(picks)))):
+        assert "lack of fit" in text
+        assert "at a bound, which standard errors take no account of: b" in text

@@ -68,3 +68,17 @@ def test_bad_errors_on_x_are_named(line_fit):
     ]:
         with pytest.raises(fal.InputError, match=message):
             fal.select(source, [1.0, 2.0], 1, x_error=x_error)
+
+
+def test_a_candidate_at_a_peak_loses_to_its_error_on_x(rng):
+    def arch(height, x):
+        return height * (1 - x**2)
+
+    guess = fal.assume(arch, 1.0, fal.Gaussian(0.01))
+    x = np.array([0.0, 0.5])
+    spread = np.var(arch(1, x[:, None] + 0.3 * rng.normal(size=10**6)), axis=1)
+    scores = fal.fisher_scores(guess, x, x_error=0.3)
+    assert scores == pytest.approx((1 - x**2) ** 2 / (0.01**2 + spread), 0.01)
+    x = np.linspace(-0.1, 0.1, 20)
+    with pytest.raises(fal.InputError, match="bends too much"):
+        fal.fit(arch, 1.0, x, arch(1, x), 0.01, x_error=0.3)

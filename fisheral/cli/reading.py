@@ -19,6 +19,7 @@ from fisheral.cli.layout import RULE, SAMPLE_LINES, WHITESPACE, Header
 from fisheral.cli.table import Table
 from fisheral.cli.tidying import distinct, tidy
 from fisheral.errors import FisheralError, InputError, optional
+from fisheral.tables.parquet import dataset
 
 
 def read(path: Path, wanted: Collection[str], encoding: str | None, names: list[str]) -> Table:
@@ -29,7 +30,7 @@ def read(path: Path, wanted: Collection[str], encoding: str | None, names: list[
     kind = path.name.lower().removesuffix(".gz").rpartition(".")[2]
     try:
         if kind in ("parquet", "pq") or path.is_dir():
-            frame = pd.read_parquet(path, dtype_backend="pyarrow")
+            frame = dataset(path).to_table().to_pandas(types_mapper=pd.ArrowDtype)
             return _typed(path, frame.reset_index(drop=frame.index.names == [None]))
         if kind in ("fits", "fit", "fts"):
             return _typed(path, _fits(path))
@@ -93,7 +94,7 @@ def _text(path: Path, wanted: Collection[str], encoding: str | None, names: list
             f"{path}, row {row} is not {error.encoding} text. Save it as UTF-8, or say which "
             "encoding it has, such as --encoding cp1252."
         ) from error
-    stream = io.StringIO(text.rstrip("\x1a\0"), newline=None)
+    stream = io.StringIO(text.removeprefix("\ufeff").rstrip("\x1a\0"), newline=None)
     lines = [stream.readline() for _ in range(SAMPLE_LINES)]
     while lines[-1].lstrip().startswith("#"):
         lines += [stream.readline() for _ in range(SAMPLE_LINES)]

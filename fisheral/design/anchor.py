@@ -71,7 +71,7 @@ class Anchor:
         cls, criterion: Criterion, root: np.ndarray, pool: Pool, eligible: Eligible, count: int
     ) -> "Anchor":
         frame = criterion.frame(root)
-        screen = Screen.of(frame, root, pool)
+        screen = Screen.of(frame, root, pool.devices, pool.dtype)
         score, forms, summaries = scorer(criterion, screen, pool), {}, []
         column = pool.size // pool.devices.hosts * screen.dtype.itemsize
         keeps_forms = column * criterion.form_count * pool.terms * pool.shape[1] <= SUMMARY_BYTES
@@ -83,7 +83,7 @@ class Anchor:
                 forms[chunk.span.start] = found.forms
             return found.scores, found.summary if grain == 1 else _worst(found.summary, grain)
 
-        def own() -> tuple[np.ndarray, ...]:
+        def scanned() -> tuple[np.ndarray, ...]:
             best, sample = Leaders(count, eligible), [np.empty((0, 3), screen.dtype)]
             stride, seen = max(1, pool.size // grain // _SAMPLE), 0
             for chunk, (scores, table) in pool.scan(work):
@@ -94,7 +94,7 @@ class Anchor:
                 seen += table.shape[1]
             return *best.own(), np.concatenate(sample)
 
-        positions, scores, sample = pool.devices.joined(own)
+        positions, scores, sample = pool.devices.joined(scanned)
         best = leading((positions, scores), count)[0]
         return cls(root, frame, screen, best, forms, summaries, grain, Summary(*sample.T.copy()))
 
@@ -159,9 +159,9 @@ class Anchor:
 
         found, bar = [], np.inf
         for segment in range(len(ends)):
-            own = limit(segment, epsilon)
-            bar = min(bar, own.bar)
-            so_far = own._replace(bar=bar)
+            latest = limit(segment, epsilon)
+            bar = min(bar, latest.bar)
+            so_far = latest._replace(bar=bar)
             found.append((so_far, float(sample.passes(so_far).mean())))
         return found
 

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -26,6 +27,9 @@ from fisheral.errors import FisheralError, InputError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+"""XLA leaves half of a CPU's vector width unused unless it is asked."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,17 @@ class Devices:
         parts = self.gather(work, about)
         return parts[0] if len(parts) == 1 else jax.tree.map(lambda *p: np.concatenate(p), *parts)
 
+    def fetch(
+        self, positions: np.ndarray, own: range, read: Callable[[np.ndarray], PyTree]
+    ) -> PyTree:
+        """The rows at `positions`, of which each process reads those in its `own` range."""
+        if self.hosts == 1:
+            return read(positions)
+        mine = np.flatnonzero((positions >= own.start) & (positions < own.stop))
+        about = positions.astype(np.int64).tobytes()
+        places, rows = self.joined(lambda: (mine, read(positions[mine])), about)
+        return jax.tree.map(lambda column: column[np.argsort(places)], rows)
+
 
 def sharded(in_axes: Any, out_axes: Any) -> Callable[[Callable[..., Any]], Any]:
     """`jit` a function of a chunk. It gains a first argument: the `Devices` to split it over."""
@@ -141,7 +156,7 @@ def sharded(in_axes: Any, out_axes: Any) -> Callable[[Callable[..., Any]], Any]:
             return devices.split(function, in_axes, out_axes)(*arguments)
 
         run.__name__ = function.__name__
-        return jax.jit(run, static_argnums=0)
+        return jax.jit(run, static_argnums=0, compiler_options=WIDE_VECTORS)
 
     return compiled
 
@@ -188,13 +203,13 @@ def lacks_float64() -> bool:
 
 def device_memory(free: bool = False) -> int:
     stats = default_device().memory_stats() or {}
-    limit = stats.get("bytes_limit") or psutil.virtual_memory().total
+    limit = stats.get("bytes_limit") or _host_memory()
     return limit - free * stats.get("bytes_in_use", 0)
 
 
 def check_memory(needed: float, advice: str, on_device: bool = True) -> None:
     """Refuse at once what would not fit, with room for a working copy."""
-    limit = device_memory() if on_device else psutil.virtual_memory().total
+    limit = device_memory() if on_device else _host_memory()
     if 2 * needed > limit:
         raise InputError(
             f"This needs about {2 * needed / 1e9:,.0f} GB, and the "
@@ -225,6 +240,11 @@ def side_by_side(
             yield waiting.pop(0).result()
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
+
+
+@cache
+def _host_memory() -> int:
+    return psutil.virtual_memory().total
 
 
 def _spec(axis: int | None) -> PartitionSpec:

@@ -1,16 +1,18 @@
 """Squared distances from candidates to their nearest centre, in the space of their factors."""
 
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, bucket, namespace, pad, parts
+from fisheral.design.arrays import Array, namespace, pad, parts
 from fisheral.design.devices import Devices, sharded
 from fisheral.design.pool import Chunk, Pool
 from fisheral.design.shortlisting import evenly_spaced
 
 FLAGS = 24  # as many as a float32 sum holds exactly
-_CENTRES_PER_PASS = 64
+_CENTRES_PER_PRODUCT = 64
 
 
 def flat(rows: Array) -> Array:
@@ -20,8 +22,11 @@ def flat(rows: Array) -> Array:
 
 def squared(points: Array, centres: Array) -> Array:
     """From each point to its own centre, or to one for all. A twin is at exactly 0."""
-    gaps = points - centres
-    return np.einsum("ij,ij->i", gaps, gaps) if namespace(gaps) is np else (gaps**2).sum(axis=1)
+    if namespace(points, centres) is jnp:
+        return ((points - centres) ** 2).sum(axis=1)
+    gaps = points.astype(np.result_type(points, centres))  # mixed types would be slower
+    gaps -= centres
+    return np.vecdot(gaps, gaps)
 
 
 def nearest(points: Array, centres: Array, mask: Array) -> tuple[Array, Array]:
@@ -69,19 +74,21 @@ class Ruler:
 
     def upper(self, centres: np.ndarray) -> np.ndarray:
         """An upper bound on each candidate's distance to the nearest of `centres`."""
-        result = np.full(self.pool.size, np.inf, self.pool.dtype)
-        for part in parts(centres, _CENTRES_PER_PASS):
-            terms = self._terms(pad(part, bucket(len(part), 16)), 1)
-            found = self.pool.each(lambda chunk, terms=terms: _closest(*self._of(chunk), terms))  # type: ignore[misc]
-            result = np.fmin(result, found)
-        return result
+        size = _CENTRES_PER_PRODUCT if len(centres) > FLAGS else FLAGS
+        groups = [self._terms(pad(part, size), 1) for part in parts(centres, size)]
+
+        def closest(chunk: Chunk) -> list[Array]:
+            own = self._of(chunk._replace(rows=self.pool.devices.shard(chunk.rows)))
+            return [_closest(*own, terms) for terms in groups]
+
+        return np.fmin(reduce(np.fmin, self.pool.each(closest)), np.inf)
 
     def within(self, centres: np.ndarray, distances: np.ndarray) -> np.ndarray:
         """Per candidate, a bit for each of `FLAGS` centres that may be nearer than `distances`."""
         terms = self._terms(pad(centres, FLAGS), -1)
 
         def flags(chunk: Chunk) -> Array:
-            limits = pad(distances[chunk.where].astype(self.pool.dtype), len(chunk.rows))
+            limits = pad(distances[chunk.where], len(chunk.rows))
             return _flags(*self._of(chunk), terms, limits)
 
         return self.pool.each(flags)
@@ -112,19 +119,25 @@ def _lengths(rows: Array, origin: Array) -> Array:
     return squared(flat(rows), origin[None])
 
 
-def _bounds(rows: Array, lengths: Array, terms: tuple[Array, ...]) -> Array:
-    pulls, offsets, stretch = terms
-    products = jax.lax.dot_general(pulls, flat(rows), (((1,), (1,)), ((), ())))
-    return products + offsets[:, None] + stretch * lengths[None]
+def _products(rows: Array, pulls: Array) -> Array:
+    return jax.lax.dot_general(pulls, flat(rows), (((1,), (1,)), ((), ())))
 
 
 @sharded((0, 0, None), 0)
 def _closest(rows: Array, lengths: Array, terms: tuple[Array, ...]) -> Array:
-    return _bounds(rows, lengths, terms).min(axis=0)
+    pulls, offsets, stretch = terms
+    products = _products(rows, pulls)
+    return (
+        reduce(jnp.minimum, (products[i] + offsets[i] for i in range(len(pulls))))
+        + stretch * lengths
+    )
 
 
 @sharded((0, 0, None, 0), 0)
 def _flags(rows: Array, lengths: Array, terms: tuple[Array, ...], limits: Array) -> Array:
-    nearer = ~(_bounds(rows, lengths, terms) >= limits[None]) & (limits[None] > 0)
-    bits = (jnp.where(nearer[i], jnp.float32(1 << i), 0) for i in range(FLAGS))
-    return jnp.asarray(sum(bits), jnp.int32)
+    pulls, offsets, stretch = terms
+    products, bars = _products(rows, pulls), limits - stretch * lengths
+    bits = (
+        jnp.where(products[i] + offsets[i] >= bars, 0, np.float32(1 << i)) for i in range(FLAGS)
+    )
+    return jnp.where(limits > 0, sum(bits), 0).astype(jnp.int32)

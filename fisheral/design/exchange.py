@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fisheral.design.batch import Batch
 from fisheral.design.criteria import Criterion
 from fisheral.design.eligible import Eligible
-from fisheral.design.greedy import Batch, greedy, normalised
+from fisheral.design.greedy import greedy, normalised
 from fisheral.design.information import absorb
 from fisheral.design.passes import exact_scores, leaders
 from fisheral.design.pool import Pool
@@ -82,7 +83,7 @@ def _exchange(
     shortlist = Shortlist.of(listed, pool.take(listed), size)
     fixed = absorb(root, np.delete(rows, movable, axis=0))
     members = np.searchsorted(listed, positions[movable])
-    swept = shortlist.exchange(criterion, fixed, outside[listed], members, replicates, _SWEEPS)
+    members = shortlist.exchange(criterion, fixed, outside[listed], members, replicates, _SWEEPS)
     positions = positions.copy()
-    positions[movable] = listed[swept.members]
+    positions[movable] = listed[members]
     return positions

@@ -1,28 +1,25 @@
 """The greedy sequence over a pool of any size."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from fisheral.design.arrays import parts
-from fisheral.design.criteria import Criterion, Trace
+from fisheral.design.batch import Batch
+from fisheral.design.criteria import Criterion, Determinant, Trace
 from fisheral.design.eligible import Eligible
 from fisheral.design.information import absorb
+from fisheral.design.lazy import lazy_greedy
+from fisheral.design.passes import contenders, exact_scores
 from fisheral.design.pool import Pool
 from fisheral.design.progress import progress_bar
+from fisheral.design.recurrence import winner
 from fisheral.design.screening import Screening
 from fisheral.design.sweep import SLOTS, Shortlist
+from fisheral.design.variances import Variances, are_few
 
 _NOTHING = 1e-26
 """A relative gain that is only the square of rounding."""
-
-
-class Batch(NamedTuple):
-    """Positions in a pool, and what each adds to those before it."""
-
-    positions: np.ndarray
-    gains: np.ndarray
 
 
 def greedy(
@@ -34,8 +31,14 @@ def greedy(
     replicates: bool,
 ) -> Batch:
     """`count` picks, each the best given those before it. None at all if nobody gains anything."""
+    if isinstance(criterion, Determinant) and pool.terms == 1 and are_few(count, pool):
+        variances = Variances(root, pool, pool, np.log1p)
+        batch = lazy_greedy(variances, eligible.mask, count, replicates, 256)
+        return batch if batch.gains[0] > _NOTHING else Batch.empty()
     criterion, unit = normalised(criterion, root)
-    if eligible.count <= pool.shortlist_size:
+    if count == 1:
+        runs = _the_best(criterion, root, pool, eligible)
+    elif eligible.count <= pool.shortlist_size:
         runs = _from_everyone(criterion, root, pool, eligible, count, replicates)
     else:
         runs = Screening(criterion, root, pool, eligible, replicates).picks(count)
@@ -43,7 +46,7 @@ def greedy(
     with progress_bar("selecting", count, "pick") as progress:
         for run in runs:
             if not found and not run[1][0] > _NOTHING:
-                return Batch(run[0][:0], run[1][:0])
+                return Batch.empty()
             found.append(run)
             progress.update(len(run[0]))
     positions, scores = (np.concatenate(column) for column in zip(*found, strict=True))
@@ -56,7 +59,7 @@ def in_order(criterion: Criterion, root: np.ndarray, pool: Pool, positions: np.n
     for part in parts(positions, SLOTS):
         rows = pool.take(part)
         shortlist = Shortlist.of(part, rows, max(SLOTS, pool.shortlist_size))
-        scores.append(shortlist.follow(criterion, root, np.arange(len(part))).scores)
+        scores.append(shortlist.scores_of(criterion, root, np.arange(len(part))))
         root = absorb(root, rows)
     return Batch(positions, criterion.gain(np.concatenate(scores), pool.terms))
 
@@ -67,6 +70,16 @@ def normalised(criterion: Criterion, root: np.ndarray) -> tuple[Criterion, float
         return criterion, 1.0
     unit = float(criterion.value(root)) or 1.0
     return Trace(criterion.targets / np.sqrt(unit)), unit
+
+
+def _the_best(
+    criterion: Criterion, root: np.ndarray, pool: Pool, eligible: Eligible
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    few = eligible.count <= pool.shortlist_size
+    rivals = eligible.first() if few else contenders(criterion, root, pool, eligible)
+    scores = exact_scores(criterion, root, pool, rivals)
+    best = [int(winner(criterion, scores, pool.terms))]
+    yield rivals[best], scores[best]
 
 
 def _from_everyone(

@@ -64,6 +64,11 @@ def invert(root: Array) -> Array:
     return lapack.invert_triangular(root)
 
 
+def is_identity(root: np.ndarray) -> bool:
+    ones = np.diagonal(root, axis1=1, axis2=2) == 1
+    return bool(ones.all() and np.count_nonzero(root) == ones.size)
+
+
 def column_norms(matrix: Array, otherwise: Array = 1.0) -> Array:
     """Each column's norm, or `otherwise` for a zero column."""
     xp = namespace(matrix)

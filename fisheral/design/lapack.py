@@ -38,7 +38,7 @@ def left_singular(matrix: Array) -> tuple[Array, Array]:
     def by_svd(_: Any) -> tuple[Array, Array]:
         return tuple(svd(matrix)[:2])
 
-    if not WIDE <= matrix.shape[-2] <= matrix.shape[-1]:
+    if not (32 if namespace(matrix) is np else WIDE) <= matrix.shape[-2] <= matrix.shape[-1]:
         return by_svd(None)
     # Several times faster, and as good unless the values lie far apart.
     squares, basis = eigh(matrix @ matrix.mT)

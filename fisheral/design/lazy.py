@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from fisheral.design.arrays import parts
-from fisheral.design.greedy import Batch
+from fisheral.design.batch import Batch
 from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import TIE, first_best
 from fisheral.design.shortlisting import best_positions

@@ -8,7 +8,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, parts
 from fisheral.design.criteria import Criterion, Forms, Frame, total
-from fisheral.design.devices import sharded
+from fisheral.design.devices import Devices, sharded
 from fisheral.design.eligible import Eligible
 from fisheral.design.information import conditioning
 from fisheral.design.pool import Chunk, Pool
@@ -23,14 +23,11 @@ class Screen(NamedTuple):
     amplification: float
 
     @classmethod
-    def of(cls, frame: Frame, root: Array, pool: Pool, dtype: Any = None) -> "Screen":
-        """In the pool's precision if the rows can be whitened in it, else in float64."""
-        amplification, dtype = (
-            16 * (1 + float(conditioning(root, frame.whiten))),
-            dtype or pool.dtype,
-        )
+    def of(cls, frame: Frame, root: Array, devices: Devices, dtype: Any) -> "Screen":
+        """In `dtype` if the rows can be whitened in it, else in float64."""
+        amplification = 16 * (1 + float(conditioning(root, frame.whiten)))
         dtype = dtype if amplification * np.finfo(dtype).eps < 3e-3 else np.float64
-        return cls(pool.devices.copy(Frame(*(part.astype(dtype) for part in frame))), amplification)
+        return cls(devices.copy(Frame(*(part.astype(dtype) for part in frame))), amplification)
 
     @property
     def dtype(self) -> np.dtype:
@@ -58,7 +55,9 @@ def scorer(criterion: Criterion, screen: Screen, pool: Pool) -> Callable[[Chunk]
 
 def survey(criterion: Criterion, root: np.ndarray, pool: Pool, field: str = "scores") -> np.ndarray:
     """Every candidate's `scores` or `numerators`, in float64."""
-    score = scorer(criterion, Screen.of(criterion.frame(root), root, pool), pool)
+    score = scorer(
+        criterion, Screen.of(criterion.frame(root), root, pool.devices, pool.dtype), pool
+    )
     return np.fmin(pool.each(lambda chunk: getattr(score(chunk), field)), np.inf, dtype=np.float64)
 
 
@@ -71,7 +70,9 @@ def leaders(
     field: str = "scores",
 ) -> Scored:
     """The highest `count` of a `survey`, without holding the rest."""
-    score = scorer(criterion, Screen.of(criterion.frame(root), root, pool), pool)
+    score = scorer(
+        criterion, Screen.of(criterion.frame(root), root, pool.devices, pool.dtype), pool
+    )
 
     def own() -> Scored:
         best = Leaders(count, eligible)
@@ -107,6 +108,8 @@ def contenders(
     def own() -> np.ndarray:
         positions, records = np.empty(0, np.int64), np.empty(0)
         for chunk, scores in pool.scan(lambda c: _exact(pool.devices, criterion, frame, c.rows)):
+            if scores.max() <= records.max(initial=-1):
+                continue
             scores = np.where(eligible[chunk.where], scores[: chunk.used], -1)
             so_far = np.maximum.accumulate(np.append(records.max(initial=-1), scores))
             new = np.flatnonzero(scores > so_far[:-1])

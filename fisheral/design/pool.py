@@ -8,13 +8,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree, identity_like, pad, parts
-from fisheral.design.devices import Devices, device_memory, on_cpu, sharded
-from fisheral.design.eligible import Eligible
-from fisheral.design.information import stacked, triangular
+from fisheral.design.arrays import Array, PyTree, pad, parts
+from fisheral.design.devices import Devices, device_memory, on_cpu
 
 SHORTLIST_ROWS = 4096
 SHORTLIST_NUMBERS = 2**21
@@ -70,6 +67,7 @@ class Pool:
     own: range
     devices: Devices = field(default_factory=Devices)
     cache: bool = False
+    compiles: bool = True  # if not, `launch` takes any size at no cost
     _kept: list[Chunk] = field(default_factory=list, init=False)
 
     @classmethod
@@ -81,6 +79,7 @@ class Pool:
             rows.shape[1:],
             rows.dtype,
             range(len(rows)),
+            compiles=False,
         )
 
     def among(self, positions: np.ndarray) -> "Pool":
@@ -115,7 +114,8 @@ class Pool:
             while 8 * size <= min(rows, device_memory() // _CHUNKS_IN_MEMORY // row_bytes):
                 size *= 8
             return count * (size if rows > size else small)
-        return count * (size if rows > 4 * size else small)
+        cached = size * math.prod(self.shape) <= SHORTLIST_NUMBERS
+        return count * (size if rows > 4 * size and cached else small)
 
     def chunks(self, positions: Iterable[np.ndarray] | None = None) -> Iterator[Chunk]:
         """This process's rows: all, or those at some runs of ascending positions."""
@@ -158,24 +158,21 @@ class Pool:
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         """Some candidates' rows, on the host of every process."""
-        if self.size <= self.chunk_size and self.devices == Devices():
+        if self.compiles and self.size <= self.chunk_size and self.devices == Devices():
             return np.asarray(next(self.chunks()).rows)[positions]
-        size, mine = (
-            self.shortlist_size,
-            (positions >= self.own.start) & (positions < self.own.stop),
-        )
+        size = self.shortlist_size
 
-        def own() -> tuple[np.ndarray, np.ndarray]:
-            rows = [
-                np.asarray(self.launch(part, size, Devices())())[: len(part)]
-                for part in parts(positions[mine], size)
+        def rows(mine: np.ndarray) -> np.ndarray:
+            found = [
+                np.asarray(self.launch(part, size if self.compiles else len(part), Devices())())[
+                    : len(part)
+                ]
+                for part in parts(mine, size)
             ]
-            return np.flatnonzero(mine), np.concatenate(
-                [np.empty((0, *self.shape), self.dtype), *rows]
-            )
+            nothing = np.empty((0, *self.shape), self.dtype)
+            return found[0] if len(found) == 1 else np.concatenate([nothing, *found])
 
-        places, rows = self.devices.joined(own, positions.astype(np.int64).tobytes())
-        return rows if self.devices.hosts == 1 else rows[np.argsort(places)]
+        return self.devices.fetch(positions, self.own, rows)
 
     def _keeping(self, chunks: Iterator[Chunk], capacity: int) -> Iterator[Chunk]:
         """On a CPU, use one NumPy buffer: XLA's own would fault in a small page at a time."""
@@ -194,59 +191,6 @@ class Pool:
             if chunk.span.stop == self.own.stop:
                 self._kept = kept
             yield kept[-1]
-
-    def average_root(self, eligible: Eligible | None = None, exact: bool = True) -> np.ndarray:
-        """The root of the mean of GG' over the eligible candidates.
-
-        A Gram matrix is many times faster than QR, and as good if it is well conditioned. If it is
-        not, it whitens the rows for another pass. Unless `exact`, the rows' own precision will do.
-        """
-        eligible = eligible or Eligible(self.size)
-        count = eligible.count
-        if self.size <= self.shortlist_size:
-            rows = self.take(eligible.first())
-            return triangular(stacked(rows.astype(np.float64))) / np.sqrt(count)
-        whiten = undo = identity_like(np.empty((self.shape[0], self.shape[2], self.shape[2])))
-        for attempt in range(2 if exact or self.dtype == np.float64 else 3):
-            dtype = np.dtype(np.float64) if exact or attempt else self.dtype
-            gram = self._gram(eligible, whiten if attempt else None, dtype)
-            if not np.isfinite(gram).all() and dtype != np.float64:
-                return self.average_root(eligible)
-            scale = np.sqrt(np.diagonal(gram, axis1=1, axis2=2))[:, None]
-            # Scaling again would blow a null direction's rounding up into every other.
-            scale = np.where((scale > 0) & (not attempt), scale, 1)
-            values, vectors = np.linalg.eigh(gram / scale / scale.mT)
-            back = (vectors.mT * scale) @ undo
-            root = np.sqrt(np.maximum(values, 0))[..., None] * back
-            if values.min() > (1e-6 if dtype == np.float64 else 1e-2):
-                break
-            stretch = np.sqrt(np.maximum(values, 100 * np.finfo(dtype).eps))[..., None]
-            whiten, undo = whiten @ (vectors.mT / scale / stretch).mT, stretch * back
-        return triangular(root) / np.sqrt(count)
-
-    def _gram(self, eligible: Eligible, whiten: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
-        blocks, _, width = self.shape
-
-        def own() -> np.ndarray:
-            gram: Array = np.zeros((self.devices.count, blocks, width, width))
-            for chunk in self.chunks():
-                mask = np.pad(eligible[chunk.where], (0, len(chunk.rows) - chunk.used))
-                # Waiting for the sum before last keeps unread chunks from piling up.
-                earlier, gram = (
-                    gram,
-                    _add_gram(
-                        self.devices,
-                        gram,
-                        chunk.rows,
-                        None if mask.all() else mask,
-                        whiten,
-                        dtype.type(0),
-                    ),
-                )
-                jax.block_until_ready(earlier)
-            return np.asarray(gram)
-
-        return self.devices.joined(own).sum(axis=0)
 
 
 def shortlist_size(width: int) -> int:
@@ -285,15 +229,3 @@ def _regrouped(runs: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
             waiting = waiting[size:]
     if len(waiting):
         yield waiting
-
-
-@sharded((0, 0, 0, None, None), 0)
-def _add_gram(
-    gram: Array, rows: Array, mask: Array | None, whiten: Array | None, like: Array
-) -> Array:
-    rows = rows.astype(like.dtype)
-    stack = stacked(rows if mask is None else jnp.where(mask[:, None, None, None], rows, 0))
-    stack = stack if whiten is None else stack @ whiten
-    if len(stack) == 1:  # XLA transposes a batch of one before it multiplies
-        return gram + (stack[0].T @ stack[0])[None, None]
-    return gram + (stack.mT @ stack)[None]

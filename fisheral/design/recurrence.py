@@ -40,7 +40,11 @@ def restart(
     """Score `rows` afresh, with those of `members` that are `present` added to `root`."""
     if len(members):
         root = absorb(root, rows[members] * present.astype(rows.dtype)[:, None, None, None])
-    frame = criterion.frame(root)
+    return scored(criterion, criterion.frame(root), rows)
+
+
+def scored(criterion: Criterion, frame: Frame, rows: Array) -> tuple[Basis, Running]:
+    """Score `rows` as sums of squares."""
     rotated = frame.rotate(rows)
     forms = frame.forms(rotated)
     peaks = frame.weights[0].max() * criterion.leverage(forms).max(), total(forms[-1]).max()
@@ -59,7 +63,7 @@ def update(
         images = tuple((row[:, None] @ matrix[..., 0])[:, 0] for matrix in matrices)
         sizes = tuple((image[:, None] @ row[..., None])[:, 0] for image in images)
         steps = criterion.steps(images, sizes, sign)
-        leverage = criterion.leverage(tuple(size[..., None, None] for size in sizes))[0]
+        leverage = criterion.leverage(tuple(size.T[None, None] for size in sizes))  # by block
         moved = criterion.advance(matrices, tuple(s[:, None, :, None] for s in steps), sign)
         return moved, (steps, leverage)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from fisheral.design.anchor import Cutoff
 from fisheral.design.pool import Pool
+from fisheral.design.sweep import SLOTS
 from fisheral.design.threats import STRIDE
 
 # Costs in multiply-adds, fitted on a CPU.
@@ -42,6 +43,11 @@ class Schedule:
             self.pool.size <= 16 * size and size * np.prod(self.pool.shape) > _CACHED_NUMBERS
         )
         return size // (4 if self.pool.terms == 1 else 2) if cheap_passes else size
+
+    def first_length(self) -> int:
+        """Of the first run. In many dimensions picks hardly affect each other, so runs stand."""
+        usual = STRIDE if self.bound_pays(STRIDE) else 4 * STRIDE
+        return max(usual, min(SLOTS, self.pool.shape[2] // 8 // STRIDE * STRIDE))
 
     def anchored(self) -> None:
         self.spent, self.picked = 0.0, 0

@@ -10,6 +10,7 @@ import numpy as np
 
 from fisheral.design.anchor import Anchor, Cutoff
 from fisheral.design.criteria import Criterion, Frame
+from fisheral.design.devices import Devices
 from fisheral.design.eligible import Eligible
 from fisheral.design.information import absorb
 from fisheral.design.passes import Screen, contenders, exact_scores
@@ -53,7 +54,7 @@ class Screening:
         self.schedule = Schedule(pool, criterion.form_count)
         self.listed = self.rivals = np.empty(0, np.int64)
         self.size = self.schedule.shortlist_size()
-        self.length, self.expired = STRIDE if self.schedule.bound_pays(STRIDE) else 4 * STRIDE, True
+        self.length, self.expired = self.schedule.first_length(), True
 
     def picks(self, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield positions and scores, a run at a time."""
@@ -64,15 +65,26 @@ class Screening:
             shortlist = Shortlist.of(self.listed, self.pool.take(self.listed), self.size)
             length = min(count, self.length, count if self.replicates else len(self.listed))
             swept = shortlist.greedy(
-                self.criterion, self.root, self.eligible[self.listed], length, self.replicates
+                self.criterion,
+                self.root,
+                self.eligible[self.listed],
+                length,
+                self.replicates,
+                frame,
             )
             run = Run(self.listed[swept.members], swept.scores, swept.steps)
+            run = run.head(self._within_precision(run))
             plan = self._plan(frame, run)
             self.expired = self.schedule.wants_anchor(plan, last=plan.length == count)
             if not self.expired:
                 positions, scores = self._check(frame, run.head(plan.length), shortlist, plan)
                 count -= len(positions)
                 yield positions, scores
+
+    def _within_precision(self, run: Run) -> int:
+        """How many picks come before scores fall so far that rounding would blur a replay."""
+        least = run.scores[0] * min(0.1, 1e3 * self.anchor.screen.rounding)
+        return max(1, int(np.cumprod(run.scores >= least).sum()))
 
     def _plan(self, frame: Frame, run: Run) -> Check:
         count = len(run.positions)
@@ -89,12 +101,14 @@ class Screening:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Make the picks that stand, and the true one in place of the first that falls."""
         screen = (
-            Screen.of(frame, self.root, self.pool) if self.schedule.picked else self.anchor.screen
+            Screen.of(frame, self.root, self.pool.devices, self.pool.dtype)
+            if self.schedule.picked
+            else self.anchor.screen
         )
         suspects, threats = self._find_threats(screen, run, plan.limit)
         rows = shortlist.rows[np.searchsorted(shortlist.positions, run.positions)]
         if _is_crowded(threats) and screen.dtype != np.float64:  # rounding may have raised twins
-            screen = Screen.of(frame, self.root, self.pool, np.float64)
+            screen = Screen.of(frame, self.root, self.pool.devices, np.float64)
             suspects, threats = self._find_threats(screen, run, plan.limit)
         crowded = _is_crowded(threats)
         threats[np.isin(suspects, self.listed) & (threats >= 1)] = _NEARLY
@@ -169,7 +183,7 @@ class Screening:
     ) -> None:
         """Lower the threats that only rounding raised: for twins of a loser, and by float64."""
         losers = np.flatnonzero(~np.isin(shortlist.positions, run.positions) | self.replicates)
-        exact = Screen.of(frame, self.root, Pool.of(shortlist.rows), np.float64)
+        exact = Screen.of(frame, self.root, Devices(), np.float64)
         doubtful = np.flatnonzero(threats >= 1)
         doubtful = doubtful[np.argsort(first_beaten(threats[doubtful]), kind="stable")]
         # The earliest pick that falls decides. Later ones only tell whom to shortlist.

@@ -1,33 +1,47 @@
 """Greedy and exchange on a shortlist, as one compiled loop.
 
 Both visit the slots of a batch in turn and give each to the best candidate. Exchange first takes
-the slot's occupant out; greedy is one sweep over slots that start empty.
+the slot's occupant out; greedy is one sweep over slots that start empty. The loop returns to the
+host only when its scores must start afresh, so it holds no decomposition to compile.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, iterate, pad
-from fisheral.design.criteria import Criterion, Steps
+from fisheral.design.arrays import Array, iterate, namespace, pad
+from fisheral.design.criteria import Criterion, Frame, Steps
 from fisheral.design.devices import lacks_float64, on_host
-from fisheral.design.recurrence import Running, restart, update, winner
+from fisheral.design.information import absorb
+from fisheral.design.recurrence import Running, scored, update, winner
 
 SLOTS = 256
 """The most picks of one call. Shapes never depend on the batch's size, so nothing recompiles."""
 
-_WORTH_A_SWAP = 1e-8
+WORTH_A_SWAP = 1e-8
 _STEPS_BETWEEN_RESTARTS = 2 * SLOTS
+_WORTH_A_SIZE = 2**19
+"""From this many numbers on, padding costs more than compiling for a smaller shortlist."""
 
 
 class Swept(NamedTuple):
-    """Per slot: its row of the shortlist, and that row's score and steps (not whitened)."""
+    """Per slot: its row of the shortlist, and that row's score and steps."""
 
     members: Array
     scores: Array
     steps: Steps
+
+
+class _Rules(NamedTuple):
+    """An occupant keeps its slot unless it trails the best by more than the share `loyalty`."""
+
+    count: Array
+    replicates: Array
+    sweeps: Array = 1
+    loyalty: Array = 0.0
 
 
 class _Walk(NamedTuple):
@@ -37,27 +51,51 @@ class _Walk(NamedTuple):
     visits: Array
     changed_at: Array
 
+    def going(self, rules: _Rules) -> Array:
+        most = namespace(self).minimum(rules.sweeps * rules.count, self.changed_at + rules.count)
+        return self.visits < most
+
 
 class Shortlist(NamedTuple):
-    """Candidates in order of position, with their float64 rows padded to a fixed size."""
+    """Candidates in order of position, with their rows padded to a fixed size."""
 
     positions: np.ndarray
     rows: np.ndarray
 
     @classmethod
     def of(cls, positions: np.ndarray, rows: np.ndarray, size: int) -> "Shortlist":
-        return cls(positions, pad(rows, size))
+        short = len(rows) <= size // 8 and size * rows[0].size >= _WORTH_A_SIZE
+        return cls(positions, pad(rows, size // 8 if short else size))
 
     def greedy(
-        self, criterion: Criterion, root: Array, eligible: Array, count: int, replicates: bool
+        self,
+        criterion: Criterion,
+        root: Array,
+        eligible: Array,
+        count: int,
+        replicates: bool,
+        frame: Frame | None = None,
     ) -> Swept:
-        """The next `count` greedy picks."""
-        return self._run(criterion, root, eligible, np.full(count, -1), False, replicates, 1, 0.0)
+        """The next `count` greedy picks, with steps in the rows' own coordinates.
 
-    def follow(self, criterion: Criterion, root: Array, members: Array) -> Swept:
+        `frame` is the criterion's at `root`, if that is known.
+        """
+        rules, done, steps = _Rules(count, replicates), 0, []
+        for own, walk in self._legs(criterion, root, eligible, np.full(count, -1), rules, frame):
+            new = (step[done : walk.visits].swapaxes(0, 1) for step in walk.swept.steps)
+            steps.append([_unwhitened(step, own).swapaxes(0, 1) for step in new])
+            done = walk.visits
+        return Swept(
+            walk.swept.members[:count],
+            walk.swept.scores[:count],
+            tuple(map(np.concatenate, zip(*steps, strict=True))),
+        )
+
+    def scores_of(self, criterion: Criterion, root: Array, members: Array) -> Array:
         """The scores of `members`, taken in the given order."""
-        everyone = np.ones(len(self.positions), bool)
-        return self._run(criterion, root, everyone, members, False, True, 1, 1.0)
+        everyone, rules = np.ones(len(self.positions), bool), _Rules(len(members), True, 1, 1.0)
+        *_, (_, walk) = self._legs(criterion, root, everyone, members, rules)
+        return walk.swept.scores[: len(members)]
 
     def exchange(
         self,
@@ -67,97 +105,69 @@ class Shortlist(NamedTuple):
         members: Array,
         replicates: bool,
         sweeps: int,
-    ) -> Swept:
-        """Swap members for better candidates until a whole sweep changes nothing."""
-        return self._run(
-            criterion, root, eligible, members, True, replicates, sweeps, _WORTH_A_SWAP
-        )
+    ) -> Array:
+        """`members`, swapped for better candidates until a whole sweep changes nothing."""
+        rules = _Rules(len(members), replicates, sweeps, WORTH_A_SWAP)
+        *_, (_, walk) = self._legs(criterion, root, eligible, members, rules, present=True)
+        return walk.swept.members[: len(members)]
 
-    def _run(
+    def _legs(
         self,
         criterion: Criterion,
         root: Array,
         eligible: Array,
         members: Array,
-        present: bool,
-        replicates: bool,
-        sweeps: int,
-        loyalty: float,
-    ) -> Swept:
-        count = len(members)
-        swept = on_host(lacks_float64())(_sweep)(
-            criterion,
-            root,
-            self.rows,
+        rules: _Rules,
+        frame: Frame | None = None,
+        present: bool = False,
+    ) -> Iterator[tuple[Frame, _Walk]]:
+        """The walk after each stretch between two fresh starts, with that stretch's frame."""
+        steps = (np.zeros((SLOTS, *self.rows.shape[1:])),) * criterion.form_count
+        walk = _Walk(
+            Swept(pad(members, SLOTS).astype(np.int32), np.zeros(SLOTS), steps),
+            (np.arange(SLOTS) < rules.count) & present,
             np.pad(eligible, (0, len(self.rows) - len(eligible))),
-            pad(members, SLOTS).astype(np.int32),
-            (np.arange(SLOTS) < count) & present,
-            count,
-            replicates,
-            sweeps,
-            loyalty,
+            np.array(0),
+            np.array(0),
         )
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[:count], swept)
+        while walk.going(rules):
+            if walk.present.any():
+                frame = criterion.frame(absorb(root, self.rows[walk.swept.members[walk.present]]))
+            elif frame is None or walk.visits:
+                frame = criterion.frame(root)
+            with on_host(lacks_float64()):
+                walk = jax.tree.map(np.asarray, _sweep(criterion, frame, self.rows, walk, rules))
+            yield frame, walk
+
+
+def _unwhitened(steps: np.ndarray, frame: Frame) -> np.ndarray:
+    flat = steps.reshape(len(steps), -1, steps.shape[-1])
+    return (flat @ frame.whiten.mT).reshape(steps.shape)
 
 
 @jax.jit
-def _sweep(
-    criterion: Criterion,
-    root: Array,
-    rows: Array,
-    eligible: Array,
-    members: Array,
-    present: Array,
-    count: Array,
-    replicates: Array,
-    sweeps: Array,
-    loyalty: Array,
-) -> Swept:
-    """An occupant keeps its slot unless it trails the best by more than the share `loyalty`."""
-    rows = rows.astype(root.dtype)
-    terms = rows.shape[1] * rows.shape[2]
+def _sweep(criterion: Criterion, frame: Frame, rows: Array, walk: _Walk, rules: _Rules) -> _Walk:
+    basis, running = scored(criterion, frame, rows.astype(frame.whiten.dtype))
+    terms, deadline = rows.shape[1] * rows.shape[2], walk.visits + _STEPS_BETWEEN_RESTARTS
 
-    def going(walk: _Walk) -> Array:
-        return walk.visits < jnp.minimum(sweeps * count, walk.changed_at + count)
+    def move(state: tuple[_Walk, Running]) -> tuple[_Walk, Running]:
+        walk, running = state
+        slot = walk.visits % rules.count
+        occupant, lifting = walk.swept.members[slot], walk.present[slot]
+        best = winner(criterion, jnp.where(walk.eligible, running.scores, -1), terms)
+        stays = running.scores[occupant] >= (1 - rules.loyalty) * running.scores[best]
+        index = jnp.where(lifting | (stays & (occupant >= 0)), occupant, best)
+        eligible = walk.eligible.at[index].set(lifting | rules.replicates)
+        sign = jnp.where(lifting, -1.0, 1.0)
+        moved, steps = update(criterion, basis, running, index, sign, eligible)
+        entry = Swept(index, running.scores[index], steps)
+        swept = jax.tree.map(lambda column, value: column.at[slot].set(value), walk.swept, entry)
+        visits = walk.visits + ~lifting
+        changed_at = jnp.where(index == occupant, walk.changed_at, visits)
+        present = walk.present.at[slot].set(~lifting)
+        return _Walk(swept, present, eligible, visits, changed_at), moved
 
-    def from_fresh_scores(walk: _Walk) -> _Walk:
-        basis, running = restart(criterion, root, rows, walk.swept.members, walk.present)
-        deadline = walk.visits + _STEPS_BETWEEN_RESTARTS
+    def going(state: tuple[_Walk, Running]) -> Array:
+        return state[0].going(rules) & ~state[1].stale & (state[0].visits < deadline)
 
-        def move(state: tuple[_Walk, Running]) -> tuple[_Walk, Running]:
-            walk, running = state
-            slot = walk.visits % count
-            occupant, lifting = walk.swept.members[slot], walk.present[slot]
-            best = winner(criterion, jnp.where(walk.eligible, running.scores, -1), terms)
-            stays = (occupant >= 0) & (
-                running.scores[occupant] >= (1 - loyalty) * running.scores[best]
-            )
-            index = jnp.where(lifting | stays, occupant, best)
-            eligible = walk.eligible.at[index].set(lifting | replicates)
-            moved, steps = update(
-                criterion, basis, running, index, jnp.where(lifting, -1.0, 1.0), eligible
-            )
-            entry = Swept(
-                index, running.scores[index], tuple(s @ basis.frame.whiten.mT for s in steps)
-            )
-            swept = jax.tree.map(
-                lambda column, value: column.at[slot].set(value), walk.swept, entry
-            )
-            visits = walk.visits + ~lifting
-            changed_at = jnp.where(index == occupant, walk.changed_at, visits)
-            return _Walk(
-                swept, walk.present.at[slot].set(~lifting), eligible, visits, changed_at
-            ), moved
-
-        return iterate(
-            lambda s: going(s[0]) & ~s[1].stale & (s[0].visits < deadline), move, (walk, running)
-        )[0]
-
-    empty = Swept(
-        members,
-        jnp.zeros(SLOTS, rows.dtype),
-        (jnp.zeros((SLOTS, *rows.shape[1:]), rows.dtype),) * criterion.form_count,
-    )
-    return iterate(
-        going, from_fresh_scores, _Walk(empty, present, eligible, jnp.array(0), jnp.array(0))
-    ).swept
+    return iterate(going, move, (walk, running))[0]

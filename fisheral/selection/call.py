@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 
 from fisheral.design.arrays import one_host_thread, precision
+from fisheral.design.batch import Batch
 from fisheral.design.devices import Devices, check_memory, using
 from fisheral.design.eligible import Eligible
-from fisheral.design.greedy import Batch
 from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.plan import Plan
 from fisheral.errors import InfeasibleError, InputError, checked_count
-from fisheral.selection.choosers import Chooser, ProcessChooser, RowChooser
+from fisheral.selection.by_process import ProcessChooser
+from fisheral.selection.by_rows import RowChooser
+from fisheral.selection.chooser import Chooser
 from fisheral.selection.constraints import resolved
 from fisheral.selection.reaching import MOST_PICKS, cheapest
 from fisheral.selection.result import Selection
 from fisheral.sources.base import Source
-from fisheral.sources.bayes.process import GaussianProcess, check_rows
+from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.factors import Factors
 from fisheral.sources.parts import Parts
@@ -29,7 +31,6 @@ from fisheral.tables.columns import Columns, checked_positions
 
 _BYTES_A_CANDIDATE = 40
 _WIDE = 512
-_NOTHING = Batch(np.empty(0, np.int64), np.empty(0))
 
 
 def select(
@@ -102,7 +103,7 @@ def select(
         raise InputError(f"Cannot pick {n or 'any'} from a pool of {available} candidates{taken}.")
     _check_batch(n if until is None and n else 0, source)
     if not size:
-        return Selection(*_NOTHING, strategy)
+        return Selection(*Batch.empty(), strategy)
     if constraints or not all(one is None for one in (cost, value)) or not strategy.streams:
         check_memory(
             _BYTES_A_CANDIDATE * size,
@@ -110,7 +111,7 @@ def select(
             "fewer, or with DOptimal, AOptimal or IOptimal alone.",
             on_device=False,
         )
-    limits = Limits(n, eligible, bool(replicates), _NOTHING.positions)
+    limits = Limits(n, eligible, bool(replicates), Batch.empty().positions)
     limits, wishes = resolved(
         limits, replace(table, levels=source.codes), constraints, cost, budget, value, keep
     )
@@ -141,7 +142,7 @@ def select(
             )
             chooser = RowChooser(request, strategy)
         if n == 0:
-            found = Plan(_NOTHING, None)
+            found = Plan(Batch.empty(), None)
         elif until is None:
             found = chooser.choose(limits, wishes)
         else:
@@ -154,6 +155,7 @@ def select(
             chooser.forecast(positions),
             found.efficiency,
             None if cost is None else limits.prices(positions),
+            source.doubts,
         )
 
 
@@ -163,8 +165,7 @@ def _check_batch(picks: float, source: Source) -> None:
             f"That is up to {picks:,.0f} picks, and a batch has at most {MOST_PICKS:,}. Select "
             "fewer, and repeat that batch or pass it as pending."
         )
-    if isinstance(source, GaussianProcess):
-        check_rows(int(source.known.mask.sum() + picks))
+    source.check_batch(int(picks))
 
 
 def check_source(source: Any) -> None:

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisheral.design.greedy import Batch
+from fisheral.design.batch import Batch
 from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.plan import Plan, Wishes
 from fisheral.design.progress import progress_bar
 from fisheral.errors import InfeasibleError, InputError
 from fisheral.messages import listing
-from fisheral.selection.choosers import Chooser
+from fisheral.selection.chooser import Chooser
 from fisheral.selection.result import Forecast
 from fisheral.sources.parameters import Layout
 
@@ -40,7 +40,7 @@ def cheapest(chooser: Chooser, limits: Limits, wishes: Wishes, until: Any) -> Pl
         return bool((forecast.after <= goal * (1 + 1e-6)).all())
 
     if reaches(start) and not len(limits.forced) and not any(q.least.any() for q in limits.quotas):
-        return Plan(Batch(limits.forced, np.empty(0)), None)
+        return Plan(Batch.empty(), None)
     utmost = None if limits.replicates else chooser.utmost(limits.eligible)
     if utmost is not None and not reaches(utmost) and limits.are_plain and not wishes.levels:
         raise _beyond(goal, utmost, f"all {limits.eligible.count:,} candidates")

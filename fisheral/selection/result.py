@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +44,7 @@ class Selection:
     _forecast: Forecast | None = field(default=None)
     efficiency: float | None = None
     costs: np.ndarray | None = None
+    _doubts: Callable[[], list[str]] = list
 
     @property
     def cost(self) -> float | None:
@@ -93,7 +94,8 @@ class Selection:
     def __getstate__(self) -> dict[str, Any]:
         """With the path computed, since that may take the user's code, which may not pickle."""
         forecast = self._forecast and self._forecast._replace(path=None)
-        return vars(self) | {"stderr_path": self.stderr_path, "_forecast": forecast}
+        computed = {"stderr_path": self.stderr_path, "_doubts": partial(list, self._doubts())}
+        return vars(self) | computed | {"_forecast": forecast}
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -116,7 +118,7 @@ class Selection:
             lines.append(f"  cost: {self.cost:g}")
         if self.efficiency is not None:
             lines.append(f"  proven efficiency: {np.floor(1e3 * self.efficiency + 1e-6) / 1e3:.3f}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  {doubt}" for doubt in self._doubts())])
 
 
 def _figure(value: float) -> str:

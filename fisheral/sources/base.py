@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from fisheral.design.arrays import Array, precision
+from fisheral.design.averaging import average_root
 from fisheral.design.devices import check_memory
 from fisheral.design.information import absorb, rank_tolerance
 from fisheral.design.pool import Pool
@@ -119,6 +120,17 @@ class Source(ABC):
             f"{type(self).__name__} has no named parameters, so it takes no target; got {target!r}."
         )
 
+    def missed_precision(self, target: Target) -> Any:
+        """For each target, by how much its true inverse variance exceeds what `root` gives."""
+        return 0.0
+
+    def doubts(self) -> list[str]:
+        """Reasons not to trust its forecasts, for a printed summary."""
+        return []
+
+    def check_batch(self, picks: int) -> None:  # noqa: B027
+        """Refuse a batch that it could not hold."""
+
     def describe(self, dimensions: np.ndarray) -> str:
         """Name the dimensions that a mask marks, for a message."""
         return f"columns {np.flatnonzero(dimensions).tolist()}"
@@ -153,9 +165,7 @@ class Source(ABC):
         candidates = candidates.with_error(error, x)
         if x_error is not None:
             point, variances = source.point_estimate(), x_variances(x_error, x, candidates)
-            candidates = effective(
-                candidates, x_slopes(point, candidates, tuple(variances))[1], variances
-            )
+            candidates = effective(candidates, variances, *x_slopes(point, candidates, variances))
         return source, candidates
 
     def factors(self, x: Any) -> np.ndarray:
@@ -182,7 +192,7 @@ class Source(ABC):
                 if points is None
                 else self.read(points, "points")[1].pool("factors")
             )
-            targets = where.average_root().mT
+            targets = average_root(where).mT
         root = np.asarray(self.information(factors.shape[1:]), np.float64)
         return self.block_weight * influences(
             root, targets, factors / noise[..., None], self.rank_tolerance(factors.dtype)

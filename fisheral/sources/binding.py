@@ -1,5 +1,6 @@
 """Join a model to a table: find what it reads, in which types, and check that much."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -53,7 +54,7 @@ def bind(
         i: leaf for i, leaf in enumerate(read.leaves) if traced.reads[i] and dtypes[i].kind == "f"
     }
     for i, leaf in floats.items():
-        if leaf.dtype == SINGLE:
+        if is_single(leaf):
             check_resolution(
                 leaf,
                 read.label(i),
@@ -73,9 +74,18 @@ def bind(
         whole = leaf.dtype.kind in "iu" and (dtypes[i].kind == "i" or traced.plainly_indexes)
         if traced.reads[i] and whole:
             check_range(traced.model, values, read, i, dict(levels).get(read.keys[i]))
-    given = [leaf.dtype for leaf in floats.values() if leaf.dtype.kind == "f"]
-    single_input = bool(given) and DOUBLE not in given
+    single_input = all_single(floats.values())
     return Bound(traced.model, read, levels, traced.output.shape, dtype, single_input, traced.reads)
+
+
+def is_single(array: np.ndarray) -> bool:
+    """By size, since a FITS file's byte order makes its types unequal to ours."""
+    return array.dtype.kind == "f" and array.dtype.itemsize <= 4
+
+
+def all_single(arrays: Iterable[np.ndarray]) -> bool:
+    """Whether there are floats, and all of them came as float32."""
+    return {is_single(array) for array in arrays if array.dtype.kind == "f"} == {True}
 
 
 def checked_dtype(dtype: Any) -> np.dtype | None:

@@ -65,12 +65,10 @@ class Candidates:
 
     def subset(self, positions: np.ndarray) -> "Candidates":
         """Only these rows, in every process."""
-        mine = np.flatnonzero((positions >= self.own.start) & (positions < self.own.stop))
         arrays = [*self.columns.leaves, *[self.error] * bool(self.error.ndim)]
-        places, *rows = self.devices.joined(
-            lambda: [mine, *(array[positions[mine] - self.own.start] for array in arrays)]
+        rows = self.devices.fetch(
+            positions, self.own, lambda mine: [array[mine - self.own.start] for array in arrays]
         )
-        rows = [array[np.argsort(places)] for array in rows]
         error = rows.pop() if self.error.ndim else self.error
         columns = replace(self.columns, leaves=tuple(rows))
         return replace(self, columns=columns, error=error, devices=Devices(), place=None)

@@ -1,7 +1,8 @@
 """A pool that is already a matrix of factors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -9,11 +10,11 @@ import numpy as np
 
 from fisheral.design.arrays import Array, pytree
 from fisheral.design.devices import Devices
-from fisheral.design.pool import Places
+from fisheral.design.pool import Places, Pool
 from fisheral.errors import InputError
 from fisheral.sources.base import Source, check_dimensions, check_rows_fit
-from fisheral.sources.binding import DOUBLE, SINGLE
-from fisheral.sources.candidates import Candidates, Reader
+from fisheral.sources.binding import DOUBLE, SINGLE, is_single
+from fisheral.sources.candidates import Candidates, Part
 from fisheral.sources.likelihoods.base import check_spread
 from fisheral.sources.response import Measurement, Response
 from fisheral.tables.columns import Columns, is_text, numbers
@@ -61,26 +62,36 @@ class Factors(Source):
         check_rows_fit((1, 1, *shape[1:])[-3:], 1024)
         array = numbers(columns.leaves[0], name)
         if dtype is None:
-            dtype = SINGLE if array.dtype.kind == "f" and array.dtype.itemsize <= 4 else DOUBLE
+            dtype = SINGLE if is_single(array) else DOUBLE
         columns = Columns(name, columns.structure, columns.keys, (array,), (dtype,))
         return self, _GivenCandidates(self.response, columns, dtype, array.shape[1:-1], plain=True)
 
 
 class _GivenCandidates(Candidates):
+    """With one noise for all, the rows need no trip to the device and back."""
+
+    def pool(self, part: Part, cache: bool = False) -> Pool:
+        return replace(super().pool(part, cache), compiles=self._noise is None)
+
+    @cached_property
+    def _noise(self) -> Any:
+        """`None` if the rows do need that trip."""
+        noise = np.hypot(self.response.scatter, self.error) if not self.error.ndim else 0  # type: ignore[attr-defined]
+        height, width = self.shapes.factors.shape[2:]
+        return self.dtype.type(noise) if 1e-12 < noise < 1e12 and height <= width else None
+
     def _launch(
         self, reader: Any, which: Places, size: int, devices: Devices
     ) -> Callable[[], Array]:
-        """With one noise for all, the rows need no trip to the device and back."""
-        noise = np.hypot(self.response.scatter, self.error) if not self.error.ndim else 0  # type: ignore[attr-defined]
-        shape = self.shapes.factors.shape[1:]
-        if (
-            reader not in (Reader("rows"), Reader("factors"), Reader("gradient"))
-            or not 1e-12 < noise < 1e12
-            or shape[1] > shape[2]
+        if self._noise is None or getattr(reader, "part", "") not in (
+            "rows",
+            "factors",
+            "gradient",
         ):
             return super()._launch(reader, which, size, devices)
-        factors = self.columns.take(self._local(which), size).reshape(size, *shape)
-        rows = factors / self.dtype.type(noise) if reader.part == "rows" and noise != 1 else factors
+        factors = self.columns.take(self._local(which), size)
+        factors = factors.reshape(size, *self.shapes.factors.shape[1:])
+        rows = factors / self._noise if reader.part == "rows" and self._noise != 1 else factors
         return lambda: rows
 
 

@@ -82,6 +82,7 @@ class Conventions(NamedTuple):
     levels: Levels = ()
     guessed: bool = False
     had_x_errors: bool = False
+    at_bounds: tuple[int, ...] = ()
 
 
 @pytree
@@ -250,6 +251,16 @@ class Fit(Source):
             return targets.derived(layout, self.linearization.values[None], target, dtype)
         return targets.named(layout, target)
 
+    def doubts(self) -> list[str]:
+        found = []
+        if (verdict := self.lack_of_fit) and verdict.findings:
+            found.append(f"lack of fit, so distrust forecasts: {'; '.join(verdict.findings)}")
+        if bounded := [self.names[i] for i in self.conventions.at_bounds]:
+            found.append(
+                f"at a bound, which standard errors take no account of: {listing(bounded)}"
+            )
+        return found
+
     def describe(self, dimensions: np.ndarray) -> str:
         layout = self.linearization.model.layout
         return listing(layout.names[i] for i in layout.free[dimensions])
@@ -286,9 +297,7 @@ class Fit(Source):
             lines.append(f"  and {len(values) - 20} more")
         if self.scatter is not None:
             lines.append(f"  scatter {listing(f'{s:.4g}' for s in np.ravel(self.scatter))}")
-        if (verdict := self.lack_of_fit) and verdict.findings:
-            lines.append(f"  lack of fit, so distrust forecasts: {'; '.join(verdict.findings)}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  {doubt}" for doubt in self.doubts())])
 
     @property
     def _tolerance(self) -> float:

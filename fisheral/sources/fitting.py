@@ -8,10 +8,11 @@ import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, precision
 from fisheral.design.information import Inverse, column_norms, rank_tolerance, triangular
+from fisheral.design.pool import slices
 from fisheral.errors import ConvergenceError, InputError, Status
 from fisheral.messages import listing
 from fisheral.sources.base import check_dimensions, check_rows_fit
-from fisheral.sources.binding import DOUBLE, SINGLE, checked_dtype
+from fisheral.sources.binding import DOUBLE, SINGLE, all_single, checked_dtype
 from fisheral.sources.candidates import GRADIENT_ADVICE, ZERO_NOISE, Candidates, cast, chunk_size
 from fisheral.sources.estimation import Estimation
 from fisheral.sources.fit import Conventions, Fit, Linearization
@@ -110,6 +111,7 @@ def fit(
             had_errors,
             source.conventions.levels,
             had_x_errors=had_x_errors,
+            at_bounds=tuple(model.layout.free[~search.local.movable].tolist()),
         ),
     )
 
@@ -208,8 +210,7 @@ def labelled_terms(point: Linearization, candidates: Candidates, labels: np.ndar
     size = chunk_size(len(labels), math.prod(candidates.shapes.gradient.shape), small=256)
     point, parts = cast(point, candidates.dtype), []
     with precision(candidates.dtype):
-        for start in range(0, len(labels), size):
-            which = slice(start, start + size)
+        for which in slices(range(len(labels)), size):
             y = rows_of(labels, which, size).astype(candidates.dtype)
             parts.append(row_terms(point, *candidates.inputs(which, size), y))
     return Terms(
@@ -313,8 +314,7 @@ def _not_finite(terms: Terms, names: np.ndarray) -> str:
 def _is_single(candidates: Candidates, y: Any) -> bool:
     """Whether every float in the input came as float32."""
     columns = [leaf for leaf in candidates.columns.leaves if leaf.strides[0]]
-    floats = {array.dtype for array in (*columns, np.asarray(y)) if array.dtype.kind == "f"}
-    return bool(floats) and DOUBLE not in floats
+    return all_single([*columns, np.asarray(y)])
 
 
 def _survives_float32(search: Search) -> bool:

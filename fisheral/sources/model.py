@@ -1,6 +1,5 @@
 """A user's function of (parameters, one example), as a function of the flat vector."""
 
-import hashlib
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
@@ -15,6 +14,7 @@ from fisheral.design.arrays import Array, PyTree
 from fisheral.design.devices import on_cpu
 from fisheral.errors import InputError
 from fisheral.sources.parameters import Layout
+from fisheral.sources.programs import Program, Same
 from fisheral.sources.rewriting import rewritten
 
 
@@ -37,13 +37,14 @@ class Model:
             )
         linen, nnx = sys.modules.get("flax.linen"), sys.modules.get("flax.nnx")
         if linen and isinstance(f, linen.Module):
-            return cls(partial(_apply_linen, f), layout, _Same(f))
+            return cls(partial(_apply_linen, f), layout, Same(f))
         if nnx and isinstance(f, nnx.Module):
-            graph, _, rest = nnx.split(f, nnx.Param, ...)
+            (settled := nnx.clone(f)).eval()  # no dropout
+            graph, _, rest = nnx.split(settled, nnx.Param, ...)
             return cls(
-                lambda params, x: nnx.merge(graph, params, rest, copy=True)(x), layout, _Same(f)
+                lambda params, x: nnx.merge(graph, params, rest, copy=True)(x), layout, Same(f)
             )
-        return cls(f, layout, _Same(f))
+        return cls(f, layout, Same(f))
 
     def __call__(self, values: Array, x: PyTree) -> Array:
         return jnp.asarray(self.f(self.layout.tree(values), x))
@@ -85,22 +86,10 @@ class Model:
         traced = jax.jit(lambda v, x: replace(self, convolves=False).linearize(v, x)).trace(
             values, example
         )
-        lowered = traced.lower()
         reads = tuple(dce_jaxpr(traced.jaxpr.jaxpr, [True, True])[1][1:])
-        text = lowered.as_text()
-        # Solvers index their own buffers out of range on purpose, so a loop hides the answer.
-        indexes = ("gather" in text or "dynamic_slice" in text) and "while" not in text
-        return Traced(
-            replace(self, identity=(digest(text), reads), convolves="convolution" in text),
-            lowered.out_info[0],
-            reads,
-            indexes,
-        )
-
-
-def digest(program: str) -> bytes:
-    """What identifies a lowered program, constants included."""
-    return hashlib.blake2b(program.encode()).digest()
+        program = Program.of(self.f, traced)
+        model = replace(self, identity=(program, reads), convolves=program.convolves)
+        return Traced(model, traced.out_info[0], reads, program.plainly_indexes)
 
 
 class Traced(NamedTuple):
@@ -110,19 +99,6 @@ class Traced(NamedTuple):
     output: Any
     reads: tuple[bool, ...]
     plainly_indexes: bool
-
-
-class _Same:
-    """Equal for the same object, whether or not that can be hashed."""
-
-    def __init__(self, item: Any) -> None:
-        self.item = item
-
-    def __hash__(self) -> int:
-        return id(self.item)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.item is other.item
 
 
 def _apply_linen(module: Any, params: PyTree, x: PyTree) -> Array:

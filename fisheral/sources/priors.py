@@ -13,6 +13,32 @@ from fisheral.errors import InputError
 from fisheral.sources.parameters import Layout
 
 
+def distributions_in(prior: PyTree) -> tuple[list[tuple[str, Any]], Any]:
+    """Each distribution with its name, and the structure that holds them."""
+    leaves, structure = jax.tree.flatten_with_path(prior, lambda node: hasattr(node, "log_prob"))
+    found = [(jax.tree_util.keystr(path, simple=True, separator="."), one) for path, one in leaves]
+    for name, one in found:
+        if not hasattr(one, "log_prob"):
+            raise InputError(f"The prior of {name!r} must be a NumPyro distribution; got {one!r}.")
+        if _is_rounded(one):
+            raise InputError(
+                f"The prior of {name!r} holds its centre in float32, which is too coarse for its "
+                "width. Make it from NumPy float64 values under `with jax.enable_x64(True):`."
+            )
+    return found, structure
+
+
+def _is_rounded(distribution: Any) -> bool:
+    own = vars(distribution)
+    centre, width = own.get("loc"), own.get("scale_tril", own.get("scale"))
+    if width is None or getattr(centre, "dtype", None) != np.float32:
+        return False
+    if any(isinstance(part, jax.core.Tracer) for part in (centre, width)):
+        return False
+    width = np.linalg.norm(width, axis=-1) if "scale_tril" in own else np.asarray(width)
+    return bool((np.spacing(np.abs(np.asarray(centre))) > 0.05 * width).any())
+
+
 @pytree
 @dataclass(frozen=True)
 class Prior:
@@ -25,14 +51,8 @@ class Prior:
     @classmethod
     def of(cls, prior: PyTree, layout: Layout) -> "Prior | None":
         """From a pytree like the parameters. A distribution at a branch covers all below it."""
-        found = jax.tree.leaves_with_path(prior, is_leaf=lambda node: hasattr(node, "log_prob"))
-        entries = []
-        for path, distribution in found:
-            name = jax.tree_util.keystr(path, simple=True, separator=".")
-            if not hasattr(distribution, "log_prob"):
-                raise InputError(
-                    f"The prior of {name!r} must be a NumPyro distribution; got {distribution!r}."
-                )
+        found, entries = distributions_in(prior)[0], []
+        for name, distribution in found:
             support = getattr(distribution.support, "base_constraint", distribution.support)
             box_like = hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
             if distribution.support.is_discrete or not (

@@ -1,4 +1,4 @@
-"""Known errors on x, as the variance that they add to a label to first order."""
+"""Known errors on x, as the variance that they add to a label."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -7,13 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from fisheral.design.arrays import Array, PyTree, precision
+from fisheral.design.pool import slices
 from fisheral.errors import ConvergenceError, InputError
 from fisheral.sources.candidates import Candidates, cast, chunk_size, per_row
-from fisheral.tables.columns import Columns, first_row
+from fisheral.tables.columns import Columns, first_row, rows_of
 
 _MOST_ROUNDS = 100
+_MOST_BEND = 0.5
 
 
 def x_variances(x_error: Any, x: Any, candidates: Candidates) -> dict[int, np.ndarray]:
@@ -46,37 +49,40 @@ def x_variances(x_error: Any, x: Any, candidates: Candidates) -> dict[int, np.nd
 
 
 def x_slopes(
-    point: Any, candidates: Candidates, leaves: tuple[int, ...]
-) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-    """The model at each row, and its slopes by these leaves of x."""
-    count = candidates.size
-    size, point = (
-        chunk_size(count, sum(leaf[:1].size for leaf in candidates.columns.leaves)),
-        cast(point, candidates.dtype),
+    point: Any, candidates: Candidates, variances: dict[int, np.ndarray]
+) -> tuple[dict[int, np.ndarray], np.ndarray]:
+    """The model's slopes by these leaves of x, and the variance that its curvature adds."""
+    count, dtype = candidates.size, candidates.dtype
+    entries = sum(leaf[:1].size for leaf in variances.values())
+    size = chunk_size(count, entries**2 + sum(leaf[:1].size for leaf in candidates.columns.leaves))
+    point, found = cast(point, dtype), []
+    with precision(dtype):
+        for which in slices(range(count), size):
+            own = {i: rows_of(leaf, which, size).astype(dtype) for i, leaf in variances.items()}
+            found.append(_slopes(point, candidates.inputs(which, size)[0], own))
+    slopes, bends = jax.tree.map(
+        lambda *each: np.concatenate(each, dtype=np.float64)[:count], *found
     )
-    with precision(candidates.dtype):
-        parts = [
-            _slopes(point, leaves, candidates.inputs(slice(i, i + size), size)[0])
-            for i in range(0, count, size)
-        ]
-    values, slopes = jax.tree.map(
-        lambda *each: np.concatenate(each, dtype=np.float64)[:count], *parts
-    )
-    for slope in slopes.values():
-        if (faults := ~np.isfinite(slope)).any():
-            raise InputError(
-                f"The model's slope by x is not finite at row {first_row(faults)} of "
-                f"{candidates.columns.name}, so x_error has no first-order effect there."
-            )
-    return values, slopes
+    if (faults := ~np.isfinite(bends + sum(map(_by_row, slopes.values())))).any():
+        raise InputError(
+            f"The model's slope or curvature by x is not finite at row {first_row(faults)} of "
+            f"{candidates.columns.name}, so x_error cannot be carried into the label there."
+        )
+    return slopes, bends
 
 
 def effective(
-    candidates: Candidates, slopes: dict[int, np.ndarray], variances: dict[int, np.ndarray]
+    candidates: Candidates,
+    variances: dict[int, np.ndarray],
+    slopes: dict[int, np.ndarray],
+    bends: Array = 0.0,
 ) -> Candidates:
-    """With error² + Σ slope² · x_error² as each row's squared error."""
+    """With error² + Σ slope² · x_error² + `bends` as each row's squared error.
+
+    Without the last, a candidate at a peak would seem to lose nothing to any error on x.
+    """
     added = sum(_by_row(slopes[i] ** 2 * variances[i]) for i in variances)
-    return replace(candidates, error=np.sqrt(candidates.error**2 + added))
+    return replace(candidates, error=np.sqrt(candidates.error**2 + added + bends))
 
 
 def fit_with_x_errors(
@@ -93,18 +99,19 @@ def fit_with_x_errors(
     point: Any = measured.response
     rows, shape = measured, labels.shape
     for done in range(_MOST_ROUNDS):
-        slopes = x_slopes(point, rows, tuple(variances))[1]
+        slopes, bends = x_slopes(point, rows, variances)
         # The label as it would be at the moved x, to first order.
         moves = (
             slopes[i] * (rows.columns.leaves[i] - measured.columns.leaves[i]) for i in variances
         )
         own = labels + np.reshape(sum(map(_by_row, moves)), shape)
-        rows = effective(replace(rows, error=measured.error), slopes, variances)
+        rows = effective(replace(rows, error=measured.error), variances, slopes)
         if not done and not rows.error.all():  # a flat start, and no error on y
             rows = replace(rows, error=rows.error + labels.std())
         found = solve(rows, own, point.values)
         fit, moved = found[0], found[0].linearization.values - point.values
         if done > 1 and np.linalg.norm(fit.root @ moved[point.model.layout.free]) < 1e-5:
+            _check_straight(bends / (np.ravel(fit.linearization.variance) + rows.error**2))
             return found
         point, leaves = fit.linearization, list(measured.columns.leaves)
         pull = np.ravel(fit.labelled.residuals) / (np.ravel(point.variance) + rows.error**2)
@@ -119,22 +126,36 @@ def fit_with_x_errors(
     )
 
 
+def _check_straight(shares: np.ndarray) -> None:
+    """From what curvature adds to each label's variance, as a share of what the fit allowed for."""
+    if shares.mean() > _MOST_BEND:
+        raise InputError(
+            f"f bends too much across x_error, most at row {shares.argmax()} of x: the fit treats "
+            f"it as straight there, and would miss {shares.mean():.0%} of the labels' variance. "
+            "Drop the rows with the largest errors on x, or average f over them inside the model."
+        )
+
+
 def _by_row(array: np.ndarray) -> np.ndarray:
     return array.reshape(len(array), -1).sum(axis=1)
 
 
-@jax.jit(static_argnums=1)
-def _slopes(point: Any, which: tuple[int, ...], x: PyTree) -> tuple[Array, dict[int, Array]]:
-    def one(row: PyTree) -> tuple[Array, dict[int, Array]]:
+@jax.jit
+def _slopes(point: Any, x: PyTree, variances: dict[int, Array]) -> tuple[dict[int, Array], Array]:
+    def one(row: PyTree, variances: dict[int, Array]) -> tuple[dict[int, Array], Array]:
         leaves, structure = jax.tree.flatten(row)
+        start, restore = ravel_pytree({i: leaves[i] for i in variances})
 
-        def output(moved: dict[int, Array]) -> Array:
+        def output(flat: Array) -> Array:
+            moved = restore(flat)
             own = jax.tree.unflatten(
                 structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
             )
             return jnp.sum(point.model(point.values, own))
 
-        start = {i: leaves[i] for i in which}
-        return output(start), jax.jacfwd(output)(start)
+        spread, slope = ravel_pytree(variances)[0], jax.jacfwd(output)
+        both = spread[:, None] * spread[None]
+        bend = jnp.where(both > 0, both * jax.jacfwd(slope)(start) ** 2, 0).sum() / 2
+        return restore(slope(start)), bend
 
-    return jax.vmap(one)(x)
+    return jax.vmap(one)(x, variances)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from fisheral.design.arrays import Array, PyTree, namespace, pytree
-from fisheral.design.greedy import Batch
+from fisheral.design.batch import Batch
 from fisheral.design.shortlisting import ranked
 from fisheral.errors import InputError, Status, UnidentifiedError
 from fisheral.sources.base import Source

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, bucket, keep_rows, namespace, pad
+from fisheral.design.averaging import average_root
+from fisheral.design.batch import Batch
 from fisheral.design.criteria import Trace
 from fisheral.design.devices import lacks_float64, on_host
-from fisheral.design.greedy import Batch, greedy
+from fisheral.design.greedy import greedy
 from fisheral.design.information import join, stacked, triangular
 from fisheral.design.pruning import prune
 from fisheral.design.recurrence import first_best
@@ -66,7 +68,7 @@ class Bait(Strategy):
 
     def choose(self, request: Request) -> Batch:
         pool, root = request.pool, request.roots()[0]
-        criterion = _criterion(pool.average_root(), pool.size, request.seen())
+        criterion = _criterion(average_root(pool), pool.size, request.seen())
         count = 2 * request.n if request.replicates else min(2 * request.n, request.eligible.count)
         members = greedy(
             criterion, root, pool, request.eligible, count, request.replicates

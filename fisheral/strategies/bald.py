@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, parts, precision, when
+from fisheral.design.batch import Batch
 from fisheral.design.eligible import Eligible
-from fisheral.design.greedy import Batch, in_order
+from fisheral.design.greedy import in_order
 from fisheral.design.information import absorb
 from fisheral.design.mixtures import Scenarios
 from fisheral.design.passes import leaders
@@ -106,10 +107,15 @@ class Bald(Strategy):
         if len(found) == request.n:
             return Batch(positions, gains)
         waiting = np.append(request.pending, positions)
-        later = replace(
-            request, n=request.n - len(found), eligible=Eligible.of(eligible), pending=waiting
-        )
-        rest = _LOG_DETERMINANT.choose(later)
+        later = request
+        if found:  # a copy computes the rows and roots again
+            later = replace(
+                request, n=request.n - len(found), eligible=Eligible.of(eligible), pending=waiting
+            )
+        ground = _LOG_DETERMINANT.ground(later)
+        rest = ground.plain(positions[:0], later.eligible, later.n, later.replicates, False)
+        if not len(rest.positions):
+            raise optimal.nobody_gains(request)
         halves = rest.gains * request.source.block_weight / 2
         return Batch(np.append(positions, rest.positions), np.append(gains, halves))
 

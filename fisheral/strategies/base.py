@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import STATIC, Array, PyTree, bucket, keep_rows, pad, precision, pytree
-from fisheral.design.greedy import Batch
+from fisheral.design.batch import Batch
 from fisheral.design.recurrence import first_best
 from fisheral.errors import FisheralError, InputError, Status
 from fisheral.sources.base import Source

@@ -1,12 +1,12 @@
 """CoreSet (Sener and Savarese, 2018), as greedy k-centre."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fisheral.design.arrays import Array
+from fisheral.design.batch import Batch
 from fisheral.design.distances import Ruler, farness, flat, nearest_on_host, squared
-from fisheral.design.greedy import Batch
 from fisheral.design.lazy import lazy_greedy
 from fisheral.strategies.geometric import Clusters, Geometric
 from fisheral.strategies.request import Request
@@ -27,7 +27,7 @@ class CoreSet(Geometric):
         pool, eligible = request.factors(), request.eligible.mask.copy()
         ruler = Ruler(pool)
         centres = flat(request.seen().factors).astype(np.float64)
-        start = Batch(np.empty(0, np.int64), np.empty(0))
+        start = Batch.empty()
         if not len(centres):
             start = longest(ruler, eligible)
             centres, eligible[start.positions] = (
@@ -35,7 +35,7 @@ class CoreSet(Geometric):
                 request.replicates,
             )
         rest = lazy_greedy(
-            _Distances(ruler, centres),
+            _Distances(ruler, centres, eligible),
             eligible,
             request.n - len(start.positions),
             request.replicates,
@@ -47,27 +47,52 @@ class CoreSet(Geometric):
 def longest(ruler: Ruler, eligible: np.ndarray) -> Batch:
     """The first pick when nothing is labelled: the farthest from the origin."""
     origin = np.zeros((1, int(np.prod(ruler.pool.shape))))
-    return lazy_greedy(_Distances(ruler, origin), eligible, 1, False, ruler.pool.shortlist_size)
+    return lazy_greedy(
+        _Distances(ruler, origin, eligible), eligible, 1, False, ruler.pool.shortlist_size
+    )
 
 
 class _Distances:
-    def __init__(self, ruler: Ruler, centres: np.ndarray) -> None:
-        self.ruler, self.pool, self.centres, self.measured = ruler, ruler.pool, list(centres), 0
-        self.upper = np.full(self.pool.size, np.inf, self.pool.dtype)
+    """`upper` bounds each candidate's distance by the first `measured` centres."""
+
+    def __init__(self, ruler: Ruler, centres: np.ndarray, eligible: np.ndarray) -> None:
+        self.ruler, self.pool, self.centres = ruler, ruler.pool, list(centres)
+        self.upper = np.where(eligible, np.inf, 0).astype(self.pool.dtype)
+        self.measured = np.zeros(self.pool.size, np.int32)
 
     def bounds(self) -> np.ndarray:
-        self.upper = np.minimum(
-            self.upper, self.ruler.upper(np.array(self.centres[self.measured :]))
-        )
-        self.measured = len(self.centres)
+        """Only the farthest meet the new centres, since old bounds hold for the rest."""
+        sample = self.upper[:: max(1, self.pool.size // 4096)]
+        for share in (1 / 64, 1 / 16, 1 / 4, 1):
+            floor = np.quantile(sample, 1 - share, method="lower") * (share < 1)
+            far = np.flatnonzero(self.upper >= floor)
+            self._measure(far[self.measured[far] < len(self.centres)])
+            if np.count_nonzero(self.upper[far] >= floor) >= self.pool.shortlist_size // 4:
+                break
         return self.upper.astype(np.float64)
+
+    def _measure(self, stale: np.ndarray) -> None:
+        levels = self.measured[stale]
+        for level in np.flatnonzero(np.bincount(levels)):
+            which, new = stale[levels == level], np.array(self.centres[level:])
+            if 2 * len(which) > self.pool.size:
+                found = self.ruler.upper(new)[which]
+            else:
+                found = Ruler(replace(self.pool, cache=False).among(which)).upper(new)
+            self.upper[which] = np.minimum(self.upper[which], found)
+        self.measured[stale] = len(self.centres)
 
     def watch(self, positions: np.ndarray) -> np.ndarray:
         self.points = flat(self.pool.take(positions)).astype(np.float64)
         self.distances = nearest_on_host(self.points, np.array(self.centres))[0]
+        self.shifted = self.points - self.points[0]
+        self.lengths = squared(self.shifted, 0)
         return self.distances
 
     def pick(self, index: int) -> np.ndarray:
-        self.centres.append(self.points[index])
-        self.distances = np.minimum(self.distances, squared(self.points, self.points[index]))
+        """A product tells who may be nearer to the pick, and only those are measured exactly."""
+        self.centres.append(point := self.points[index].copy())
+        least = (self.lengths + self.lengths[index]) * (1 - 1e-9)
+        near = np.flatnonzero(least - self.shifted @ (2 * self.shifted[index]) < self.distances)
+        self.distances[near] = np.minimum(self.distances[near], squared(self.points[near], point))
         return self.distances

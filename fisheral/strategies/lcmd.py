@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, parts
+from fisheral.design.batch import Batch
 from fisheral.design.distances import FLAGS, Ruler, farness, flat, nearest_on_host, squared
-from fisheral.design.greedy import Batch
 from fisheral.design.pool import Pool
 from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import first_best
@@ -65,6 +65,7 @@ class _Clusters:
             lambda c: nearest_on_host(np.asarray(c.rows), centres)
         )
         self.distances[~eligible] = 0
+        self.rounded = self.distances.astype(pool.dtype)
         self.sizes = np.bincount(self.owners, self.distances, self.count + picks)
         self.ruler = Ruler(pool)
         order = np.argsort(self.owners, kind="stable")
@@ -87,7 +88,7 @@ class _Clusters:
             self._near(position),
         )
         owner, joined = self.owners[position], [maybe[:0]]
-        before = self.sizes[owner]
+        before, self.sizes[self.count] = self.sizes[owner], 0
         for part in parts(maybe, self.pool.shortlist_size):
             new = squared(flat(self.pool.take(part)), point)
             closer = new < self.distances[part]
@@ -97,11 +98,12 @@ class _Clusters:
                     self.owners[moved], self.distances[moved], len(self.sizes)
                 )
             self.distances[moved], self.owners[moved] = new, self.count
+            self.rounded[moved] = new
+            self.sizes[self.count] += new.sum()
             joined.append(moved)
         if self.count and before > 0:
             self.kept += (np.clip(self.sizes[owner] / before, 0, 1) - self.kept) / 8
         self.members.append(np.concatenate(joined))
-        self._farthest(self.count)
         self.count += 1
 
     def _farthest(self, cluster: int) -> int:
@@ -127,7 +129,7 @@ class _Clusters:
             self.foreseen = {pick: near for pick, near in recent if len(near[0]) < most}
             picks = [position, *self._likely_next(position)]
             points = flat(self.pool.take(np.array(picks))).astype(np.float64)
-            flags = self.ruler.within(points, self.distances)
+            flags = self.ruler.within(points, self.rounded)
             flags = flags[anyone := np.flatnonzero(flags)]
             self.foreseen |= {pick: (anyone, flags, 1 << i) for i, pick in enumerate(picks)}
         anyone, flags, bit = self.foreseen.pop(position)

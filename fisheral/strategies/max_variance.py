@@ -3,15 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from fisheral.design.arrays import Array
-from fisheral.design.criteria import Determinant, project
-from fisheral.design.greedy import Batch
+from fisheral.design.batch import Batch
+from fisheral.design.criteria import project
 from fisheral.design.information import absorb, invert
 from fisheral.design.lazy import lazy_greedy
-from fisheral.design.passes import survey
-from fisheral.design.pool import Pool
+from fisheral.design.variances import Variances
 from fisheral.strategies.base import Problem, Strategy
 from fisheral.strategies.optimal import starting_root
 from fisheral.strategies.request import Request
@@ -57,32 +54,6 @@ class MaxVariance(Strategy):
     def choose(self, request: Request) -> Batch:
         request.pool.check()
         gradients = request.candidates.pool("gradient", cache=True)
-        variances = _Variances(self, request.roots()[0], gradients, request.pool)
-        return lazy_greedy(
-            variances,
-            request.eligible.mask,
-            request.n,
-            request.replicates,
-            gradients.shortlist_size // 4,
-        )
-
-
-class _Variances:
-    def __init__(self, rule: MaxVariance, root: np.ndarray, gradients: Pool, rows: Pool) -> None:
-        self.rule, self.gradients, self.rows = rule, gradients, rows
-        self.state = State(root, None, None)
-
-    def bounds(self) -> np.ndarray:
-        return survey(Determinant(), self.state.root, self.gradients, "numerators")
-
-    def watch(self, positions: np.ndarray) -> np.ndarray:
-        self.state = State(
-            self.state.root,
-            self.gradients.take(positions).astype(np.float64),
-            self.rows.take(positions),
-        )
-        return self.state.variances()
-
-    def pick(self, index: int) -> np.ndarray:
-        self.state = self.rule.update(self.state, index)
-        return self.state.variances()
+        variances = Variances(request.roots()[0], gradients, request.pool if self.diverse else None)
+        size = gradients.shortlist_size // 4
+        return lazy_greedy(variances, request.eligible.mask, request.n, request.replicates, size)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, bucket, pad
+from fisheral.design.batch import Batch
 from fisheral.design.devices import check_memory
 from fisheral.design.field import Field, pivoted_whitening
-from fisheral.design.greedy import Batch
 from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import first_best
 from fisheral.errors import Status

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from fisheral.design import recurrence
 from fisheral.design.arrays import Array, when
 from fisheral.design.criteria import Criterion, Marginal
-from fisheral.design.greedy import Batch
 from fisheral.design.information import (
     Start,
     invert,
@@ -89,13 +88,6 @@ class Optimal(Strategy):
         else:
             rank = blocks * width if start is None else int(start.reach.rank.sum())
         return RowGround(criterion, request.roots(), request.pool, max(1, rank))
-
-    def choose(self, request: Request) -> Batch:
-        nothing, ground = request.pending[:0], self.ground(request)
-        batch = ground.plain(nothing, request.eligible, request.n, request.replicates, self.refine)
-        if not len(batch.positions):
-            raise nobody_gains(request)
-        return batch
 
 
 def nobody_gains(request: Request) -> UnidentifiedError:

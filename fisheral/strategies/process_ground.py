@@ -7,11 +7,11 @@ from typing import Self
 import numpy as np
 
 from fisheral.design.arrays import Array, pad
+from fisheral.design.batch import Batch
 from fisheral.design.criteria import Trace
 from fisheral.design.devices import on_host
 from fisheral.design.eligible import Eligible
 from fisheral.design.field import Field
-from fisheral.design.greedy import Batch
 from fisheral.design.planning.ground import Board, Ground
 from fisheral.design.planning.limits import Limits
 from fisheral.design.planning.relaxation import Relaxed

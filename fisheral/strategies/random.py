@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array
-from fisheral.design.greedy import Batch, in_order
+from fisheral.design.batch import Batch
+from fisheral.design.greedy import in_order
 from fisheral.errors import Status
 from fisheral.strategies.base import Problem, Strategy
 from fisheral.strategies.d_optimal import DOptimal

@@ -6,9 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from fisheral.design.averaging import average_root
 from fisheral.design.eligible import Eligible
 from fisheral.design.information import Inverse, Start, absorb
-from fisheral.design.pool import Pool
+from fisheral.design.pool import SHORTLIST_ROWS, Pool
 from fisheral.errors import UnidentifiedError
 from fisheral.sources.base import Seen, Source
 from fisheral.sources.candidates import Candidates
@@ -34,7 +35,8 @@ class Request:
     @cached_property
     def pool(self) -> Pool:
         """The candidates' rows, divided by their noise."""
-        return self.candidates.pool("rows", cache=True)
+        once = self.n == 1 and self.candidates.size > SHORTLIST_ROWS
+        return self.candidates.pool("rows", cache=not once)
 
     @cached_property
     def root(self) -> np.ndarray:
@@ -49,19 +51,15 @@ class Request:
     @cached_property
     def start(self) -> Start | None:
         """What stands in for missing information; `None` if none is missing."""
-        if not Inverse.of(self.root, self.tolerance).blind.any():
+        if self.source.root is None or not Inverse.of(self.root, self.tolerance).blind.any():
             return None
-        average = self.pool.average_root(self.eligible) if self.eligible.count else 0 * self.root
+        average = average_root(self.pool, self.eligible) if self.eligible.count else 0 * self.root
         return Start.of(self.root, average, self.tolerance)
 
     @cached_property
     def prediction_root(self) -> np.ndarray:
         """L with LL' the mean of zz' over `points`."""
-        return self.points.pool("factors").average_root().mT
-
-    def has_prediction_root(self) -> bool:
-        """Whether `prediction_root` is at hand without another pass."""
-        return "prediction_root" in vars(self)
+        return average_root(self.points.pool("factors")).mT
 
     def roots(self) -> list[np.ndarray]:
         """The root to start from, then with ever less borrowed: a tiny share misleads greedy."""

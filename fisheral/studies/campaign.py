@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from fisheral import core
 from fisheral.design.arrays import Array, PyTree, one_host_thread, pad, precision
@@ -29,7 +30,7 @@ from fisheral.design.progress import progress_bar
 from fisheral.errors import InputError, Status, checked_count
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
-from fisheral.sources.model import digest
+from fisheral.sources.programs import Program
 from fisheral.sources.targets import named
 from fisheral.strategies.base import Strategy
 from fisheral.studies.learner import Belief, Labels, Refit, RunningRefit
@@ -163,9 +164,7 @@ class Campaign:
         """The targets at these parameter values, as a vector."""
         layout = self.refit.start.model.layout
         if callable(self.target):
-            return jnp.concatenate(
-                [jnp.ravel(leaf) for leaf in jax.tree.leaves(self.target(layout.tree(values)))]
-            )
+            return ravel_pytree(self.target(layout.tree(values)))[0]
         columns = (
             slice(None) if self.target is None else np.array(named(layout, self.target).columns)
         )
@@ -215,8 +214,8 @@ class Campaign:
 
         def identity() -> PyTree:
             """One realization's program, which does not depend on the devices."""
-            program = jax.jit(chunk).lower(shared, key, *rows(range(1), 1)).as_text()
-            return digest(program), shared, each, self.sizes.seed
+            traced = jax.jit(chunk).trace(shared, key, *rows(range(1), 1))
+            return Program.of(None, traced).digest, shared, each, self.sizes.seed
 
         with using(Devices.of(mesh)) as devices, precision(self.dtype), one_host_thread():
             key = jax.random.key(self.sizes.seed)
@@ -224,12 +223,13 @@ class Campaign:
             groups = self._groups(pool_size, saved.parts)
             fixed, size = devices.copy((shared, key)), devices.padded(len(groups[0]))
             split = devices.split(chunk, (None, None, 0, 0), 0)
-            lowered = jax.jit(split).lower(*fixed, *devices.shard(rows(groups[0], size)))
+            traced = jax.jit(split).trace(*fixed, *devices.shard(rows(groups[0], size)))
+            lowered = traced.lower()
             # The user's own LAPACK calls could deadlock side by side; see design/lapack.py.
             most = 1 if re.search(r'num_batch_dims = "[1-9]', lowered.as_text()) else count
 
             def compute(missing: list[range]) -> Iterator[list[Track]]:
-                program = _compiled(lowered, devices)
+                program = _compiled(Program.of(self, traced), lowered, devices)
                 parts = side_by_side(
                     lambda group: program(*fixed, *devices.shard(rows(group, size))),
                     missing,
@@ -333,10 +333,10 @@ class Campaign:
         return _Lab(self.refit.note(belief, new), labels, mask), track
 
 
-def _compiled(lowered: Any, devices: Devices) -> Any:
+def _compiled(program: Program, lowered: Any, devices: Devices) -> Any:
     """Compile once per program text, since users' functions are often written anew each call."""
     key = (
-        digest(lowered.as_text()),
+        program,
         lowered.in_tree,
         lowered.out_tree,
         str(lowered.in_avals),

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,6 +16,7 @@ from fisheral.sources.fit import Fit
 from fisheral.sources.fitting import checked_labels, fit
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.parameters import Layout
 from fisheral.strategies.base import Strategy
 from fisheral.studies.asymptotics import variance_shares
 from fisheral.studies.campaign import Campaign, Offer, Sizes
@@ -93,9 +93,7 @@ def replay(
     if target is None:
         reference_stderr = np.sqrt(np.diag(whole.covariance))[point.model.layout.free]
     else:
-        reference_stderr = np.concatenate(
-            [np.ravel(leaf) for leaf in jax.tree.leaves(select(whole, x, 0, target, error).stderr)]
-        )
+        reference_stderr = Layout.of(select(whole, x, 0, target, error).stderr)[1]
 
     orders = [
         np.random.default_rng([seed, i]).choice(table.size, needed, replace=False)

@@ -222,9 +222,9 @@ def check_resolution(array: np.ndarray, label: str, advice: str) -> None:
 
 
 def _as_tree(x: Any, name: str) -> PyTree:
-    fields = getattr(x, "column_names", getattr(x, "columns", None))  # Arrow's, or a frame's
+    fields = getattr(getattr(x, "dtype", None), "names", None)
     if fields is None:
-        fields = getattr(getattr(x, "dtype", None), "names", None)
+        fields = getattr(x, "column_names", getattr(x, "columns", None))  # Arrow's, or a frame's
     if fields is None:
         return (
             list(x)
@@ -241,6 +241,11 @@ def _as_tree(x: Any, name: str) -> PyTree:
 
 
 def as_array(values: Any, label: str) -> np.ndarray:
+    """With NaN or `None` for what is masked or null, which `np.asarray` alone would fill in."""
+    if hasattr(values, "unmasked"):  # astropy's
+        values = np.ma.array(np.asarray(values.unmasked), mask=values.mask)
+    if (coded := _arrow_dictionary(values)) is not None:
+        values = coded.cast(coded.type.value_type)
     if np.ma.is_masked(values) and isinstance(values, np.ma.MaskedArray):
         values = np.where(values.mask, np.nan if values.dtype.kind in "fiub" else None, values.data)  # type: ignore[arg-type]
     try:
@@ -302,8 +307,18 @@ def _encode(values: Any, label: str, known: tuple[str, ...]) -> tuple[np.ndarray
 
 def categories(column: Any) -> tuple[Any, ...] | None:
     """The values that a column declares, as a pandas category does, in their order."""
+    if (coded := _arrow_dictionary(column)) is not None:
+        whole = coded.combine_chunks() if hasattr(coded, "chunks") else coded
+        return tuple(whole.dictionary.to_pylist())
     found = getattr(getattr(column, "dtype", column), "categories", None)
     return None if found is None else tuple(found)
+
+
+def _arrow_dictionary(column: Any) -> Any:
+    """Arrow's kind of category, alone or inside a pandas column; else `None`."""
+    if hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
+        column = getattr(column, "array", column).__arrow_array__()
+    return column if hasattr(getattr(column, "type", None), "index_type") else None
 
 
 def _looks_numeric(text: str) -> bool:
@@ -338,7 +353,7 @@ def checked_positions(given: Any, size: int, name: str) -> np.ndarray:
 
 def named_codes(given: Any, table: Columns, name: str) -> tuple[np.ndarray, list[Any]]:
     """From an array or a column's name: each row's number among the distinct values, and those."""
-    values = np.asarray(table.column(given) if isinstance(given, str) else given)
+    values = as_array(table.column(given) if isinstance(given, str) else given, name)
     if values.shape != (table.size,):
         raise InputError(
             f"{name} has the shape {values.shape}, but {table.name} has {table.size} rows."

@@ -1,5 +1,6 @@
 """A Parquet file or folder as a table whose columns are read on demand."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,32 @@ from fisheral.tables.spool import Lazy, spooled
 _BATCH_NUMBERS = 2**21
 
 
+def dataset(path: Path) -> Any:
+    """With types that hold every file's values. Arrow alone would go by the first file."""
+    arrow, datasets = optional("pyarrow", "parquet"), optional("pyarrow.dataset", "parquet")
+    try:
+        files = datasets.dataset(path, format="parquet", partitioning="hive")
+        if padded := set(
+            re.findall(r"([^/\\=]+)=0\d", "/".join(files.files))
+        ):  # ids, as in plate=007
+            keys = [
+                k.with_type(arrow.string()) if k.name in padded else k
+                for k in files.partitioning.schema
+            ]
+            folders = datasets.partitioning(arrow.schema(keys), flavor="hive")
+            files = datasets.dataset(path, format="parquet", partitioning=folders)
+        schemas = [files.schema, *(one.physical_schema for one in files.get_fragments())]
+        schema = arrow.unify_schemas(schemas, promote_options="permissive")
+    except (OSError, arrow.ArrowException) as error:
+        reason = "It does not exist." if isinstance(error, FileNotFoundError) else error
+        raise InputError(f"{path} is not a Parquet file or a folder of them. {reason}") from error
+    if not files.files:
+        raise InputError(f"{path} holds no Parquet files.")
+    return datasets.FileSystemDataset(
+        list(files.get_fragments()), schema, files.format, files.filesystem
+    )
+
+
 class Parquet:
     """Some rows of a file, or of a folder's files in the order of their paths."""
 
@@ -24,21 +51,12 @@ class Parquet:
 
     @classmethod
     def at(cls, path: Path) -> "Parquet":
-        arrow, datasets = optional("pyarrow", "parquet"), optional("pyarrow.dataset", "parquet")
-        try:
-            files = datasets.dataset(path, format="parquet", partitioning="hive")
-            fragments = sorted(files.get_fragments(), key=lambda fragment: fragment.path)
-            schemas = [files.schema, *(fragment.physical_schema for fragment in fragments)]
-            schema = arrow.unify_schemas(schemas, promote_options="permissive")
-        except (OSError, arrow.ArrowException) as error:
-            reason = "It does not exist." if isinstance(error, FileNotFoundError) else error
-            raise InputError(
-                f"{path} is not a Parquet file or a folder of them. {reason}"
-            ) from error
-        if not fragments:
-            raise InputError(f"{path} holds no Parquet files.")
+        files = dataset(path)
         index = (files.schema.pandas_metadata or {}).get("index_columns", [])
-        schema = arrow.schema(field for field in schema if field.name not in index)
+        schema = optional("pyarrow", "parquet").schema(
+            f for f in files.schema if f.name not in index
+        )
+        fragments = sorted(files.get_fragments(), key=lambda fragment: fragment.path)
         return cls([group for each in fragments for group in each.split_by_row_group()], schema)
 
     def __getitem__(self, key: str | slice) -> Any:

@@ -11,11 +11,12 @@ import numpy as np
 
 from fisheral.design import recurrence
 from fisheral.design.arrays import Array, pad
+from fisheral.design.batch import Batch
 from fisheral.design.criteria import Criterion, Trace, project
 from fisheral.design.devices import on_host
 from fisheral.design.eligible import Eligible
 from fisheral.design.exchange import refine
-from fisheral.design.greedy import Batch, greedy, in_order, normalised
+from fisheral.design.greedy import greedy, in_order, normalised
 from fisheral.design.information import absorb, invert
 from fisheral.design.passes import leaders, survey
 from fisheral.design.planning.relaxation import Relaxed
@@ -267,14 +268,11 @@ class _Board:
 
     def _restart(self) -> None:
         root = absorb(self.root, self.rows[np.array(self.members, int)])
-        (self.basis, self.running), self.moves = _restart(self.fixed[0], root, self.fixed[1]), 0
+        self.basis, self.running = _scored(self.fixed[0], self.criterion.frame(root), self.fixed[1])
+        self.moves = 0
 
 
-@jax.jit
-def _restart(
-    criterion: Criterion, root: Array, rows: Array
-) -> tuple[recurrence.Basis, recurrence.Running]:
-    return recurrence.restart(criterion, root, rows, np.empty(0), np.empty(0))
+_scored = jax.jit(recurrence.scored)
 
 
 @jax.jit

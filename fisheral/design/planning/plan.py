@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fisheral.design.greedy import Batch
+from fisheral.design.batch import Batch
 from fisheral.design.planning.bound import ceiling
 from fisheral.design.planning.ground import Ground
 from fisheral.design.planning.limits import Limits
@@ -50,10 +50,17 @@ class _Option(NamedTuple):
 
 def plan(ground: Ground, limits: Limits, wishes: Wishes, swap: bool) -> Plan:
     """The batch is empty if nobody gains anything. `swap` asks for exchange and the bound."""
+    if is_simple(limits, wishes) and limits.count:
+        proven = limits.count == len(ground.stages) == 1  # the best single pick is the greedy one
+        if proven or not swap:
+            batch = ground.plain(
+                limits.forced, limits.eligible, limits.count, limits.replicates, False
+            )
+            return Plan(batch, 1.0 if swap else None)
     options = _options(ground, limits, wishes, swap)
     best = max(options, key=lambda option: option.precision)
     if not len(best.members):
-        return Plan(Batch(best.members, np.empty(0)), None)
+        return Plan(Batch.empty(), None)
     if wishes.values is not None:
         known = ground.precision(ground.loss(best.members[:0]))
         least = known + wishes.keep * (best.precision - known) * (1 - 1e-12)
@@ -67,6 +74,13 @@ def plan(ground: Ground, limits: Limits, wishes: Wishes, swap: bool) -> Plan:
     efficiency = min(1.0, float(best.precision / max(ceilings))) if ceilings else None
     batch = best.batch or best.ground.ordered(best.members)
     return Plan(Batch(_placed(best._replace(members=batch.positions)), batch.gains), efficiency)
+
+
+def is_simple(limits: Limits, wishes: Wishes) -> bool:
+    """Whether nothing is asked but a number of picks."""
+    return (
+        limits.are_plain and not len(limits.forced) and not wishes.levels and wishes.values is None
+    )
 
 
 def _options(ground: Ground, limits: Limits, wishes: Wishes, swap: bool) -> list[_Option]:

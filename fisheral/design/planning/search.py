@@ -16,8 +16,9 @@ from fisheral.design.planning.limits import Limits, Tracker
 from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import first_best
 from fisheral.design.shortlisting import best_positions, evenly_spaced, merged, ranks_within
+from fisheral.design.sweep import WORTH_A_SWAP
 
-_SWEEPS, _ROUNDS, _KICKS, _WORTH_A_SWAP = 8, 3, 12, 1e-8
+_SWEEPS, _ROUNDS, _KICKS = 8, 3, 12
 _FEW, _MOVABLE = 12, 256
 
 
@@ -192,9 +193,7 @@ class _Table:
         if admit is not None:
             allowed &= admit(gains[index] - gains)
         best = int(first_best(np.where(allowed, merits, -np.inf)))
-        if not (
-            allowed[best] and merits[best] > merits[index] + _WORTH_A_SWAP * abs(merits[index])
-        ):
+        if not (allowed[best] and merits[best] > merits[index] + WORTH_A_SWAP * abs(merits[index])):
             best = index
         if self.limits.count is not None:
             self.move(best, 1)
@@ -207,7 +206,7 @@ class _Table:
             and first_best(np.where(allowed, thrifty(gains, self.listed), -np.inf)) != best
         ):
             picks, total = self.fill(thrifty)
-            if total > gains[best] * (1 + _WORTH_A_SWAP):
+            if total > gains[best] * (1 + WORTH_A_SWAP):
                 return picks
             for pick in picks[::-1]:
                 self.move(pick, -1)

@@ -12,6 +12,7 @@ from fisheral.design.arrays import STATIC, Array, PyTree, namespace, pytree
 from fisheral.design.information import invert, join
 from fisheral.errors import InputError, optional
 from fisheral.sources.parameters import Layout
+from fisheral.sources.priors import distributions_in
 
 _DRAWS_FOR_WIDTHS = 256
 
@@ -26,15 +27,10 @@ class Latent:
 
     @classmethod
     def of(cls, prior: PyTree) -> "Latent":
-        found, structure = jax.tree.flatten_with_path(prior, lambda node: hasattr(node, "log_prob"))
+        found, structure = distributions_in(prior)
         if not found:
             raise InputError("prior must give a NumPyro distribution for each parameter.")
-        for path, one in found:
-            name = jax.tree_util.keystr(path, simple=True, separator=".")
-            if not hasattr(one, "log_prob"):
-                raise InputError(
-                    f"The prior of {name!r} must be a NumPyro distribution; got {one!r}."
-                )
+        for name, one in found:
             if one.support.is_discrete or type(one).__name__ == "ImproperUniform":
                 raise InputError(f"The prior of {name!r} must be continuous and proper.")
         distributions = tuple(one for _, one in found)
@@ -83,7 +79,7 @@ class Latent:
         draws, blocks = self.draw(jax.random.key(0), 16 * _DRAWS_FOR_WIDTHS), []
         for one, start in zip(self.distributions, self.layout.offsets, strict=False):
             size = math.prod(one.shape())
-            if hasattr(one, "precision_matrix") and not one.batch_shape:
+            if type(one).__name__.endswith("MultivariateNormal") and not one.batch_shape:
                 blocks.append(lapack.invert_triangular(one.scale_tril.T).T)
                 continue
             if _plain(one).event_shape:  # such as a simplex, whose sum is known exactly

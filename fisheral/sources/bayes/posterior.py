@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fisheral.design.arrays import STATIC, Array, PyTree, pytree
-from fisheral.design.information import Inverse, rank_tolerance, triangular
+from fisheral.design.information import Inverse, invert, rank_tolerance, triangular
 from fisheral.errors import InputError, UnidentifiedError
 from fisheral.sources import targets
 from fisheral.sources.base import Source
@@ -60,6 +60,7 @@ class Posterior(Source):
     diagnostics: Diagnostics | None = None
     blocks: int = field(default=BLOCKS, metadata=STATIC)
     normal: bool = field(default=False, metadata=STATIC)  # its prior, or its draws
+    own_root: Array = None  # `root` as the draws know it, once `condition` has added to that
 
     parametric = True
 
@@ -213,6 +214,17 @@ class Posterior(Source):
             jacobian=found.jacobian.repeat(len(blocks), axis=0),
             draws=self.values[:, np.array(found.columns)],
         )
+
+    def condition(self, x: Any, error: Any = None, x_error: Any = None) -> Self:
+        own = self.root if self.own_root is None else self.own_root
+        return replace(super().condition(x, error, x_error), own_root=own)
+
+    def missed_precision(self, target: targets.Target) -> np.ndarray:
+        """So that a forecast starts from the draws' own spread, however far from normal."""
+        whiten = invert(np.asarray(self.root if self.own_root is None else self.own_root, float))
+        local = self.block_weight * np.square(whiten.mT @ target.jacobian).sum(axis=(0, 1))
+        spread = np.var(target.draws, axis=0, ddof=1)  # type: ignore[arg-type]
+        return 1 / np.where(spread > 0, spread, local) - 1 / local
 
     def describe(self, dimensions: np.ndarray) -> str:
         return self.centre.describe(dimensions)

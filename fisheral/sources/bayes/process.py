@@ -10,6 +10,7 @@ import numpy as np
 from fisheral.design.arrays import STATIC, Array, PyTree, bucket, pad, precision, pytree
 from fisheral.design.field import RESOLUTION, pivoted_whitening
 from fisheral.design.paths import explained
+from fisheral.design.pool import slices
 from fisheral.errors import InputError
 from fisheral.messages import listing
 from fisheral.sources.base import Source
@@ -42,7 +43,7 @@ class Known(NamedTuple):
     def of(cls, x: Leaves, y: np.ndarray, error: np.ndarray, weight: Any = 1.0) -> "Known":
         count = len(y)
         weight = np.broadcast_to(weight, count)
-        check_rows(count)
+        _check_rows(count)
         size = min(bucket(count, 32), 256 * -(-count // 256))
         padded = jax.tree.map(lambda a: pad(np.array(a), size), (x, y, error, weight))
         return cls._make([*padded, np.arange(size) < count])
@@ -174,6 +175,9 @@ class GaussianProcess(Source):
         left, right = (self.whiten @ np.asarray(self.gram(self.known.x, x)) for x in padded)
         return (np.asarray(self.gram(*padded)) - left.mT @ right)[:, : len(a[0]), : len(b[0])]
 
+    def check_batch(self, picks: int) -> None:
+        _check_rows(int(self.known.mask.sum()) + picks)
+
     def require_noise(self, sites: Sites, name: str) -> None:
         if (exact := self.noise(sites.error).T == 0).any():
             raise InputError(ZERO_NOISE.format(first_row(exact), name))
@@ -186,8 +190,7 @@ class GaussianProcess(Source):
         count = len(x[0])
         most = 2 ** int(np.log2(max(64, _CHUNK_NUMBERS // (width * len(self.whiten)))))
         size = min(most, bucket(count, 256))
-        for start in range(0, count, size):
-            which = slice(start, min(count, start + size))
+        for which in slices(range(count), size):
             yield which, tuple(pad(leaf[which], size) for leaf in x)
 
     def moments(self, x: Leaves, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -267,7 +270,7 @@ _NOT_LOW_RANK = (
 )
 
 
-def check_rows(count: int) -> None:
+def _check_rows(count: int) -> None:
     if count > MOST_LABELS:
         raise InputError(
             f"There are {count:,} rows, labelled or picked, and a Gaussian process takes at most "

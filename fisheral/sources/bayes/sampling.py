@@ -77,7 +77,8 @@ def sample_posterior(
     Raises:
         ConvergenceError: if the chains did not converge.
     """
-    latent, key = Latent.of(prior), jax.random.key(checked_count(seed, "seed"))
+    with precision():  # or a key would keep only 32 bits of its seed
+        latent, key = Latent.of(prior), jax.random.key(checked_count(seed, "seed"))
     if not isinstance(sampler, Nuts):
         raise InputError(f"sampler must be a Nuts(...); got {sampler!r}.")
     if (x is None) != (y is None):

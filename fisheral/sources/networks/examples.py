@@ -7,6 +7,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, precision
 from fisheral.errors import InputError
+from fisheral.sources.binding import is_single
 from fisheral.sources.candidates import checked_errors
 from fisheral.sources.fitting import checked_labels, fit
 from fisheral.sources.inputs import Leaves
@@ -84,7 +85,7 @@ class Examples(NamedTuple):
     def check_resolution(self, network: Network, scaling: Scaling) -> None:
         """Refuse columns whose spread float32 has lost, or would lose inside the network."""
         for own, leaf, centre in zip(network.inputs.used, self.x, scaling.centres, strict=True):
-            if leaf.dtype == np.float32:
+            if is_single(leaf):
                 check_resolution(leaf, f"x{own.key}", "Pass it as float64 from where it is read.")
             elif own.dtype == "float32" and leaf.dtype.kind != "b" and not np.any(centre):
                 check_resolution(leaf.astype(np.float64), f"x{own.key}", _SUBTRACT)

@@ -47,13 +47,14 @@ def is_module(module: Any) -> bool:
     return _is_a(module, "flax.linen") or _is_a(module, "flax.nnx")
 
 
-def adapt(module: Any, params: PyTree, example: PyTree) -> Code:
+def adapt(module: Any, params: PyTree, example: PyTree, by_row: bool = False) -> Code:
     """The code for batches of rows like `example`. A module may be written for one or for many."""
     if not is_module(module):
         return _row_by_row(_function(module, params))
     code = (_linen if _is_a(module, "flax.linen") else _nnx)(module, params)
     failures = []
-    for form in (code, _through(code, _with_feature_axis), _row_by_row(code)):
+    batched = [] if by_row else [code, _through(code, _with_feature_axis)]
+    for form in (*batched, _row_by_row(code)):
         try:
             weights = jax.eval_shape(form.start, jax.random.key(0), batch_of(example, 2))
             shapes = [

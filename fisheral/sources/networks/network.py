@@ -13,12 +13,14 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from fisheral.design.arrays import Array, PyTree, pad
 from fisheral.design.devices import on_cpu
+from fisheral.design.pool import slices
 from fisheral.errors import InputError
 from fisheral.sources.codes import check_range
 from fisheral.sources.inputs import Inputs, Leaves
-from fisheral.sources.model import Model, digest
-from fisheral.sources.networks.modules import Code, Weights, adapt
+from fisheral.sources.model import Model
+from fisheral.sources.networks.modules import Code, Weights, adapt, is_module
 from fisheral.sources.parameters import Layout
+from fisheral.sources.programs import Program
 from fisheral.sources.rewriting import rewritten
 from fisheral.tables.columns import Columns
 
@@ -52,7 +54,8 @@ class Network:
     """
 
     inputs: Inputs
-    identity: bytes
+    identity: Program
+    names: str  # of the weights, which the programs do not hold
     code: Code = field(compare=False)
     shapes: Weights = field(compare=False)
     output_shape: tuple[int, ...] = field(compare=False)
@@ -61,30 +64,54 @@ class Network:
 
     @classmethod
     def of(cls, module: Any, params: PyTree, inputs: Inputs) -> "Network":
+        network = cls._traced(module, params, inputs, False)
+        mixes = is_module(module) and network._mixes_rows()
+        return cls._traced(module, params, inputs, True) if mixes else network
+
+    @classmethod
+    def _traced(cls, module: Any, params: PyTree, inputs: Inputs, by_row: bool) -> "Network":
         key, leaves = jax.random.key(0), inputs.shapes(2)
+
+        def trained(params: PyTree, state: PyTree, x: Leaves, key: Array) -> tuple[Array, PyTree]:
+            output, state = code.apply(Weights(params, state), inputs.tree(x), key)
+            return jnp.square(output.astype(jnp.float32)).sum(), state
+
         try:
             example = jax.eval_shape(lambda x: jax.tree.map(lambda a: a[0], inputs.tree(x)), leaves)
-            code = adapt(module, params, example)
-            shapes = jax.eval_shape(lambda x: code.start(key, inputs.tree(x)), leaves)
-            run = jax.jit(rewritten(lambda w, x, k: code.apply(w, inputs.tree(x), k)))
-            testing, training = run.trace(shapes, leaves, None), run.trace(shapes, leaves, key)
+            code = adapt(module, params, example, by_row)
+            start = jax.jit(lambda x, key: code.start(key, inputs.tree(x))).trace(leaves, key)
+            shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), start.out_info)
+            run = jax.jit(rewritten(lambda w, x: code.apply(w, inputs.tree(x), None)))
+            testing = run.trace(shapes, leaves)
+            training = jax.jit(jax.grad(trained, has_aux=True)).trace(*shapes, leaves, key)
         except InputError:
             raise
         except Exception as error:
             raise InputError(
                 f"The network failed on rows of x. {type(error).__name__}: {error}"
             ) from error
+        programs = [testing, training] + [start] * (code.draw is not None)
         steps = testing.jaxpr.eqns
         made = [v.aval.shape for step in steps for v in step.outvars if hasattr(v.aval, "shape")]
         return cls(
             inputs,
-            digest(testing.lower().as_text() + training.lower().as_text() + str(shapes)),
+            Program.of(module, *programs),
+            str(shapes),
             code,
             shapes,
             testing.out_info[0].shape[1:],
             max(1, sum(math.prod(shape[1:]) for shape in made if shape[:1] == (2,))),
             any(step.primitive is jax.lax.conv_general_dilated_p for step in steps),
         )
+
+    def _mixes_rows(self) -> bool:
+        """Whether one row's output depends on the next, as if a batch were a single example."""
+        rng, (params, state) = np.random.default_rng(0), self.start(0)
+        params = jax.tree.map(lambda a: (a + rng.normal(0, 0.03, a.shape)).astype(a.dtype), params)
+        x = [rng.uniform(0.2, 0.9, a.shape).astype(a.dtype) for a in self.inputs.shapes(2)]
+        other = [np.stack([a[0], np.ones_like(a[1])]) for a in x]
+        first, second = (self.outputs_of(Weights(params, state), tuple(a))[0] for a in (x, other))
+        return not np.allclose(first, second, 1e-5, 0, equal_nan=True)
 
     @cached_property
     def size(self) -> int:
@@ -152,8 +179,7 @@ class Network:
 
     def chunks(self, x: Leaves, scaling: Scaling, size: int) -> Iterator[tuple[slice, Leaves]]:
         """Where each chunk lies, and its scaled rows padded to `size`."""
-        for start in range(0, len(x[0]), size):
-            which = slice(start, min(start + size, len(x[0])))
+        for which in slices(range(len(x[0])), size):
             part = scaling.inputs(tuple(leaf[which] for leaf in x), self.inputs)
             yield which, tuple(pad(leaf, size) for leaf in part)
 

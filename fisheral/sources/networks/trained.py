@@ -144,7 +144,13 @@ class Trained:
 
         def identity() -> PyTree:
             recipe = repr(replace(self.recipe, loss=None, optimizer=None))
-            return self.network.identity, self.trainer.program(self.batches()), recipe, self, more
+            return (
+                self.network.identity.digest,
+                self.trainer.program(self.batches()),
+                recipe,
+                self,
+                more,
+            )
 
         return Checkpoint.of(folder, identity)
 

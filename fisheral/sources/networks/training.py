@@ -12,13 +12,20 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from fisheral.design.arrays import Array, PyTree, bucket, pad
-from fisheral.design.devices import Devices, active, device_memory, on_cpu, side_by_side
+from fisheral.design.devices import (
+    WIDE_VECTORS,
+    Devices,
+    active,
+    device_memory,
+    on_cpu,
+    side_by_side,
+)
 from fisheral.errors import optional
 from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Likelihood
-from fisheral.sources.model import digest
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network
+from fisheral.sources.programs import Program
 
 _STEPS_A_CALL = 256
 _NUMBERS_A_CALL = 2**28
@@ -129,9 +136,9 @@ class Trainer:
         shapes, rows = self.network.shapes, np.zeros(self.batch_size, np.int32)
         with jax.enable_x64(False):
             carry = shapes, jax.eval_shape(self.optimizer.init, shapes.params)
-            return digest(
-                jax.jit(self.step).lower(carry, data, rows, jax.random.key(0), 1.0, 0.0).as_text()
-            )
+            return Program.of(
+                None, jax.jit(self.step).trace(carry, data, rows, jax.random.key(0), 1.0, 0.0)
+            ).digest
 
     def row_loss(self, output: Array, y: Array, variance: Array) -> Array:
         if self.loss is not None:
@@ -209,9 +216,7 @@ def _begin(
     return devices.split(shard, None, 0)(weights)
 
 
-@jax.jit(
-    static_argnums=(0, 1), donate_argnums=2, compiler_options={"xla_cpu_prefer_vector_width": 512}
-)
+@jax.jit(static_argnums=(0, 1), donate_argnums=2, compiler_options=WIDE_VECTORS)
 def _advance(trainer: Trainer, devices: Devices, *arguments: Any) -> tuple[Weights, PyTree]:
     axes = 0, None, 0, 0, 0, None, None, None
     return devices.split(partial(_steps, trainer), axes, 0)(*arguments)

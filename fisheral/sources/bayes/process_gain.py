@@ -1,0 +1,92 @@
+"""What a batch tells of a Gaussian process, whose hyperparameters may be uncertain."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import entr, logsumexp
+
+from fisheral.design import lapack
+from fisheral.design.arrays import Array, parts
+from fisheral.design.mixtures import resolvable
+from fisheral.sources.bayes.hyperparameters import label_moments
+from fisheral.sources.bayes.kernel import Kernel
+from fisheral.sources.bayes.posterior import thinned
+from fisheral.sources.bayes.process import BLOCKS, GaussianProcess, Known, Sites
+
+_DRAWS, _LABELS_A_DRAW = 256, 16
+
+
+def process_gain(
+    source: GaussianProcess, sites: Sites, rng: np.random.Generator
+) -> tuple[float, float, float]:
+    """The gain about the hyperparameters, the gain given them, and the first one's error."""
+    values, scatters = thinned(source.values, _DRAWS), thinned(source.scatters, _DRAWS)
+    means, whitens, conditional = [], [], []
+    for own in zip(parts(values, BLOCKS), parts(scatters, BLOCKS), strict=True):
+        process = (
+            source if len(values) == 1 else GaussianProcess.of(source.kernel, source.known, *own)
+        )
+        process.require_noise(sites, "batch")
+        means += list(process.moments(sites.x, "batch")[0])
+        covariance, scale = (
+            process.covariance(sites.x, sites.x),
+            process.noise(sites.error)[:, None] ** -0.5,
+        )
+        sizes, directions = np.linalg.eigh(covariance * scale * scale.mT)
+        sizes = np.maximum(sizes, 0)
+        conditional += list(np.log1p(sizes).sum(axis=1) / 2)
+        whitens += list(directions.mT * scale / np.sqrt(1 + sizes)[..., None])
+    if len(values) == 1:
+        return 0.0, conditional[0], 0.0
+    normals = np.array(means), np.array(whitens)
+    parameter, stderr = (
+        _by_quadrature(*normals) if len(sites.error) == 1 else _by_sampling(*normals, rng)
+    )
+    if parameter > resolvable(len(values)):
+        parameter, stderr = max(parameter, _by_curvature(source, sites)), np.nan
+    return parameter, float(np.mean(conditional)), stderr
+
+
+def _by_quadrature(means: np.ndarray, whitens: np.ndarray) -> tuple[float, float]:
+    """A mixture's entropy less its components' mean entropy, on nodes that suit each of them."""
+    means, spreads = means[:, 0], 1 / abs(whitens[:, 0, 0])
+    nodes = np.sort(means + spreads * np.linspace(-8, 8, 41)[:, None], axis=None)
+    densities = np.exp(-np.square((nodes[:, None] - means) / spreads) / 2) / spreads
+    integrand = entr(densities.mean(axis=1)) - entr(densities).mean(axis=1)
+    return np.trapezoid(integrand, nodes) / np.sqrt(2 * np.pi), 0.0
+
+
+def _by_sampling(
+    means: np.ndarray, whitens: np.ndarray, rng: np.random.Generator
+) -> tuple[float, float]:
+    """The same, as how far sampled labels move the weights of the draws."""
+    count, size = means.shape
+    noise = np.linalg.solve(whitens, rng.normal(size=(count, size, _LABELS_A_DRAW)))
+    labels = (means[:, None] + noise.mT).reshape(-1, size)
+    logs = [
+        -np.square((labels - m) @ w.T).sum(axis=1) / 2 for m, w in zip(means, whitens, strict=True)
+    ]
+    logs = np.array(logs) + np.linalg.slogdet(whitens)[1][:, None]
+    gains = np.log(count) - entr(np.exp(logs - logsumexp(logs, axis=0))).sum(axis=0)
+    return gains.mean(), gains.std() / np.sqrt(len(gains))
+
+
+def _by_curvature(source: GaussianProcess, sites: Sites) -> float:
+    """½ log det(I + ΣF), with Σ the draws' covariance and F the batch's Fisher information."""
+    draws = np.column_stack([source.values, source.scatters])
+    total = 0.0
+    for known, sign in ((source.given(sites).known, 1), (source.known, -1)):
+        total = total + sign * np.array(
+            [_fisher(source.kernel, known, v) for v in thinned(draws, BLOCKS)]
+        )
+    return np.linalg.slogdet(np.eye(draws.shape[1]) + np.cov(draws.T) @ total)[1].mean() / 2
+
+
+@jax.jit(static_argnums=0)
+def _fisher(kernel: Kernel, known: Known, values: Array) -> Array:
+    """The information of these rows' labels about the hyperparameters and the scatter."""
+    whiten = lapack.whitening(label_moments(kernel, known, None, values)[0])
+    covariance, mean = jax.jacfwd(lambda own: label_moments(kernel, known, None, own))(values)
+    covariance, mean = whiten @ jnp.moveaxis(covariance, -1, 0) @ whiten.T, whiten @ mean
+    flat = covariance.reshape(len(values), -1)
+    return flat @ flat.T / 2 + mean.T @ mean
