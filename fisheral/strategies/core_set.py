@@ -11,6 +11,9 @@ from fisheral.design.lazy import lazy_greedy
 from fisheral.strategies.geometric import Clusters, Geometric
 from fisheral.strategies.request import Request
 
+_FRESH = 256
+"""How many current bounds must lie above all the old ones, for a run of picks to stand."""
+
 
 @dataclass(frozen=True)
 class CoreSet(Geometric):
@@ -67,7 +70,7 @@ class _Distances:
             floor = np.quantile(sample, 1 - share, method="lower") * (share < 1)
             far = np.flatnonzero(self.upper >= floor)
             self._measure(far[self.measured[far] < len(self.centres)])
-            if np.count_nonzero(self.upper[far] >= floor) >= self.pool.shortlist_size // 4:
+            if np.count_nonzero(self.upper[far] >= floor) >= _FRESH:
                 break
         return self.upper.astype(np.float64)
 

@@ -10,12 +10,13 @@ from fisheral.design.batch import Batch
 from fisheral.design.distances import FLAGS, Ruler, farness, flat, nearest_on_host, squared
 from fisheral.design.pool import Pool
 from fisheral.design.progress import progress_bar
-from fisheral.design.recurrence import first_best
+from fisheral.design.recurrence import TIE, first_best
 from fisheral.design.shortlisting import best_positions
 from fisheral.strategies.core_set import longest
 from fisheral.strategies.geometric import Clusters, Geometric
 from fisheral.strategies.request import Request
 
+_OUTERMOST = 256
 _MOST_FLAGGED = 4
 """A pass's answers are kept for later if they name less than one candidate in this many."""
 
@@ -72,15 +73,21 @@ class _Clusters:
         self.members = np.split(order, self.owners[order].searchsorted(np.arange(1, self.count)))[
             : self.count
         ]
+        self.renewed = self.sizes.copy()
+        self.outermost: dict[int, tuple[np.ndarray, float]] = {}  # and the most that the rest have
         self.foreseen: dict[int, tuple[np.ndarray, np.ndarray, int]] = {}  # positions, flags, bit
         self.kept = 0.9  # about what a cluster keeps of its sum when it gives a pick
 
     def next_pick(self, eligible: np.ndarray) -> int:
-        while True:  # until the largest running sum stands when it is renewed
-            largest = int(first_best(self.sizes))
-            position = self._farthest(largest)
-            if first_best(self.sizes) == largest:
-                return position if self.sizes[largest] else int(np.argmax(eligible))
+        # A running sum that has fallen far has lost digits.
+        for cluster in np.flatnonzero(self.sizes < 1e-3 * self.renewed).tolist():
+            self.sizes[cluster] = self.renewed[cluster] = self.distances[
+                self._members(cluster)
+            ].sum()
+        if not self.sizes[largest := int(first_best(self.sizes))]:
+            return int(np.argmax(eligible))
+        members = self._outermost(largest)
+        return int(members[first_best(self.distances[members])])
 
     def add(self, position: int) -> None:
         point, maybe = (
@@ -104,14 +111,20 @@ class _Clusters:
         if self.count and before > 0:
             self.kept += (np.clip(self.sizes[owner] / before, 0, 1) - self.kept) / 8
         self.members.append(np.concatenate(joined))
+        self.renewed[self.count] = self.sizes[self.count]
         self.count += 1
 
-    def _farthest(self, cluster: int) -> int:
-        """A cluster's farthest member. This also renews its sum."""
-        members = self._members(cluster)
-        distances = self.distances[members]
-        self.sizes[cluster] = distances.sum()
-        return int(members[first_best(distances)]) if len(members) else 0
+    def _outermost(self, cluster: int) -> np.ndarray:
+        """Some members, among whom is the farthest. A member keeps its distance until it leaves."""
+        members, rest = self.outermost.get(cluster, (np.empty(0, np.int64), np.inf))
+        members = members[self.owners[members] == cluster]
+        if not self.distances[members].max(initial=0) * (1 - TIE) > rest:
+            distances = self.distances[members := self._members(cluster)]
+            if len(members):
+                best = np.union1d(best_positions(distances, _OUTERMOST), [first_best(distances)])
+                members, rest = members[best], np.delete(distances, best).max(initial=-1)
+            self.outermost[cluster] = members, rest
+        return members
 
     def _near(self, position: int) -> np.ndarray:
         """Who may be nearer to this pick than to their centre.
@@ -130,7 +143,7 @@ class _Clusters:
             picks = [position, *self._likely_next(position)]
             points = flat(self.pool.take(np.array(picks))).astype(np.float64)
             flags = self.ruler.within(points, self.rounded)
-            flags = flags[anyone := np.flatnonzero(flags)]
+            flags = flags[anyone := np.flatnonzero(flags != 0)]
             self.foreseen |= {pick: (anyone, flags, 1 << i) for i, pick in enumerate(picks)}
         anyone, flags, bit = self.foreseen.pop(position)
         return anyone[np.flatnonzero(flags & bit != 0)]
@@ -143,8 +156,7 @@ class _Clusters:
         queues: dict[int, list[int]] = {}
         for cluster in largest[np.argsort(-prospects.ravel(), kind="stable") // (2 * FLAGS)]:
             if cluster not in queues:
-                members = self._members(cluster)
-                members = members[best_positions(self.distances[members], 2 * FLAGS)]
+                members = self._outermost(cluster)
                 queues[cluster] = members[np.argsort(self.distances[members])].tolist()
             if (
                 queues[cluster]
