@@ -268,3 +268,15 @@ def test_a_single_pick_is_the_best_and_known_to_be(size):
     spread = np.linalg.cholesky(z[:, 0, 0].T @ z[:, 0, 0] / size)[None]
     oracle.assert_greedy("trace", np.eye(WIDTH)[None], z, spread, picks.indices, picks.gains)
     assert picks.efficiency == 1
+
+
+def test_a_fine_grid_is_exact_where_hundreds_of_neighbours_tie():
+    t = np.append(np.linspace(0.995, 1.005, 200_000), 0)
+    z = np.exp(-t)[:, None] * np.column_stack([np.ones_like(t), t])
+    picks = fal.select(fal.Factors(1e-3), z, 24, strategy=fal.DOptimal(refine=False)).indices
+    root = 1e-3 * np.eye(2)
+    for step, pick in enumerate(picks):
+        gains = np.log1p(np.square(z @ np.linalg.inv(root)).sum(axis=1))
+        gains[picks[:step]] = 0
+        assert pick == np.argmax(gains >= gains.max() * (1 - 1e-9)), step
+        root = np.linalg.qr(np.vstack([root, z[pick]]), "r")

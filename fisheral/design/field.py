@@ -51,12 +51,15 @@ class Field(NamedTuple):
     def step(
         self, index: Array, prior_column: Array, sign: Array = 1.0
     ) -> tuple[Array, Array | None]:
-        """By how much a pick (sign 1) or its removal (-1) moves the candidates and the points."""
+        """By how much a pick (sign 1) or its removal (-1) moves the candidates and the points.
+
+        `prior_column` is the pick's prior covariance, as (block, 1, candidate).
+        """
         explained = (self.stack[:, :, index] * self.signs[None])[:, None] @ self.stack
         variance, *rest = (part[:, index, None] for part in (self.variance, self.noise, self.prior))
         scale = jnp.sqrt(self._inverse(sign * variance, *rest))
         points = None if self.cross is None else self.cross[:, index] * scale
-        return (prior_column - explained[:, 0]) * scale, points
+        return (prior_column - explained)[:, 0] * scale, points
 
     def after(self, step: Array, points: Array | None, sign: Array = 1.0) -> "Field":
         """Apart from `step`, so that when compiled alone it can write in place."""

@@ -20,6 +20,7 @@ from fisheral.design.schedule import Check, Schedule
 from fisheral.design.shortlisting import (
     Leaders,
     Scored,
+    around,
     best_positions,
     earlier_twins,
     evenly_spaced,
@@ -33,6 +34,7 @@ MOST_SUSPECTS = 2**21
 """What a check remembers, which must exceed a shortlist. Past it, a doubt costs another pass."""
 
 _SEGMENTS = 8
+_ZOOMS = 16
 _WITHIN_SIGHT = 0.9
 _NEARLY = 1 - 1e-6
 """The threat of a candidate who comes close to a pick and does not beat it."""
@@ -55,6 +57,7 @@ class Screening:
         self.listed = self.rivals = np.empty(0, np.int64)
         self.size = self.schedule.shortlist_size()
         self.length, self.expired = self.schedule.first_length(), True
+        self.on_a_grid = False  # once a pick has lost to its neighbour
 
     def picks(self, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield positions and scores, a run at a time."""
@@ -62,17 +65,7 @@ class Screening:
             if self.expired:
                 self._reanchor()
             frame = self.criterion.frame(self.root) if self.schedule.picked else self.anchor.frame
-            shortlist = Shortlist.of(self.listed, self.pool.take(self.listed), self.size)
-            length = min(count, self.length, count if self.replicates else len(self.listed))
-            swept = shortlist.greedy(
-                self.criterion,
-                self.root,
-                self.eligible[self.listed],
-                length,
-                self.replicates,
-                frame,
-            )
-            run = Run(self.listed[swept.members], swept.scores, swept.steps)
+            shortlist, run = self._guess(frame, min(count, self.length))
             run = run.head(self._within_precision(run))
             plan = self._plan(frame, run)
             self.expired = self.schedule.wants_anchor(plan, last=plan.length == count)
@@ -80,6 +73,27 @@ class Screening:
                 positions, scores = self._check(frame, run.head(plan.length), shortlist, plan)
                 count -= len(positions)
                 yield positions, scores
+
+    def _guess(self, frame: Frame, length: int) -> tuple[Shortlist, Run]:
+        """A run from the shortlist. On a fine grid, that closes in on the run's own picks."""
+        earlier = np.empty(0, np.int64)
+        for zooms_left in reversed(range(1 + _ZOOMS * self.on_a_grid)):
+            shortlist = Shortlist.of(self.listed, self.pool.take(self.listed), self.size)
+            eligible, length = (
+                self.eligible[self.listed],
+                min(length, length if self.replicates else len(self.listed)),
+            )
+            swept = shortlist.greedy(
+                self.criterion, self.root, eligible, length, self.replicates, frame
+            )
+            run = Run(self.listed[swept.members], swept.scores, swept.tops, swept.steps)
+            centres = np.union1d(run.positions, self.listed[swept.peaks])
+            if not zooms_left or np.array_equal(earlier, centres):
+                break
+            earlier = centres
+            near = around(earlier, self.pool.size, 3 * self.size // 4)
+            self._restock(self.listed, near, evenly_spaced(self.pool.size, self.size // 8))
+        return shortlist, run
 
     def _within_precision(self, run: Run) -> int:
         """How many picks come before scores fall so far that rounding would blur a replay."""
@@ -125,6 +139,8 @@ class Screening:
             self.length = min(SLOTS, growth * STRIDE * -(-len(positions) // STRIDE))
         else:
             self._commit(positions, self.pool.take(positions))
+            missed_by = abs(positions[-1] - run.positions[len(positions) - 1])
+            self.on_a_grid |= bool(0 < missed_by < self.pool.size // self.size)
             self._remember_rivals(suspects[threats >= 1], threats[threats >= 1])
             if not narrowly:  # else the run was right but for near twins
                 self.length = STRIDE * -(-len(positions) // STRIDE)
@@ -228,11 +244,12 @@ class Screening:
         found = [positions[group[best_positions(threats[group], quota)]] for group in groups]
         self.rivals = np.concatenate([*found, self.rivals])[: self.size // 2]
 
-    def _restock(self, best: np.ndarray) -> None:
+    def _restock(self, best: np.ndarray, *first: np.ndarray) -> None:
         size = self.size
         self.listed = merged(
             size,
             self.eligible,
+            *first,
             self.rivals,
             best,
             evenly_spaced(self.pool.size, size // 8),

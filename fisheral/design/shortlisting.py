@@ -73,6 +73,15 @@ def evenly_spaced(size: int, count: int) -> np.ndarray:
     return np.linspace(0, size - 1, count).astype(np.int64)
 
 
+def around(positions: np.ndarray, size: int, count: int) -> np.ndarray:
+    """`positions` and about `count` neighbours, ever farther apart with the distance."""
+    steps = np.geomspace(1, max(1, size // 256), max(1, count // 2 // len(positions))).astype(
+        np.int64
+    )
+    offsets = np.concatenate([[0], steps, -steps])
+    return np.clip(offsets[:, None] + positions, 0, size - 1).ravel()
+
+
 def merged(size: int, eligible: Eligible, *groups: np.ndarray) -> np.ndarray:
     """Up to `size` distinct eligible positions in ascending order. Earlier groups get in first."""
     positions = np.concatenate(groups)

@@ -16,7 +16,7 @@ from fisheral.design.arrays import Array, iterate, namespace, pad
 from fisheral.design.criteria import Criterion, Frame, Steps
 from fisheral.design.devices import lacks_float64, on_host
 from fisheral.design.information import absorb
-from fisheral.design.recurrence import Running, scored, update, winner
+from fisheral.design.recurrence import Running, first_at_least, scored, update, winner
 
 SLOTS = 256
 """The most picks of one call. Shapes never depend on the batch's size, so nothing recompiles."""
@@ -28,10 +28,15 @@ _WORTH_A_SIZE = 2**19
 
 
 class Swept(NamedTuple):
-    """Per slot: its row of the shortlist, and that row's score and steps."""
+    """Per slot: its row of the shortlist, and that row's score and steps.
+
+    A member may have won by a tie. `peaks` are the rows of the very highest scores, the `tops`.
+    """
 
     members: Array
     scores: Array
+    peaks: Array
+    tops: Array
     steps: Steps
 
 
@@ -85,10 +90,11 @@ class Shortlist(NamedTuple):
             new = (step[done : walk.visits].swapaxes(0, 1) for step in walk.swept.steps)
             steps.append([_unwhitened(step, own).swapaxes(0, 1) for step in new])
             done = walk.visits
-        return Swept(
-            walk.swept.members[:count],
-            walk.swept.scores[:count],
-            tuple(map(np.concatenate, zip(*steps, strict=True))),
+        return Swept._make(
+            [
+                *(column[:count] for column in walk.swept[:-1]),
+                tuple(map(np.concatenate, zip(*steps, strict=True))),
+            ]
         )
 
     def scores_of(self, criterion: Criterion, root: Array, members: Array) -> Array:
@@ -123,8 +129,9 @@ class Shortlist(NamedTuple):
     ) -> Iterator[tuple[Frame, _Walk]]:
         """The walk after each stretch between two fresh starts, with that stretch's frame."""
         steps = (np.zeros((SLOTS, *self.rows.shape[1:])),) * criterion.form_count
+        slots = pad(members, SLOTS).astype(np.int32)
         walk = _Walk(
-            Swept(pad(members, SLOTS).astype(np.int32), np.zeros(SLOTS), steps),
+            Swept(slots, np.zeros(SLOTS), slots, np.zeros(SLOTS), steps),
             (np.arange(SLOTS) < rules.count) & present,
             np.pad(eligible, (0, len(self.rows) - len(eligible))),
             np.array(0),
@@ -154,13 +161,14 @@ def _sweep(criterion: Criterion, frame: Frame, rows: Array, walk: _Walk, rules: 
         walk, running = state
         slot = walk.visits % rules.count
         occupant, lifting = walk.swept.members[slot], walk.present[slot]
-        best = winner(criterion, jnp.where(walk.eligible, running.scores, -1), terms)
+        open_ = jnp.where(walk.eligible, running.scores, -1)
+        best, top = winner(criterion, open_, terms), open_.max()
         stays = running.scores[occupant] >= (1 - rules.loyalty) * running.scores[best]
         index = jnp.where(lifting | (stays & (occupant >= 0)), occupant, best)
         eligible = walk.eligible.at[index].set(lifting | rules.replicates)
         sign = jnp.where(lifting, -1.0, 1.0)
         moved, steps = update(criterion, basis, running, index, sign, eligible)
-        entry = Swept(index, running.scores[index], steps)
+        entry = Swept(index, running.scores[index], first_at_least(open_, top), top, steps)
         swept = jax.tree.map(lambda column, value: column.at[slot].set(value), walk.swept, entry)
         visits = walk.visits + ~lifting
         changed_at = jnp.where(index == occupant, walk.changed_at, visits)

@@ -29,6 +29,7 @@ class Run(NamedTuple):
 
     positions: np.ndarray
     scores: np.ndarray
+    tops: np.ndarray  # the highest score at each pick, with which that pick ties
     steps: Steps
 
     def head(self, count: int) -> "Run":
@@ -57,7 +58,8 @@ def replay(
     `screen` is the frame before the first pick, and `forms` are the chunks' if already known.
     """
     dtype, count, devices = screen.dtype, len(run.positions), pool.devices
-    edges = np.stack([tie_edge(criterion, run.scores, pool.terms, w) for w in (-TIE, TIE)], axis=1)
+    ties = (run.tops, -TIE), (run.scores, TIE)
+    edges = np.stack([tie_edge(criterion, own, pool.terms, width) for own, width in ties], axis=1)
     inverses = np.zeros((SLOTS, 2), dtype)
     inverses[:count] = 1 / np.maximum(
         edges, np.array([_FLOOR / 2, _FLOOR * 2]) * np.finfo(dtype).tiny

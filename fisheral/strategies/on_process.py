@@ -69,7 +69,7 @@ class OnProcess(Strategy):
     def update(self, state: State, index: Array) -> State:
         if not self.diverse:
             return state
-        column = state.source.gram(tuple(leaf[index][None] for leaf in state.x), state.x)[:, 0]
+        column = state.source.gram(_row(state.x, index), state.x)
         return state._replace(field=state.field.after(*state.field.step(index, column)))
 
     def picks(
@@ -94,18 +94,16 @@ class OnProcess(Strategy):
         variance, prior = (np.asarray(part)[:, :count] for part in (field.variance, field.prior))
         check_variances(variance, prior, "pool")
         mask, found = np.pad(eligible, (0, size - count)), []
-        on_device = jax.device_put(x) if source.kernel.traceable else x
+        x = jax.device_put(x) if source.kernel.traceable else x
         with progress_bar("selecting", n, "pick") as progress:
-            for done in range(1, n + 1):
-                found.append(jax.device_get(_best(self.rule, field, mask)))
-                mask[index := int(found[-1][0])] = replicates
+            for done in range(1, n + 1):  # with a kernel in JAX, nothing here waits for the device
+                index, gain, mask = _best(self.rule, field, mask, replicates)
+                found.append((index, gain))
                 if self.diverse and done < n:
-                    column = np.asarray(
-                        source.gram(tuple(leaf[index][None] for leaf in x), on_device)
-                    )
-                    field = after(field, index, column, 1.0)
+                    row = _device_row(x, index) if source.kernel.traceable else _row(x, int(index))
+                    field = after(field, index, source.gram(row, x), 1.0)
                 progress.update()
-        positions, gains = np.transpose(found)
+        positions, gains = np.transpose(jax.device_get(found))
         return Batch(positions.astype(np.int64), self.factor * gains)
 
     def where(self, pool: Leaves, read: Callable[[Any], Leaves]) -> Leaves | None:
@@ -173,9 +171,15 @@ def _cross(prior: Array, whiten: Array, known: Array, stack: Array) -> Array:
 
 
 @partial(jax.jit, static_argnums=0)
-def _best(rule: Callable[[Field], Array], field: Field, mask: Array) -> tuple[Array, Array]:
+def _best(
+    rule: Callable[[Field], Array], field: Field, mask: Array, replicates: Array
+) -> tuple[Array, ...]:
     found = jnp.where(mask, scores(rule, field), -jnp.inf)
-    return (index := first_best(found)), found[index]
+    return (index := first_best(found)), found[index], mask.at[index].set(replicates)
+
+
+def _row(x: Leaves, index: Array) -> Leaves:
+    return tuple(leaf[index][None] for leaf in x)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -183,9 +187,10 @@ def scores(rule: Callable[[Field], Array], field: Field) -> Array:
     return rule(field._replace(variance=jnp.maximum(field.variance, 0)))
 
 
-def after(field: Field, index: int, column: Array, sign: float) -> Field:
+def after(field: Field, index: Array, column: Array, sign: float) -> Field:
     """It uses up `field`."""
-    return _after(field, *_step(field, index, column[:, 0], sign), sign)
+    return _after(field, *_step(field, index, column, sign), sign)
 
 
+_device_row = jax.jit(_row)
 _step, _after = jax.jit(Field.step), jax.jit(Field.after, donate_argnums=0)
