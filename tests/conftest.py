@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tests import networks
 from tests.models import line
 
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(100_000)  # each collection walks all of JAX's caches
 
 settings.register_profile(
     "seeded",

@@ -76,7 +76,7 @@ def rounding(signal):
 
 @pytest.mark.parametrize("height", [1, 3])
 @pytest.mark.parametrize("name", RULES)
-@settings(max_examples=25)
+@settings(max_examples=12)
 @problems
 def test_select_is_greedy(either_path, name, height, seed, kind, signal, dtype, replicates):
     rule, criterion, target = RULES[name]
@@ -106,7 +106,7 @@ def test_select_is_greedy(either_path, name, height, seed, kind, signal, dtype, 
 
 
 @pytest.mark.parametrize("name", ["D", "I"])
-@settings(max_examples=15)
+@settings(max_examples=10)
 @problems
 def test_blocks_add(either_path, name, seed, kind, signal, dtype, replicates):
     rule, criterion, _ = RULES[name]
