@@ -24,7 +24,7 @@ def test_a_curve_ends_at_the_orthogonal_distance_fit(rng):
         lambda p, x: p[0] * jnp.exp(-p[1] * x), np.ones(2), x, y, up, EXACT, x_error=across
     )
     assert fit.params == pytest.approx(best.x[:2], 1e-5)
-    assert fit.covariance == pytest.approx(np.linalg.inv(best.jac.T @ best.jac)[:2, :2], 1e-3)
+    assert fit.covariance == pytest.approx(np.linalg.inv(best.jac.T @ best.jac)[:2, :2], 0.01)
 
 
 def test_the_slope_is_not_flattened_and_the_scatter_is_found(rng):
@@ -82,3 +82,11 @@ def test_a_candidate_at_a_peak_loses_to_its_error_on_x(rng):
     x = np.linspace(-0.1, 0.1, 20)
     with pytest.raises(fal.InputError, match="bends too much"):
         fal.fit(arch, 1.0, x, arch(1, x), 0.01, x_error=0.3)
+
+
+def test_error_bars_hold_when_errors_on_x_are_as_wide_as_x(rng):
+    true = rng.normal(size=20_000)
+    x, y = true + rng.normal(size=len(true)), 0.3 * true + 0.3 * rng.normal(size=len(true))
+    fit = fal.fit(line, {"a": 0, "b": 0}, x, y, 0.3, EXACT, x_error=1.0)
+    # Deming regression's asymptotic variance. The plain covariance gives two thirds of this error.
+    assert fit.stderr["b"] == pytest.approx(((0.18 + 0.09) / len(x)) ** 0.5, 0.05)

@@ -1,7 +1,8 @@
 """Known errors on x, as the variance that they add to a label."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from fisheral.design.arrays import Array, PyTree, precision
+from fisheral.design.information import Inverse, rank_tolerance, triangular
 from fisheral.design.pool import slices
 from fisheral.errors import ConvergenceError, InputError
 from fisheral.sources.candidates import Candidates, cast, chunk_size, per_row
@@ -52,17 +54,7 @@ def x_slopes(
     point: Any, candidates: Candidates, variances: dict[int, np.ndarray]
 ) -> tuple[dict[int, np.ndarray], np.ndarray]:
     """The model's slopes by these leaves of x, and the variance that its curvature adds."""
-    count, dtype = candidates.size, candidates.dtype
-    entries = sum(leaf[:1].size for leaf in variances.values())
-    size = chunk_size(count, entries**2 + sum(leaf[:1].size for leaf in candidates.columns.leaves))
-    point, found = cast(point, dtype), []
-    with precision(dtype):
-        for which in slices(range(count), size):
-            own = {i: rows_of(leaf, which, size).astype(dtype) for i, leaf in variances.items()}
-            found.append(_slopes(point, candidates.inputs(which, size)[0], own))
-    slopes, bends = jax.tree.map(
-        lambda *each: np.concatenate(each, dtype=np.float64)[:count], *found
-    )
+    slopes, bends = _each_row(_slopes, point, candidates, variances)
     if (faults := ~np.isfinite(bends + sum(map(_by_row, slopes.values())))).any():
         raise InputError(
             f"The model's slope or curvature by x is not finite at row {first_row(faults)} of "
@@ -111,8 +103,10 @@ def fit_with_x_errors(
         found = solve(rows, own, point.values)
         fit, moved = found[0], found[0].linearization.values - point.values
         if done > 1 and np.linalg.norm(fit.root @ moved[point.model.layout.free]) < 1e-5:
-            _check_straight(bends / (np.ravel(fit.linearization.variance) + rows.error**2))
-            return found
+            noise = np.sqrt(np.ravel(fit.linearization.variance) + rows.error**2)
+            _check_straight(bends / noise**2)
+            jitter = _each_row(_jitter, fit.linearization, rows, variances, slopes, noise)
+            return replace(fit, root=_discounted(fit.root, jitter, rows.dtype)), found[1]
         point, leaves = fit.linearization, list(measured.columns.leaves)
         pull = np.ravel(fit.labelled.residuals) / (np.ravel(point.variance) + rows.error**2)
         for i, variance in variances.items():
@@ -124,6 +118,18 @@ def fit_with_x_errors(
         "The fit did not settle under x_error. The errors on x may be too large for a first-order "
         "treatment: f must be nearly straight across each of them."
     )
+
+
+def _discounted(root: np.ndarray, jitter: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Without the information that errors on x only seem to add, by widening its spread.
+
+    With that part C of the information M, the estimates' covariance is (M − C)⁻¹ M (M − C)⁻¹.
+    """
+    whiten = Inverse.of(root, rank_tolerance(dtype)).whiten[0]
+    seeming = jitter.reshape(-1, len(whiten)) @ whiten
+    shares, directions = np.linalg.eigh(seeming.T @ seeming)
+    kept = np.maximum(1 - shares, 0.01)[:, None] * directions.T
+    return triangular(kept @ (root[0] @ whiten).T @ root)
 
 
 def _check_straight(shares: np.ndarray) -> None:
@@ -140,22 +146,57 @@ def _by_row(array: np.ndarray) -> np.ndarray:
     return array.reshape(len(array), -1).sum(axis=1)
 
 
-@jax.jit
-def _slopes(point: Any, x: PyTree, variances: dict[int, Array]) -> tuple[dict[int, Array], Array]:
-    def one(row: PyTree, variances: dict[int, Array]) -> tuple[dict[int, Array], Array]:
-        leaves, structure = jax.tree.flatten(row)
-        start, restore = ravel_pytree({i: leaves[i] for i in variances})
-
-        def output(flat: Array) -> Array:
-            moved = restore(flat)
-            own = jax.tree.unflatten(
-                structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
+def _each_row(
+    function: Callable[..., PyTree], point: Any, rows: Candidates, *columns: PyTree
+) -> PyTree:
+    """`function(point, row, ...)` with that row's part of `columns`, in float64."""
+    count, dtype = rows.size, rows.dtype
+    entries = sum(leaf[:1].size for leaf in jax.tree.leaves(columns))
+    width = entries * (entries + len(point.values))
+    size = chunk_size(count, width + sum(leaf[:1].size for leaf in rows.columns.leaves))
+    point, found = cast(point, dtype), []
+    with precision(dtype):
+        for which in slices(range(count), size):
+            part = jax.tree.map(
+                lambda a, which=which: rows_of(a, which, size).astype(dtype), columns
             )
-            return jnp.sum(point.model(point.values, own))
+            found.append(_mapped(function, point, rows.inputs(which, size)[0], part))
+    return jax.tree.map(lambda *each: np.concatenate(each, dtype=np.float64)[:count], *found)
 
-        spread, slope = ravel_pytree(variances)[0], jax.jacfwd(output)
-        both = spread[:, None] * spread[None]
-        bend = jnp.where(both > 0, both * jax.jacfwd(slope)(start) ** 2, 0).sum() / 2
-        return restore(slope(start)), bend
 
-    return jax.vmap(one)(x, variances)
+@jax.jit(static_argnums=0)
+def _mapped(function: Callable[..., PyTree], point: Any, x: PyTree, columns: PyTree) -> PyTree:
+    return jax.vmap(partial(function, point))(x, *columns)
+
+
+def _movable(row: PyTree, which: Iterable[int]) -> tuple[Array, Any, Callable[[Array], PyTree]]:
+    """Some leaves of a row as one vector, and what makes those leaves, or the row, of such."""
+    leaves, structure = jax.tree.flatten(row)
+    start, restore = ravel_pytree({i: leaves[i] for i in which})
+
+    def moved(flat: Array) -> PyTree:
+        return jax.tree.unflatten(structure, (dict(enumerate(leaves)) | restore(flat)).values())
+
+    return start, restore, moved
+
+
+def _slopes(point: Any, row: PyTree, variances: dict[int, Array]) -> tuple[dict[int, Array], Array]:
+    start, restore, moved = _movable(row, variances)
+    slope = jax.jacfwd(lambda flat: jnp.sum(point.model(point.values, moved(flat))))
+    spread = ravel_pytree(variances)[0]
+    both = spread[:, None] * spread[None]
+    bend = jnp.where(both > 0, both * jax.jacfwd(slope)(start) ** 2, 0).sum() / 2
+    return restore(slope(start)), bend
+
+
+def _jitter(
+    point: Any, row: PyTree, variances: dict[int, Array], slopes: dict[int, Array], noise: Array
+) -> Array:
+    """Rows whose products are the covariance of the weighted gradient at an adjusted x."""
+    start, _, moved = _movable(row, variances)
+    spread = jnp.sqrt(ravel_pytree(variances)[0])
+    change = jax.jacfwd(lambda flat: point.model.linearize(point.values, moved(flat))[1][0])(start)
+    change, told = change * spread[None] / noise, spread * ravel_pytree(slopes)[0] / noise
+    # The label has already told of x along its slope.
+    left = jnp.sqrt(jnp.maximum(1 - told @ told, 0))
+    return (change - jnp.outer(change @ told, told) / (1 + left)).T
