@@ -144,3 +144,14 @@ def test_pruning_a_batch_that_barely_determines_the_parameters(rng):
         oracle.value("trace", oracle.with_rows(np.eye(4)[None], z[picks.indices]), np.eye(4)[None])
         < 1e-4
     )
+
+
+@pytest.mark.parametrize("scale", [2.0**-70, 2.0**63])
+@pytest.mark.parametrize(
+    ("rule", "width"), [(fal.Lcmd(), 4), (fal.MaxVariance(), 4), (fal.DOptimal(refine=False), 256)]
+)
+def test_float32_rows_whose_squares_leave_its_range(rng, rule, width, scale):
+    z = rng.normal(size=(4100, width)).astype(np.float32)
+    plain, scaled = (fal.select(fal.Factors(s), z * s, 9, strategy=rule) for s in (1.0, scale))
+    assert list(scaled.indices) == list(plain.indices)
+    assert scaled.stderr / scale == pytest.approx(plain.stderr, 1e-4)

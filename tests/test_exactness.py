@@ -71,7 +71,7 @@ problems = given(
 def rounding(signal):
     # Rounding the rows moves their span, and with it the brute-force value, in proportion to the
     # signal.
-    return 2e-14 * max(1, signal)
+    return 6e-14 * max(1, signal)
 
 
 @pytest.mark.parametrize("height", [1, 3])

@@ -103,4 +103,6 @@ def test_a_multivariate_prior_has_its_own_width_and_keeps_its_digits():
     root = Latent.of(dist.MultivariateStudentT(6.0, np.zeros(2), np.eye(2))).root()
     assert_allclose(np.linalg.inv(root.T @ root), 1.5 * np.eye(2), atol=0.2)
     with pytest.raises(fal.InputError, match="centre in float32"):
-        fal.assume(linear, [0, 0], prior=dist.MultivariateNormal(jnp.full(2, 2459e3), jnp.eye(2)))
+        fal.assume(
+            linear, [0, 0], prior=dist.MultivariateNormal(jnp.full(2, 2459e3), jnp.eye(2) / 100)
+        )

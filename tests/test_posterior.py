@@ -133,8 +133,10 @@ def test_criteria_average_the_gains_over_draws(logistic):
         picks = fal.select(logistic, POOL, 1, target)
         assert (picks.indices, picks.gains) == (gains.argmax(), pytest.approx(gains.max()))
         draws = target(logistic.samples) if callable(target) else logistic.samples[target]
-        added = 1 / variance(after)[:, gains.argmax()].mean() - 1 / variance(before[:, None]).mean()
-        assert picks.stderr == pytest.approx((1 / draws.var(ddof=1) + added) ** -0.5)
+        old, new = variance(before[:, None]).mean(), variance(after)[:, gains.argmax()].mean()
+        spread = draws.var(ddof=1)
+        cautious = max(1 / (1 / spread + 1 / new - 1 / old), spread * new / old)
+        assert picks.stderr == pytest.approx(cautious**0.5)
 
 
 def test_bald_is_greedy_on_the_enumerated_joint_gain(logistic):
@@ -314,5 +316,7 @@ def test_a_forecast_starts_from_the_spread_of_skewed_draws(rng):
     path = fal.select(posterior, x, 3, growth).stderr_path["growth"]
     assert path[0] == pytest.approx(np.exp(draws["b"]).std(ddof=1))
     assert (np.diff(path) < 0).all()
+    step = fal.select(posterior, x, 1, lambda p: (p["a"] > 0) + 0.01 * p["b"]).stderr
+    assert 0.3 < step < 0.5  # its gradient is blind to nearly all of its spread
     later = fal.select(posterior, x, 0, growth, pending=[0, 8]).stderr
     assert fal.select(posterior.condition(x[[0, 8]]), x, 0, growth).stderr == pytest.approx(later)

@@ -90,3 +90,9 @@ def test_error_bars_hold_when_errors_on_x_are_as_wide_as_x(rng):
     fit = fal.fit(line, {"a": 0, "b": 0}, x, y, 0.3, EXACT, x_error=1.0)
     # Deming regression's asymptotic variance. The plain covariance gives two thirds of this error.
     assert fit.stderr["b"] == pytest.approx(((0.18 + 0.09) / len(x)) ** 0.5, 0.05)
+
+
+def test_a_model_may_bend_without_bound_at_a_row():
+    x = np.linspace(0, 3, 30)
+    fit = fal.fit(lambda a, x: a * x**1.5, 1.0, x, 2 * x**1.5, 0.1, EXACT, x_error=0.02)
+    assert fit.params == pytest.approx(2)

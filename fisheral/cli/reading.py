@@ -30,7 +30,7 @@ def read(path: Path, wanted: Collection[str], encoding: str | None, names: list[
     kind = path.name.lower().removesuffix(".gz").rpartition(".")[2]
     try:
         if kind in ("parquet", "pq") or path.is_dir():
-            frame = dataset(path).to_table().to_pandas(types_mapper=pd.ArrowDtype)
+            frame = dataset(path, keep_zeros=True).to_table().to_pandas(types_mapper=pd.ArrowDtype)
             return _typed(path, frame.reset_index(drop=frame.index.names == [None]))
         if kind in ("fits", "fit", "fts"):
             return _typed(path, _fits(path))

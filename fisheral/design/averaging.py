@@ -29,9 +29,9 @@ def average_root(pool: Pool, eligible: Eligible | None = None, exact: bool = Tru
     for dtype, least in attempts:
         plain = whiten is unit
         gram = _gram(pool, eligible, None if plain else whiten, dtype)
-        if not np.isfinite(gram).all() and dtype != double:
-            continue
         scale = np.sqrt(np.diagonal(gram, axis1=1, axis2=2))[:, None]
+        if dtype != double and not (np.isfinite(gram).all() and scale.min() > 1e-10):
+            continue
         # Scaling again would blow a null direction's rounding up into every other.
         scale = np.where((scale > 0) & plain, scale, 1)
         gram = gram / scale / scale.mT

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -92,6 +92,20 @@ class Pool:
             size=len(positions),
             own=range(*positions.searchsorted((self.own.start, self.own.stop))),
         )
+
+    def squarable(self) -> "Pool":
+        """In float64, if the squares of its rows would leave the range of float32."""
+        if self.dtype == np.float64:
+            return self
+        peak = np.abs(self.take(np.arange(0, self.size, max(1, self.size // 64)))).max()
+        if 1e-10 < peak < 1e10:
+            return self
+
+        def launch(*arguments: Any) -> Callable[[], Array]:
+            rows = self.launch(*arguments)
+            return lambda: rows().astype(np.float64)
+
+        return replace(self, launch=launch, dtype=np.dtype(np.float64))
 
     @property
     def terms(self) -> int:

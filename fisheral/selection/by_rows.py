@@ -1,8 +1,7 @@
 """Choosing and forecasting for a source with factor rows."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -57,7 +56,7 @@ class RowChooser:
         rows = request.pool.take(positions)
         untouched = request.source.root is None and not len(request.pending)
         if untouched and len(rows) and are_few(len(rows), request.pool):
-            points, inside = narrowed(request.points.pool("gradient"), rows)
+            points, inside = narrowed(request.points.pool("gradient").squarable(), rows)
             root = request.source.information(points.shape)
             found = self._forecast(root, inside, self._spread(average_root(points, exact=False).mT))
             if found.after > 1e4 * np.finfo(points.dtype).eps * found.before:  # else it is rounding
@@ -86,20 +85,18 @@ class RowChooser:
     def _forecast(self, root: np.ndarray, rows: np.ndarray, jacobian: np.ndarray) -> Forecast:
         request, target = self.request, self.request.target
         summed, tolerance = target is None, request.tolerance
-        missed = 0.0 if target is None else request.source.missed_precision(target)
+        reported = _summed if target is None else partial(request.source.calibrated, target)
 
         def stderr(root: np.ndarray) -> np.ndarray:
             each = Inverse.of(root, tolerance).variances(jacobian, tolerance, summed)
-            return np.sqrt(_reported(each, summed, missed)).astype(request.candidates.dtype)
+            return np.sqrt(reported(each)).astype(request.candidates.dtype)
 
         def path() -> np.ndarray:
-            return _reported(variance_path(root, rows, jacobian, tolerance, summed), summed, missed)
+            return reported(variance_path(root, rows, jacobian, tolerance, summed))
 
         found = Forecast(stderr(root), stderr(absorb(root, rows)), path=path)
         return found if target is None else found._replace(names=target.names, layout=target.layout)
 
 
-def _reported(variances: np.ndarray, summed: bool, missed: Any) -> np.ndarray:
-    if summed:
-        return variances.sum(axis=-1, keepdims=True)
-    return variances / (1 + missed * variances) if np.any(missed) else variances
+def _summed(variances: np.ndarray) -> np.ndarray:
+    return variances.sum(axis=-1, keepdims=True)

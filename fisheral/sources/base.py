@@ -120,9 +120,9 @@ class Source(ABC):
             f"{type(self).__name__} has no named parameters, so it takes no target; got {target!r}."
         )
 
-    def missed_precision(self, target: Target) -> Any:
-        """For each target, by how much its true inverse variance exceeds what `root` gives."""
-        return 0.0
+    def calibrated(self, target: Target, variances: np.ndarray) -> np.ndarray:
+        """The targets' forecast variances, from those that `root` and more labels give."""
+        return variances
 
     def doubts(self) -> list[str]:
         """Reasons not to trust its forecasts, for a printed summary."""

@@ -36,7 +36,7 @@ def _is_rounded(distribution: Any) -> bool:
     if any(isinstance(part, jax.core.Tracer) for part in (centre, width)):
         return False
     width = np.linalg.norm(width, axis=-1) if "scale_tril" in own else np.asarray(width)
-    return bool((np.spacing(np.abs(np.asarray(centre))) > 0.05 * width).any())
+    return bool((np.spacing(np.abs(np.asarray(centre))) > width / 2).any())
 
 
 @pytree

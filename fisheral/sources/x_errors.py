@@ -55,9 +55,9 @@ def x_slopes(
 ) -> tuple[dict[int, np.ndarray], np.ndarray]:
     """The model's slopes by these leaves of x, and the variance that its curvature adds."""
     slopes, bends = _each_row(_slopes, point, candidates, variances)
-    if (faults := ~np.isfinite(bends + sum(map(_by_row, slopes.values())))).any():
+    if (faults := ~np.isfinite(sum(map(_by_row, slopes.values())))).any():
         raise InputError(
-            f"The model's slope or curvature by x is not finite at row {first_row(faults)} of "
+            f"The model's slope by x is not finite at row {first_row(faults)} of "
             f"{candidates.columns.name}, so x_error cannot be carried into the label there."
         )
     return slopes, bends
@@ -183,10 +183,16 @@ def _movable(row: PyTree, which: Iterable[int]) -> tuple[Array, Any, Callable[[A
 def _slopes(point: Any, row: PyTree, variances: dict[int, Array]) -> tuple[dict[int, Array], Array]:
     start, restore, moved = _movable(row, variances)
     slope = jax.jacfwd(lambda flat: jnp.sum(point.model(point.values, moved(flat))))
-    spread = ravel_pytree(variances)[0]
-    both = spread[:, None] * spread[None]
-    bend = jnp.where(both > 0, both * jax.jacfwd(slope)(start) ** 2, 0).sum() / 2
-    return restore(slope(start)), bend
+    spread = jnp.sqrt(ravel_pytree(variances)[0])
+    signs = np.random.default_rng(0).choice([-1, 1], len(spread)).astype(spread.dtype)
+    bend = spread * _across(slope, start, spread * signs)  # one probe of the Hessian
+    return restore(slope(start)), bend @ bend / 2
+
+
+def _across(function: Callable[[Array], Array], middle: Array, step: Array) -> Array:
+    """Its change over a step, or 0 if that leaves its domain. It may have no derivative."""
+    change = (function(middle + step) - function(middle - step)) / 2
+    return jnp.where(jnp.isfinite(change), change, 0)
 
 
 def _jitter(
@@ -195,8 +201,12 @@ def _jitter(
     """Rows whose products are the covariance of the weighted gradient at an adjusted x."""
     start, _, moved = _movable(row, variances)
     spread = jnp.sqrt(ravel_pytree(variances)[0])
-    change = jax.jacfwd(lambda flat: point.model.linearize(point.values, moved(flat))[1][0])(start)
-    change, told = change * spread[None] / noise, spread * ravel_pytree(slopes)[0] / noise
+
+    def gradient(flat: Array) -> Array:
+        return point.model.linearize(point.values, moved(flat))[1][0]
+
+    change = jax.vmap(partial(_across, gradient, start), out_axes=1)(jnp.diag(spread)) / noise
+    told = spread * ravel_pytree(slopes)[0] / noise
     # The label has already told of x along its slope.
     left = jnp.sqrt(jnp.maximum(1 - told @ told, 0))
     return (change - jnp.outer(change @ told, told) / (1 + left)).T

@@ -53,7 +53,7 @@ class MaxVariance(Strategy):
 
     def choose(self, request: Request) -> Batch:
         request.pool.check()
-        gradients = request.candidates.pool("gradient", cache=True)
+        gradients = request.candidates.pool("gradient", cache=True).squarable()
         variances = Variances(request.roots()[0], gradients, request.pool if self.diverse else None)
         size = gradients.shortlist_size // 4
         return lazy_greedy(variances, request.eligible.mask, request.n, request.replicates, size)

@@ -91,7 +91,7 @@ class Request:
     def factors(self) -> Pool:
         """The candidates' factors z, for a rule that reads them many times."""
         replace(self.pool, cache=False).check()
-        return self.candidates.pool("factors", cache=True)
+        return self.candidates.pool("factors", cache=True).squarable()
 
     def seen(self) -> Seen:
         """The labelled and the pending rows, without padding."""

@@ -14,14 +14,16 @@ from fisheral.tables.spool import Lazy, spooled
 _BATCH_NUMBERS = 2**21
 
 
-def dataset(path: Path) -> Any:
-    """With types that hold every file's values. Arrow alone would go by the first file."""
+def dataset(path: Path, keep_zeros: bool = False) -> Any:
+    """With types that hold every file's values. Arrow alone would go by the first file.
+
+    With `keep_zeros`, a folder's name such as plate=007 gives text.
+    """
     arrow, datasets = optional("pyarrow", "parquet"), optional("pyarrow.dataset", "parquet")
     try:
         files = datasets.dataset(path, format="parquet", partitioning="hive")
-        if padded := set(
-            re.findall(r"([^/\\=]+)=0\d", "/".join(files.files))
-        ):  # ids, as in plate=007
+        padded = set(re.findall(r"([^/\\=]+)=0\d", "/".join(files.files)))
+        if keep_zeros and padded:
             keys = [
                 k.with_type(arrow.string()) if k.name in padded else k
                 for k in files.partitioning.schema

@@ -219,12 +219,17 @@ class Posterior(Source):
         own = self.root if self.own_root is None else self.own_root
         return replace(super().condition(x, error, x_error), own_root=own)
 
-    def missed_precision(self, target: targets.Target) -> np.ndarray:
-        """So that a forecast starts from the draws' own spread, however far from normal."""
+    def calibrated(self, target: targets.Target, variances: np.ndarray) -> np.ndarray:
+        """They start from the draws' own spread, however far from normal that is.
+
+        Labels add their precision to it. But where the gradients miss some of the spread, labels
+        shrink it only by the factor that they shrink the rest.
+        """
         whiten = invert(np.asarray(self.root if self.own_root is None else self.own_root, float))
         local = self.block_weight * np.square(whiten.mT @ target.jacobian).sum(axis=(0, 1))
         spread = np.var(target.draws, axis=0, ddof=1)  # type: ignore[arg-type]
-        return 1 / np.where(spread > 0, spread, local) - 1 / local
+        left, ratio = variances / local, spread / local
+        return spread * left / (left + (1 - left) * np.minimum(ratio, 1))
 
     def describe(self, dimensions: np.ndarray) -> str:
         return self.centre.describe(dimensions)

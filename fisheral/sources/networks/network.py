@@ -108,10 +108,19 @@ class Network:
         """Whether one row's output depends on the next, as if a batch were a single example."""
         rng, (params, state) = np.random.default_rng(0), self.start(0)
         params = jax.tree.map(lambda a: (a + rng.normal(0, 0.03, a.shape)).astype(a.dtype), params)
-        x = [rng.uniform(0.2, 0.9, a.shape).astype(a.dtype) for a in self.inputs.shapes(2)]
-        other = [np.stack([a[0], np.ones_like(a[1])]) for a in x]
-        first, second = (self.outputs_of(Weights(params, state), tuple(a))[0] for a in (x, other))
-        return not np.allclose(first, second, 1e-5, 0, equal_nan=True)
+        low, high = (
+            [rng.uniform(*span, a.shape[1:]).astype(a.dtype) for a in self.inputs.shapes(1)]
+            for span in ((0.2, 0.9), (2.0, 9.0))
+        )
+
+        def output(first: list[Array], second: list[Array]) -> np.ndarray:
+            x = tuple(map(np.stack, zip(first, second, strict=True)))
+            return self.outputs_of(Weights(params, state), x)[0]
+
+        return not all(
+            np.allclose(output(row, low), output(row, high), 1e-5, 0, equal_nan=True)
+            for row in (low, high)
+        )
 
     @cached_property
     def size(self) -> int:
