@@ -14,7 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fisheral as fal
 from fisheral.core import Status
 from fisheral.design.arrays import pytree
-from fisheral.design.criteria import Marginal, Trace
+from fisheral.design.criteria import Determinant, Marginal, Trace
+from fisheral.design.recurrence import winner
 from tests.models import LINE, decay, line, product
 
 START = {"dose": 4.0, "rate": 2.0}
@@ -117,3 +118,9 @@ def test_criteria_with_like_fields_never_share_a_program():
     for number in range(64):  # enough for their hashes to collide
         members = {"__annotations__": {"value": float}, "number": number}
         assert weigh(pytree(dataclass(type("Node", (), members)))(1.0)) == number
+
+
+def test_rounding_never_hides_the_winner_in_float32(rng):
+    scores = rng.lognormal(0, 3, (500, 9)).astype(np.float32)
+    found = [winner(Determinant(), row, 1) for row in scores]
+    assert_array_equal(found, scores.argmax(axis=1))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fisheral.design.arrays import Array, namespace, when
 from fisheral.design.criteria import Criterion, Forms, Frame, Steps, total
@@ -107,8 +108,14 @@ def follow(
 
 
 def first_at_least(scores: Array, bar: Array) -> Array:
-    """The lowest index whose score reaches the bar. On a CPU this is far faster than `argmax`."""
+    """The lowest index whose score reaches a bar that ties with the highest.
+
+    On a CPU this is far faster than `argmax`. But float32 has no room for ties: there, rounding can
+    lift the bar above every score.
+    """
     xp = namespace(scores)
+    if scores.dtype != np.float64:
+        return scores.argmax().astype(xp.int32)
     last = len(scores) - 1
     order = xp.arange(len(scores), dtype=xp.float32 if last < 2**24 else xp.int32)
     return xp.where(scores >= bar, order, last).min().astype(xp.int32)
