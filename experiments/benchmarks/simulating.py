@@ -1,8 +1,6 @@
 """The one-slope study against a NumPy loop that refits each round."""
 
-import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -31,23 +29,6 @@ def numpy_loop(pool_size, realizations):
             design[count, 1] = pool[np.abs(pool - design[:count, 1].mean()).argmax()]
             y[count] = design[count, 1] + rng.standard_normal()
     return (time.perf_counter() - start) / realizations
-
-
-def drawing(bench, pool_size, dtype):
-    """Seconds per campaign for `draw` alone, on every core: a floor under any simulator."""
-    lanes, cores = max(1, bench.size(2**17, 100) // pool_size), os.cpu_count()
-
-    @jax.jit
-    def rounds(keys):
-        draw = jax.vmap(lambda key: jax.random.normal(key, (pool_size,), dtype))
-        return jax.lax.scan(lambda pool, own: (draw(own), pool[0, 0]), draw(keys[0]), keys)
-
-    def job(_):
-        with jax.enable_x64(True):
-            jax.block_until_ready(rounds(jax.random.split(jax.random.key(0), (ROUNDS, lanes))))
-
-    with ThreadPoolExecutor(cores) as threads:
-        return bench.time(lambda: list(threads.map(job, range(4 * cores))))[1] / (4 * cores * lanes)
 
 
 def run(bench):
@@ -81,6 +62,4 @@ def run(bench):
                 f"simulate, {realizations:,} x {ROUNDS} rounds, pools of {pool_size:,} drawn in "
                 f"{dtype.__name__}"
             )
-            floor = realizations * drawing(bench, pool_size, dtype)
-            check = f"error as in theory; the draws alone would be {baseline / floor:.1f}x"
-            yield Row(name, first, best, check, "NumPy loop", baseline)
+            yield Row(name, first, best, "error as in theory", "NumPy loop", baseline)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from fisheral.design.arrays import Array, identity_like, keep_rows, one_host_thread
-from fisheral.design.devices import on_cpu, sharded, side_by_side
+from fisheral.design.devices import sharded, side_by_side
 from fisheral.design.eligible import Eligible
 from fisheral.design.information import stacked, triangular
 from fisheral.design.pool import Chunk, Pool
@@ -68,7 +68,7 @@ def _gram(pool: Pool, eligible: Eligible, whiten: np.ndarray | None, dtype: np.d
 
     def own() -> np.ndarray:
         gram: Array = np.zeros((pool.devices.count, blocks, width, width))
-        if on_cpu() and pool.devices.mesh is None:  # BLAS uses the symmetry, and XLA does not
+        if pool.devices.is_host:  # BLAS uses the symmetry, and XLA does not
             with one_host_thread():
                 return sum(side_by_side(by_host, pool.chunks()), gram)
         for chunk in pool.chunks():

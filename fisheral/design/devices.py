@@ -65,6 +65,11 @@ class Devices:
         return 1 if self.mesh is None else self.mesh.size
 
     @property
+    def is_host(self) -> bool:
+        """Whether NumPy could do their work as well."""
+        return self.mesh is None and on_cpu()
+
+    @property
     def alone(self) -> "Devices":
         """Without the other processes."""
         return replace(self, host=0, hosts=1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, parts
 from fisheral.design.criteria import Criterion, Forms, Frame, total
-from fisheral.design.devices import Devices, sharded
+from fisheral.design.devices import Devices, sharded, side_by_side
 from fisheral.design.eligible import Eligible
 from fisheral.design.information import conditioning
 from fisheral.design.pool import Chunk, Pool
@@ -103,11 +103,21 @@ def contenders(
 
     The lowest position wins a tie, so only one who beats all before them can.
     """
-    frame = pool.devices.copy(criterion.frame(root))
+    frame, devices = criterion.frame(root), pool.devices
+    by_host = devices.is_host and pool.terms == 1  # which spares a copy of the rows
+    fixed = devices.copy((criterion, frame))
+
+    def score(chunk: Chunk) -> tuple[Chunk, Array]:
+        found = (
+            criterion.exact_score(frame, frame.rotate(np.asarray(chunk.rows, np.float64)))
+            if by_host
+            else _exact(devices, *fixed, chunk.rows)
+        )
+        return chunk._replace(rows=None), found
 
     def own() -> np.ndarray:
         positions, records = np.empty(0, np.int64), np.empty(0)
-        for chunk, scores in pool.scan(lambda c: _exact(pool.devices, criterion, frame, c.rows)):
+        for chunk, scores in side_by_side(score, pool.chunks(), x64=True):
             if scores.max() <= records.max(initial=-1):
                 continue
             scores = np.where(eligible[chunk.where], scores[: chunk.used], -1)

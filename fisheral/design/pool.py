@@ -190,7 +190,7 @@ class Pool:
 
     def _keeping(self, chunks: Iterator[Chunk], capacity: int) -> Iterator[Chunk]:
         """On a CPU, use one NumPy buffer: XLA's own would fault in a small page at a time."""
-        buffered = on_cpu() and self.devices.mesh is None and len(self.own) > self.chunk_size
+        buffered = self.devices.is_host and len(self.own) > self.chunk_size
         buffer = np.empty(capacity * buffered + _ALIGNMENT, np.uint8)
         buffer, kept = buffer[-buffer.ctypes.data % _ALIGNMENT :], []
         for chunk in chunks:

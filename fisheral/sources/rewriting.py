@@ -1,4 +1,4 @@
-"""Programs with convolutions, rewritten into the forms that XLA runs fast on a CPU.
+"""Convolutions and random numbers, rewritten into the forms that XLA runs fast on a CPU.
 
 Inside a loop, XLA runs only convolutions with channels last at speed, so autodiff's make a step
 20 times slower. Its gradient of max pooling takes as long as the rest of a step.
@@ -16,12 +16,14 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal
 
 from fisheral.design.arrays import Array
+from fisheral.design.devices import on_cpu
+from fisheral.sources.threefry import unrolled
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 
 
 def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` with its calls inlined and its convolutions rewritten. Differentiate it first."""
+    """`function` with its calls inlined and those steps rewritten. Differentiate it first."""
 
     def run(*arguments: Any) -> Any:
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
@@ -30,6 +32,11 @@ def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     return run
+
+
+def at_speed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`rewritten` on a CPU, and as it is elsewhere."""
+    return rewritten(function) if on_cpu() else function
 
 
 def _run(closed: ClosedJaxpr, arguments: list[Array]) -> list[Array]:
@@ -49,6 +56,8 @@ def _run(closed: ClosedJaxpr, arguments: list[Array]) -> list[Array]:
             outputs = [_channels_last(*inputs, **options)]
         elif primitive is lax.select_and_scatter_add_p and _is_plain_pooling(**options):
             outputs = [_unpool(inputs[0], inputs[1], options["window_dimensions"])]
+        elif (drawn := unrolled(primitive.name, inputs, options)) is not None:
+            outputs = [drawn]
         else:
             result = primitive.bind(*inputs, **primitive.get_bind_params(options))
             outputs = result if primitive.multiple_results else [result]

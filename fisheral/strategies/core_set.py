@@ -66,7 +66,9 @@ class _Distances:
     def bounds(self) -> np.ndarray:
         """Only the farthest meet the new centres, since old bounds hold for the rest."""
         sample = self.upper[:: max(1, self.pool.size // 4096)]
-        for share in (1 / 64, 1 / 16, 1 / 4, 1):
+        # Against few new centres, a pass over everyone costs no more than gathering a quarter.
+        few = len(self.centres) - self.measured.min() <= 64
+        for share in (1 / 32, 1) if few else (1 / 32, 1 / 8, 1 / 3, 1):
             floor = np.quantile(sample, 1 - share, method="lower") * (share < 1)
             far = np.flatnonzero(self.upper >= floor)
             self._measure(far[self.measured[far] < len(self.centres)])

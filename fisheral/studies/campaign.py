@@ -15,6 +15,7 @@ from fisheral import core
 from fisheral.design.arrays import Array, PyTree, one_host_thread, pad, precision
 from fisheral.design.checkpoints import Checkpoint
 from fisheral.design.devices import (
+    WIDE_VECTORS,
     Devices,
     active,
     check_memory,
@@ -31,6 +32,7 @@ from fisheral.errors import InputError, Status, checked_count
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.programs import Program
+from fisheral.sources.rewriting import at_speed
 from fisheral.sources.targets import named
 from fisheral.strategies.base import Strategy
 from fisheral.studies.learner import Belief, Labels, Refit, RunningRefit
@@ -268,7 +270,7 @@ class Campaign:
         start = _Lab(self.refit.note(self.refit.begin(self.dtype), first), labels, mask)
 
         def one_round(labs: list[_Lab], number: Array) -> tuple[list[_Lab], list[Track]]:
-            pool_key, strategy_key = jax.random.split(jax.random.fold_in(key, number + 1))
+            pool_key, strategy_key = at_speed(_round_keys)(key, number)
             offer, count = world.offer(pool_key), sizes.initial + number * sizes.batch
             labelled = jnp.arange(len(labels.y), dtype=jnp.int32) < count
             fits = self.refit.fit_each(
@@ -333,6 +335,10 @@ class Campaign:
         return _Lab(self.refit.note(belief, new), labels, mask), track
 
 
+def _round_keys(key: Array, number: Array) -> Array:
+    return jax.random.split(jax.random.fold_in(key, number + 1))
+
+
 def _compiled(program: Program, lowered: Any, devices: Devices) -> Any:
     """Compile once per program text, since users' functions are often written anew each call."""
     key = (
@@ -342,7 +348,7 @@ def _compiled(program: Program, lowered: Any, devices: Devices) -> Any:
         str(lowered.in_avals),
         devices.mesh or default_device(),
     )
-    _PROGRAMS[key] = _PROGRAMS.pop(key, None) or lowered.compile()
+    _PROGRAMS[key] = _PROGRAMS.pop(key, None) or lowered.compile(WIDE_VECTORS)
     if len(_PROGRAMS) > 8:
         _PROGRAMS.popitem(last=False)
     return _PROGRAMS[key]

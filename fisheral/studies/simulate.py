@@ -17,6 +17,7 @@ from fisheral.sources.fit import Linearization
 from fisheral.sources.fitting import assume
 from fisheral.sources.likelihoods.base import Likelihood, check_spread
 from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.rewriting import at_speed
 from fisheral.strategies.base import Strategy
 from fisheral.studies.asymptotics import variance_shares
 from fisheral.studies.campaign import Campaign, Offer, Sizes
@@ -146,14 +147,14 @@ class _Stream:
 
     def _offer(self, key: Array, size: int) -> Offer:
         truth, dtype = self.truth, self.truth.values.dtype
-        pool_key, error_key, noise_key = jax.random.split(key, 3)
+        pool_key, error_key, noise_key = at_speed(lambda key: jax.random.split(key, 3))(key)
         drawn = jax.tree.map(
             lambda leaf: leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf,
-            self.draw(pool_key, size),
+            at_speed(lambda key: self.draw(key, size))(pool_key),
         )
         leaves, structure = jax.tree.flatten(drawn)
         pool = jax.tree.unflatten(structure, map(jnp.asarray, leaves, self.dtypes))
-        error = self.error(error_key, drawn) if callable(self.error) else self.error
+        error = at_speed(self.error)(error_key, drawn) if callable(self.error) else self.error
         error = jnp.asarray(0.0 if error is None else error, dtype)
         if callable(self.error):  # a negative error becomes a failure that is counted
             error = jnp.where(error >= 0, error, jnp.nan)
@@ -167,7 +168,7 @@ class _Stream:
             )
             return y.reshape(truth.likelihood.label_shape(output.shape))
 
-        return Offer(pool, error, jax.vmap(label))
+        return Offer(pool, error, jax.vmap(at_speed(label)))
 
 
 def _example(draw: Any, error: Any, dtype: np.dtype) -> tuple[PyTree, Any]:

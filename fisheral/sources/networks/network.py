@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -104,6 +104,7 @@ class Network:
             any(step.primitive is jax.lax.conv_general_dilated_p for step in steps),
         )
 
+    @lru_cache(64)  # noqa: B019
     def _mixes_rows(self) -> bool:
         """Whether one row's output depends on the next, as if a batch were a single example."""
         rng, (params, state) = np.random.default_rng(0), self.start(0)
