@@ -80,7 +80,7 @@ def run(bench):
                 lambda z=z, n=count, rule=rule: fal.select(
                     fal.Factors(), z, n, strategy=rule(refine=False)
                 ),
-                1,
+                3,
             )
             require(len(set(picks.indices)) == count, name)
             job += " kernel" * (job == "maxdet" and count <= 2 * z.shape[-1])

@@ -53,12 +53,18 @@ def scorer(criterion: Criterion, screen: Screen, pool: Pool) -> Callable[[Chunk]
     return lambda chunk: _score(pool.devices, *fixed, chunk.rows)
 
 
+def _field_scorer(
+    criterion: Criterion, root: np.ndarray, pool: Pool, field: str
+) -> Callable[[Chunk], Array]:
+    screen = Screen.of(criterion.frame(root), root, pool.devices, pool.dtype)
+    score = scorer(criterion, screen, pool)
+    return lambda chunk: getattr(score(chunk), field)
+
+
 def survey(criterion: Criterion, root: np.ndarray, pool: Pool, field: str = "scores") -> np.ndarray:
     """Every candidate's `scores` or `numerators`, in float64."""
-    score = scorer(
-        criterion, Screen.of(criterion.frame(root), root, pool.devices, pool.dtype), pool
-    )
-    return np.fmin(pool.each(lambda chunk: getattr(score(chunk), field)), np.inf, dtype=np.float64)
+    score = _field_scorer(criterion, root, pool, field)
+    return np.fmin(pool.each(score), np.inf, dtype=np.float64)
 
 
 def leaders(
@@ -70,13 +76,11 @@ def leaders(
     field: str = "scores",
 ) -> Scored:
     """The highest `count` of a `survey`, without holding the rest."""
-    score = scorer(
-        criterion, Screen.of(criterion.frame(root), root, pool.devices, pool.dtype), pool
-    )
+    score = _field_scorer(criterion, root, pool, field)
 
     def own() -> Scored:
         best = Leaders(count, eligible)
-        for chunk, found in pool.scan(lambda chunk: getattr(score(chunk), field)):
+        for chunk, found in pool.scan(score):
             best.offer(chunk, found)
         return best.own()
 
