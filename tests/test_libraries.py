@@ -14,6 +14,7 @@ from pyarrow import parquet
 
 import fisheral as fal
 from fisheral.cli.reading import read
+from fisheral.design import lapack
 from fisheral.sources.bayes.latent import Latent
 from fisheral.sources.networks.network import Network
 from fisheral.sources.networks.probing import inputs_of
@@ -120,3 +121,12 @@ def test_rewritten_draws_are_jaxs_own(impl):
         keys = jax.random.split(jax.random.key(2**40, impl=impl), 4)
         found, expected = (jax.jit(jax.vmap(f))(keys) for f in (rewritten(draws), draws))
     jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_an_svd_that_does_not_converge_is_taken_another_way(monkeypatch, rng):
+    def fail(*_, **__):
+        raise np.linalg.LinAlgError
+
+    monkeypatch.setattr(np.linalg, "svd", fail)
+    left, values, right = lapack.svd(matrix := rng.normal(size=(2, 5, 3)), full=False)
+    assert_allclose(left * values[:, None] @ right, matrix)

@@ -49,7 +49,14 @@ def left_singular(matrix: Array) -> tuple[Array, Array]:
 
 
 def svd(matrix: Array, full: bool = True) -> Any:
-    return _each(lambda one: namespace(one).linalg.svd(one, full_matrices=full), matrix)
+    try:
+        return _each(lambda one: namespace(one).linalg.svd(one, full_matrices=full), matrix)
+    except np.linalg.LinAlgError:  # the fast method can fail where many values are near zero
+        from scipy import linalg
+
+        flat = matrix.reshape(-1, *matrix.shape[-2:])
+        found = zip(*(linalg.svd(one, full, lapack_driver="gesvd") for one in flat), strict=True)
+        return tuple(np.reshape(part, matrix.shape[:-2] + part[0].shape) for part in found)
 
 
 def eigh(matrix: Array) -> Any:

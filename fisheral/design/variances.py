@@ -11,6 +11,7 @@ from functools import cached_property
 import jax.numpy as jnp
 import numpy as np
 
+from fisheral.design import lapack
 from fisheral.design.arrays import Array, bucket, pad
 from fisheral.design.criteria import Determinant, Frame, project
 from fisheral.design.devices import Devices, sharded
@@ -100,7 +101,7 @@ class Variances:
         """The whitened picks' right singular vectors, and their singular values."""
         rows = self.start.whitened(stacked(np.array(self.picked, np.float64)))
         basis, root = np.linalg.qr(rows.mT)
-        turn, sizes, _ = np.linalg.svd(root)
+        turn, sizes, _ = lapack.svd(root)
         return (basis @ turn).mT, sizes
 
     def _start_afresh(self) -> None:
