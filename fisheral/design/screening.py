@@ -79,15 +79,14 @@ class Screening:
         earlier = np.empty(0, np.int64)
         for zooms_left in reversed(range(1 + _ZOOMS * self.on_a_grid)):
             shortlist = Shortlist.of(self.listed, self.pool.take(self.listed), self.size)
-            eligible, length = (
-                self.eligible[self.listed],
-                min(length, length if self.replicates else len(self.listed)),
-            )
+            eligible = self.eligible[self.listed]
+            length = length if self.replicates else min(length, len(self.listed))
             swept = shortlist.greedy(
                 self.criterion, self.root, eligible, length, self.replicates, frame
             )
             run = Run(self.listed[swept.members], swept.scores, swept.tops, swept.steps)
-            centres = np.union1d(run.positions, self.listed[swept.peaks])
+            peaks = self.listed.take(swept.peaks, mode="clip")  # rounding may point at the padding
+            centres = np.union1d(run.positions, peaks)
             if not zooms_left or np.array_equal(earlier, centres):
                 break
             earlier = centres

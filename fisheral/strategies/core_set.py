@@ -69,7 +69,7 @@ class _Distances:
         # Against few new centres, a pass over everyone costs no more than gathering a quarter.
         few = len(self.centres) - self.measured.min() <= 64
         for share in (1 / 32, 1) if few else (1 / 32, 1 / 8, 1 / 3, 1):
-            floor = np.quantile(sample, 1 - share, method="lower") * (share < 1)
+            floor = np.quantile(sample, 1 - share, method="lower") if share < 1 else 0
             far = np.flatnonzero(self.upper >= floor)
             self._measure(far[self.measured[far] < len(self.centres)])
             if np.count_nonzero(self.upper[far] >= floor) >= _FRESH:
