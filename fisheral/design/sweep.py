@@ -5,6 +5,7 @@ the slot's occupant out; greedy is one sweep over slots that start empty. The lo
 host only when its scores must start afresh, so it holds no decomposition to compile.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -90,17 +91,13 @@ class Shortlist(NamedTuple):
             new = (step[done : walk.visits].swapaxes(0, 1) for step in walk.swept.steps)
             steps.append([_unwhitened(step, own).swapaxes(0, 1) for step in new])
             done = walk.visits
-        return Swept._make(
-            [
-                *(column[:count] for column in walk.swept[:-1]),
-                tuple(map(np.concatenate, zip(*steps, strict=True))),
-            ]
-        )
+        swept = jax.tree.map(lambda column: column[:count], walk.swept)
+        return swept._replace(steps=tuple(map(np.concatenate, zip(*steps, strict=True))))
 
     def scores_of(self, criterion: Criterion, root: Array, members: Array) -> Array:
         """The scores of `members`, taken in the given order."""
         everyone, rules = np.ones(len(self.positions), bool), _Rules(len(members), True, 1, 1.0)
-        *_, (_, walk) = self._legs(criterion, root, everyone, members, rules)
+        [(_, walk)] = deque(self._legs(criterion, root, everyone, members, rules), 1)
         return walk.swept.scores[: len(members)]
 
     def exchange(
@@ -114,7 +111,7 @@ class Shortlist(NamedTuple):
     ) -> Array:
         """`members`, swapped for better candidates until a whole sweep changes nothing."""
         rules = _Rules(len(members), replicates, sweeps, WORTH_A_SWAP)
-        *_, (_, walk) = self._legs(criterion, root, eligible, members, rules, present=True)
+        [(_, walk)] = deque(self._legs(criterion, root, eligible, members, rules, present=True), 1)
         return walk.swept.members[: len(members)]
 
     def _legs(

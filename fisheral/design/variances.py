@@ -47,7 +47,7 @@ class Variances:
 
     def bounds(self) -> np.ndarray:
         if self.picked and not (
-            are_few(len(self.picked), self.rows or self.seen)
+            self._picks_are_few
             and self.best > 100 * self.start.rounding * self.start.variances.max()
         ):
             self._start_afresh()
@@ -65,7 +65,7 @@ class Variances:
             return self.gain(np.fmin(start.variances * (1 + 4 * start.rounding) - falls, np.inf))
 
     def watch(self, positions: np.ndarray) -> np.ndarray:
-        if self.picked and not are_few(len(self.picked), self.rows or self.seen):
+        if self.picked and not self._picks_are_few:
             self._start_afresh()
         pools = (
             [self.seen] if self.rows is None or self.rows is self.seen else [self.seen, self.rows]
@@ -89,6 +89,10 @@ class Variances:
                 size = np.sqrt(1 + own @ own.mT)
                 self.watched -= (self.watched @ own.mT) * (own / size / (1 + size))
         return self._scores()
+
+    @property
+    def _picks_are_few(self) -> bool:
+        return are_few(len(self.picked), self.rows or self.seen)
 
     def _scores(self) -> np.ndarray:
         blocks, _, width = self.watched.shape

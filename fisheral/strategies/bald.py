@@ -106,9 +106,9 @@ class Bald(Strategy):
         gains = np.array([gain for _, gain in found])
         if len(found) == request.n:
             return Batch(positions, gains)
-        waiting = np.append(request.pending, positions)
         later = request
         if found:  # a copy computes the rows and roots again
+            waiting = np.append(request.pending, positions)
             later = replace(
                 request, n=request.n - len(found), eligible=Eligible.of(eligible), pending=waiting
             )

@@ -216,8 +216,7 @@ class Posterior(Source):
         )
 
     def condition(self, x: Any, error: Any = None, x_error: Any = None) -> Self:
-        own = self.root if self.own_root is None else self.own_root
-        return replace(super().condition(x, error, x_error), own_root=own)
+        return replace(super().condition(x, error, x_error), own_root=self._root_of_draws)
 
     def calibrated(self, target: targets.Target, variances: np.ndarray) -> np.ndarray:
         """They start from the draws' own spread, however far from normal that is.
@@ -225,7 +224,7 @@ class Posterior(Source):
         Labels add their precision to it. But where the gradients miss some of the spread, labels
         shrink it only by the factor that they shrink the rest.
         """
-        whiten = invert(np.asarray(self.root if self.own_root is None else self.own_root, float))
+        whiten = invert(np.asarray(self._root_of_draws, float))
         local = self.block_weight * np.square(whiten.mT @ target.jacobian).sum(axis=(0, 1))
         spread = np.var(target.draws, axis=0, ddof=1)  # type: ignore[arg-type]
         left, ratio = variances / local, spread / local
@@ -249,6 +248,10 @@ class Posterior(Source):
                 f"{found.effective_size.min():.0f}, {found.divergences} divergences"
             )
         return "\n".join(lines)
+
+    @property
+    def _root_of_draws(self) -> Array:
+        return self.root if self.own_root is None else self.own_root
 
     def _tree(self, vector: Array) -> PyTree:
         return self.centre.linearization.model.layout.tree(vector)

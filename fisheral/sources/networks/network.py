@@ -21,7 +21,7 @@ from fisheral.sources.model import Model
 from fisheral.sources.networks.modules import Code, Weights, adapt, is_module
 from fisheral.sources.parameters import Layout
 from fisheral.sources.programs import Program
-from fisheral.sources.rewriting import rewritten
+from fisheral.sources.rewriting import at_speed, rewritten
 from fisheral.tables.columns import Columns
 
 Result = TypeVar("Result")
@@ -143,7 +143,7 @@ class Network:
         return self.convolves and on_cpu()
 
     def at_speed(self, function: Callable[..., Result]) -> Callable[..., Result]:
-        return rewritten(function) if self.needs_rewriting else function
+        return at_speed(function) if self.convolves else function
 
     @cached_property
     def is_linear(self) -> bool:
