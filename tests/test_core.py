@@ -16,7 +16,8 @@ from fisheral.core import Status
 from fisheral.design.arrays import pytree
 from fisheral.design.criteria import Determinant, Marginal, Trace
 from fisheral.design.recurrence import winner
-from tests.models import LINE, decay, line, product
+from tests import oracle
+from tests.models import LINE, decay, line, linear, product
 
 START = {"dose": 4.0, "rate": 2.0}
 
@@ -124,3 +125,21 @@ def test_rounding_never_hides_the_winner_in_float32(rng):
     scores = rng.lognormal(0, 3, (500, 9)).astype(np.float32)
     found = [winner(Determinant(), row, 1) for row in scores]
     assert_array_equal(found, scores.argmax(axis=1))
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda w: jnp.stack([w[0], w[1], w[0] + w[1]]),
+        lambda w: jnp.outer(jnp.arange(1, 4), w[:2]),
+        [0, 1, 0],
+    ],
+    ids=["a sum", "more than the parameters", "named twice"],
+)
+def test_dependent_targets_are_their_independent_part(strict, target, rng):
+    x, pool = rng.normal(size=(12, 4)), rng.normal(size=(30, 4))
+    source, rule = fal.assume(linear, np.ones(4)).condition(x), fal.DOptimal(refine=False)
+    pure = jax.jit(lambda pool: fal.core.greedy(source, pool, 5, rule, target))(pool)
+    for picks in (pure, fal.select(source, pool, 5, target, strategy=rule)):
+        found = np.asarray(picks.indices), np.asarray(picks.gains)
+        oracle.assert_greedy("log det", x[None], pool[:, None, None], np.eye(4, 2)[None], *found)

@@ -210,7 +210,10 @@ class Determinant(Criterion):
 @pytree
 @dataclass(frozen=True)
 class Marginal(Criterion):
-    """log det L'ΣL: D-optimality for independent targets, with the nuisances marginalised."""
+    """log det L'ΣL: D-optimality for independent targets, with the nuisances marginalised.
+
+    `frame` passes over zero columns at the end of L.
+    """
 
     targets: Array
 
@@ -218,7 +221,8 @@ class Marginal(Criterion):
         xp = namespace(root)
         whiten = invert(root)
         basis = spanning(matmul(whiten.mT, self.targets))
-        chosen = (xp.arange(root.shape[-1]) < self.targets.shape[-1]).astype(root.dtype)
+        count = self.targets.any(axis=(0, 1)).sum()
+        chosen = (xp.arange(root.shape[-1]) < count).astype(root.dtype)
         chosen = xp.broadcast_to(chosen, root.shape[:2])
         return Frame(matmul(whiten, basis), xp.stack([chosen, 1 - chosen]))
 

@@ -36,6 +36,11 @@ class Target:
     columns: tuple[int, ...] | None = field(default=None, metadata=STATIC)
     draws: Array | None = None
 
+    @property
+    def may_depend(self) -> bool:
+        """Whether one target could be a combination of the others."""
+        return len(self.names) > (1 if self.columns is None else len(set(self.columns)))
+
     def describe(self, which: Array | None = None) -> str:
         return listing(self.names if which is None else np.array(self.names)[which])
 

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fisheral.design.arrays import Array, namespace
 from fisheral.design.criteria import Criterion, Determinant, Marginal
-from fisheral.design.information import Inverse, column_norms
+from fisheral.design.information import Inverse, column_norms, rank_tolerance
 from fisheral.sources.response import Measurement
+from fisheral.sources.targets import Target
 from fisheral.strategies.base import Problem
-from fisheral.strategies.optimal import Optimal
+from fisheral.strategies.optimal import Optimal, starting_root
 from fisheral.strategies.request import Request
 
 
@@ -24,20 +26,30 @@ class DOptimal(Optimal):
     """
 
     def criterion(self, problem: Problem, measurement: Measurement) -> Criterion:
-        return Determinant() if problem.target is None else _about(problem.target.jacobian)
+        if problem.target is None:
+            return Determinant()
+        root = starting_root(problem, measurement.rows)[0]
+        return _about(problem.target, root, rank_tolerance(measurement.factors.dtype))
 
     def checked_criterion(self, request: Request) -> Criterion:
         if request.target is None:
             return Determinant()
-        # Targets that depend on each other, such as a, b and a + b, have a singular covariance.
-        jacobian = request.target.jacobian
-        scaled = jacobian / column_norms(request.roots()[0])[..., None]
-        inverse = Inverse.by_svd(scaled, 100 * request.tolerance)
-        rank = int(inverse.rank.min())
+        return _about(request.target, request.roots()[0], request.tolerance)
+
+
+def _about(target: Target, root: Array, tolerance: float) -> Criterion:
+    """The criterion for independent combinations of the targets.
+
+    Targets that depend on each other, such as a, b and a + b, have a singular covariance. Where
+    their rank is traced, the spare combinations stay as zero columns.
+    """
+    jacobian = target.jacobian
+    if target.may_depend:
+        inverse = Inverse.by_svd(jacobian / column_norms(root)[..., None], 100 * tolerance)
+        rank, xp = inverse.rank.min(), namespace(inverse)
+        if xp is not np:
+            kept = xp.arange(inverse.whiten.shape[2]) < rank
+            return Marginal(jacobian @ inverse.whiten * kept[None, None])
         if 0 < rank < jacobian.shape[2]:
             jacobian = jacobian @ inverse.whiten[..., :rank]
-        return _about(jacobian)
-
-
-def _about(jacobian: np.ndarray) -> Criterion:
     return Marginal(jacobian) if jacobian.shape[2] < jacobian.shape[1] else Determinant()
