@@ -35,6 +35,8 @@ def fisher_scores(
     """
     check_source(source)
     columns = None if target is None else target_columns(source, source.target(target, DOUBLE))
+    if isinstance(source, Fit):
+        source = source.at_estimate()
     if isinstance(source, Fit) and columns is not None:  # then no other derivative is computed
         source, columns = replace(source, linearization=source.linearization.only(columns)), None
     with using(Devices.of(mesh)) as devices:

@@ -102,6 +102,8 @@ def select(
         taken = f" that are neither pending nor excluded, of {size}" if available < size else ""
         raise InputError(f"Cannot pick {n or 'any'} from a pool of {available} candidates{taken}.")
     _check_batch(n if until is None and n else 0, source)
+    if until is not None:
+        source.check_until()
     if not size:
         return Selection(*Batch.empty(), strategy)
     if constraints or not all(one is None for one in (cost, value)) or not strategy.streams:

@@ -131,6 +131,9 @@ class Source(ABC):
     def check_batch(self, picks: int) -> None:  # noqa: B027
         """Refuse a batch that it could not hold."""
 
+    def check_until(self) -> None:  # noqa: B027
+        """Refuse to size a batch for a standard error, if the noise is as good as unknown."""
+
     def describe(self, dimensions: np.ndarray) -> str:
         """Name the dimensions that a mask marks, for a message."""
         return f"columns {np.flatnonzero(dimensions).tolist()}"

@@ -1,5 +1,6 @@
 """A fit as one problem, which the host solves chunk by chunk and the core inside `jit`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,11 +11,12 @@ import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.sources.fit import Fit, Linearization
+from fisheral.sources.forecast_scatter import forecast_variance
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.model import Model
 from fisheral.sources.objective import Local, Terms, examine, masked_terms
 from fisheral.sources.parameters import Layout
-from fisheral.sources.priors import Prior, box
+from fisheral.sources.priors import Prior, PriorTerms, box
 from fisheral.sources.scoring import Search, Settings, solve
 
 
@@ -29,7 +31,7 @@ class Estimation:
 
     start: Linearization
     terms: Callable[[Linearization], Terms]
-    prior: Callable[[Array], tuple[Array, Array, Array] | None]
+    prior: Callable[[Array], PriorTerms | None]
     settings: Settings
     mask: Array
 
@@ -40,7 +42,7 @@ class Estimation:
         values: Array,
         likelihood: Likelihood,
         terms: Callable[[Linearization], Terms],
-        prior: Callable[[Array], tuple[Array, Array, Array] | None],
+        prior: Callable[[Array], PriorTerms | None],
         *,
         limits: tuple[np.ndarray, np.ndarray],
         y: Array,
@@ -55,6 +57,8 @@ class Estimation:
         least = None
         if scatter is None:
             variance, least = _variance_range(y.reshape(len(y), -1), error, mask, epsilon)
+        elif likelihood.estimates_dispersion:
+            variance = least = xp.zeros(math.prod(output_shape), values.dtype)
         else:
             variance = xp.asarray(scatter, values.dtype) ** 2
         variance = xp.broadcast_to(
@@ -94,8 +98,27 @@ class Estimation:
         )
 
     def result(self, search: Search) -> Fit:
-        point = self.at(search.free, search.variance)
-        return self.terms(point).fit(point, search.local.root, self.mask)
+        """The fit at the end of a search, with the scatter and the information to forecast with."""
+        point, local = self.at(search.free, search.variance), search.local
+        terms = self.terms(point)
+        fit = terms.fit(point, local.root, self.mask, local.leverage)
+        if self.settings.least_variance is None:
+            return fit
+        variance = forecast_variance(
+            terms.about_scatter(local.leverage),
+            search.variance,
+            point.likelihood.scatter_efficiency,
+        )
+        too_few = local.freedom < self.settings.least_freedom
+        wider = self.at(search.free, namespace(variance).where(too_few, search.variance, variance))
+        terms = self.terms(wider)
+        return replace(
+            fit,
+            forecast_variance=wider.variance,
+            root=terms.root(self.prior(point.values))[None],
+            seen=terms.seen(self.mask),
+            root_at_estimate=fit.root,
+        )
 
 
 def fit(

@@ -19,6 +19,7 @@ from fisheral.sources.codes import check_complete
 from fisheral.sources.lack_of_fit import LackOfFit
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.likelihoods.poisson import Poisson
 from fisheral.sources.model import Model
 from fisheral.sources.response import Measurement, Response
 from fisheral.tables.columns import Columns, Levels
@@ -70,6 +71,7 @@ class Labelled(NamedTuple):
     residuals: Array
     slope: Array  # of the loss, by the output
     weight: Array  # the root of the information about each output; 0 if they are not independent
+    leverage: Array | None  # (example, output), with the prior and any bound counted
     mask: Array
 
 
@@ -88,11 +90,19 @@ class Conventions(NamedTuple):
 @pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Source):
-    """A model with its estimates and their covariance, from `fit` or `assume`."""
+    """A model with its estimates and their covariance, from `fit` or `assume`.
+
+    Attributes:
+        forecast_variance: if the scatter is estimated, the square of the wider one that `root`,
+            the candidates' rows and so all forecasts use.
+        root_at_estimate: in that case the root at the estimated scatter, which `stderr` uses.
+    """
 
     linearization: Linearization
     labelled: Labelled | None = None
     conventions: Conventions = field(default=Conventions(), metadata=STATIC)
+    forecast_variance: Array | None = None
+    root_at_estimate: Array | None = None
 
     parametric = True
 
@@ -155,6 +165,16 @@ class Fit(Source):
         return self._result(self.linearization.variance**0.5)
 
     @property
+    def forecast_scatter(self) -> Array:
+        """The scatter that forecasts use. It exceeds an estimate by what the labels leave open."""
+        return None if self.scatter is None else self._result(self.response.variance**0.5)
+
+    @property
+    def dispersion(self) -> Array:
+        """The variance of counts over their mean, one per output; `None` for other labels."""
+        return self._dispersion(self.linearization)
+
+    @property
     def residuals(self) -> Array:
         """Each label less its prediction."""
         return np.empty(0) if self.labelled is None else self._result(self.labelled.residuals)
@@ -167,12 +187,17 @@ class Fit(Source):
         """
         if self.labelled is None:
             return None
-        rows = Labelled(
-            *(np.asarray(part)[np.asarray(self.labelled.mask)] for part in self.labelled)
-        )
+        used = np.asarray(self.labelled.mask)
+        rows = jax.tree.map(lambda part: np.asarray(part)[used], self.labelled)
         normal = isinstance(self.linearization.likelihood, Gaussian)
         return LackOfFit.of(
-            rows.output, rows.jacobian, rows.slope, rows.weight, normal, self.needs_errors
+            rows.output,
+            rows.jacobian,
+            rows.slope,
+            rows.weight,
+            rows.leverage,
+            normal,
+            self.needs_errors,
         )
 
     def predict(self, x: Any) -> np.ndarray:
@@ -181,7 +206,24 @@ class Fit(Source):
 
     @property
     def response(self) -> Linearization:
-        return self.linearization
+        if self.forecast_variance is None:
+            return self.linearization
+        return replace(self.linearization, variance=self.forecast_variance)
+
+    @property
+    def estimates_root(self) -> Array:
+        """The root of the information behind `stderr` and `covariance`."""
+        return self.root if self.root_at_estimate is None else self.root_at_estimate
+
+    def at_estimate(self) -> Self:
+        """With an estimated scatter taken as known, as in a textbook's formulas."""
+        return replace(
+            self, root=self.estimates_root, forecast_variance=None, root_at_estimate=None
+        )
+
+    def ordered(self, candidates: Candidates) -> Self:
+        # With rows that have no labels yet, standard errors are forecasts.
+        return replace(super().ordered(candidates), root_at_estimate=None)
 
     @property
     def needs_errors(self) -> bool:
@@ -232,7 +274,7 @@ class Fit(Source):
             )
         scattered = isinstance(likelihood, Scattered)
         candidates = Candidates(
-            replace(self.linearization, model=bound.model),
+            replace(self.response, model=bound.model),
             bound.columns,
             bound.dtype,
             bound.output_shape if scattered else None,
@@ -251,6 +293,18 @@ class Fit(Source):
             return targets.derived(layout, self.linearization.values[None], target, dtype)
         return targets.named(layout, target)
 
+    def check_until(self) -> None:
+        if self.forecast_variance is None or self.labelled is None:
+            return
+        spare = np.asarray(1 - self.labelled.leverage)[np.asarray(self.labelled.mask)]
+        name = "dispersion" if self.scatter is None else "scatter"
+        # On two degrees of freedom or fewer, an estimated variance has no finite posterior mean.
+        if (freedom := spare.sum(axis=0).min()) < 2.001 and (name == "scatter" or freedom > 0.999):
+            raise InputError(
+                f"until needs to know the noise, and the {name} rests on {freedom:.2g} degree(s) "
+                f"of freedom. Label a few more rows first, or state it in the likelihood: {name}=."
+            )
+
     def doubts(self) -> list[str]:
         found = []
         if (verdict := self.lack_of_fit) and verdict.findings:
@@ -259,6 +313,12 @@ class Fit(Source):
             found.append(
                 f"at a bound, which standard errors take no account of: {listing(bounded)}"
             )
+        for name, estimate, used in (
+            ("scatter", self.scatter, self.forecast_scatter),
+            ("dispersion", self.dispersion, self._dispersion(self.response)),
+        ):
+            if estimate is not None and np.any(used > 1.1 * estimate):
+                found.append(f"the {name} is uncertain, so forecasts allow for {_figures(used)}")
         return found
 
     def describe(self, dimensions: np.ndarray) -> str:
@@ -296,7 +356,9 @@ class Fit(Source):
         if len(values) > 20:
             lines.append(f"  and {len(values) - 20} more")
         if self.scatter is not None:
-            lines.append(f"  scatter {listing(f'{s:.4g}' for s in np.ravel(self.scatter))}")
+            lines.append(f"  scatter {_figures(self.scatter)}")
+        if self.dispersion is not None:
+            lines.append(f"  dispersion {_figures(self.dispersion)}")
         return "\n".join([*lines, *(f"  {doubt}" for doubt in self.doubts())])
 
     @property
@@ -305,7 +367,7 @@ class Fit(Source):
         return rank_tolerance(SINGLE if rounded else self.root.dtype)
 
     def _inverse(self) -> Inverse:
-        return Inverse.of(self.root, self._tolerance)
+        return Inverse.of(self.estimates_root, self._tolerance)
 
     def _whiten(self) -> tuple[Array, Array]:
         inverse = self._inverse()
@@ -318,5 +380,14 @@ class Fit(Source):
             )
         return inverse.whiten[0], free
 
+    def _dispersion(self, point: Linearization) -> Array:
+        if not isinstance(point.likelihood, Poisson):
+            return None
+        return self._result(point.likelihood.dispersion_at(point.variance))
+
     def _result(self, array: Array) -> Array:
         return np.array(array, self.conventions.dtype)[()] if namespace(array) is np else array
+
+
+def _figures(values: Array) -> str:
+    return listing(f"{value:.4g}" for value in np.ravel(values))

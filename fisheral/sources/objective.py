@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from fisheral.design.arrays import Array, PyTree, keep_rows, namespace
-from fisheral.design.information import Inverse, column_norms, rank_tolerance, triangular
+from fisheral.design.information import Inverse, column_norms, join, rank_tolerance, triangular
 from fisheral.design.small import matmul
 from fisheral.sources.base import Seen
 from fisheral.sources.fit import Fit, Labelled, Linearization
+from fisheral.sources.forecast_scatter import Residuals
+from fisheral.sources.priors import PriorTerms
 
 
 class Terms(NamedTuple):
@@ -30,17 +32,27 @@ class Terms(NamedTuple):
     def rows(self) -> Array:
         return self.factors / namespace(self).where(self.noise == 0, 1, self.noise)[..., None]
 
-    def fit(self, point: Linearization, root: Array, mask: Array) -> Fit:
+    def root(self, prior: PriorTerms | None) -> Array:
+        """The root of the information in these rows and the prior."""
+        rows = self.rows.reshape(-1, self.factors.shape[-1])
+        return triangular(rows) if prior is None else join(rows, prior.root)
+
+    def seen(self, mask: Array) -> Seen:
+        return Seen(self.factors[:, None], self.noise[:, None], mask)
+
+    def about_scatter(self, leverage: Array) -> Residuals:
+        """What the rows tell of the scatter."""
+        xp, used = namespace(self), self.noise_slope != 0
+        squares = 1 - self.variance_slope / xp.where(used, self.noise_slope, 1)
+        freedom, squares = (xp.where(used, xp.maximum(a, 0), 0) for a in (1 - leverage, squares))
+        return Residuals(2 * self.noise_slope, freedom, squares)
+
+    def fit(self, point: Linearization, root: Array, mask: Array, leverage: Array = None) -> Fit:
         """The fit at the point where these terms were taken."""
         labelled = Labelled(
-            self.output, self.jacobian, self.residuals, self.slope, self.weight, mask
+            self.output, self.jacobian, self.residuals, self.slope, self.weight, leverage, mask
         )
-        return Fit(
-            point,
-            labelled,
-            root=root[None],
-            seen=Seen(self.factors[:, None], self.noise[:, None], mask),
-        )
+        return Fit(point, labelled, root=root[None], seen=self.seen(mask))
 
 
 @jax.jit
@@ -54,9 +66,7 @@ def row_terms(linearization: Linearization, x: PyTree, error: Array, y: Array) -
         flat = output.ravel()
         y = y.ravel() if likelihood.label_shape(output.shape) == output.shape else y
         variance = linearization.total_variance(flat, error)
-        loss, slopes = jax.value_and_grad(lambda o, v: -likelihood.log_prob(o, y, v).sum(), (0, 1))(
-            flat, variance
-        )
+        loss, slope = jax.value_and_grad(lambda o: -likelihood.log_prob(o, y, variance).sum())(flat)
         noise_slope = jax.grad(lambda v: jnp.log(likelihood.noise(flat, v)).sum())(variance)
         residuals = likelihood.observed(flat, y).reshape(output.shape) - measurement.mean
         root = likelihood.fisher_root(flat)
@@ -69,8 +79,8 @@ def row_terms(linearization: Linearization, x: PyTree, error: Array, y: Array) -
             measurement.factors[0],
             measurement.noise[0],
             weight,
-            slopes[0],
-            slopes[1],
+            slope,
+            -likelihood.variance_score(flat, y, variance),
             noise_slope,
         )
 
@@ -98,11 +108,12 @@ class Local(NamedTuple):
     variance_step: Array  # the scoring step of the restricted likelihood, per output
     variance_precision: Array  # one over its standard error
     freedom: Array  # the residual degrees of freedom, per output
+    leverage: Array  # (example, output)
 
 
 def examine(
     terms: Terms,
-    prior: tuple[Array, Array, Array] | None,
+    prior: PriorTerms | None,
     free: Array,
     at_lower: Array,
     at_upper: Array,
@@ -112,14 +123,9 @@ def examine(
     xp = namespace(terms)
     width = len(free)
     rows, jacobian = terms.rows.reshape(-1, width), terms.jacobian.reshape(-1, width)
-    loss, gradient, stack = terms.loss.sum(), terms.slope.ravel() @ jacobian, rows
+    loss, gradient, root = terms.loss.sum(), terms.slope.ravel() @ jacobian, terms.root(prior)
     if prior is not None:
-        loss, gradient, stack = (
-            loss + prior[0],
-            gradient + prior[1],
-            xp.concatenate([rows, prior[2]]),
-        )
-    root = triangular(stack)
+        loss, gradient = loss + prior.loss, gradient + prior.gradient
     finite = xp.isfinite(loss) & xp.isfinite(gradient).all() & xp.isfinite(root).all()
     movable = ~((at_lower & (gradient > 0)) | (at_upper & (gradient < 0)))
     root, gradient = xp.where(finite, root, 0), xp.where(finite & movable, gradient, 0)
@@ -161,4 +167,5 @@ def examine(
         score / curvature / peak,
         peak * xp.sqrt(curvature),
         spare.sum(axis=0),
+        leverage,
     )

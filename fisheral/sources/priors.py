@@ -1,7 +1,7 @@
 """Priors and bounds, on the flat vector of parameters."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,14 @@ def _is_rounded(distribution: Any) -> bool:
         return False
     width = np.linalg.norm(width, axis=-1) if "scale_tril" in own else np.asarray(width)
     return bool((np.spacing(np.abs(np.asarray(centre))) > width / 2).any())
+
+
+class PriorTerms(NamedTuple):
+    """Minus a prior's log density, its gradient, and a root of its positive curvature."""
+
+    loss: Array
+    gradient: Array
+    root: Array
 
 
 @pytree
@@ -81,8 +89,8 @@ class Prior:
         ]
 
     @jax.jit
-    def terms(self, values: Array) -> tuple[Array, Array, Array]:
-        """Minus the log density, its gradient, and a root of its positive curvature."""
+    def terms(self, values: Array) -> PriorTerms:
+        """At a vector of all parameters, by the free ones."""
 
         def loss(free: Array) -> Array:
             full = values.at[self.layout.free].set(free)
@@ -97,7 +105,8 @@ class Prior:
         safe = jnp.where(scale > 0, scale, 1)
         curvatures, directions = lapack.eigh(hessian / safe[:, None] / safe[None])
         kept = jnp.where(curvatures > 100 * jnp.finfo(values.dtype).eps, curvatures, 0)
-        return *jax.value_and_grad(loss)(free), jnp.sqrt(kept)[:, None] * directions.T * scale[None]
+        root = jnp.sqrt(kept)[:, None] * directions.T * scale[None]
+        return PriorTerms(*jax.value_and_grad(loss)(free), root)
 
 
 def box(layout: Layout, bounds: Any, prior: Prior | None) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,8 @@ from fisheral.sources.objective import Local
 
 MOST_STEPS = 2000
 
+LEAST_FREEDOM_FOR_DISPERSION = 0.999
+
 _ACCEPTABLE = 0.02
 """How near the optimum, in standard errors, a search must be if it can get no nearer."""
 
@@ -28,6 +30,11 @@ class Settings(NamedTuple):
     unit_outputs: bool  # logits or log rates, which a step of 1 changes materially
     epsilon: float
     boldness: float = 100.0  # the first step's limit, relative to the parameters' size
+
+    @property
+    def least_freedom(self) -> float:
+        """With fewer residual degrees of freedom a dispersion stays 1, and a scatter is refused."""
+        return LEAST_FREEDOM_FOR_DISPERSION if self.unit_outputs else 1e-3
 
 
 class Search(NamedTuple):
@@ -56,7 +63,8 @@ def solve(
         if settings.least_variance is None:
             return search.variance
         least = xp.maximum(settings.least_variance, 1e-6 * search.variance)
-        return xp.maximum(search.variance + stretch * search.local.variance_step, least)
+        moved = xp.maximum(search.variance + stretch * search.local.variance_step, least)
+        return xp.where(search.local.freedom < settings.least_freedom, search.variance, moved)
 
     def progress(search: Search) -> tuple[Array, Array, Array]:
         local = search.local
@@ -137,8 +145,9 @@ def _status(search: Search, settings: Settings) -> Array:
     if settings.unit_outputs:
         escaped |= running_off(search).any() & (local.distance < 1e-3)
     status = xp.where(escaped, Status.NO_OPTIMUM, status)
-    if settings.least_variance is not None:
-        status = xp.where(local.freedom.min() < 1e-3, Status.TOO_FEW_LABELS, status)
+    if settings.least_variance is not None and not settings.unit_outputs:
+        too_few = local.freedom.min() < settings.least_freedom
+        status = xp.where(too_few, Status.TOO_FEW_LABELS, status)
     return xp.where(xp.isfinite(local.loss), status, Status.NOT_FINITE).astype(xp.int32)
 
 

@@ -102,11 +102,11 @@ def fit_with_x_errors(
             rows = replace(rows, error=rows.error + labels.std())
         found = solve(rows, own, point.values)
         fit, moved = found[0], found[0].linearization.values - point.values
-        if done > 1 and np.linalg.norm(fit.root @ moved[point.model.layout.free]) < 1e-5:
+        if done > 1 and np.linalg.norm(fit.estimates_root @ moved[point.model.layout.free]) < 1e-5:
             noise = np.sqrt(np.ravel(fit.linearization.variance) + rows.error**2)
             _check_straight(bends / noise**2)
             jitter = _each_row(_jitter, fit.linearization, rows, variances, slopes, noise)
-            return replace(fit, root=_discounted(fit.root, jitter, rows.dtype)), found[1]
+            return _without_jitter(fit, jitter, rows), found[1]
         point, leaves = fit.linearization, list(measured.columns.leaves)
         pull = np.ravel(fit.labelled.residuals) / (np.ravel(point.variance) + rows.error**2)
         for i, variance in variances.items():
@@ -118,6 +118,16 @@ def fit_with_x_errors(
         "The fit did not settle under x_error. The errors on x may be too large for a first-order "
         "treatment: f must be nearly straight across each of them."
     )
+
+
+def _without_jitter(fit: Any, jitter: np.ndarray, rows: Candidates) -> Any:
+    """`_discounted` at the estimated scatter, and at the one that forecasts use."""
+    root = _discounted(fit.estimates_root, jitter, rows.dtype)
+    if fit.root_at_estimate is None:
+        return replace(fit, root=root)
+    narrow, wide = (np.ravel(p.variance) + rows.error**2 for p in (fit.linearization, fit.response))
+    jitter = jitter * np.sqrt(narrow / wide)[:, None, None]
+    return replace(fit, root=_discounted(fit.root, jitter, rows.dtype), root_at_estimate=root)
 
 
 def _discounted(root: np.ndarray, jitter: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -186,7 +196,8 @@ def _slopes(point: Any, row: PyTree, variances: dict[int, Array]) -> tuple[dict[
     spread = jnp.sqrt(ravel_pytree(variances)[0])
     signs = np.random.default_rng(0).choice([-1, 1], len(spread)).astype(spread.dtype)
     bend = spread * _across(slope, start, spread * signs)  # one probe of the Hessian
-    return restore(slope(start)), bend @ bend / 2
+    # An exact x, such as a control's dose of 0, adds nothing even where the slope is infinite.
+    return restore(jnp.where(spread > 0, slope(start), 0)), bend @ bend / 2
 
 
 def _across(function: Callable[[Array], Array], middle: Array, step: Array) -> Array:

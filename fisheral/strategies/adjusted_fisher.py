@@ -14,6 +14,7 @@ from fisheral.errors import InputError, Status, UnidentifiedError
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.fit import Fit, Labelled, Linearization
+from fisheral.sources.likelihoods.base import Scattered
 from fisheral.sources.likelihoods.bernoulli import Bernoulli
 from fisheral.sources.response import Measurement, Response
 from fisheral.sources.targets import Target
@@ -77,7 +78,8 @@ class AdjustedFisher(Strategy):
         if labelled is not None:
             if self.centre:
                 origin = _origin(response, labelled)[:, np.array(columns)]
-            if self.literal_variance or not self.errors:
+            scattered = isinstance(response.likelihood, Scattered)
+            if scattered and (self.literal_variance or not self.errors):
                 squares = (labelled.residuals**2).sum(axis=0) / labelled.mask.sum().astype(
                     labelled.output.dtype
                 )

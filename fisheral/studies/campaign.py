@@ -31,6 +31,7 @@ from fisheral.design.progress import progress_bar
 from fisheral.errors import InputError, Status, checked_count
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
+from fisheral.sources.fit import Fit
 from fisheral.sources.programs import Program
 from fisheral.sources.rewriting import at_speed
 from fisheral.sources.targets import named
@@ -177,9 +178,9 @@ class Campaign:
         with precision(self.dtype):
             return np.asarray(self.goal(values.astype(self.dtype)))
 
-    def stderr(self, fit: Source) -> Array:
+    def stderr(self, fit: Fit) -> Array:
         """The targets' standard errors; infinite for one that the fit does not determine."""
-        root, tolerance = fit.root, rank_tolerance(self.dtype)
+        root, tolerance = fit.estimates_root, rank_tolerance(self.dtype)
         jacobian = (
             np.eye(root.shape[-1])[None]
             if self.target is None
@@ -314,6 +315,7 @@ class Campaign:
             draws = jax.vmap(self.goal)(fit.values)
             estimate, stderr = jnp.where(fitted, draws.mean(axis=0), estimate), draws.std(axis=0)
         else:
+            assert isinstance(fit, Fit)
             stderr = self.stderr(fit)
         stderr = jnp.where(fitted, stderr, jnp.inf)
         picks = core.greedy(

@@ -69,7 +69,7 @@ def replay(
         frozen=learner.frozen,
         dtype=DOUBLE if dtype is None else dtype,
     )
-    whole, table = whole.candidates(x, error, "x")
+    whole, table = whole.at_estimate().candidates(x, error, "x")
     needed, dtype = int(sizes.labels[-1]), table.dtype
     if needed >= table.size:
         raise InputError(

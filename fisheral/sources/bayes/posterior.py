@@ -150,6 +150,11 @@ class Posterior(Source):
         return None if self.centre.scatter is None else self.variances**0.5
 
     @property
+    def dispersion(self) -> Array:
+        """The variance of counts over their mean; `None` for other labels."""
+        return self.centre.dispersion
+
+    @property
     def r_hat(self) -> PyTree:
         """Each parameter's split R-hat; `None` unless these draws are from NUTS here."""
         return self.diagnostics and self._tree(self.diagnostics.r_hat)

@@ -16,7 +16,7 @@ from fisheral.errors import InputError, Status, checked_count, optional
 from fisheral.sources.base import Seen
 from fisheral.sources.bayes import nuts
 from fisheral.sources.bayes.latent import Latent
-from fisheral.sources.bayes.nuts import Chains, Nuts
+from fisheral.sources.bayes.nuts import Chains, Diagnostics, Nuts
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.binding import DOUBLE
 from fisheral.sources.candidates import ZERO_NOISE, cast
@@ -25,8 +25,10 @@ from fisheral.sources.fitting import checked_labels, labelled_terms, unfitted
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.model import Model
-from fisheral.sources.objective import masked_terms
+from fisheral.sources.objective import Terms, examine, masked_terms
 from fisheral.sources.parameters import Layout
+from fisheral.sources.priors import PriorTerms
+from fisheral.sources.scoring import LEAST_FREEDOM_FOR_DISPERSION
 from fisheral.tables.columns import first_row
 
 _CHUNKS, _LEAST_ROWS = 32, 4096
@@ -65,7 +67,8 @@ def sample_posterior(
         prior: a NumPyro distribution for each parameter, as a pytree that `f` takes.
         x: the labelled examples.
         y: their labels.
-        likelihood: the labels' distribution. A scatter that it leaves open is sampled too.
+        likelihood: the labels' distribution. A scatter that it leaves open is sampled too. A
+            dispersion is estimated at the draws' mean, and if it exceeds 1 they are drawn again.
         seed: for the draws.
         error: each row's known standard deviation, as for `fit`.
         scatter_prior: by default a half-Cauchy as wide as the labels' standard deviation.
@@ -137,12 +140,21 @@ def sample_posterior(
             else latent
         )
         begin = None if start is None else _begin(start, latent, whole, labels)
-        arguments = cast((centre.linearization, whole, chunks, begin), table.dtype)
-        arguments = *arguments, -(-count * _CHUNKS // size), key
-        chains, diagnostics = nuts.converged(_sample, arguments, sampler, names, mesh)
 
-    values, variances, point = _split(chains.flat.astype(DOUBLE), centre.linearization, shape)
-    terms = labelled_terms(point, table, labels)
+    def sampled(point: Linearization) -> tuple[Array, Array, Linearization, Terms, Diagnostics]:
+        with precision(table.dtype):
+            arguments = cast((point, whole, chunks, begin), table.dtype)
+            arguments = *arguments, -(-count * _CHUNKS // size), key
+            chains, diagnostics = nuts.converged(_sample, arguments, sampler, names, mesh)
+        values, variances, point = _split(chains.flat.astype(DOUBLE), point, shape)
+        return values, variances, point, labelled_terms(point, table, labels), diagnostics
+
+    first = centre.linearization
+    if likelihood.estimates_dispersion:
+        first = replace(first, variance=np.zeros(shape))
+    values, variances, point, terms, diagnostics = sampled(first)
+    if likelihood.estimates_dispersion and (wider := _dispersed(point, terms, root)).variance.any():
+        values, variances, point, terms, diagnostics = sampled(wider)
     own = join(root, terms.rows.reshape(-1, len(root)))
     conventions = centre.conventions._replace(had_errors=bool(np.any(table.error)))
     centre = replace(terms.fit(point, own, np.ones(count, bool)), conventions=conventions)
@@ -176,12 +188,25 @@ def sample_pure(
     )
     point = Linearization(zeros, jnp.square(1.0 if scatter is None else 1.0 * scatter), model, code)
     whole = with_scatter(latent, scatter_prior, y, rows.mask, shape) if scatter is None else latent
-    chains = nuts.run(
-        partial(_log_likelihood, point, rows), whole, key, sampler, sampler.acceptance
-    )
+    root = latent.root()
 
-    values, variances, point = _split(chains.flat, point, shape)
-    terms, root = masked_terms(point, rows.x, rows.error, rows.y, rows.mask), latent.root()
+    def sampled(point: Linearization) -> tuple[Chains, Array, Array, Linearization, Terms]:
+        log_likelihood = partial(_log_likelihood, point, rows)
+        chains = nuts.run(log_likelihood, whole, key, sampler, sampler.acceptance)
+        values, variances, point = _split(chains.flat, point, shape)
+        terms = masked_terms(point, rows.x, rows.error, rows.y, rows.mask)
+        return chains, values, variances, point, terms
+
+    def once(point: Linearization, _: None) -> tuple[Linearization, PyTree]:
+        found = sampled(point)
+        return _dispersed(*found[-2:], root), found
+
+    if code.estimates_dispersion:  # twice, in a loop so that the sampler is compiled once
+        point = replace(point, variance=jnp.zeros(shape, zeros.dtype))
+        found = jax.tree.map(lambda both: both[1], jax.lax.scan(once, point, length=2)[1])
+    else:
+        found = sampled(point)
+    chains, values, variances, point, terms = found
     centre = terms.fit(point, join(root, terms.rows.reshape(-1, len(root))), rows.mask)
     source = Posterior(centre, values, variances, None, blocks, latent.is_normal).knowing(root)
     each = source.response.over(rows.x, rows.error)
@@ -205,6 +230,16 @@ def with_scatter(
         given = optional("numpyro.distributions", "priors").HalfCauchy(spread)
     whole = latent.plus(given)
     return whole if given.shape() == shape else latent.plus(given.expand(shape))
+
+
+def _dispersed(point: Linearization, terms: Terms, prior_root: Array) -> Linearization:
+    """With the dispersion that Pearson's residuals at `point` give, less 1, as its variance."""
+    xp, zeros = namespace(terms), 0 * point.values
+    unbounded, epsilon = zeros > 0, float(np.finfo(zeros.dtype).eps)
+    prior = PriorTerms(zeros.sum(), zeros, prior_root)
+    local = examine(terms, prior, point.values, unbounded, unbounded, epsilon)
+    excess = xp.where(local.freedom < LEAST_FREEDOM_FOR_DISPERSION, 0, local.variance_step)
+    return replace(point, variance=xp.maximum(excess, 0).reshape(point.variance.shape))
 
 
 def _begin(start: PyTree, latent: Latent, whole: Latent, labels: np.ndarray) -> np.ndarray:

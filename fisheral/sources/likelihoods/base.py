@@ -16,7 +16,7 @@ class Likelihood(ABC):
     """The distribution of one label. Subclass it as a frozen dataclass.
 
     `output` is f's result for one example, flattened to a vector. `variance` has the same shape
-    and holds scatter² + error²; it is zero unless the class derives from `Scattered`. One label's
+    and holds scatter² + error² if the class derives from `Scattered`. One label's
     Fisher information about `output` is A'A, where A is `fisher_root` with its rows divided by
     `noise`.
     """
@@ -27,6 +27,10 @@ class Likelihood(ABC):
     @abstractmethod
     def log_prob(self, output: Array, y: Array, variance: Array) -> Array:
         """The log probability of `y`. An array is summed."""
+
+    def variance_score(self, output: Array, y: Array, variance: Array) -> Array:
+        """The slope of `log_prob` by each output's `variance`."""
+        return jax.grad(lambda own: self.log_prob(output, y, own).sum())(variance)
 
     def fisher_root(self, output: Array) -> Array:
         """The root of the Fisher weight: a vector for independent outputs, else a matrix."""
@@ -67,6 +71,16 @@ class Likelihood(ABC):
         """Whether f returns the mean itself, with unit Fisher weights."""
         own = type(self)
         return (own.fisher_root, own.mean) == (Likelihood.fisher_root, Likelihood.mean)
+
+    @property
+    def estimates_dispersion(self) -> bool:
+        """Whether `variance` is estimated, although the likelihood has no scatter."""
+        return False
+
+    @property
+    def scatter_efficiency(self) -> float:
+        """One label's information about its variance, relative to a Gaussian label's."""
+        return 1.0
 
     def split(self) -> tuple[Self, Any]:
         """This likelihood without its scatter, and the scatter, which is data and not code."""

@@ -28,6 +28,10 @@ class StudentT(Scattered):
         if not 0 < self.df < math.inf:
             raise InputError(f"df must be positive and finite; got {self.df!r}.")
 
+    @property
+    def scatter_efficiency(self) -> float:
+        return self.df / (self.df + 3)
+
     def log_prob(self, output: Array, y: Array, variance: Array) -> Array:
         df = self.df
         constant = math.lgamma((df + 1) / 2) - math.lgamma(df / 2) - math.log(df * math.pi) / 2
