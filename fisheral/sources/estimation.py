@@ -144,6 +144,7 @@ def fit(
         1.0, *(a.dtype for a in (y, *jax.tree.leaves(x)) if jnp.issubdtype(a.dtype, jnp.floating))
     )
     values, error = jnp.asarray(values, dtype), jnp.asarray(0.0 if error is None else error, dtype)
+    values = values if own_prior is None else own_prior.inside(values)
     mask = jnp.ones(len(y), bool) if mask is None else jnp.asarray(mask)
     output_shape = jax.eval_shape(model, values, jax.tree.map(lambda leaf: leaf[0], x)).shape
     y = y.astype(dtype).reshape(len(y), *likelihood.label_shape(output_shape))

@@ -71,6 +71,10 @@ def fit(
     labels = checked_labels(y, x, likelihood, output_shape)
     assert isinstance(candidates.response, Linearization)
     model, limits = candidates.response.model, _box(start.linearization, bounds, own_prior)
+    first = start.linearization.values
+    if own_prior is not None:
+        with precision():
+            first = np.asarray(own_prior.inside(first))
 
     def solved(rows: Candidates, labels: np.ndarray, values: np.ndarray) -> tuple[Fit, Search]:
         estimation = Estimation.of(
@@ -94,9 +98,10 @@ def fit(
 
     variances = {} if x_error is None else x_variances(x_error, x, candidates)
     if had_x_errors := any(own.any() for own in variances.values()):
-        result, search = fit_with_x_errors(solved, candidates, labels, variances)
+        at_first = replace(candidates, response=replace(candidates.response, values=first))
+        result, search = fit_with_x_errors(solved, at_first, labels, variances)
     else:
-        result, search = solved(candidates, labels, start.linearization.values)
+        result, search = solved(candidates, labels, first)
     single = candidates.dtype == SINGLE
     if forced is None and not single and _is_single(candidates, y):
         own = SINGLE if _survives_float32(search) else DOUBLE
@@ -137,12 +142,12 @@ def assume(
         )
     _box(source.linearization, None, own_prior)
     source = replace(source, conventions=source.conventions._replace(guessed=True))
-    terms = _prior_terms(own_prior, source.linearization.values)
-    if terms is None:
+    if own_prior is None:
         return source
+    terms = _prior_terms(own_prior, own_prior.off_the_edges(source.linearization.values))
     if not all(np.isfinite(term).all() for term in terms):
         raise InputError("The prior's density is zero or not smooth at the assumed parameters.")
-    return replace(source, root=triangular(terms[2])[None])
+    return replace(source, root=triangular(terms.root)[None])
 
 
 def unfitted(

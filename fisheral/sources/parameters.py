@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Number
@@ -30,6 +31,8 @@ class Layout:
         leaves, structure = jax.tree.flatten(params, is_leaf=_is_number_list)
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(leaves))
         xp = namespace(leaves) if traced else np
+        if any(map(np.iscomplexobj, jax.tree.leaves(leaves))):
+            raise InputError("The parameters must be real. Give a complex one as its two parts.")
         try:
             arrays = [
                 xp.asarray(leaf) * 1.0 if traced else np.asarray(leaf, np.float64)
@@ -133,6 +136,24 @@ class Layout:
             if len(found) == 1
             else np.concatenate([part.ravel() for part in found])
         )
+
+    def has(self, name: Any) -> bool:
+        try:
+            self.find(name, "")
+        except InputError:
+            return False
+        return True
+
+    def spans_a_dict(self, entries: np.ndarray) -> bool:
+        """Whether these entries lie under several keys of a dict, which JAX orders by alphabet."""
+        tree = self.structure.unflatten(range(len(self.shapes)))
+        leaves = np.searchsorted(self.offsets, entries.ravel(), "right") - 1
+        keys = defaultdict(set)
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            for depth, key in enumerate(path if leaf in leaves else ()):
+                if isinstance(getattr(key, "key", None), str):
+                    keys[path[:depth]].add(key)
+        return any(len(siblings) > 1 for siblings in keys.values())
 
     def freeze(self, names: Any) -> "Layout":
         """With the named parameters held at their given values."""

@@ -1,6 +1,8 @@
 """Priors and bounds, on the flat vector of parameters."""
 
+import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,35 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design import lapack
-from fisheral.design.arrays import STATIC, Array, PyTree, pytree
+from fisheral.design.arrays import STATIC, Array, PyTree, precision, pytree
 from fisheral.errors import InputError
+from fisheral.sources.bayes.modes import find_mode
+from fisheral.sources.distributions import Named, distributions_in, family
 from fisheral.sources.parameters import Layout
-
-
-def distributions_in(prior: PyTree) -> tuple[list[tuple[str, Any]], Any]:
-    """Each distribution with its name, and the structure that holds them."""
-    leaves, structure = jax.tree.flatten_with_path(prior, lambda node: hasattr(node, "log_prob"))
-    found = [(jax.tree_util.keystr(path, simple=True, separator="."), one) for path, one in leaves]
-    for name, one in found:
-        if not hasattr(one, "log_prob"):
-            raise InputError(f"The prior of {name!r} must be a NumPyro distribution; got {one!r}.")
-        if _is_rounded(one):
-            raise InputError(
-                f"The prior of {name!r} holds its centre in float32, which is too coarse for its "
-                "width. Make it from NumPy float64 values under `with jax.enable_x64(True):`."
-            )
-    return found, structure
-
-
-def _is_rounded(distribution: Any) -> bool:
-    own = vars(distribution)
-    centre, width = own.get("loc"), own.get("scale_tril", own.get("scale"))
-    if width is None or getattr(centre, "dtype", None) != np.float32:
-        return False
-    if any(isinstance(part, jax.core.Tracer) for part in (centre, width)):
-        return False
-    width = np.linalg.norm(width, axis=-1) if "scale_tril" in own else np.asarray(width)
-    return bool((np.spacing(np.abs(np.asarray(centre))) > width / 2).any())
 
 
 class PriorTerms(NamedTuple):
@@ -50,7 +28,13 @@ class PriorTerms(NamedTuple):
 @pytree
 @dataclass(frozen=True)
 class Prior:
-    """NumPyro distributions, each over some entries. Entries without one have a flat prior."""
+    """NumPyro distributions, each over some entries. Entries without one have a flat prior.
+
+    A mode is sought in NumPyro's unconstrained space: the logarithm of a parameter's distance from
+    the edge of its support, or the logit between two edges. The density there has the Jacobian
+    (θ − lower)(upper − θ), so a spike at an edge cannot attract the mode, and the curvature at the
+    mode is the Laplace approximation in that space. A uniform prior only sets bounds.
+    """
 
     distributions: tuple[Any, ...]
     entries: tuple[np.ndarray, ...]
@@ -60,7 +44,8 @@ class Prior:
     def of(cls, prior: PyTree, layout: Layout) -> "Prior | None":
         """From a pytree like the parameters. A distribution at a branch covers all below it."""
         found, entries = distributions_in(prior)[0], []
-        for name, distribution in found:
+        for own in found:
+            name, distribution = own.name, own.distribution
             support = getattr(distribution.support, "base_constraint", distribution.support)
             box_like = hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
             if distribution.support.is_discrete or not (
@@ -70,15 +55,9 @@ class Prior:
                     f"The prior of {name!r} has the support {distribution.support}, and only "
                     "intervals can be kept. Fit free parameters and transform them inside f."
                 )
-            entries.append(layout.find(name, "prior"))
-            shape, own = distribution.batch_shape + distribution.event_shape, entries[-1].shape
-            if len(shape) > len(own) or any(
-                a not in (1, b) for a, b in zip(shape[::-1], own[::-1], strict=False)
-            ):
-                raise InputError(
-                    f"The prior of {name!r} has the shape {shape}, but the parameter has {own}."
-                )
-        return cls(tuple(d for _, d in found), tuple(entries), layout) if found else None
+            entries.append(_covered(own, layout))
+        distributions = tuple(own.distribution for own in found)
+        return cls(distributions, tuple(entries), layout) if found else None
 
     def bounds(self) -> list[tuple[np.ndarray, Any, Any]]:
         """(entries, lower, upper) from each distribution's support."""
@@ -89,17 +68,59 @@ class Prior:
         ]
 
     @jax.jit
-    def terms(self, values: Array) -> PriorTerms:
-        """At a vector of all parameters, by the free ones."""
+    def edges(self, values: Array) -> tuple[Array, Array]:
+        """Each free parameter's lower and upper edge, in the type of `values`; infinite if none."""
+        lower, upper = jnp.full_like(values, -jnp.inf), jnp.full_like(values, jnp.inf)
+        for one, (entries, low, high) in zip(self.distributions, self.bounds(), strict=True):
+            if type(family(one)).__name__ not in ("Uniform", "ImproperUniform"):
+                lower = (
+                    lower if low is None else lower.at[entries].max(jnp.asarray(low, lower.dtype))
+                )
+                upper = (
+                    upper if high is None else upper.at[entries].min(jnp.asarray(high, upper.dtype))
+                )
+        return lower[self.layout.free], upper[self.layout.free]
+
+    @jax.jit
+    def inside(self, values: Array) -> Array:
+        """`values`, with any that lies on an edge moved a little way in."""
+        (lower, upper), free = self.edges(values), values[self.layout.free]
+        step = 1e-3 * jnp.minimum(upper - lower, 1 + jnp.abs(free))
+        moved = jnp.where(free == lower, free + step, jnp.where(free == upper, free - step, free))
+        return values.at[self.layout.free].set(moved)
+
+    def off_the_edges(self, guess: np.ndarray) -> np.ndarray:
+        """The guess, but this prior's own mode where it has an edge.
+
+        That a guess lies near an edge, where the density curves most, is no knowledge.
+        """
+        with precision():
+            edged = np.isfinite(self.edges(guess)).any(axis=0)
+            return np.asarray(self._mode(self.inside(guess), edged)) if edged.any() else guess
+
+    @jax.jit
+    def _mode(self, values: Array, moving: Array) -> Array:
+        start = values[self.layout.free]
 
         def loss(free: Array) -> Array:
-            full = values.at[self.layout.free].set(free)
-            return -sum(
-                d.log_prob(full[e]).sum()
-                for d, e in zip(self.distributions, self.entries, strict=True)
-            )
+            held = jnp.where(moving, 0, free - start)
+            return self.loss(values, jnp.where(moving, free, start)) + held @ held
 
-        free = values[self.layout.free]
+        mode = find_mode(loss, start, jnp.full_like(start, 1e100), 1e-16)
+        return values.at[self.layout.free].set(mode.point)
+
+    def loss(self, values: Array, free: Array) -> Array:
+        """Minus the log density in the unconstrained space, with `free` put into `values`."""
+        (lower, upper), full = self.edges(values), values.at[self.layout.free].set(free)
+        gaps = jnp.concatenate([free - lower, upper - free])
+        log_jacobian = jnp.log(jnp.where(jnp.isinf(gaps), 1, gaps)).sum()
+        each = zip(self.distributions, self.entries, strict=True)
+        return -sum(one.log_prob(full[entries]).sum() for one, entries in each) - log_jacobian
+
+    @jax.jit
+    def terms(self, values: Array) -> PriorTerms:
+        """At a vector of all parameters, by the free ones."""
+        loss, free = partial(self.loss, values), values[self.layout.free]
         hessian = jax.hessian(loss)(free)
         scale = jnp.sqrt(jnp.abs(jnp.diag(hessian)))
         safe = jnp.where(scale > 0, scale, 1)
@@ -107,6 +128,30 @@ class Prior:
         kept = jnp.where(curvatures > 100 * jnp.finfo(values.dtype).eps, curvatures, 0)
         root = jnp.sqrt(kept)[:, None] * directions.T * scale[None]
         return PriorTerms(*jax.value_and_grad(loss)(free), root)
+
+
+def _covered(own: Named, layout: Layout) -> np.ndarray:
+    """The entries that a distribution is for, in its own order and a shape that it fits."""
+    name, shape = own.name, own.distribution.shape()
+    if own.parts and not layout.has(name):  # a tuple may also be one parameter's path
+        groups = [layout.find(part, "prior") for part in own.parts]
+        entries = np.concatenate([group.ravel() for group in groups])
+    else:
+        groups = [entries := layout.find(name, "prior")]
+    if math.prod(shape) > 1 and any(map(layout.spans_a_dict, groups)):
+        raise InputError(
+            f"The prior of {name!r} has the shape {shape}, but a dict of parameters has no order "
+            "to match it by. Key it by a tuple of their names in the distribution's own order, as "
+            f"in {{{tuple(layout.names[i] for i in entries[:2])}: ...}}."
+        )
+    if len(np.unique(entries)) < entries.size:
+        raise InputError(f"The prior of {name!r} names a parameter twice.")
+    sizes = zip(shape[::-1], entries.shape[::-1], strict=False)
+    if len(shape) > entries.ndim or any(a not in (1, b) for a, b in sizes):
+        raise InputError(
+            f"The prior of {name!r} has the shape {shape}, but the parameter has {entries.shape}."
+        )
+    return entries
 
 
 def box(layout: Layout, bounds: Any, prior: Prior | None) -> tuple[np.ndarray, np.ndarray]:

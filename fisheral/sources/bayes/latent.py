@@ -1,18 +1,19 @@
 """A pytree of NumPyro distributions, as a density on unconstrained vectors."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fisheral.design import lapack
 from fisheral.design.arrays import STATIC, Array, PyTree, namespace, pytree
 from fisheral.design.information import invert, join
 from fisheral.errors import InputError, optional
+from fisheral.sources.distributions import Joint, distributions_in, family
 from fisheral.sources.parameters import Layout
-from fisheral.sources.priors import distributions_in
 
 _DRAWS_FOR_WIDTHS = 256
 
@@ -20,32 +21,47 @@ _DRAWS_FOR_WIDTHS = 256
 @pytree
 @dataclass(frozen=True)
 class Latent:
-    """The prior of a flat vector of values, in the order of `layout`."""
+    """The prior of a flat vector of values, in the order of `layout`.
+
+    Attributes:
+        order: where each of those values lies among the distributions' own, end to end.
+    """
 
     distributions: tuple[Any, ...]
     layout: Layout = field(metadata=STATIC)
+    order: tuple[int, ...] = field(metadata=STATIC)
 
     @classmethod
     def of(cls, prior: PyTree) -> "Latent":
         found, structure = distributions_in(prior)
         if not found:
             raise InputError("prior must give a NumPyro distribution for each parameter.")
-        for name, one in found:
+        places, start = [], 0
+        for name, one, parts in found:
             if one.support.is_discrete or type(one).__name__ == "ImproperUniform":
                 raise InputError(f"The prior of {name!r} must be continuous and proper.")
-        distributions = tuple(one for _, one in found)
-        return cls(distributions, Layout(structure, tuple(one.shape() for one in distributions)))
+            if parts and one.shape()[:1] != (len(parts),):
+                raise InputError(
+                    f"The prior of {name!r} has the shape {one.shape()}, and needs an entry for "
+                    f"each of those {len(parts)} names."
+                )
+            size = math.prod(one.shape())
+            places.append(np.arange(start, start := start + size).reshape(one.shape()))
+        layout, order = Layout.of(_by_name(structure.unflatten(places)))
+        distributions = tuple(own.distribution for own in found)
+        return cls(distributions, layout, tuple(order.astype(int).tolist()))
 
     @property
     def is_normal(self) -> bool:
         return all(
-            type(_plain(one)).__name__ in ("Normal", "MultivariateNormal")
+            type(family(one)).__name__ in ("Normal", "MultivariateNormal")
             for one in self.distributions
         )
 
     def plus(self, distribution: Any) -> "Latent":
         """With more values at the end."""
-        return Latent.of((*self.distributions, distribution))
+        whole = Latent.of((*self.distributions, distribution))
+        return replace(whole, order=self.order + whole.order[len(self.order) :])
 
     def constrain(self, free: Array) -> tuple[Array, Array]:
         """The values, and the log density of `free`."""
@@ -55,17 +71,21 @@ class Latent:
             own = free[start : (start := start + math.prod(shape))].reshape(shape)
             values.append(value := transform(own))
             density += one.log_prob(value).sum() + transform.log_abs_det_jacobian(own, value).sum()
-        return jnp.concatenate([value.ravel() for value in values]), density
+        return self._arranged(jnp.concatenate([value.ravel() for value in values])), density
 
     def release(self, values: Array) -> Array:
         """The inverse of `constrain`."""
-        leaves = jax.tree.leaves(self.layout.tree(values))
+        pieces = jnp.split(values[np.argsort(self.order)], self._offsets[1:-1])
+        leaves = [a.reshape(one.shape()) for a, one in zip(pieces, self.distributions, strict=True)]
         return jnp.concatenate(
             [t.inv(v).ravel() for t, v in zip(self._transforms, leaves, strict=True)]
         )
 
     def draw(self, key: Array, count: int) -> Array:
         """(draw, value) from the prior."""
+        return self._arranged(self._draw(key, count))
+
+    def _draw(self, key: Array, count: int) -> Array:
         keys = jax.random.split(key, len(self.distributions))
         parts = [one.sample(k, (count,)) for one, k in zip(self.distributions, keys, strict=True)]
         return jnp.concatenate([part.reshape(count, -1) for part in parts], axis=1).astype(float)
@@ -76,13 +96,13 @@ class Latent:
     @jax.jit
     def root(self) -> Array:
         """The root of its information: one over its variance, which a bounded prior has too."""
-        draws, blocks = self.draw(jax.random.key(0), 16 * _DRAWS_FOR_WIDTHS), []
-        for one, start in zip(self.distributions, self.layout.offsets, strict=False):
+        draws, blocks = self._draw(jax.random.key(0), 16 * _DRAWS_FOR_WIDTHS), []
+        for one, start in zip(self.distributions, self._offsets, strict=False):
             size = math.prod(one.shape())
             if type(one).__name__.endswith("MultivariateNormal") and not one.batch_shape:
                 blocks.append(lapack.invert_triangular(one.scale_tril.T).T)
                 continue
-            if _plain(one).event_shape:  # such as a simplex, whose sum is known exactly
+            if family(one).event_shape:  # such as a simplex, whose sum is known exactly
                 blocks.append(information_of(draws[:, start:][:, :size], 1e-6))
                 continue
             try:
@@ -93,7 +113,15 @@ class Latent:
             blocks.append(
                 jnp.diag(1 / jnp.where(usable, spread, widths(draws[:, start:][:, :size])))
             )
-        return jax.scipy.linalg.block_diag(*blocks)
+        return self._arranged(jax.scipy.linalg.block_diag(*blocks))
+
+    def _arranged(self, own: Array) -> Array:
+        """With the last axis in the order of `layout`."""
+        return own if self.order == tuple(sorted(self.order)) else own[..., np.array(self.order)]
+
+    @property
+    def _offsets(self) -> list[int]:
+        return [0, *np.cumsum([math.prod(one.shape()) for one in self.distributions]).tolist()]
 
     @property
     def _transforms(self) -> list[Any]:
@@ -101,11 +129,26 @@ class Latent:
         return [biject(one.support) for one in self.distributions]
 
 
-def _plain(distribution: Any) -> Any:
-    """Without the wrappers that only give it a shape."""
-    while type(distribution).__name__ in ("ExpandedDistribution", "Independent"):
-        distribution = distribution.base_dist
-    return distribution
+def _by_name(tree: PyTree) -> PyTree:
+    """With the array under each tuple of names dealt out to those names."""
+
+    def dealt(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        pairs = [
+            pair
+            for key, value in node.items()
+            for pair in (
+                zip(key.names, value, strict=True)
+                if isinstance(key, Joint)
+                else [(key, _by_name(value))]
+            )
+        ]
+        if len(dict(pairs)) < len(pairs):
+            raise InputError("prior gives one parameter two distributions.")
+        return dict(pairs)
+
+    return jax.tree.map(dealt, tree, is_leaf=lambda node: type(node) is dict)
 
 
 def widths(draws: Array) -> Array:
