@@ -10,6 +10,7 @@ from fisheral.design.eligible import Eligible
 from fisheral.errors import InputError, checked_count
 from fisheral.selection.call import check_source
 from fisheral.sources.base import Source
+from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.bayes.process_gain import process_gain
 from fisheral.sources.binding import DOUBLE
@@ -71,6 +72,8 @@ def information_gain(
             sites = source.sites(batch, error, "batch", x_error)
             return InformationGain(*process_gain(source, sites, rng))
         source, rows = source.candidates(batch, error, "batch", None, x_error)
+        if not isinstance(source, Posterior):  # whose gain comes from its draws
+            source.check_slopes(rows)
         request = Request(
             source, rows, rows, 0, None, Eligible(rows.size), np.empty(0, int), False, 0
         )

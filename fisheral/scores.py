@@ -1,6 +1,7 @@
 """Per-candidate scores, without a selection."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,10 @@ def fisher_scores(
     if isinstance(source, Fit) and columns is not None:  # then no other derivative is computed
         source, columns = replace(source, linearization=source.linearization.only(columns)), None
     with using(Devices.of(mesh)) as devices:
-        candidates = Parts.of(pool, devices).candidates(
+        source, candidates = Parts.of(pool, devices).candidates(
             source, error, checked_dtype(dtype), x_error
-        )[1]
+        )
+        devices.together(partial(source.check_slopes, candidates))
         scores = candidates.collect(
             Partial(_information, None if columns is None else np.array(columns))
         )

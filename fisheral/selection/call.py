@@ -1,6 +1,7 @@
 """`select` itself, which checks its arguments."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,12 @@ from fisheral.selection.constraints import resolved
 from fisheral.selection.reaching import MOST_PICKS, cheapest
 from fisheral.selection.result import Selection
 from fisheral.sources.base import Source
+from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.factors import Factors
 from fisheral.sources.parts import Parts
+from fisheral.strategies.bald import Bald
 from fisheral.strategies.base import Strategy
 from fisheral.strategies.d_optimal import DOptimal
 from fisheral.strategies.i_optimal import IOptimal
@@ -137,6 +140,8 @@ def select(
             )
         else:
             source, rows = parts.candidates(source, error, dtype, x_error)
+            if not (isinstance(strategy, Bald) and isinstance(source, Posterior)):  # it uses draws
+                devices.together(partial(source.check_slopes, rows))
             points = getattr(strategy, "points", None)
             points = rows if points is None else source.read(points, "points", dtype)[1]
             request = Request(

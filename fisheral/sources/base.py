@@ -131,6 +131,9 @@ class Source(ABC):
     def check_batch(self, picks: int) -> None:  # noqa: B027
         """Refuse a batch that it could not hold."""
 
+    def check_slopes(self, candidates: Candidates) -> None:  # noqa: B027
+        """Refuse a model whose gradients at these rows miss some of its parameters' effects."""
+
     def check_until(self) -> None:  # noqa: B027
         """Refuse to size a batch for a standard error, if the noise is as good as unknown."""
 

@@ -13,7 +13,7 @@ from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.sources.fit import Fit, Linearization
 from fisheral.sources.forecast_scatter import forecast_variance
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
-from fisheral.sources.model import Model
+from fisheral.sources.model import Model, as_real
 from fisheral.sources.objective import Local, Terms, examine, masked_terms
 from fisheral.sources.parameters import Layout
 from fisheral.sources.priors import Prior, PriorTerms, box
@@ -139,14 +139,16 @@ def fit(
     layout, values = Layout.of(params)
     layout = layout if frozen is None else layout.freeze(frozen)
     model, own_prior = Model.of(f, layout), Prior.of(prior, layout)
-    x, y = jax.tree.map(jnp.asarray, x), jnp.asarray(y)
+    x, y = jax.tree.map(jnp.asarray, x), as_real(jnp.asarray(y))
     dtype = jnp.result_type(
         1.0, *(a.dtype for a in (y, *jax.tree.leaves(x)) if jnp.issubdtype(a.dtype, jnp.floating))
     )
     values, error = jnp.asarray(values, dtype), jnp.asarray(0.0 if error is None else error, dtype)
     values = values if own_prior is None else own_prior.inside(values)
     mask = jnp.ones(len(y), bool) if mask is None else jnp.asarray(mask)
-    output_shape = jax.eval_shape(model, values, jax.tree.map(lambda leaf: leaf[0], x)).shape
+    example = jax.tree.map(lambda leaf: leaf[0], x)
+    model = model.with_traits(values, example)
+    output_shape = jax.eval_shape(model, values, example).shape
     y = y.astype(dtype).reshape(len(y), *likelihood.label_shape(output_shape))
 
     estimation = Estimation.of(

@@ -22,6 +22,7 @@ from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.likelihoods.poisson import Poisson
 from fisheral.sources.model import Model
 from fisheral.sources.response import Measurement, Response
+from fisheral.sources.switches import check_switches
 from fisheral.tables.columns import Columns, Levels
 
 
@@ -177,7 +178,9 @@ class Fit(Source):
     @property
     def residuals(self) -> Array:
         """Each label less its prediction."""
-        return np.empty(0) if self.labelled is None else self._result(self.labelled.residuals)
+        if self.labelled is None:
+            return np.empty(0)
+        return self.linearization.model.as_given(self._result(self.labelled.residuals))
 
     @property
     def lack_of_fit(self) -> LackOfFit | None:
@@ -202,7 +205,8 @@ class Fit(Source):
 
     def predict(self, x: Any) -> np.ndarray:
         """The expected label of each row of `x`: a mean, a probability or a rate."""
-        return self.read(x, "x")[1].collect("mean")
+        source, rows = self.read(x, "x")
+        return source.linearization.model.as_given(rows.collect("mean"))
 
     @property
     def response(self) -> Linearization:
@@ -256,10 +260,14 @@ class Fit(Source):
             and not (conventions.dtype_is_forced or bound.single_input)
         ):
             bound = bind(model, values, columns, conventions.levels, DOUBLE)
-        if conventions.guessed:
-            check_complete(
-                bound.model, values.astype(bound.dtype), columns, bound.columns, conventions.levels
-            )
+        check_complete(
+            bound.model,
+            values.astype(bound.dtype),
+            columns,
+            bound.columns,
+            conventions.levels,
+            estimated=not conventions.guessed,
+        )
         likelihood = self.linearization.likelihood
         likelihood.label_shape(bound.output_shape)
         if self.labelled is not None and self.labelled.residuals.shape[1:] != bound.output_shape:
@@ -273,6 +281,10 @@ class Fit(Source):
                 f"{bound.output_shape} for {name}."
             )
         scattered = isinstance(likelihood, Scattered)
+        if bound.model.is_complex and not scattered:
+            raise InputError(
+                f"f returns complex numbers, which {type(likelihood).__name__} cannot take."
+            )
         candidates = Candidates(
             replace(self.response, model=bound.model),
             bound.columns,
@@ -293,10 +305,14 @@ class Fit(Source):
             return targets.derived(layout, self.linearization.values[None], target, dtype)
         return targets.named(layout, target)
 
+    def check_slopes(self, candidates: Candidates) -> None:
+        point = self.linearization
+        check_switches(point.model, point.values, candidates.columns, candidates.dtype)
+
     def check_until(self) -> None:
         if self.forecast_variance is None or self.labelled is None:
             return
-        spare = np.asarray(1 - self.labelled.leverage)[np.asarray(self.labelled.mask)]
+        spare = 1 - np.asarray(self.labelled.leverage)[np.asarray(self.labelled.mask)]
         name = "dispersion" if self.scatter is None else "scatter"
         # On two degrees of freedom or fewer, an estimated variance has no finite posterior mean.
         if (freedom := spare.sum(axis=0).min()) < 2.001 and (name == "scatter" or freedom > 0.999):

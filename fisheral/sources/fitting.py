@@ -18,13 +18,16 @@ from fisheral.sources.estimation import Estimation
 from fisheral.sources.fit import Conventions, Fit, Linearization
 from fisheral.sources.likelihoods.base import Likelihood, check_likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.model import Model
+from fisheral.sources.model import Model, as_real
 from fisheral.sources.objective import Terms, row_terms
 from fisheral.sources.parameters import Layout
+from fisheral.sources.pinning import pinned
 from fisheral.sources.priors import Prior, box
+from fisheral.sources.restarts import best_optimum
 from fisheral.sources.scoring import Search, running_off
+from fisheral.sources.switches import check_switches
 from fisheral.sources.x_errors import fit_with_x_errors, x_variances
-from fisheral.tables.columns import Columns, first_row, numbers, rows_of
+from fisheral.tables.columns import Columns, as_array, first_row, numbers, rows_of
 
 
 def fit(
@@ -92,9 +95,14 @@ def fit(
         )
         with np.errstate(all="ignore"):
             search, status = _solve(estimation)
+            if status == Status.OK:
+                search = best_optimum(estimation, search, rows)
+            if status != Status.NOT_FINITE:
+                end = estimation.at(search.free, search.variance).values
+                check_switches(model, end, rows.columns, rows.dtype)
             if status != Status.OK:
                 raise _failure(estimation, search, Status(status))
-        return estimation.result(search), search
+            return estimation.result(search), search
 
     variances = {} if x_error is None else x_variances(x_error, x, candidates)
     if had_x_errors := any(own.any() for own in variances.values()):
@@ -166,7 +174,7 @@ def unfitted(
     point = Linearization(
         values,
         np.asarray(1.0 if scatter is None else scatter, float) ** 2,
-        Model.of(f, layout),
+        Model.of(pinned(f), layout),
         code,
     )
     conventions = Conventions() if dtype is None else Conventions(dtype, dtype_is_forced=True)
@@ -179,9 +187,9 @@ def checked_labels(
     y: Any, x: Any, likelihood: Likelihood, output_shape: tuple[int, ...]
 ) -> np.ndarray:
     count = (table := Columns.of(x, "x")).size
-    labels = np.atleast_1d(numbers(table.column(y) if isinstance(y, str) else y, "y")).astype(
-        np.float64
-    )
+    y = as_array(table.column(y) if isinstance(y, str) else y, "y")
+    labels = np.atleast_1d(numbers(as_real(y) if output_shape[-1:] == (2,) else y, "y"))
+    labels = labels.astype(np.float64)
     shape = likelihood.label_shape(output_shape)
     if len(labels) != count:
         raise InputError(f"y has {len(labels)} rows but x has {count}.")

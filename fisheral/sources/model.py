@@ -8,24 +8,50 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from fisheral.design.arrays import Array, PyTree
-from fisheral.design.devices import on_cpu
+from fisheral.design.arrays import Array, PyTree, namespace, precision
+from fisheral.design.devices import default_device, on_cpu
 from fisheral.errors import InputError
+from fisheral.sources.derivatives import mended
 from fisheral.sources.parameters import Layout
+from fisheral.sources.pinning import Pinned
 from fisheral.sources.programs import Program, Same
 from fisheral.sources.rewriting import rewritten
+from fisheral.sources.traits import Traits
+from fisheral.tables.columns import Columns
+
+
+class Origin(NamedTuple):
+    """What a model computed when it first met a table, which it must go on computing.
+
+    Attributes:
+        compiler: the version of JAX and the platform, on which the digest depends.
+        outputs: at `rows`, if the model calls back into Python, which no digest can see.
+    """
+
+    values: np.ndarray
+    rows: list[PyTree]
+    compiler: tuple[str, str]
+    digest: bytes
+    outputs: np.ndarray | None
 
 
 @dataclass(frozen=True)
 class Model:
-    """f with its parameters' layout. Models of equal `identity` share compiled code."""
+    """f with its parameters' layout. Models of equal `identity` share compiled code.
+
+    A complex output becomes its real and imaginary parts, on a last axis of length 2.
+    """
 
     f: Callable[[PyTree, PyTree], Array] = field(compare=False)
     layout: Layout
     identity: Hashable
     convolves: bool = False
+    traits: Traits = field(default_factory=Traits)
+    is_complex: bool = False
+    origin: Origin | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, f: Any, layout: Layout) -> "Model":
@@ -44,20 +70,20 @@ class Model:
             return cls(
                 lambda params, x: nnx.merge(graph, params, rest, copy=True)(x), layout, Same(f)
             )
-        return cls(f, layout, Same(f))
+        return cls(f, layout, f if isinstance(f, Pinned) else Same(f))
 
     def __call__(self, values: Array, x: PyTree) -> Array:
-        return jnp.asarray(self.f(self.layout.tree(values), x))
+        return as_real(jnp.asarray(self.f(self.layout.tree(values), x)))
 
     def linearize(self, values: Array, x: PyTree) -> tuple[Array, Array]:
         """The output for one example, and its gradient as (output, free parameter)."""
         if self.convolves and on_cpu():
             # Under `vmap`, the gradients would become one grouped convolution, which is far slower.
-            plain = rewritten(replace(self, convolves=False).linearize)
+            plain = rewritten(self._plain.linearize)
             return jax.custom_batching.sequential_vmap(plain)(values, x)
 
         def moved(free: Array) -> tuple[Array, Array]:
-            output = jnp.asarray(self.f(self.layout.merge(values, free), x))
+            output = as_real(jnp.asarray(self.f(self.layout.merge(values, free), x)))
             output = (
                 output if jnp.issubdtype(output.dtype, jnp.floating) else output.astype(free.dtype)
             )
@@ -70,12 +96,16 @@ class Model:
             # A loop of unknown length differentiates only forwards; most ODE solvers only
             # backwards.
             gradient, output = jax.jacfwd(moved, has_aux=True)(free)
+        if self.traits.singular:
+            gradient = mended(
+                lambda free: moved(free)[0], jnp.asarray(free), output.ravel(), gradient
+            )
         return output, gradient
 
-    def is_linear(self, values: Array, example: PyTree) -> bool:
-        """Whether the gradient is computed without the parameters."""
-        program = jax.make_jaxpr(lambda v, x: self.linearize(v, x)[1])(values, example)
-        return not dce_jaxpr(program.jaxpr, [True])[1][0]
+    def with_traits(self, values: Array, example: PyTree) -> "Model":
+        """The part of `trace` that the pure core needs."""
+        program = jax.make_jaxpr(self._plain.linearize)(values, example)
+        return replace(self, traits=Traits.of(program.jaxpr))
 
     def trace(self, values: Array, example: PyTree) -> "Traced":
         """Run f on shapes alone.
@@ -83,22 +113,83 @@ class Model:
         The identity becomes a digest of the program, so a lambda written anew compiles nothing, and
         a function whose global constant has changed is never served from a stale cache.
         """
-        traced = jax.jit(lambda v, x: replace(self, convolves=False).linearize(v, x)).trace(
-            values, example
-        )
+        kinds = set()
+
+        def watched(params: PyTree, x: PyTree) -> Array:
+            output = jnp.asarray(self.f(params, x))
+            kinds.add(output.dtype.kind)
+            return output
+
+        plain = replace(self._plain, f=watched)
+        traced = jax.jit(lambda v, x: plain.linearize(v, x)).trace(values, example)
         reads = tuple(dce_jaxpr(traced.jaxpr.jaxpr, [True, True])[1][1:])
         program = Program.of(self.f, traced)
-        model = replace(self, identity=(program, reads), convolves=program.convolves)
-        return Traced(model, traced.out_info[0], reads, program.plainly_indexes)
+        model = replace(
+            self,
+            identity=(program, reads),
+            convolves=program.convolves,
+            traits=Traits.of(traced.jaxpr.jaxpr),
+            is_complex="c" in kinds,
+        )
+        return Traced(model, traced.out_info[0], reads, program)
+
+    def remembering(self, values: np.ndarray, table: Columns, program: Program) -> "Model":
+        """With this `program` as its origin if it has none, and else checked against that."""
+        if self.origin is not None:
+            if program.digest != self.origin.digest or program.callbacks:
+                self.check_unchanged()
+            return self
+        some = np.linspace(0, table.size - 1, 4 if program.callbacks else 1).astype(int)
+        rows = [jax.tree.map(np.array, table.example(row)) for row in some]
+        outputs = self._outputs(values, rows) if program.callbacks else None
+        return replace(self, origin=Origin(values, rows, _compiler(), program.digest, outputs))
+
+    def check_unchanged(self, role: str = "f") -> None:
+        """Refuse a model that no longer computes what its estimates were made for."""
+        if (origin := self.origin) is None or origin.compiler != _compiler():
+            return
+        with precision(origin.values.dtype):
+            same = self.trace(origin.values, origin.rows[0]).program.digest == origin.digest
+        if same and origin.outputs is not None:
+            same = np.allclose(self._outputs(*origin[:2]), origin.outputs, 1e-6, 0, equal_nan=True)
+        if not same:
+            raise InputError(
+                f"{role} has changed since it was fitted: an array, dict or object that it reads "
+                "was modified, or it draws random numbers. Fit again, or give it its own copy."
+            )
+
+    def as_given(self, outputs: Array) -> Array:
+        """Outputs in the type that f returns."""
+        return outputs[..., 0] + 1j * outputs[..., 1] if self.is_complex else outputs
+
+    @property
+    def _plain(self) -> "Model":
+        return replace(self, convolves=False, traits=Traits())
+
+    def _outputs(self, values: np.ndarray, rows: list[PyTree]) -> np.ndarray:
+        with precision(values.dtype):
+            fresh = jax.jit(lambda row: self(jnp.asarray(values), row))
+            return np.array([fresh(row) for row in rows])
 
 
 class Traced(NamedTuple):
-    """A model, its output's shape and dtype, which leaves of x it reads, and if it indexes."""
+    """A model, its output's shape and dtype, which leaves of x it reads, and its program."""
 
     model: Model
     output: Any
     reads: tuple[bool, ...]
-    plainly_indexes: bool
+    program: Program
+
+
+def as_real(array: Array) -> Array:
+    """A complex array as its two parts, on a new last axis."""
+    if array.dtype.kind != "c":
+        return array
+    return namespace(array).stack([array.real, array.imag], axis=-1)
+
+
+def _compiler() -> tuple[str, str]:
+    return jax.__version__, default_device().platform
 
 
 def _apply_linen(module: Any, params: PyTree, x: PyTree) -> Array:

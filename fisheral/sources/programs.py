@@ -3,12 +3,13 @@
 import hashlib
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, Literal, subjaxprs
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,11 @@ class Program:
     """The digest of some traced functions, constants included.
 
     Attributes:
-        owner: the user's code, if it calls back into Python, which no digest can see.
+        callbacks: the Python functions that they call while running, which no digest can see.
     """
 
     digest: bytes
-    owner: Hashable
+    callbacks: tuple[Hashable, ...]
     convolves: bool
     plainly_indexes: bool
 
@@ -34,8 +35,20 @@ class Program:
                 digest.update(np.asarray(jax.random.key_data(array) if is_key else array).tobytes())
         # Solvers index their own buffers out of range on purpose, so a loop hides the answer.
         indexes = ("gather" in text or "dynamic_slice" in text) and "while" not in text
-        calls_back = Same(owner) if "callback" in text else None
-        return cls(digest.digest(), calls_back, "convolution" in text, indexes)
+        programs = [one.jaxpr.jaxpr for one in traced] if "callback" in text else []
+        callbacks = tuple(found for one in programs for found in _callbacks(one))
+        return cls(digest.digest(), callbacks, "convolution" in text, indexes)
+
+
+def _callbacks(program: Jaxpr) -> Iterator[Hashable]:
+    """Those of Equinox, and so of Diffrax, only raise errors, and are new at every trace."""
+    for step in program.eqns:
+        if step.primitive.name in ("pure_callback", "io_callback"):
+            function = step.params["callback"].callback_func
+            if not str(getattr(function, "__module__", "")).startswith("equinox."):
+                yield function if isinstance(function, MethodType) else Same(function)
+    for inner in subjaxprs(program):
+        yield from _callbacks(inner)
 
 
 def _constants(node: Any) -> Iterator[Any]:

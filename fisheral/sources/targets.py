@@ -15,6 +15,7 @@ from fisheral.sources.binding import DOUBLE, bind
 from fisheral.sources.candidates import cast
 from fisheral.sources.model import Model
 from fisheral.sources.parameters import Layout
+from fisheral.sources.switches import check_switches
 from fisheral.tables.columns import Columns
 
 
@@ -83,6 +84,8 @@ def derived(
 
     def flat(params: PyTree, _: Any) -> Array:
         leaves, structure = jax.tree.flatten(function(params))
+        if any(map(jnp.iscomplexobj, leaves)):
+            raise InputError("The target is complex. Return its real and imaginary parts.")
         results.append(Layout(structure, tuple(jnp.shape(leaf) for leaf in leaves)))
         return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
 
@@ -93,10 +96,12 @@ def derived(
         try:
             bound = bind(model, values[0], Columns.of(np.zeros(1), ""), (), dtype)
         except InputError as error:
-            cause = error.__cause__
+            if (cause := error.__cause__) is None:
+                raise
             raise InputError(
                 f"The target function failed on the parameters. {type(cause).__name__}: {cause}"
             ) from cause
+        check_switches(bound.model, values[0], bound.columns, bound.dtype, "the target")
         with precision(bound.dtype):
             found = _compiled(bound.model, *cast((values, draws), bound.dtype))
         gradient, draws = cast(found, DOUBLE)

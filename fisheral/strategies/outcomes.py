@@ -48,7 +48,11 @@ class Outcomes:
             points.model,
             jax.ShapeDtypeStruct(points.values.shape[1:], jnp.result_type(float)),
         )
-        if source.normal and points.likelihood == Gaussian() and model.is_linear(first, example):
+        if (
+            source.normal
+            and points.likelihood == Gaussian()
+            and model.with_traits(first, example).traits.linear
+        ):
             return None
         order = thinned(np.arange(len(source.values)), count)
         if target is not None and len(target.names) < points.values.shape[1]:

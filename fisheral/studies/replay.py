@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree, precision
+from fisheral.design.arrays import Array, PyTree
 from fisheral.errors import InputError
 from fisheral.selection.call import select
 from fisheral.sources.binding import DOUBLE, checked_dtype
@@ -79,12 +79,10 @@ def replay(
     shape, point = table.shapes.mean.shape[1:], whole.linearization
     rows, errors = table.inputs(slice(None), table.size)
     labels = Labels(rows, errors, checked_labels(y, x, likelihood, shape).astype(dtype))
-    with precision(dtype):
-        linear = point.model.is_linear(point.values.astype(dtype), table.example())
     if isinstance(strategies, Mapping):
         strategies = {name: _with_read_points(rule, whole) for name, rule in strategies.items()}
     campaign = Campaign(
-        Refit.of(f, learner, likelihood, shape, linear, whole.needs_errors),
+        Refit.of(f, learner, likelihood, shape, point.model.traits.linear, whole.needs_errors),
         strategies,
         target,
         sizes,

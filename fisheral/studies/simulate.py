@@ -76,11 +76,14 @@ def simulate(
     if target is not None:
         source.target(target, DOUBLE)
 
-    with precision(dtype):
-        linear = true.model.is_linear(
-            true.values.astype(dtype),
-            candidates.example(),
-        )
+    if true.model.traits.switches:
+        with precision(dtype):
+            drawn = jax.device_get(draw(jax.random.key(seed), pool_size))
+        known = assume(f, truth, likelihood, frozen=learner.frozen, dtype=forced)
+        known, rows = known.read(drawn, "draw's result")
+        known.check_slopes(rows)
+
+    linear = true.model.traits.linear
     if learner.params is None:
         if learner.frozen is not None:
             raise InputError(

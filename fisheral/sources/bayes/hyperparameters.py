@@ -19,6 +19,7 @@ from fisheral.sources.bayes.process import GaussianProcess, Known
 from fisheral.sources.bayes.sampling import with_scatter
 from fisheral.sources.binding import DOUBLE
 from fisheral.sources.candidates import cast, checked_errors
+from fisheral.sources.derivatives import with_mended_slopes
 from fisheral.sources.fitting import checked_labels
 from fisheral.sources.likelihoods.base import check_spread
 from fisheral.sources.likelihoods.gaussian import Gaussian
@@ -172,7 +173,8 @@ def _search(kernel: Kernel, known: Known, scatter: Array | None, start: Array) -
     def loss(free: Array) -> Array:
         return -log_evidence(kernel, known, scatter, unit * jnp.sinh(free))
 
-    mode = find_mode(loss, jnp.arcsinh(start / unit), jnp.full(len(start), 10.0), 1e-9)
+    smooth = with_mended_slopes(loss) if kernel.singular else loss
+    mode = find_mode(smooth, jnp.arcsinh(start / unit), jnp.full(len(start), 10.0), 1e-9)
     return mode._replace(point=unit * jnp.sinh(mode.point))
 
 
@@ -215,4 +217,5 @@ def _sample(
         acceptance,
         None,
         numbers,
+        singular=kernel.singular,
     )

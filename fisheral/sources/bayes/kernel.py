@@ -1,5 +1,6 @@
 """A user's kernel and mean function, joined to the columns that they read."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +15,7 @@ from fisheral.sources.binding import DOUBLE, bind
 from fisheral.sources.inputs import Inputs, Leaf, Leaves
 from fisheral.sources.model import Model
 from fisheral.sources.parameters import Layout
+from fisheral.sources.pinning import pinned
 from fisheral.tables.columns import Columns
 
 
@@ -24,6 +26,7 @@ class Kernel:
 
     Attributes:
         layout: that of the hyperparameters, or `None` if the kernel is fixed.
+        probe: the kernel and the mean as one traced model.
     """
 
     inputs: Inputs
@@ -32,6 +35,7 @@ class Kernel:
     traceable: bool
     function: Any = field(compare=False)
     mean_function: Any = field(compare=False)
+    probe: Model | None = field(default=None, compare=False)
 
     @classmethod
     def of(
@@ -55,7 +59,9 @@ class Kernel:
         for traceable in (True, False) if layout is None else (True,):
             for form in forms:
                 try:
-                    kernel = cls(form(), layout, object(), traceable, function, mean)
+                    # No digest guards a kernel in NumPy against change, so it is copied.
+                    own = pinned(function if traceable else copy.deepcopy(function))
+                    kernel = cls(form(), layout, object(), traceable, own, pinned(mean))
                     return kernel._traced(values, table) if traceable else kernel._tried(x)
                 except InputError as error:
                     if error.__cause__ is None:
@@ -68,12 +74,17 @@ class Kernel:
             f"one. {type(failure).__name__}: {failure}"
         ) from failure
 
+    @property
+    def singular(self) -> bool:
+        """Whether autodiff may give NaN, as for a norm at distance 0."""
+        return self.probe is not None and self.probe.traits.singular
+
     def gram(self, values: Array, a: Leaves, b: Leaves) -> Array:
         kernel = self.function if self.layout is None else self.function(self.layout.tree(values))
         found = kernel(self.inputs.tree(a), self.inputs.tree(b))
         if found.shape != (len(a[0]), len(b[0])):
             raise ValueError(f"it has the shape {found.shape} for {len(a[0])} and {len(b[0])} rows")
-        return found.astype(values.dtype)
+        return _real(found, "kernel").astype(values.dtype)
 
     def diagonal(self, values: Array, x: Leaves) -> Array:
         if self.traceable:
@@ -87,9 +98,11 @@ class Kernel:
             return np.full(len(x[0]), float(self.mean_function))
         known = () if self.layout is None else (self.layout.tree(values),)
         found = jax.vmap(lambda row: self.mean_function(*known, row))(self.inputs.tree(x))
-        return found.reshape(len(x[0])).astype(values.dtype)
+        return _real(found, "mean").reshape(len(x[0])).astype(values.dtype)
 
     def read(self, x: Any, name: str) -> Leaves:
+        if self.probe is not None:
+            self.probe.check_unchanged("The kernel or the mean")
         leaves = self.inputs.read(x, name)
         return tuple(
             np.asarray(a, own.dtype) for a, own in zip(leaves, self.inputs.used, strict=True)
@@ -110,7 +123,7 @@ class Kernel:
         bound = bind(Model.of(probe, layout), values, table, (), DOUBLE)
         if inputs.order is None:
             inputs = Inputs.bound(table, bound, lambda dtype: dtype.name)
-        return replace(self, inputs=inputs, identity=bound.model.identity)
+        return replace(self, inputs=inputs, identity=bound.model.identity, probe=bound.model)
 
     def _tried(self, x: Any) -> "Kernel":
         leaves = self.read(x, "x")
@@ -126,6 +139,12 @@ class Kernel:
         ):
             raise InputError("The kernel has a white noise term. Leave it out, and pass scatter=.")
         return self
+
+
+def _real(found: Array, name: str) -> Array:
+    if np.iscomplexobj(found):
+        raise InputError(f"The {name} returns complex numbers, and a process's labels are real.")
+    return found
 
 
 def _as_given(table: Columns) -> Inputs:

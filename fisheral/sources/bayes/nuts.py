@@ -14,6 +14,7 @@ from fisheral.errors import ConvergenceError, InputError, checked_count, optiona
 from fisheral.messages import listing
 from fisheral.sources.bayes.latent import Latent, widths
 from fisheral.sources.bayes.modes import Mode, find_mode
+from fisheral.sources.derivatives import with_mended_slopes
 
 _MOST_FOR_NEWTON = 128
 _STARTS_A_CHAIN = 4
@@ -85,12 +86,19 @@ def run(
     acceptance: Array,
     start: Array | None = None,
     numbers: Array | None = None,
+    *,
+    singular: bool,
 ) -> Chains:
-    """Sample all chains, or those with these `numbers`. Modes are sought from `start` if given."""
+    """Sample all chains, or those with these `numbers`. Modes are sought from `start` if given.
 
-    def potential(free: Array) -> Array:
+    `singular` says that autodiff may give NaN where the likelihood is smooth.
+    """
+
+    def plain(free: Array) -> Array:
         values, density = latent.constrain(free)
         return -density - log_likelihood(values)
+
+    potential = with_mended_slopes(plain) if singular else plain
 
     def chain(key: Array, mode: Mode) -> tuple[Array, Array]:
         def whitened(z: Array) -> Array:

@@ -171,7 +171,8 @@ class Posterior(Source):
 
     def predict(self, x: Any) -> np.ndarray:
         """The expected label of each row of `x`, averaged over the draws."""
-        return replace(self, blocks=_FOR_PREDICTION).read(x, "x")[1].collect("mean")
+        source, rows = replace(self, blocks=_FOR_PREDICTION).read(x, "x")
+        return source.centre.linearization.model.as_given(rows.collect("mean"))
 
     @property
     def draws(self) -> Draws:
@@ -219,6 +220,9 @@ class Posterior(Source):
             jacobian=found.jacobian.repeat(len(blocks), axis=0),
             draws=self.values[:, np.array(found.columns)],
         )
+
+    def check_slopes(self, candidates: Candidates) -> None:
+        self.centre.check_slopes(candidates)
 
     def condition(self, x: Any, error: Any = None, x_error: Any = None) -> Self:
         return replace(super().condition(x, error, x_error), own_root=self._root_of_draws)

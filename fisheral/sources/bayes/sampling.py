@@ -24,7 +24,7 @@ from fisheral.sources.fit import Linearization
 from fisheral.sources.fitting import checked_labels, labelled_terms, unfitted
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.model import Model
+from fisheral.sources.model import Model, as_real
 from fisheral.sources.objective import Terms, examine, masked_terms
 from fisheral.sources.parameters import Layout
 from fisheral.sources.priors import PriorTerms
@@ -178,8 +178,9 @@ def sample_pure(
     """See `fisheral.core.sample_posterior`."""
     latent, (code, scatter) = Latent.of(prior), likelihood.split()
     model, zeros = Model.of(f, latent.layout), jnp.zeros(latent.layout.offsets[-1])
-    shape = jax.eval_shape(model, zeros, jax.tree.map(lambda leaf: leaf[0], rows.x)).shape
-    y = rows.y.astype(zeros.dtype).reshape(len(rows.y), *code.label_shape(shape))
+    example = jax.tree.map(lambda leaf: leaf[0], rows.x)
+    model, shape = model.with_traits(zeros, example), jax.eval_shape(model, zeros, example).shape
+    y = as_real(rows.y).astype(zeros.dtype).reshape(len(rows.y), *code.label_shape(shape))
     error = rows.error if rows.error.ndim else jnp.full(len(y), rows.error)
     # Padding takes a labelled row's place, since even a masked NaN would spoil the gradient.
     stand_in = jnp.where(rows.mask, jnp.arange(len(y)), jnp.argmax(rows.mask))
@@ -192,7 +193,9 @@ def sample_pure(
 
     def sampled(point: Linearization) -> tuple[Chains, Array, Array, Linearization, Terms]:
         log_likelihood = partial(_log_likelihood, point, rows)
-        chains = nuts.run(log_likelihood, whole, key, sampler, sampler.acceptance)
+        chains = nuts.run(
+            log_likelihood, whole, key, sampler, sampler.acceptance, singular=model.traits.singular
+        )
         values, variances, point = _split(chains.flat, point, shape)
         terms = masked_terms(point, rows.x, rows.error, rows.y, rows.mask)
         return chains, values, variances, point, terms
@@ -311,7 +314,16 @@ def _sample(
     def term(i: Array, values: Array) -> Array:
         return _log_likelihood(point, jax.tree.map(lambda leaf: leaf[i], chunks), values)
 
-    return nuts.run(_summed(term, count), latent, key, settings, acceptance, start, numbers)
+    return nuts.run(
+        _summed(term, count),
+        latent,
+        key,
+        settings,
+        acceptance,
+        start,
+        numbers,
+        singular=point.model.traits.singular,
+    )
 
 
 _prior_draws = jax.jit(Latent.draw, static_argnums=2)
