@@ -202,7 +202,8 @@ def test_frozen(design, rng):
     reference = sm.OLS(y + 0.8 * design[:, 1], design[:, [0, 2]]).fit()
     assert_allclose(fit.params["w"], np.insert(reference.params, 1, -0.8))
     assert_allclose(fit.stderr["w"], np.insert(reference.bse, 1, 0))
-    assert_allclose(fal.select(fit, design, 0, target="w[2]").stderr, reference.bse[1])
+    forecast = reference.bse[1] * fit.forecast_scatter / fit.scatter
+    assert_allclose(fal.select(fit, design, 0, target="w[2]").stderr, forecast)
     with pytest.raises(fal.InputError, match=r"w\[1\] is frozen"):
         fal.select(fit, design, 1, target="w[1]")
 
@@ -223,7 +224,7 @@ def test_a_product_is_determined_but_its_factors_are_not(rng, start):
     picks = fal.select(fit, pool, 3, target=lambda p: p["a"] * p["b"])
     assert list(picks.indices) == list(np.argsort(-abs(pool))[:3])
     assert_allclose(
-        picks.stderr, np.sqrt(reference.scale / (x @ x + (pool[picks.indices] ** 2).sum()))
+        picks.stderr, fit.forecast_scatter / np.sqrt(x @ x + (pool[picks.indices] ** 2).sum())
     )
 
 

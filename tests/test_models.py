@@ -104,7 +104,9 @@ def test_pytrees_and_paths(rng):
         return p.offset + p.layer["w"] @ x["pair"][0] + p.layer["v"] * x["pair"][1]
 
     x = {"pair": (rng.normal(size=(30, 2)), rng.normal(size=30))}
-    fit = fal.fit(f, Parameters(0, {"w": [0, 0], "v": 0}), x, rng.normal(size=30))
+    fit = fal.fit(
+        f, Parameters(0, {"w": [0, 0], "v": 0}), x, rng.normal(size=30), likelihood=fal.Gaussian(1)
+    )
     assert fit.names == ["offset", "layer.v", "layer.w[0]", "layer.w[1]"]
     errors = fit.stderr
     for target, expected in [

@@ -74,7 +74,7 @@ def test_the_forecast_is_the_refit_with_the_batch_added(either_path, strategy, r
     )
     assert not {3, 4, 5} & set(picks.indices)
     rows = np.concatenate([np.arange(20), 20 + picks.indices, [23, 24]])
-    times, noise = np.concatenate([t, pool])[rows], np.hypot(fit.scatter, errors[rows])
+    times, noise = np.concatenate([t, pool])[rows], np.hypot(fit.forecast_scatter, errors[rows])
     curve = np.exp(-fit.params["rate"] * times) / noise
     jacobian = np.column_stack([-fit.params["dose"] * times * curve, curve])
     assert_allclose(
@@ -90,7 +90,7 @@ def test_the_quieter_twin_wins(line_fit, strategy):
 
 @every
 def test_a_bad_row_is_named_even_if_nobody_would_pick_it(strategy):
-    source = fal.assume(lambda p, x: p["a"] + jnp.sqrt(p["b"] * x), {"a": 1, "b": 1})
+    source = fal.assume(lambda p, x: p["a"] + jnp.sqrt(p["b"] + x), {"a": 1, "b": 0})
     with pytest.raises(fal.InputError, match="gradient is not finite at row 2"):
         fal.select(source, [1.0, 2.0, 0.0, 3.0], 2, "b", strategy=strategy)
     silent = fal.assume(line, LINE, fal.Gaussian(scatter=0))
@@ -133,7 +133,8 @@ def test_random_is_uniform_and_seeded(line_fit):
         fal.select(line_fit, pool, 10, "b", strategy=fal.Random(), seed=seed) for seed in (0, 0, 1)
     ]
     assert list(draws[0].indices) == list(draws[1].indices) != list(draws[2].indices)
-    assert_allclose(draws[0].gains.sum(), 2 * np.log(line_fit.stderr["b"] / draws[0].stderr))
+    before = draws[0].stderr_path["b"][0]
+    assert_allclose(draws[0].gains.sum(), 2 * np.log(before / draws[0].stderr))
     keys = jax.random.split(jax.random.key(0), 4000)
     picks = jax.vmap(lambda key: fal.core.greedy(line_fit, pool, 2, fal.Random(), key=key).indices)(
         keys
@@ -228,7 +229,9 @@ def test_a_direction_that_only_the_pool_can_reach(rng):
     assert fit.unidentified == ["[2]"]
     picks = fal.select(fit, pool, 4, target=2)
     design = np.vstack([x, pool[picks.indices]])
-    assert_allclose(picks.stderr, fit.scatter * np.sqrt(np.linalg.inv(design.T @ design)[2, 2]))
+    assert_allclose(
+        picks.stderr, fit.forecast_scatter * np.sqrt(np.linalg.inv(design.T @ design)[2, 2])
+    )
 
 
 @pytest.mark.parametrize(
@@ -259,7 +262,8 @@ def test_prediction_points(line_fit):
     picks = fal.select(line_fit, pool, 4, strategy=rule)
     rows, points = (np.column_stack([np.ones(len(x)), x]) for x in (pool, rule.points))
     prior = np.linalg.cholesky(np.linalg.inv(line_fit.covariance)).T[None]
-    rows, targets = rows[:, None, None] / line_fit.scatter, points.T[None] / np.sqrt(2)
+    prior = prior * line_fit.scatter / line_fit.forecast_scatter
+    rows, targets = rows[:, None, None] / line_fit.forecast_scatter, points.T[None] / np.sqrt(2)
     oracle.assert_greedy("trace", prior, rows, targets, picks.indices, picks.gains)
     assert_allclose(
         picks.stderr**2,

@@ -347,6 +347,6 @@ def test_lack_of_fit_is_calibrated_and_finds_each_fault(rng):
         fit = fal.fit(linear, np.zeros(2), x, error * noise + tilt * np.log(error), error)
         assert ("follow the quoted errors" in repr(fit)) == bool(tilt)
     counts = fal.fit(
-        linear, np.zeros(2), x, rng.negative_binomial(2, 0.2, 200), likelihood=fal.Poisson()
+        linear, np.zeros(2), x, rng.negative_binomial(2, 0.2, 200), likelihood=fal.Poisson(1)
     )
     assert "lack of fit" in repr(counts)

@@ -53,8 +53,9 @@ class ProcessChooser:
 
     def forecast(self, positions: np.ndarray) -> Forecast:
         (x, name, before), picked = self._now, self.sites.take(positions)
-        after = np.sqrt([self.source.given(picked).moments(x, name)[1].mean()])
-        return Forecast(before, after, path=partial(self.source.variance_path, picked, x))
+        process = self.source.forecaster
+        after = np.sqrt([process.given(picked).moments(x, name)[1].mean()])
+        return Forecast(before, after, path=partial(process.variance_path, picked, x))
 
     def utmost(self, eligible: Eligible) -> Forecast | None:
         return self.forecast(eligible.first()) if eligible.count <= 2000 else None
@@ -65,7 +66,7 @@ class ProcessChooser:
         points = getattr(self.strategy, "points", None)
         x = self.sites.x if points is None else self.source.kernel.read(points, "points")
         name = "pool" if points is None else "points"
-        return x, name, np.sqrt([self.source.moments(x, name)[1].mean()])
+        return x, name, np.sqrt([self.source.forecaster.moments(x, name)[1].mean()])
 
     def _by_features(self, limits: Limits) -> RowChooser:
         source = self.source

@@ -136,7 +136,7 @@ def select(
         if isinstance(source, GaussianProcess):
             sites = source.sites(parts.whole, error, "pool", x_error)
             chooser: Chooser = ProcessChooser(
-                source.given(sites.take(waiting)), sites, strategy, seed
+                source.pending(sites.take(waiting)), sites, strategy, seed
             )
         else:
             source, rows = parts.candidates(source, error, dtype, x_error)

@@ -71,14 +71,11 @@ def bind(
     if texts:
         check_comparisons(model, values, read, texts)
     for i, leaf in enumerate(read.leaves):
-        whole = leaf.dtype.kind in "iu" and (
-            dtypes[i].kind == "i" or traced.program.plainly_indexes
-        )
+        whole = leaf.dtype.kind in "iu" and (dtypes[i].kind == "i" or traced.plainly_indexes)
         if traced.reads[i] and whole:
             check_range(traced.model, values, read, i, dict(levels).get(read.keys[i]))
     single_input = all_single(floats.values())
-    model = traced.model.remembering(values, read, traced.program)
-    return Bound(model, read, levels, traced.output.shape, dtype, single_input, traced.reads)
+    return Bound(traced.model, read, levels, traced.output.shape, dtype, single_input, traced.reads)
 
 
 def is_single(array: np.ndarray) -> bool:

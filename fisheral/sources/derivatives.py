@@ -36,7 +36,7 @@ def with_mended_slopes(loss: Callable[[Array], Array]) -> Callable[[Array], Arra
     with_gradient, result = jax.custom_jvp(evaluate), jax.custom_jvp(loss)
 
     @with_gradient.defjvp
-    def _(points: tuple[Array], steps: tuple[Array]) -> tuple[tuple[Array, Array], ...]:
+    def _(points: tuple[Array], steps: tuple[Array]) -> tuple[Array, Array]:
         value, slope = evaluate(*points)
         curvature = _differences(lambda point: evaluate(point)[1], *points, checked=False)
         return (value, slope), (slope @ steps[0], (curvature + curvature.T) / 2 @ steps[0])

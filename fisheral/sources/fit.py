@@ -16,13 +16,15 @@ from fisheral.sources.base import Source
 from fisheral.sources.binding import DOUBLE, SINGLE, bind
 from fisheral.sources.candidates import Candidates
 from fisheral.sources.codes import check_complete
+from fisheral.sources.forecast_scatter import require_freedom
 from fisheral.sources.lack_of_fit import LackOfFit
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.likelihoods.poisson import Poisson
+from fisheral.sources.likelihoods.poisson import LEAST_FREEDOM_FOR_DISPERSION, Poisson
 from fisheral.sources.model import Model
 from fisheral.sources.response import Measurement, Response
 from fisheral.sources.switches import check_switches
+from fisheral.sources.witness import Witness
 from fisheral.tables.columns import Columns, Levels
 
 
@@ -86,6 +88,7 @@ class Conventions(NamedTuple):
     guessed: bool = False
     had_x_errors: bool = False
     at_bounds: tuple[int, ...] = ()
+    witness: Witness | None = None
 
 
 @pytree
@@ -260,6 +263,8 @@ class Fit(Source):
             and not (conventions.dtype_is_forced or bound.single_input)
         ):
             bound = bind(model, values, columns, conventions.levels, DOUBLE)
+        if conventions.witness is not None:
+            conventions.witness.check(bound.model)
         check_complete(
             bound.model,
             values.astype(bound.dtype),
@@ -305,6 +310,14 @@ class Fit(Source):
             return targets.derived(layout, self.linearization.values[None], target, dtype)
         return targets.named(layout, target)
 
+    def witnessed(self, rows: Candidates) -> Self:
+        """With a record of what f gave for `rows`, which are the labelled ones."""
+        assert self.labelled is not None
+        point = self.linearization
+        values = point.values.astype(rows.dtype)
+        witness = Witness.of(point.model, values, rows.columns, self.labelled.output)
+        return replace(self, conventions=self.conventions._replace(witness=witness))
+
     def check_slopes(self, candidates: Candidates) -> None:
         point = self.linearization
         check_switches(point.model, point.values, candidates.columns, candidates.dtype)
@@ -313,13 +326,11 @@ class Fit(Source):
         if self.forecast_variance is None or self.labelled is None:
             return
         spare = 1 - np.asarray(self.labelled.leverage)[np.asarray(self.labelled.mask)]
-        name = "dispersion" if self.scatter is None else "scatter"
-        # On two degrees of freedom or fewer, an estimated variance has no finite posterior mean.
-        if (freedom := spare.sum(axis=0).min()) < 2.001 and (name == "scatter" or freedom > 0.999):
-            raise InputError(
-                f"until needs to know the noise, and the {name} rests on {freedom:.2g} degree(s) "
-                f"of freedom. Label a few more rows first, or state it in the likelihood: {name}=."
-            )
+        freedom = spare.sum(axis=0).min()
+        if self.scatter is not None:
+            require_freedom(freedom, "scatter")
+        elif freedom >= LEAST_FREEDOM_FOR_DISPERSION:
+            require_freedom(freedom, "dispersion")
 
     def doubts(self) -> list[str]:
         found = []

@@ -102,7 +102,7 @@ def fit(
                 check_switches(model, end, rows.columns, rows.dtype)
             if status != Status.OK:
                 raise _failure(estimation, search, Status(status))
-            return estimation.result(search), search
+            return estimation.result(search).witnessed(rows), search
 
     variances = {} if x_error is None else x_variances(x_error, x, candidates)
     if had_x_errors := any(own.any() for own in variances.values()):
@@ -125,6 +125,7 @@ def fit(
             source.conventions.levels,
             had_x_errors=had_x_errors,
             at_bounds=tuple(model.layout.free[~search.local.movable].tolist()),
+            witness=result.conventions.witness,
         ),
     )
 

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import special
 
 from fisheral.design.arrays import Array, namespace
+from fisheral.errors import InputError
 
 _OUTSIDE = 0.05
 _QUANTILE = float(special.ndtri(1 - _OUTSIDE / 2))
@@ -81,6 +82,15 @@ def forecast_variance(residuals: Residuals, estimate: Array, efficiency: float) 
     mass = xp.exp(log_likelihood - log_likelihood.max(axis=0)[None]) * prior * xp.cosh(grid)
     found = unit * _predictive_limit(log_variance, mass / mass.sum(axis=0)[None])
     return xp.where(information > 0, xp.maximum(found, estimate), estimate)
+
+
+def require_freedom(freedom: float, name: str) -> None:
+    """Refuse `until` on two degrees of freedom or fewer, where a variance has no posterior mean."""
+    if freedom < 2.001:
+        raise InputError(
+            f"until needs to know the noise, and the {name} rests on {freedom:.2g} degree(s) of "
+            f"freedom. Label a few more rows first, or state it with {name}=."
+        )
 
 
 def _predictive_limit(log_variance: Array, mass: Array) -> Array:

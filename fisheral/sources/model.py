@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from fisheral.design.arrays import Array, PyTree, namespace, precision
-from fisheral.design.devices import default_device, on_cpu
+from fisheral.design.arrays import Array, PyTree, namespace
+from fisheral.design.devices import on_cpu
 from fisheral.errors import InputError
 from fisheral.sources.derivatives import mended
 from fisheral.sources.parameters import Layout
@@ -20,22 +19,6 @@ from fisheral.sources.pinning import Pinned
 from fisheral.sources.programs import Program, Same
 from fisheral.sources.rewriting import rewritten
 from fisheral.sources.traits import Traits
-from fisheral.tables.columns import Columns
-
-
-class Origin(NamedTuple):
-    """What a model computed when it first met a table, which it must go on computing.
-
-    Attributes:
-        compiler: the version of JAX and the platform, on which the digest depends.
-        outputs: at `rows`, if the model calls back into Python, which no digest can see.
-    """
-
-    values: np.ndarray
-    rows: list[PyTree]
-    compiler: tuple[str, str]
-    digest: bytes
-    outputs: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -51,7 +34,7 @@ class Model:
     convolves: bool = False
     traits: Traits = field(default_factory=Traits)
     is_complex: bool = False
-    origin: Origin | None = field(default=None, compare=False)
+    calls_back: bool = False
 
     @classmethod
     def of(cls, f: Any, layout: Layout) -> "Model":
@@ -130,33 +113,9 @@ class Model:
             convolves=program.convolves,
             traits=Traits.of(traced.jaxpr.jaxpr),
             is_complex="c" in kinds,
+            calls_back=bool(program.callbacks),
         )
-        return Traced(model, traced.out_info[0], reads, program)
-
-    def remembering(self, values: np.ndarray, table: Columns, program: Program) -> "Model":
-        """With this `program` as its origin if it has none, and else checked against that."""
-        if self.origin is not None:
-            if program.digest != self.origin.digest or program.callbacks:
-                self.check_unchanged()
-            return self
-        some = np.linspace(0, table.size - 1, 4 if program.callbacks else 1).astype(int)
-        rows = [jax.tree.map(np.array, table.example(row)) for row in some]
-        outputs = self._outputs(values, rows) if program.callbacks else None
-        return replace(self, origin=Origin(values, rows, _compiler(), program.digest, outputs))
-
-    def check_unchanged(self, role: str = "f") -> None:
-        """Refuse a model that no longer computes what its estimates were made for."""
-        if (origin := self.origin) is None or origin.compiler != _compiler():
-            return
-        with precision(origin.values.dtype):
-            same = self.trace(origin.values, origin.rows[0]).program.digest == origin.digest
-        if same and origin.outputs is not None:
-            same = np.allclose(self._outputs(*origin[:2]), origin.outputs, 1e-6, 0, equal_nan=True)
-        if not same:
-            raise InputError(
-                f"{role} has changed since it was fitted: an array, dict or object that it reads "
-                "was modified, or it draws random numbers. Fit again, or give it its own copy."
-            )
+        return Traced(model, traced.out_info[0], reads, program.plainly_indexes)
 
     def as_given(self, outputs: Array) -> Array:
         """Outputs in the type that f returns."""
@@ -166,19 +125,14 @@ class Model:
     def _plain(self) -> "Model":
         return replace(self, convolves=False, traits=Traits())
 
-    def _outputs(self, values: np.ndarray, rows: list[PyTree]) -> np.ndarray:
-        with precision(values.dtype):
-            fresh = jax.jit(lambda row: self(jnp.asarray(values), row))
-            return np.array([fresh(row) for row in rows])
-
 
 class Traced(NamedTuple):
-    """A model, its output's shape and dtype, which leaves of x it reads, and its program."""
+    """A model, its output's shape and dtype, which leaves of x it reads, and if it indexes."""
 
     model: Model
     output: Any
     reads: tuple[bool, ...]
-    program: Program
+    plainly_indexes: bool
 
 
 def as_real(array: Array) -> Array:
@@ -186,10 +140,6 @@ def as_real(array: Array) -> Array:
     if array.dtype.kind != "c":
         return array
     return namespace(array).stack([array.real, array.imag], axis=-1)
-
-
-def _compiler() -> tuple[str, str]:
-    return jax.__version__, default_device().platform
 
 
 def _apply_linen(module: Any, params: PyTree, x: PyTree) -> Array:

@@ -12,7 +12,7 @@ class Pinned:
     """A Python function with the values that its closure and its globals have now.
 
     Functions of the same module that it calls are pinned too. Arrays and other objects are not
-    copied, so a change made in place still shows; `Model.check_unchanged` refuses that.
+    copied, so a change made in place still shows; a `Witness` refuses that.
     """
 
     def __init__(self, function: FunctionType, callers: tuple[FunctionType, ...] = ()) -> None:

@@ -11,11 +11,10 @@ from fisheral.design import lapack
 from fisheral.design.arrays import Array, either, iterate, namespace, when
 from fisheral.design.information import column_norms
 from fisheral.errors import Status
+from fisheral.sources.likelihoods.poisson import LEAST_FREEDOM_FOR_DISPERSION
 from fisheral.sources.objective import Local
 
 MOST_STEPS = 2000
-
-LEAST_FREEDOM_FOR_DISPERSION = 0.999
 
 _ACCEPTABLE = 0.02
 """How near the optimum, in standard errors, a search must be if it can get no nearer."""

@@ -101,7 +101,8 @@ def derived(
             raise InputError(
                 f"The target function failed on the parameters. {type(cause).__name__}: {cause}"
             ) from cause
-        check_switches(bound.model, values[0], bound.columns, bound.dtype, "the target")
+        if draws is None:  # draws show the spread that a gradient misses
+            check_switches(bound.model, values[0], bound.columns, bound.dtype, "the target")
         with precision(bound.dtype):
             found = _compiled(bound.model, *cast((values, draws), bound.dtype))
         gradient, draws = cast(found, DOUBLE)

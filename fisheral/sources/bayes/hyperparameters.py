@@ -1,5 +1,7 @@
 """`gaussian_process`: with hyperparameters that are fixed, fitted or sampled."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,12 +17,14 @@ from fisheral.sources.bayes.kernel import Kernel, over_draws
 from fisheral.sources.bayes.latent import Latent
 from fisheral.sources.bayes.modes import find_mode
 from fisheral.sources.bayes.nuts import Chains, Nuts
+from fisheral.sources.bayes.plausible import LABELS_A_VALUE, plausible_draws
 from fisheral.sources.bayes.process import GaussianProcess, Known
 from fisheral.sources.bayes.sampling import with_scatter
 from fisheral.sources.binding import DOUBLE
 from fisheral.sources.candidates import cast, checked_errors
 from fisheral.sources.derivatives import with_mended_slopes
 from fisheral.sources.fitting import checked_labels
+from fisheral.sources.forecast_scatter import Residuals, forecast_variance
 from fisheral.sources.likelihoods.base import check_spread
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.parameters import Layout
@@ -101,9 +105,25 @@ def gaussian_process(
         elif params is not None:
             draws = _fitted(own, known, scatter, values)[None]
         else:
-            draws = np.array([[_best_scatter(own, known)] if scatter is None else []])
-    scatters = abs(draws[:, -1]) if scatter is None else np.full(len(draws), float(scatter))
-    return GaussianProcess.of(own, known, draws[:, : len(values)], scatters, diagnostics)
+            draws = np.empty((1, 0))
+
+    def split(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scatters = abs(draws[:, -1]) if scatter is None else np.full(len(draws), float(scatter))
+        return draws[:, : len(values)], scatters
+
+    if latent is None and scatter is None:
+        spectrum = _spectrum(own, known, fitted := draws[:, : len(values)])
+        estimate = _best_scatter(*spectrum) if params is None else abs(draws[0, -1])
+        wider = _forecast_scatter(*spectrum, estimate)
+        process = GaussianProcess.of(own, known, fitted, wider, estimated_scatter=estimate)
+    else:
+        process = GaussianProcess.of(own, known, *split(draws), diagnostics)
+    if params is None or known.mask.sum() >= LABELS_A_VALUE * draws.shape[1]:
+        return process
+    start = np.append(values, 0.3 * _spread(known))[: draws.shape[1]]
+    with precision():
+        draws = np.asarray(_plausible(own, known, scatter, start, draws[0]))
+    return replace(process, plausible=GaussianProcess.of(own, known, *split(draws)))
 
 
 def label_moments(
@@ -143,7 +163,7 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
 
 def _fitted(kernel: Kernel, known: Known, scatter: float | None, start: np.ndarray) -> np.ndarray:
     """The best of a few searches, since one from a long length scale ends by calling all noise."""
-    spread = known.y[known.mask].std() or 1.0
+    spread = _spread(known)
     found = [
         jax.device_get(
             _search(
@@ -165,30 +185,51 @@ def _fitted(kernel: Kernel, known: Known, scatter: float | None, start: np.ndarr
     return best.point
 
 
+def _spread(known: Known) -> float:
+    return known.y[known.mask].std() or 1.0
+
+
+def _on_arcsinh_scale(
+    kernel: Kernel, known: Known, scatter: Array | None, start: Array
+) -> tuple[Callable[[Array], Array], Array]:
+    """The loss on a scale that crosses orders of magnitude quickly and signs too, and its unit."""
+    unit = jnp.where(start == 0, 1, jnp.abs(start)) / 10
+    return lambda free: -log_evidence(kernel, known, scatter, unit * jnp.sinh(free)), unit
+
+
 @jax.jit(static_argnums=0)
 def _search(kernel: Kernel, known: Known, scatter: Array | None, start: Array) -> Any:
-    """On an arcsinh scale, which crosses orders of magnitude quickly and signs too."""
-    unit = jnp.where(start == 0, 1, jnp.abs(start)) / 10
-
-    def loss(free: Array) -> Array:
-        return -log_evidence(kernel, known, scatter, unit * jnp.sinh(free))
-
+    loss, unit = _on_arcsinh_scale(kernel, known, scatter, start)
     smooth = with_mended_slopes(loss) if kernel.singular else loss
     mode = find_mode(smooth, jnp.arcsinh(start / unit), jnp.full(len(start), 10.0), 1e-9)
     return mode._replace(point=unit * jnp.sinh(mode.point))
 
 
-def _best_scatter(kernel: Kernel, known: Known) -> float:
-    """For a fixed kernel, which may be one in NumPy."""
-    from scipy import linalg, optimize
+@jax.jit(static_argnums=0)
+def _plausible(
+    kernel: Kernel, known: Known, scatter: Array | None, start: Array, estimate: Array
+) -> Array:
+    loss, unit = _on_arcsinh_scale(kernel, known, scatter, start)
+    return unit[None] * jnp.sinh(
+        plausible_draws(loss, *(jnp.arcsinh(a / unit) for a in (start, estimate)))
+    )
 
-    used, nothing = known.mask, np.empty((1, 0))
-    gram = np.asarray(over_draws("gram", kernel, nothing, known.x, known.x))[0][used][:, used]
-    centred = (known.y - np.asarray(over_draws("mean", kernel, nothing, known.x))[0])[used]
+
+def _spectrum(kernel: Kernel, known: Known, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The labels as independent combinations: their variances without a scatter, and squares."""
+    used = known.mask
+    with precision():
+        gram = np.asarray(over_draws("gram", kernel, values, known.x, known.x))[0][used][:, used]
+        centred = (known.y - np.asarray(over_draws("mean", kernel, values, known.x))[0])[used]
     if not np.isfinite(gram).all() or not np.isfinite(centred).all():
-        return 1.0  # the process will name the row
-    sizes, directions = linalg.eigh(gram + np.diag(known.error[used] ** 2))
-    sizes, squares = np.maximum(sizes, _JITTER * sizes.max()), (centred @ directions) ** 2
+        return np.ones(1), np.ones(1)  # the process will name the row
+    sizes, directions = np.linalg.eigh(gram + np.diag(known.error[used] ** 2))
+    return np.maximum(sizes, _JITTER * sizes.max()), (centred @ directions) ** 2
+
+
+def _best_scatter(sizes: np.ndarray, squares: np.ndarray) -> float:
+    """From the `_spectrum` of a fixed kernel, which may be one in NumPy."""
+    from scipy import optimize
 
     def loss(logarithm: float) -> float:
         total = sizes + np.exp(2 * logarithm)
@@ -197,6 +238,13 @@ def _best_scatter(kernel: Kernel, known: Known) -> float:
     grid = np.log(np.sqrt(squares.mean()) or 1.0) + np.arange(-14, 1.1, 0.5)
     near = grid[np.argmin([loss(value) for value in grid])]
     return np.exp(optimize.minimize_scalar(loss, bounds=(near - 0.5, near + 0.5)).x)
+
+
+def _forecast_scatter(sizes: np.ndarray, squares: np.ndarray, estimate: float) -> np.ndarray:
+    """From a `_spectrum`, as for a fit."""
+    precisions = 1 / (sizes + estimate**2)[:, None]
+    residuals = Residuals(precisions, np.ones_like(precisions), squares[:, None] * precisions)
+    return np.sqrt(forecast_variance(residuals, np.array([estimate**2]), 1.0))
 
 
 def _sample(

@@ -1,6 +1,5 @@
 """A user's kernel and mean function, joined to the columns that they read."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +15,7 @@ from fisheral.sources.inputs import Inputs, Leaf, Leaves
 from fisheral.sources.model import Model
 from fisheral.sources.parameters import Layout
 from fisheral.sources.pinning import pinned
+from fisheral.sources.witness import require_same
 from fisheral.tables.columns import Columns
 
 
@@ -26,7 +26,8 @@ class Kernel:
 
     Attributes:
         layout: that of the hyperparameters, or `None` if the kernel is fixed.
-        probe: the kernel and the mean as one traced model.
+        singular: whether autodiff may give NaN, as for a norm at distance 0.
+        witness: some hyperparameters and labelled rows, and what it computed for those at first.
     """
 
     inputs: Inputs
@@ -35,7 +36,8 @@ class Kernel:
     traceable: bool
     function: Any = field(compare=False)
     mean_function: Any = field(compare=False)
-    probe: Model | None = field(default=None, compare=False)
+    singular: bool = False
+    witness: tuple[np.ndarray, Leaves, np.ndarray] | None = field(default=None, compare=False)
 
     @classmethod
     def of(
@@ -59,10 +61,11 @@ class Kernel:
         for traceable in (True, False) if layout is None else (True,):
             for form in forms:
                 try:
-                    # No digest guards a kernel in NumPy against change, so it is copied.
-                    own = pinned(function if traceable else copy.deepcopy(function))
-                    kernel = cls(form(), layout, object(), traceable, own, pinned(mean))
-                    return kernel._traced(values, table) if traceable else kernel._tried(x)
+                    kernel = cls(
+                        form(), layout, object(), traceable, pinned(function), pinned(mean)
+                    )
+                    kernel = kernel._traced(values, table) if traceable else kernel._tried(x)
+                    return kernel._witnessed(values, x)
                 except InputError as error:
                     if error.__cause__ is None:
                         raise
@@ -73,11 +76,6 @@ class Kernel:
             f"{call} must return a Gram matrix for two sets of rows of x, and mean a number for "
             f"one. {type(failure).__name__}: {failure}"
         ) from failure
-
-    @property
-    def singular(self) -> bool:
-        """Whether autodiff may give NaN, as for a norm at distance 0."""
-        return self.probe is not None and self.probe.traits.singular
 
     def gram(self, values: Array, a: Leaves, b: Leaves) -> Array:
         kernel = self.function if self.layout is None else self.function(self.layout.tree(values))
@@ -101,12 +99,26 @@ class Kernel:
         return _real(found, "mean").reshape(len(x[0])).astype(values.dtype)
 
     def read(self, x: Any, name: str) -> Leaves:
-        if self.probe is not None:
-            self.probe.check_unchanged("The kernel or the mean")
+        if self.witness is not None:
+            values, rows, then = self.witness
+            require_same(then, self._moments(values, rows), "The kernel or the mean")
         leaves = self.inputs.read(x, name)
         return tuple(
             np.asarray(a, own.dtype) for a, own in zip(leaves, self.inputs.used, strict=True)
         )
+
+    def _witnessed(self, values: np.ndarray, x: Any) -> "Kernel":
+        leaves = self.read(x, "x")
+        rows = tuple(leaf[np.linspace(0, len(leaf) - 1, 16).astype(int)] for leaf in leaves)
+        return replace(self, witness=(values, rows, self._moments(values, rows)))
+
+    def _moments(self, values: np.ndarray, rows: Leaves) -> np.ndarray:
+        """The Gram matrix and the mean, without compiled code that could be stale."""
+        with precision():
+            values, rows = jax.tree.map(
+                jnp.asarray if self.traceable else np.asarray, (values, rows)
+            )
+            return np.vstack([self.gram(values, rows, rows), self.mean(values, rows)])
 
     def _traced(self, values: np.ndarray, table: Columns) -> "Kernel":
         """With only the columns that are read, and the digest of its program."""
@@ -123,7 +135,9 @@ class Kernel:
         bound = bind(Model.of(probe, layout), values, table, (), DOUBLE)
         if inputs.order is None:
             inputs = Inputs.bound(table, bound, lambda dtype: dtype.name)
-        return replace(self, inputs=inputs, identity=bound.model.identity, probe=bound.model)
+        return replace(
+            self, inputs=inputs, identity=bound.model.identity, singular=bound.model.traits.singular
+        )
 
     def _tried(self, x: Any) -> "Kernel":
         leaves = self.read(x, "x")

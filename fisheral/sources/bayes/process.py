@@ -18,6 +18,7 @@ from fisheral.sources.bayes.kernel import Kernel, over_draws
 from fisheral.sources.bayes.nuts import Diagnostics
 from fisheral.sources.bayes.posterior import thinned
 from fisheral.sources.candidates import ZERO_NOISE, Candidates, checked_errors
+from fisheral.sources.forecast_scatter import require_freedom
 from fisheral.sources.inputs import Leaves
 from fisheral.sources.response import Response
 from fisheral.tables.columns import Columns, first_row
@@ -68,6 +69,10 @@ class GaussianProcess(Source):
         values: the hyperparameters, as (draw, value), and `scatters` each draw's scatter.
         whiten: for each block W, with W'W the inverse covariance of the known rows' labels.
         weights: for each block, that inverse times the labels less their mean.
+        estimated_scatter: if fitted, the one that predictions use. `scatters` then holds a wider
+            one, which allows for what the labels cannot rule out.
+        plausible: for a kernel fitted to few labels, the process under hyperparameters that those
+            leave possible. Error bars and forecasts come from it.
     """
 
     known: Known
@@ -77,6 +82,8 @@ class GaussianProcess(Source):
     weights: Array
     diagnostics: Diagnostics | None
     kernel: Kernel = field(metadata=STATIC)
+    estimated_scatter: Array | None = None
+    plausible: "GaussianProcess | None" = None
 
     @classmethod
     def of(
@@ -86,6 +93,7 @@ class GaussianProcess(Source):
         values: np.ndarray,
         scatters: np.ndarray,
         diagnostics: Diagnostics | None = None,
+        estimated_scatter: float | None = None,
     ) -> "GaussianProcess":
         draws, size = thinned(values, BLOCKS), len(known.y)
         count, labelled = int(known.mask.sum()), int((known.mask & ~np.isnan(known.y)).sum())
@@ -106,10 +114,13 @@ class GaussianProcess(Source):
             whiten[i, :count, :count] = part = pivoted_whitening(gram)
             if labelled:
                 own = gram[:labelled, :labelled]
-                part = part if labelled == count else pivoted_whitening(own)
+                if estimated_scatter is not None:
+                    own[np.diag_indices(labelled)] += estimated_scatter**2 - scatter**2
+                if estimated_scatter is not None or labelled < count:
+                    part = pivoted_whitening(own)
                 weights[i, :labelled] = part.T @ (part @ centred)
                 _check_consistent(own @ weights[i, :labelled] - centred, centred)
-        return cls(known, values, scatters, whiten, weights, diagnostics, kernel)
+        return cls(known, values, scatters, whiten, weights, diagnostics, kernel, estimated_scatter)
 
     @property
     def samples(self) -> PyTree:
@@ -124,29 +135,43 @@ class GaussianProcess(Source):
     @property
     def scatter(self) -> float:
         """The noise's standard deviation: as given, as fitted, or its draws' mean."""
-        return self.scatters.mean()
+        return self.scatters.mean() if self.estimated_scatter is None else self.estimated_scatter
+
+    @property
+    def forecaster(self) -> "GaussianProcess":
+        """The process whose variances are the error bars and the forecasts."""
+        return self.plausible or self
 
     def predict(self, x: Any) -> np.ndarray:
         """The posterior mean at each row of `x`."""
         return self.moments(self.kernel.read(x, "x"), "x")[0].mean(axis=0)
 
     def stderr(self, x: Any) -> np.ndarray:
-        """The posterior standard deviation of the function, without the noise."""
-        means, variances = self.moments(self.kernel.read(x, "x"), "x")
-        return np.sqrt(variances.mean(axis=0) + means.var(axis=0))
+        """The root of the expected squared error of `predict` for the function, without noise."""
+        rows = self.kernel.read(x, "x")
+        means, variances = self.forecaster.moments(rows, "x")
+        predicted = (means if self.plausible is None else self.moments(rows, "x")[0]).mean(axis=0)
+        return np.sqrt(np.mean(variances + (means - predicted) ** 2, axis=0))
 
     def condition(self, x: Any, error: Any = None, x_error: Any = None) -> Self:
-        return self.given(self.sites(x, error, "x", x_error))
+        return self.pending(self.sites(x, error, "x", x_error))
+
+    def pending(self, sites: Sites) -> Self:
+        """`condition`, for checked candidates."""
+        return replace(self.given(sites), plausible=self.plausible and self.plausible.given(sites))
 
     def given(self, sites: Sites, weight: Array = 1.0) -> Self:
-        """`condition`, for checked candidates."""
+        """This process alone, and not `plausible`, once these rows are ordered."""
         if not len(sites.error):
             return self
         old = jax.tree.map(lambda leaf: leaf[self.known.mask], self.known[:4])
         new = sites.x, np.full(len(sites.error), np.nan), sites.error, weight + 0 * sites.error
         known = Known.of(*jax.tree.map(lambda a, b: np.concatenate([a, b]), old, new))
-        found = GaussianProcess.of(self.kernel, known, self.values, self.scatters)
-        return replace(self, known=known, whiten=found.whiten, weights=found.weights)
+        whiten = GaussianProcess.of(
+            self.kernel, known._replace(y=np.nan * known.y), self.values, self.scatters
+        ).whiten
+        weights = np.pad(self.weights, ((0, 0), (0, len(known.y) - len(self.known.y))))
+        return replace(self, known=known, whiten=whiten, weights=weights)
 
     def sites(self, x: Any, error: Any, name: str, x_error: Any = None) -> Sites:
         if x_error is not None:
@@ -177,6 +202,11 @@ class GaussianProcess(Source):
 
     def check_batch(self, picks: int) -> None:
         _check_rows(int(self.known.mask.sum()) + picks)
+
+    def check_until(self) -> None:
+        if self.estimated_scatter is not None:
+            labels = np.sum(self.known.mask & ~np.isnan(self.known.y))
+            require_freedom(max(0, labels - self.values.shape[1]), "scatter")
 
     def require_noise(self, sites: Sites, name: str) -> None:
         if (exact := self.noise(sites.error).T == 0).any():
@@ -257,7 +287,8 @@ class GaussianProcess(Source):
             return "GaussianProcess"
         count = int((self.known.mask & ~np.isnan(self.known.y)).sum())
         names = [] if self.kernel.layout is None else self.kernel.layout.names
-        settings = zip([*names, "scatter"], [*self.values.T, self.scatters], strict=True)
+        scatters = self.scatters if self.estimated_scatter is None else np.array([self.scatter])
+        settings = zip([*names, "scatter"], [*self.values.T, scatters], strict=True)
         figures = (
             f"{n} {v.mean():.4g}" + f" ± {v.std():.2g}" * bool(np.ptp(v)) for n, v in settings
         )

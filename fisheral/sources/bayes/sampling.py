@@ -24,11 +24,11 @@ from fisheral.sources.fit import Linearization
 from fisheral.sources.fitting import checked_labels, labelled_terms, unfitted
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.likelihoods.poisson import LEAST_FREEDOM_FOR_DISPERSION
 from fisheral.sources.model import Model, as_real
 from fisheral.sources.objective import Terms, examine, masked_terms
 from fisheral.sources.parameters import Layout
 from fisheral.sources.priors import PriorTerms
-from fisheral.sources.scoring import LEAST_FREEDOM_FOR_DISPERSION
 from fisheral.tables.columns import first_row
 
 _CHUNKS, _LEAST_ROWS = 32, 4096
@@ -158,6 +158,7 @@ def sample_posterior(
     own = join(root, terms.rows.reshape(-1, len(root)))
     conventions = centre.conventions._replace(had_errors=bool(np.any(table.error)))
     centre = replace(terms.fit(point, own, np.ones(count, bool)), conventions=conventions)
+    centre = centre.witnessed(table)
     source = Posterior(centre, values, variances, diagnostics, blocks, latent.is_normal).knowing(
         root
     )

@@ -12,6 +12,9 @@ from fisheral.design.arrays import Array
 from fisheral.errors import InputError
 from fisheral.sources.likelihoods.base import Likelihood
 
+LEAST_FREEDOM_FOR_DISPERSION = 0.999
+"""One residual degree of freedom, less rounding."""
+
 
 @dataclass(frozen=True)
 class Poisson(Likelihood):

@@ -1,0 +1,1 @@
+"""Do the 95% intervals and the forecasts hold, for every source and likelihood?"""
