@@ -14,6 +14,7 @@ import numpy as np
 from fisheral.design.arrays import PyTree, pad
 from fisheral.design.pool import Places
 from fisheral.errors import InputError
+from fisheral.tables.sparse import dense_rows, is_sparse
 from fisheral.tables.spool import Lazy, is_large_map, release, spooled
 
 Levels: TypeAlias = tuple[tuple[str, tuple[str, ...]], ...]
@@ -44,12 +45,13 @@ class Columns:
     def of(cls, x: Any, name: str) -> "Columns":
         """Split x into its columns. Nothing is converted until the model is known to read it."""
         found, structure = jax.tree.flatten_with_path(
-            _as_tree(x, name), is_leaf=lambda node: isinstance(node, list)
+            _as_tree(x, name), is_leaf=lambda node: isinstance(node, list) or is_sparse(node)
         )
         keys = tuple(jax.tree_util.keystr(path) for path, _ in found)
         if not found:
             raise InputError(f"{name} has no columns.")
-        columns = cls(name, structure, keys, tuple(leaf for _, leaf in found))
+        leaves = tuple(dense_rows(leaf) if is_sparse(leaf) else leaf for _, leaf in found)
+        columns = cls(name, structure, keys, leaves)
         for i, leaf in enumerate(columns.leaves):
             if not (isinstance(leaf, list) or getattr(leaf, "shape", hasattr(leaf, "chunks"))):
                 raise InputError(f"{columns.label(i)} must have one row per example; got {leaf!r}.")
@@ -242,6 +244,8 @@ def _as_tree(x: Any, name: str) -> PyTree:
 
 def as_array(values: Any, label: str) -> np.ndarray:
     """With NaN or `None` for what is masked or null, which `np.asarray` alone would fill in."""
+    if is_sparse(values):
+        values = dense_rows(values)
     if hasattr(values, "unmasked"):  # astropy's
         values = np.ma.array(np.asarray(values.unmasked), mask=values.mask)
     if (coded := _arrow_dictionary(values)) is not None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -15,31 +16,48 @@ _BATCH_NUMBERS = 2**21
 
 
 def dataset(path: Path, keep_zeros: bool = False) -> Any:
-    """With types that hold every file's values. Arrow alone would go by the first file.
+    """A Parquet file, or all the files under a folder, as one Arrow dataset.
 
-    With `keep_zeros`, a folder's name such as plate=007 gives text.
+    Its types hold every file's values, whereas Arrow alone would go by the first file. A folder
+    below `path` with a name such as plate=7 adds a column. The folders above `path` add nothing.
+    With `keep_zeros`, a name such as plate=007 gives text.
     """
     arrow, datasets = optional("pyarrow", "parquet"), optional("pyarrow.dataset", "parquet")
+    base = path.resolve().as_posix()
     try:
-        files = datasets.dataset(path, format="parquet", partitioning="hive")
-        padded = set(re.findall(r"([^/\\=]+)=0\d", "/".join(files.files)))
-        if keep_zeros and padded:
-            keys = [
-                k.with_type(arrow.string()) if k.name in padded else k
-                for k in files.partitioning.schema
-            ]
-            folders = datasets.partitioning(arrow.schema(keys), flavor="hive")
-            files = datasets.dataset(path, format="parquet", partitioning=folders)
-        schemas = [files.schema, *(one.physical_schema for one in files.get_fragments())]
+        files = datasets.dataset(base, format="parquet")
+        schemas = [one.physical_schema for one in files.get_fragments()]
+        if not schemas:
+            raise InputError(f"{path} holds no Parquet files.")
         schema = arrow.unify_schemas(schemas, promote_options="permissive")
+        if keys := _partition_keys(base, files.files, schema.names, keep_zeros):
+            folders = datasets.partitioning(arrow.schema(keys), flavor="hive")
+            files = datasets.dataset(
+                base, format="parquet", partitioning=folders, partition_base_dir=base
+            )
+            schema = arrow.schema([*schema, *keys], schema.metadata)
     except (OSError, arrow.ArrowException) as error:
         reason = "It does not exist." if isinstance(error, FileNotFoundError) else error
         raise InputError(f"{path} is not a Parquet file or a folder of them. {reason}") from error
-    if not files.files:
-        raise InputError(f"{path} holds no Parquet files.")
     return datasets.FileSystemDataset(
         list(files.get_fragments()), schema, files.format, files.filesystem
     )
+
+
+def _partition_keys(base: str, files: list[str], stored: list[str], keep_zeros: bool) -> list[Any]:
+    """The Arrow fields that the folders below `base` name and that the files do not store."""
+    arrow = optional("pyarrow", "parquet")
+    values: dict[str, set[str]] = {}
+    for file in files:
+        for key, value in re.findall(r"([^/=]+)=([^/]*)/", file.removeprefix(base)):
+            values.setdefault(unquote(key), set()).add(value)
+    digits = r"0|-?[1-9]\d{0,17}" if keep_zeros else r"-?\d{1,18}"
+    whole = re.compile(f"{digits}|__HIVE_DEFAULT_PARTITION__")  # the second stands for null
+    return [
+        arrow.field(key, "int64" if all(map(whole.fullmatch, found)) else "string")
+        for key, found in values.items()
+        if key not in stored
+    ]
 
 
 class Parquet:
@@ -79,9 +97,11 @@ class Parquet:
         return self.lazy[key]
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        """The columns side by side, or the one column of lists."""
-        if len(self.columns) == 1 and self[self.columns[0]].first.ndim > 1:
-            return np.asarray(self[self.columns[0]])
+        """The columns side by side, or the one column of lists that the files store."""
+        stored = {name for group in self.groups for name in group.physical_schema.names}
+        names = [name for name in self.columns if name in stored]
+        if len(names) == 1 and self[names[0]].first.ndim > 1:
+            return np.asarray(self[names[0]])
         batches = self._batches(self.columns, self.span)
         return spooled(np.stack(list(map(_values, b.columns, self.columns))).T for b in batches)
 
