@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from fisheral.cli.notation import check_arithmetic, with_powers
 from fisheral.cli.table import closest
 from fisheral.errors import InputError, optional
 
@@ -53,13 +54,9 @@ class Formula(Model):
     """Linear in its coefficients, which are named as formulaic names its columns."""
 
     def __init__(self, text: str) -> None:
-        bare = re.sub(r"\([^()]*\)|\{[^{}]*\}|`[^`]*`", "()", re.sub(r"\([^()]*\)", "()", text))
-        if power := re.search(r"(\w+)\s*(?:\^|\*\*)\s*(\d+)", bare):
-            raise InputError(
-                f"In a formula {power[0]} is only {power[1]}. Write I({power[1]}**{power[2]})."
-            )
+        self.text = with_powers(text)
         try:
-            parsed: Any = formulaic.Formula(text)
+            parsed: Any = formulaic.Formula(self.text)
             left = [factor for term in getattr(parsed, "lhs", ()) for factor in term.factors]
             self.right = getattr(parsed, "rhs", parsed)
             right = [factor for term in self.right for factor in term.factors]
@@ -80,6 +77,7 @@ class Formula(Model):
         self.f = _linear
 
     def inputs(self, frame: pd.DataFrame) -> np.ndarray:
+        check_arithmetic(self.text, frame.select_dtypes("category").columns)
         matrix = _evaluated(self.right, frame)
         self.spec = matrix.model_spec
         self.start = OrderedDict.fromkeys(self.spec.column_names, 0.0)
@@ -101,7 +99,7 @@ class Formula(Model):
         }
         bare = {re.sub(r"[` ]", "", own): own for own in known}
         return known[
-            bare.get(re.sub(r"[` ]", "", name))
+            bare.get(re.sub(r"[` ]", "", with_powers(name)))
             or closest(name, list(known), "The formula has no term")
         ]
 
