@@ -14,8 +14,8 @@ import fisheral as fal
 from fisheral.cli import reading
 from fisheral.cli.layout import plain
 from fisheral.cli.models import Formula, Function, Model, code_file
-from fisheral.cli.options import Modelling, Noise, is_number, number, pair
-from fisheral.cli.table import BLANK_LEVEL, Table, factor
+from fisheral.cli.options import Modelling, Noise, is_number, number, pair, rows_of_a_file
+from fisheral.cli.table import BLANK_LEVEL, Table, check_marks, factor
 from fisheral.errors import FisheralError, InputError, optional
 from fisheral.messages import listing
 
@@ -39,6 +39,7 @@ class Setup:
         if options.decimal not in (None, ",", "."):
             raise InputError(f"--decimal takes a comma or a point; got {options.decimal!r}.")
         self.label = self.model.label or options.label
+        self.data_rows = [rows_of_a_file(own, "--data-row") for own in options.data_row]
         self.factors: set[str] = set()
 
     @property
@@ -49,12 +50,15 @@ class Setup:
             if own and ".py:" in own
         ]
 
-    def read(self, path: Path) -> Table:
-        options, wanted = self.options, [*self.model.columns, *self.others, self.label or ""]
+    def read(self, path: Path, with_labels: bool = True) -> Table:
+        """`with_labels` says whether the label's column is a sign of the right sheet."""
+        options, label = self.options, self.label if with_labels else None
+        wanted = [name for name in (label, *self.model.columns, *self.others) if name]
         names = [name.strip() for name in options.columns.split(",")] if options.columns else []
-        table = reading.read(path, [name for name in wanted if name], options.encoding, names)
-        table.decimal = options.decimal
-        return table
+        data_rows = [row for file, rows in self.data_rows if file.name == path.name for row in rows]
+        return reading.read(
+            path, wanted, options.encoding, names, options.decimal, self.label, data_rows
+        )
 
     def settle(self, tables: list[Table]) -> None:
         """Decide which columns the model reads, and which of those hold names."""
@@ -99,7 +103,7 @@ class Setup:
                         f"{name!r} has over {_MOST_LEVELS:,} levels. Leave it out of the model."
                     )
             else:
-                frame[name] = np.concatenate([table.numbers(name) for table in tables])
+                frame[name] = _column(tables, name)
         x, ends = (
             self.model.inputs(frame),
             np.cumsum([0, *(sum(map(len, group)) for group in groups)]),
@@ -149,7 +153,13 @@ def each_row(tables: list[Table], given: str | None) -> Any:
     """An option that is a number, or the name of a column."""
     if given is None or (is_number(given) and not tables[0].has(given)):
         return given and float(given)
-    return np.concatenate([table.numbers(given) for table in tables])
+    return _column(tables, given)
+
+
+def _column(tables: list[Table], name: str) -> np.ndarray:
+    values = np.concatenate([table.numbers(name) for table in tables])
+    check_marks(tables, name)
+    return values
 
 
 @contextmanager

@@ -40,6 +40,9 @@ Factor = Annotated[
 Columns = Annotated[str | None, _text("A,B,...", "Names for a table without a header.")]
 Encoding = Annotated[str | None, _text("NAME", "For text that is not Unicode, such as cp1252.")]
 Decimal = Annotated[str | None, _text(", or .", "The decimal mark, if 1,250 or 1.250 is unclear.")]
+DataRow = Annotated[
+    list[str] | None, _text("FILE:ROW", "Is data, though it looks like a total or a mean.")
+]
 Seed = Annotated[int, Option(min=0, help="For whatever is drawn at random.")]
 Output = Annotated[Path | None, _text("FILE", "A .csv, .tsv, .xlsx or .parquet.", "--output", "-o")]
 Plot = Annotated[Path | None, _text("FILE", "A .png, .pdf or .svg to draw.")]
@@ -104,6 +107,7 @@ def select(
     columns: Columns = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
+    data_row: DataRow = None,
     seed: Seed = 0,
 ) -> None:
     """Rank the candidates to measure next.
@@ -141,6 +145,7 @@ def replay(
     columns: Columns = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
+    data_row: DataRow = None,
     seed: Seed = 0,
 ) -> None:
     """Backtest on a measured table: what would selection have gained over random rows?"""

@@ -45,6 +45,7 @@ class Modelling:
     columns: str | None
     encoding: str | None
     decimal: str | None
+    data_row: list[str]
     seed: int
 
 
@@ -80,6 +81,13 @@ def pair(text: str, option: str, form: str) -> tuple[str, str]:
     if not name or not value:
         raise InputError(f"{option} takes {form}; got {text!r}.")
     return name.strip(), value.strip()
+
+
+def rows_of_a_file(text: str, option: str) -> tuple[Path, list[int]]:
+    file, _, rows = text.rpartition(":")
+    if not file or not all(row.isdecimal() for row in rows.split(",")):
+        raise InputError(f"{option} takes file:row, such as done.csv:17; got {text!r}.")
+    return Path(file), [int(row) for row in rows.split(",")]
 
 
 def number(text: str, option: str) -> float:

@@ -14,28 +14,49 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from fisheral.cli import layout
+from fisheral.cli import layout, workbooks
 from fisheral.cli.layout import RULE, SAMPLE_LINES, WHITESPACE, Header
+from fisheral.cli.summaries import leave_out_summaries
 from fisheral.cli.table import Table
 from fisheral.cli.tidying import distinct, tidy
 from fisheral.errors import FisheralError, InputError, optional
 from fisheral.tables.parquet import dataset
 
 
-def read(path: Path, wanted: Collection[str], encoding: str | None, names: list[str]) -> Table:
-    """`wanted` are names that the header may have, and `names` serve if the file has none."""
-    wanted = [*wanted, *names]
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    kind = path.name.lower().removesuffix(".gz").rpartition(".")[2]
+def read(
+    path: Path,
+    wanted: Collection[str],
+    encoding: str | None,
+    names: list[str],
+    decimal: str | None = None,
+    label: str | None = None,
+    data_rows: Collection[int] = (),
+) -> Table:
+    """The rows of data in a file.
+
+    `wanted` are names that the header may have, and `names` serve if the file has none.
+    `data_rows` are never taken for summaries.
+    """
+    table = _by_format(path, [*wanted, *names], encoding, names, label)
+    table.decimal = decimal
+    leave_out_summaries(table, wanted, data_rows)
+    return table
+
+
+def _by_format(
+    path: Path, wanted: list[str], encoding: str | None, names: list[str], label: str | None
+) -> Table:
+    if not (file := workbooks.file_and_sheet(path)[0]).exists():
+        raise InputError(f"{file} does not exist.")
+    kind = file.name.lower().removesuffix(".gz").rpartition(".")[2]
     try:
         if kind in ("parquet", "pq") or path.is_dir():
             frame = dataset(path, keep_zeros=True).to_table().to_pandas(types_mapper=pd.ArrowDtype)
             return _typed(path, frame.reset_index(drop=frame.index.names == [None]))
         if kind in ("fits", "fit", "fts"):
             return _typed(path, _fits(path))
-        if kind in ("xlsx", "xlsm", "xls", "ods"):
-            return _sheet(path, wanted, names)
+        if kind in workbooks.KINDS:
+            return workbooks.read_sheet(path, wanted, names, label)
         return _text(path, wanted, encoding, names)
     except (FisheralError, MemoryError):
         raise
@@ -53,35 +74,6 @@ def _fits(path: Path) -> pd.DataFrame:
         path, unit_parse_strict="silent", character_as_bytes=False
     )
     return table[[name for name in table.colnames if table[name].ndim == 1]].to_pandas()
-
-
-def _sheet(path: Path, wanted: Collection[str], names: list[str]) -> Table:
-    def header(frame: pd.DataFrame) -> Header:
-        return layout.header_of(frame[:SAMPLE_LINES].to_numpy().tolist(), wanted, names)
-
-    def hits(name: str) -> int:
-        return len({*map(layout.plain, header(sheets[name]).names)} & {*map(layout.plain, wanted)})
-
-    found = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="calamine")
-    sheets = {name: own.map(_cell_text).astype(str) for name, own in found.items() if own.size}
-    if not sheets:
-        raise InputError(f"{path} is empty.")
-    frame = sheets[name := max(sheets, key=hits)]
-    rows, own = frame[:SAMPLE_LINES].to_numpy().tolist(), header(frame)
-    table = tidy(path, frame.set_axis(1 + np.arange(len(frame)))[own.start :], own, names)
-    table.say_skipped(layout.passed_over(rows, own), "above the table")
-    if len(sheets) > 1:
-        table.note(f"read the sheet {name!r}, of {len(sheets)}")
-    return table
-
-
-def _cell_text(value: Any) -> str:
-    """A long whole number has lost digits in a spreadsheet, and must not look as if it had not."""
-    return (
-        f"{value:.15E}"
-        if isinstance(value, int | float) and abs(value) >= 1e15
-        else str(value).strip()
-    )
 
 
 def _text(path: Path, wanted: Collection[str], encoding: str | None, names: list[str]) -> Table:

@@ -7,6 +7,7 @@ import numpy as np
 import fisheral as fal
 from fisheral.cli import writing
 from fisheral.cli.arguments import Setup, each_row, rows_of
+from fisheral.cli.destinations import check_destination
 from fisheral.cli.options import Modelling, Rule
 
 
@@ -19,8 +20,8 @@ def run(
     **sizes: int,
 ) -> None:
     setup = Setup(options, [])
-    writing.check_destination(output, writing.TABLES, [labeled, *setup.files])
-    writing.check_destination(plot, writing.PICTURES, [labeled, *setup.files])
+    check_destination(output, writing.TABLES, [labeled, *setup.files])
+    check_destination(plot, writing.PICTURES, [labeled, *setup.files])
     table = setup.read(labeled)
     table.skip(table.frame.index[np.isnan(setup.labels(table))], "no label")
     setup.settle([table])

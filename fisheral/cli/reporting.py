@@ -1,6 +1,8 @@
 """A selection as a ranked table, a summary and a picture."""
 
+import re
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 from pandas.api.types import is_string_dtype
@@ -8,10 +10,12 @@ from pandas.api.types import is_string_dtype
 import fisheral as fal
 from fisheral.cli import writing
 from fisheral.cli.arguments import Setup
+from fisheral.cli.numerals import like_thousands, thousands
 from fisheral.cli.options import Wanted
-from fisheral.cli.table import Table
+from fisheral.cli.table import Table, comparable
 
 _MOST_SHOWN = 10
+_OUR_NAMES = re.compile(r"(pick_)*(rank|pool_row|gain|cumulative_cost|stderr_.*)")
 
 
 def report(picks: fal.Selection, pool: Table, setup: Setup, wanted: Wanted) -> None:
@@ -26,9 +30,11 @@ def report(picks: fal.Selection, pool: Table, setup: Setup, wanted: Wanted) -> N
     }
 
     theirs, ours = _users_columns(chosen), _our_columns(picks, chosen)
+    texts = ids
     if wanted.output is not None and wanted.output.suffix.lower() in (".xlsx", ".parquet"):
         for name in numeric.keys() - ids:
             theirs[name] = numeric[name][picks.indices]
+        texts = ids + [own for own in theirs if own not in numeric and _stays_text(pool, own)]
     table = pd.concat([ours.iloc[:, :1], theirs, ours.iloc[:, 1:]], axis=1)
 
     print("\n".join(line for line in repr(picks).splitlines() if not line.startswith("  indices")))
@@ -38,7 +44,7 @@ def report(picks: fal.Selection, pool: Table, setup: Setup, wanted: Wanted) -> N
         shown = table[columns][: _MOST_SHOWN if wanted.output else None]
         print(f"\n{shown.to_string(index=False, float_format='{:.4g}'.format)}")
     if wanted.output is not None:
-        writing.write_table(table, wanted.output, ids, pool.separator)
+        writing.write_table(table, wanted.output, texts, pool.separator, partial(_are_picks, pool))
         print(f"Wrote {len(table):,} picks to {wanted.output}.")
     if wanted.plot is not None:
         coordinates = numeric or {"row": pool.frame.index.to_numpy()}
@@ -46,6 +52,27 @@ def report(picks: fal.Selection, pool: Table, setup: Setup, wanted: Wanted) -> N
         with writing.picture(wanted.plot) as (left, right):
             fal.plots.picks(picks, coordinates, across, up, left)
             fal.plots.forecast(picks, picks.costs is not None, right)
+
+
+def _stays_text(pool: Table, name: str) -> bool:
+    """Whether a column's 1.250 must not become the number 1.25, since it may stand for 1250."""
+    cells = pool.written(name)
+    if pool.decimal == "," or (pool.decimal is None and pool.separator == ";"):
+        return bool(cells.str.fullmatch(thousands(".")).any())
+    return pool.decimal is None and bool(like_thousands(cells, ".").any())
+
+
+def _are_picks(pool: Table, old: Table) -> bool:
+    """Whether a table holds only our own columns and cells that the pool has too."""
+    theirs = [name for name in old.frame if pool.has(name)]
+    ours = [name for name in old.frame if name not in theirs]
+    if not theirs or len(ours) < 4 or not all(map(_OUR_NAMES.fullmatch, ours)):
+        return False
+    found, known = (
+        pd.MultiIndex.from_arrays([comparable(table, name) for name in theirs])
+        for table in (old, pool)
+    )
+    return bool(found.isin(known).all())
 
 
 def _users_columns(chosen: Table) -> pd.DataFrame:

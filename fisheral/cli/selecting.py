@@ -10,10 +10,12 @@ import pandas as pd
 import fisheral as fal
 from fisheral.cli import ledger, writing
 from fisheral.cli.arguments import Setup, each_row, rows_of
+from fisheral.cli.destinations import check_destination
 from fisheral.cli.models import Formula, perceptron
 from fisheral.cli.options import Modelling, Wanted, number, pair
+from fisheral.cli.overlap import leave_out_copies
 from fisheral.cli.reporting import report
-from fisheral.cli.table import Table
+from fisheral.cli.table import Table, check_marks
 from fisheral.errors import InputError
 
 
@@ -27,8 +29,8 @@ def run(options: Modelling, wanted: Wanted) -> None:
     if x_errors and isinstance(setup.model, Formula):
         raise InputError("--x-error needs a --model, whose slopes carry those errors to the label.")
     inputs = [*wanted.labeled, *filter(None, [wanted.pool]), *wanted.pending, *setup.files]
-    writing.check_destination(wanted.output, writing.TABLES, inputs)
-    writing.check_destination(wanted.plot, writing.PICTURES, inputs)
+    check_destination(wanted.output, writing.TABLES, inputs)
+    check_destination(wanted.plot, writing.PICTURES, inputs)
 
     def noise(tables: list[Table]) -> dict[str, Any]:
         own = {name: each_row(tables, error) for name, error in x_errors.items()}
@@ -38,6 +40,10 @@ def run(options: Modelling, wanted: Wanted) -> None:
     measured = [replace(table) for table in done]
     for table in done:
         setup.complete(table, *x_errors.values())
+    if len(done) > 1 and setup.label and not wanted.replicates:
+        errors = [own for own in (options.error, *x_errors.values()) if own and done[0].has(own)]
+        exact = setup.as_written(wanted.id or "")
+        leave_out_copies(done, setup.label, [*setup.model.columns, *errors], wanted.id, exact)
     setup.complete(pool, wanted.cost, wanted.value, *x_errors.values())
     exclude, pending, elsewhere = _taken(setup, wanted, pool, measured)
     known, waiting, candidates = setup.inputs(done, elsewhere, [pool])
@@ -74,7 +80,8 @@ def _tables(setup: Setup, wanted: Wanted) -> tuple[list[Table], Table]:
     """The labelled rows and the pool. Without --pool, that is the rows with no label."""
     done, pool = [setup.read(path) for path in wanted.labeled], None
     if wanted.pool:
-        pool = setup.read(wanted.pool)
+        # In a workbook that has both, the labels' column does not point to the pool's sheet.
+        pool = setup.read(wanted.pool, with_labels=wanted.pool not in wanted.labeled)
         for table in done:
             table.skip(table.frame.index[np.isnan(setup.labels(table))], "no label")
     elif len(done) == 1:
@@ -85,6 +92,7 @@ def _tables(setup: Setup, wanted: Wanted) -> tuple[list[Table], Table]:
             "There are no candidates. Pass --pool, or one table with rows that lack a label."
         )
     done = [table for table in done if len(table)]
+    check_marks(done, setup.label or "")
     setup.settle([*done, pool])
     return done, pool
 
@@ -102,7 +110,10 @@ def _taken(
     waiting = [setup.read(path) for path in wanted.pending]
     if not wanted.replicates:
         among = partial(ledger.among, name=name, as_written=setup.as_written(name))
-        waiting = [table.part(~among(table, measured)) for table in waiting]
+        # A row that is pending in two files is ordered once.
+        waiting = [
+            table.part(~among(table, [*measured, *waiting[:i]])) for i, table in enumerate(waiting)
+        ]
         for tables, state in ((measured, "labelled"), (waiting, "pending")):
             if (found := among(pool, tables) & ~exclude).any():
                 pool.note(f"passed over {found.sum():,} of {len(pool):,} rows as already {state}")

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from fisheral.cli.layout import plain
+from fisheral.cli.numerals import COMMA, POINT, as_floats, like_thousands, thousands, with_points
 from fisheral.errors import InputError
 from fisheral.messages import listing
 
@@ -35,8 +36,9 @@ BLANKS = (
 
 BLANK_LEVEL = "(blank)"
 
-_POINT = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
-_COMMA = r"[-+]?\d*,\d+([eE][-+]?\d+)?"
+UNCALCULATED = "(not calculated)"
+"""What stands in a workbook's cell whose formula has no value yet."""
+
 _LIKE_A_NUMBER = (
     r"([A-Z]{3} |pH ?|(about|approx|ca?)\.? )?[^\w]{0,3}\d[\d.,:/'T+-]*([eE][-+]?\d+)?"
     r"(\s.*|[^\d\s-]\S{0,7})?"
@@ -48,13 +50,17 @@ _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 @dataclass
 class Table:
-    """`frame` is indexed by the row in the file. Cells are text, unless the format has types."""
+    """`frame` is indexed by the row in the file. Cells are text, unless the format has types.
+
+    `stored` has the cells that a workbook holds as numbers, to which no decimal mark applies.
+    """
 
     path: Path
     frame: pd.DataFrame
     separator: str = ","
     headed: bool = True
     decimal: str | None = None
+    stored: pd.DataFrame | None = None
     _numbers: dict[str, pd.Series] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -75,7 +81,7 @@ class Table:
         self.frame = self.frame.drop(rows) if len(rows) else self.frame
 
     def part(self, which: np.ndarray) -> "Table":
-        return replace(self, frame=self.frame[which], _numbers=dict(self._numbers))
+        return replace(self, frame=self.frame.iloc[which], _numbers=dict(self._numbers))
 
     def has(self, name: str) -> bool:
         return plain(name) in map(plain, self.frame.columns)
@@ -112,10 +118,12 @@ class Table:
         return not values.str.lower().isin(_TRUTHS).all()
 
     def levels(self, name: str) -> pd.Series:
+        self._refuse_uncalculated(name)
         text = self.text(name).str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
         return text.replace("", BLANK_LEVEL)
 
     def ids(self, name: str) -> pd.Series:
+        self._refuse_uncalculated(name)
         ids = self.text(name)
         self._refuse(ids == "", name, "is blank, and every row needs an id")
         self._refuse(
@@ -132,34 +140,64 @@ class Table:
         values = self._numbers[key]
         return (values if len(values) == len(self) else values.reindex(self.frame.index)).to_numpy()
 
+    def is_typed(self, name: str) -> bool:
+        """Whether the file's format holds the whole column as numbers."""
+        return self.frame[self.find(name)].dtype.kind in "fiub"
+
+    def written(self, name: str) -> pd.Series:
+        """The cells that are text in the file, and blanks for those that it holds as numbers."""
+        if self.is_typed(name):
+            return pd.Series("", self.frame.index)
+        text = self.text(name)
+        return text if self.stored is None else text.where(self._stored(name).isna(), "")
+
+    def rough_numbers(self, name: str) -> pd.Series:
+        """The numbers as text with decimal points. Unlike `numbers`, this refuses nothing."""
+        if self.is_typed(name):
+            return with_points(self.text(name), None)
+        found = with_points(self.written(name), self.decimal)
+        if self.stored is None:
+            return found
+        return found.where(self._stored(name).isna(), self.text(name))
+
+    def _stored(self, name: str) -> pd.Series:
+        assert self.stored is not None
+        return self.stored[self.find(name)].reindex(self.frame.index)
+
     def _parsed(self, name: str) -> pd.Series:
-        if (column := self.frame[name]).dtype.kind in "fiub":
+        if self.is_typed(name):
+            column = self.frame[name]
             values = pd.Series(column.to_numpy(np.float64, na_value=np.nan), column.index)
         else:
-            text = self.text(name)
+            self._refuse_uncalculated(name)
+            text = self.written(name)
             text = text.mask(text.isin(BLANKS))
-            plain_numbers = (text.str.fullmatch(_POINT) | text.isna()).all()
+            plain_numbers = (text.str.fullmatch(POINT) | text.isna()).all()
             if not plain_numbers or self.decimal or self.separator != ",":
                 text = self._respelled(name, text)
-            values = text.astype("float64[pyarrow]").astype(np.float64)
-            self._refuse_total(name, values.dropna())
+            else:
+                self.refuse_unclear(like_thousands(text, "."), name)
+            values = as_floats(text)
+            values = values if self.stored is None else values.fillna(self._stored(name))
         self._refuse(np.isinf(values), name, "is {!r}, which is not finite")
         return values
 
     def _respelled(self, name: str, text: pd.Series) -> pd.Series:
+        if text.isna().all():
+            return text
         if text.dropna().str.lower().isin(_TRUTHS).all():
             return text.str.lower().map(_TRUTHS)
         text = text.str.replace("−", "-")
         if self.decimal is not None:
             other = ".,".replace(self.decimal, "")
-            grouped = text.str.fullmatch(rf"{_thousands(other)}([{self.decimal}]\d+)?")
+            grouped = text.str.fullmatch(rf"{thousands(other)}([{self.decimal}]\d+)?")
             text = text.mask(grouped, text.str.replace(other, ""))
             self._refuse(
                 text.str.contains(other, regex=False),
                 name,
                 f"is {{!r}}, but --decimal is {self.decimal!r}",
             )
-        commas, points = text.str.fullmatch(_COMMA), text.str.fullmatch(_POINT)
+        commas, points = text.str.fullmatch(COMMA), text.str.fullmatch(POINT)
         self._refuse(
             ~(commas | points | text.isna()),
             name,
@@ -167,39 +205,43 @@ class Table:
             f"pass --factor {name!r}",
         )
         if self.decimal is None:
-            self._refuse(
-                self._unclear(text, commas, points & text.str.contains(".", regex=False)),
-                name,
-                "is {!r}, whose mark may be for decimals or thousands. Pass --decimal , or "
-                "--decimal .",
-            )
+            points &= text.str.contains(".", regex=False)
+            self.refuse_unclear(self._unclear(text, commas, points), name)
         return text.str.replace(",", ".")
+
+    def refuse_unclear(self, cells: pd.Series, name: str) -> None:
+        self._refuse(
+            cells,
+            name,
+            "is {!r}, whose mark may be for decimals or thousands. Pass --decimal , or --decimal .",
+        )
 
     def _unclear(self, text: pd.Series, commas: pd.Series, points: pd.Series) -> pd.Series:
         """The cells with a comma or a point that could be either."""
 
         def proves_commas(cells: pd.Series) -> bool:
-            return bool((cells.str.fullmatch(_COMMA) & ~cells.str.fullmatch(_thousands(","))).any())
+            return bool((cells.str.fullmatch(COMMA) & ~cells.str.fullmatch(thousands(","))).any())
 
         def european() -> bool:
             others = (self.text(name)[:1000] for name in self.frame.columns)
             return self.separator != "," and any(map(proves_commas, others))
 
         if commas.any():
-            return commas & (points.any() or not (proves_commas(text) or european()))
-        alike = text[points].str.fullmatch(_thousands(".")).all()
-        return points & bool(alike and (self.separator == ";" or european()))
+            unproven = points.any() or not (proves_commas(text) or european())
+            return commas if unproven else like_thousands(text, ",")
+        alike = text[points].str.fullmatch(thousands(".")).all()
+        if alike and (self.separator == ";" or european()):
+            return points
+        return like_thousands(text, ".")
 
-    def _refuse_total(self, name: str, values: pd.Series) -> None:
-        if len(values) > 3 and values.index[-1] == self.frame.index[-1]:
-            last, rest = values.iloc[-1], values.iloc[:-1]
-            if abs(last) > 2 * rest.abs().max() and np.isclose(last, rest.sum(), 1e-5, 0):
-                self._refuse(
-                    pd.Series(True, values.index[-1:]),
-                    name,
-                    "is {!r}, the sum of the rows above. Remove a row of totals, or move this "
-                    "row up",
-                )
+    def _refuse_uncalculated(self, name: str) -> None:
+        if self.stored is not None:
+            self._refuse(
+                self.text(name) == UNCALCULATED,
+                name,
+                "is a formula that was never calculated. Open the workbook in a spreadsheet, "
+                "recalculate it and save it, or write the values in place of the formulas",
+            )
 
     def _refuse(self, faults: pd.Series, name: str, complaint: str) -> None:
         if faults.any():
@@ -208,16 +250,34 @@ class Table:
             raise InputError(f"{self.place(row, name)} {complaint}" + "." * (complaint[-1] != "."))
 
 
-def _thousands(mark: str) -> str:
-    return rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
-
-
 def loosely(ids: pd.Series, numeric: bool = True) -> pd.Series:
     """What is left after a spreadsheet or a typist: no case, and numbers by their value."""
     ids = ids.str.lower()
-    if numeric and (which := ids.str.fullmatch(_POINT) & (ids.str.len() <= 15)).any():
+    if numeric and (which := ids.str.fullmatch(POINT) & (ids.str.len() <= 15)).any():
         ids = ids.mask(which, ids[which].astype("float64[pyarrow]").astype(str))
     return ids.str.lstrip("0")
+
+
+def comparable(table: Table, name: str) -> pd.Series:
+    """A column as text that is the same for the same values, whatever the file's format.
+
+    A fraction keeps the digits of single precision, which is the least that a format stores.
+    """
+    values = as_floats(table.rough_numbers(name))
+    with np.errstate(over="ignore"):
+        rounded = values.where(values == values.round(), values.astype(np.float32))
+    text = table.text(name).replace(list(BLANKS), "").str.casefold().replace(_TRUTHS)
+    return text.mask(values.abs() < 1e15, (rounded + 0).astype(str).str.removesuffix(".0"))
+
+
+def check_marks(tables: list[Table], name: str) -> None:
+    """Refuse 3.910 in one table beside 950 in another, although each is clear by itself."""
+    if len(tables) > 1 and tables[0].decimal is None:
+        cells = pd.concat([table.written(name) for table in tables], keys=range(len(tables)))
+        for mark in ".,":
+            if (unclear := like_thousands(cells, mark, one_writer=False)).any():
+                which = unclear.idxmax()[0]
+                tables[which].refuse_unclear(unclear[which], name)
 
 
 def factor(tables: list[Table], name: str, as_written: bool) -> pd.Categorical:

@@ -7,14 +7,8 @@ import pandas as pd
 
 from fisheral.cli import layout
 from fisheral.cli.layout import RULE, SAMPLE_LINES, Header
-from fisheral.cli.table import BLANKS, Table
+from fisheral.cli.table import BLANKS, UNCALCULATED, Table
 from fisheral.errors import InputError
-
-_TOTAL = r"(?i)(grand |sub[- ]?)?totals?\b.{0,24}|(zwischen|gesamt)?summe:?"
-_MEAN = r"(?i)(sum|mean|average|avg|median|mittelwert|moyenne)s?\.?:?( \(.*\))?"
-_SPREAD = (
-    r"(?i)(s\.?d|sem?|std|st(d|andard)?[ .]*(dev|err)\w*|var(iance)?|(min|max)(imum)?|count|n)[.:]*"
-)
 
 
 def tidy(
@@ -56,25 +50,10 @@ def tidy(
         and len(counted)
         and not numeric.iloc[0].any()
         and not sample[counted].iloc[0].isin(BLANKS).all()
+        and UNCALCULATED not in sample.iloc[0].tolist()
     ):
         table.skip(sample.index[:1], "units")
-    table.skip(_summaries(table.frame), "totals or averages")
     return table
-
-
-def _summaries(frame: pd.DataFrame) -> list[int]:
-    """Totals anywhere, and a closing block of statistics. A word that is common is a level."""
-    rows: set[int] = set()
-    for _, column in frame.iloc[:, :2].items():
-        some = column[column.str.contains("otal|OTAL|umme")]  # the full pattern is slow
-        totals = some.index[some.str.fullmatch(_TOTAL)]
-        rows.update(totals if len(totals) <= max(2, len(column) // 4) else ())
-        last = column[-8:]
-        leads = last.str.fullmatch(_TOTAL) | last.str.fullmatch(_MEAN)
-        block = last[(leads | last.str.fullmatch(_SPREAD))[::-1].cummin()[::-1]]
-        if leads[block.index].any() and column.isin(block).sum() == len(block):
-            rows.update(block.index)
-    return sorted(rows)
 
 
 def distinct(names: list[str]) -> list[str]:

@@ -1,16 +1,19 @@
-"""Write results whole or not at all, and never over an input."""
+"""Write tables and pictures, with the user's text kept as text."""
 
+import io
 import re
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from fisheral.cli import reading
+from fisheral.cli.destinations import replacing
 from fisheral.cli.layout import NUMBER
+from fisheral.cli.table import Table
 from fisheral.errors import InputError, optional
-from fisheral.files import atomically
 
 TABLES = ".csv", ".tsv", ".xlsx", ".parquet"
 PICTURES = ".png", ".pdf", ".svg"
@@ -18,25 +21,29 @@ PICTURES = ".png", ".pdf", ".svg"
 _SAFE_NUMBER = r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?"
 
 
-def check_destination(path: Path | None, kinds: tuple[str, ...], inputs: Iterable[Path]) -> None:
-    """Before any work is done."""
-    if path is None:
-        return
-    for own in inputs:
-        within = own.is_dir() and own.resolve() in path.resolve().parents
-        if within or (path.exists() and own.exists() and path.samefile(own)):
-            raise InputError(f"{path} would be written over the input {own}. Name another file.")
-    if path.suffix.lower() not in kinds:
-        raise InputError(f"{path} must end in one of {', '.join(kinds)}.")
-    if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"{path} must be a file in a folder that exists.")
-
-
 def write_table(
-    frame: pd.DataFrame, path: Path, texts: Collection[str] = (), separator: str = ","
+    frame: pd.DataFrame,
+    path: Path,
+    texts: Collection[str] = (),
+    separator: str = ",",
+    is_ours: Callable[[Table], bool] | None = None,
 ) -> None:
-    """`texts` are columns that stay text whatever they hold. `separator` is the user's own."""
-    with atomically(path) as draft:
+    """`texts` are columns that stay text whatever they hold. `separator` is the user's own.
+
+    `is_ours` recognises an earlier output by its content. By default it has the same columns.
+    """
+
+    def is_disposable(old: Path) -> bool:
+        try:
+            with redirect_stderr(io.StringIO()) as notes:
+                table = reading.read(old, list(frame), None, [])
+            # A note tells of rows or sheets that an output does not have.
+            same = list(table.frame) == list(frame) if is_ours is None else is_ours(table)
+            return same and not notes.getvalue()
+        except InputError:
+            return False
+
+    with replacing(path, is_disposable) as draft:
         match path.suffix.lower():
             case ".parquet":
                 _with_numbers(frame, texts).to_parquet(draft, index=False)
@@ -58,7 +65,7 @@ def picture(path: Path) -> Iterator[Any]:
     """Two axes to draw on."""
     figure = optional("matplotlib.figure", "plots").Figure((10, 4), layout="constrained")
     yield figure.subplots(1, 2)
-    with atomically(path) as draft:
+    with replacing(path, lambda old: b"Matplotlib" in old.read_bytes()) as draft:
         figure.savefig(draft, dpi=110)
     print(f"Wrote the plot to {path}.")
 

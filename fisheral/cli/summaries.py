@@ -1,0 +1,244 @@
+"""Rows of totals, means and other statistics, which must not be taken for measurements.
+
+A row is a summary only if its numbers are a statistic of other rows, so its name may be in any
+language. How the row looks decides how strong that agreement has to be. A row that is surely a
+summary is left out, and one that could also be data stops the command.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fisheral.cli.layout import SAMPLE_LINES, plain
+from fisheral.cli.statistics import COUNT, MEAN, MEDIAN, SUM, Match, Numbers
+from fisheral.cli.table import BLANKS, Table
+from fisheral.errors import InputError
+
+_MOST_COLUMNS = 8
+_MOST_LEVELS = 12
+_CLOSING_ROWS = 12
+
+# Probabilities that rows of data would agree so well with a statistic.
+_UNLIKELY, _RARE, _VERY_RARE, _NEGLIGIBLE = 0.05, 1e-2, 1e-3, 1e-4
+
+
+class _Block(NamedTuple):
+    """Consecutive rows from `start`, counted from 0, that are statistics of the same rows."""
+
+    start: int
+    matches: list[Match]
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.matches)
+
+    @property
+    def chance(self) -> float:
+        return math.prod(own.chance for own in self.matches)
+
+    @property
+    def could_be_data(self) -> bool:
+        return not self.matches[0].exact or all(own.centre for own in self.matches)
+
+
+def leave_out_summaries(table: Table, wanted: Collection[str], data_rows: Collection[int]) -> None:
+    """`wanted` are the columns that matter most, and the user says that `data_rows` are data."""
+    if len(table) < 4:
+        return
+    search = _Search(table, wanted, data_rows)
+    if search.numbers.values.size:
+        search.run()
+    rows = table.frame.index
+    if search.doubts:
+        first = min(search.doubts)
+        listed = ",".join(str(rows[own]) for own in sorted(search.doubts))
+        raise InputError(
+            f"{table.place(rows[first])} {search.doubts[first]}, so it may be a summary and not "
+            f"data. Remove it, or if it is data, pass --data-row {table.path.name}:{listed}."
+        )
+    table.skip(rows[~search.is_data], "totals or averages")
+
+
+class _Search:
+    """The summaries of one table.
+
+    Attributes:
+        odd: for each column, the rows whose cell is unlike most, as `Mean` is among `s1`, `s2`.
+        apart: which rows are odd in some column.
+        closing: the rows that are apart and end the table.
+        named: which rows have a name that is a word. A numbered name suggests data.
+        factors: the text columns with only a few levels.
+    """
+
+    def __init__(self, table: Table, wanted: Collection[str], data_rows: Collection[int]) -> None:
+        self.size = size = len(table)
+        self.declared = table.frame.index.isin(data_rows)
+        self.is_data, self.doubts = np.ones(size, bool), dict[int, str]()
+        self.odd: list[np.ndarray] = []
+        self.factors: list[pd.Categorical] = []
+        self.named = np.zeros(size, bool)
+        sample = np.union1d(np.arange(size)[:SAMPLE_LINES], np.arange(size)[-_CLOSING_ROWS:])
+        names = list(table.frame.columns)
+        needed = [name for name in names if plain(name) in map(plain, wanted)]
+        numeric = []
+        for name in list(dict.fromkeys([names[0], *needed, *names]))[:_MOST_COLUMNS]:
+            text = table.text(name)
+            filled = ~text.isin(BLANKS).to_numpy()
+            some = table.part(sample).rough_numbers(name)
+            if 2 * some.notna().sum() > filled[sample].sum():
+                numeric.append(cells := table.rough_numbers(name))
+                self._add_odd(cells.isna().to_numpy() & (filled | (name == names[0])))
+            else:
+                self._look_at_names(text, text.iloc[sample])
+        self.apart = np.any([np.zeros(size, bool), *self.odd], axis=0)
+        self.closing = np.flatnonzero(np.logical_and.accumulate(self.apart[::-1])[::-1])
+        self.numbers = Numbers(numeric, size, sample)
+
+    def _add_odd(self, which: np.ndarray) -> None:
+        if 0 < which.sum() <= self.size / 2:
+            self.odd.append(which)
+
+    def _look_at_names(self, text: pd.Series, sample: pd.Series) -> None:
+        shape, _ = Counter(map(_shape, sample)).most_common(1)[0]
+        odd = ~text.str.fullmatch(shape).to_numpy()
+        if 2 * odd.sum() > self.size:
+            odd = (text == "").to_numpy()
+        if sample.nunique() <= min(_MOST_LEVELS, len(sample) / 2):
+            self.factors.append(levels := pd.Categorical(text))
+            odd = odd | (np.bincount(levels.codes)[levels.codes] == 1)
+        else:
+            self.named |= text.str.fullmatch(r"\D+").to_numpy()
+        self._add_odd(odd)
+
+    def run(self) -> None:
+        for which in self.odd:
+            self._among_alike(np.flatnonzero(which), patience=20)
+        for levels in self.factors:
+            for code in range(min(len(levels.categories), _MOST_LEVELS)):
+                if 2 <= len(rows := np.flatnonzero(levels.codes == code)) <= self.size / 2:
+                    self._among_alike(rows, patience=2)
+        for row in (*range(max(1, self.size - _CLOSING_ROWS), self.size), 0):
+            if block := self._block(row, self._whole_table(row)):
+                at_an_end = (
+                    row in (0, *self.closing[-_CLOSING_ROWS:])
+                    or not self.is_data[block.stop :].any()
+                )
+                self._judge(block, 1 if at_an_end else self.size)
+        for row in self.numbers.likeliest(3):
+            if block := self._block(row, self._whole_table(row)):
+                self._judge(block, self.size)
+        self._doubt_the_rest()
+
+    def _among_alike(self, rows: np.ndarray, patience: int) -> None:
+        """Rows that look alike may each close a group of rows, or open one, as subtotals do."""
+        rows = rows[self.is_data[rows] & ~self.declared[rows]]
+        before, blocks, tried = self.is_data.copy(), list[_Block](), 0
+        for above, row, below in zip([-1, *rows], rows, [*rows[1:], self.size], strict=False):
+            if tried >= patience + 2 * len(blocks):
+                break
+            if not self.is_data[row]:
+                continue
+            tried += 1
+            groups = [np.arange(above + 1, row), np.arange(row + 1, below)]
+            if self.apart[row] and len(rows) * self.size < 1e6:
+                groups += self._whole_table(row)
+            if block := self._block(row, groups):
+                blocks.append(block)
+                self.is_data[block.start : block.stop] = False
+        unmatched, self.is_data = rows[self.is_data[rows]], before
+        exact = [own for own in blocks if own.matches[0].exact]
+        # Each row had several groups and statistics to agree with.
+        chance = math.prod(min(1, 3 * own.chance) for own in exact)
+        if len(exact) > 1 and len(unmatched) <= len(rows) / 10 and chance < _VERY_RARE:
+            sure = chance < _NEGLIGIBLE and not all(own.could_be_data for own in exact)
+            for block in blocks:
+                self._settle(block, sure and block.matches[0].exact)
+            self.doubts |= dict.fromkeys(unmatched, "looks like rows that are statistics")
+        else:
+            for block in blocks:
+                inner = 0 < block.start < self.closing.min(initial=self.size)
+                if (
+                    inner
+                    and self.apart[block.start]
+                    and (chance := block.chance * len(rows)) < _RARE
+                ):
+                    sure = chance < _VERY_RARE or block.matches[0].statistic == SUM
+                    self._settle(block, sure and not block.could_be_data)
+
+    def _whole_table(self, row: int) -> list[np.ndarray]:
+        """The sets of rows, from anywhere in the table, that `row` could sum up."""
+        groups = [np.arange(row) if row else np.arange(1, self.size)]
+        if self.apart[row]:
+            groups.append(usual := np.flatnonzero(~self.apart))
+            for levels in self.factors:  # "north mean" is of the rows of "north"
+                own = [level and level in levels[row] for level in levels.categories[:_MOST_LEVELS]]
+                groups += [usual[levels.codes[usual] == code] for code in np.flatnonzero(own)]
+        return groups
+
+    def _block(self, start: int, groups: list[np.ndarray]) -> _Block | None:
+        """The statistics from `start` on, of whichever group of rows they agree with best."""
+        found = []
+        for group in groups:
+            others, matches = group[self.is_data[group]], list[Match]()
+            for row in range(start, self.size):
+                if self.declared[row] or not self.is_data[row] or row in self.doubts:
+                    break
+                match = self.numbers.match(row, others, self.apart[row] or bool(matches))
+                if match is None or not self._continues(row, match, matches):
+                    break
+                matches.append(match)
+            # An extreme or a quartile by itself is often just a value that was measured twice.
+            block = _Block(start, matches)
+            kinds = {own.statistic for own in matches}
+            if kinds & {SUM, MEAN} or block.chance < (_UNLIKELY if MEDIAN in kinds else _VERY_RARE):
+                found.append(block)
+        return min(found, key=lambda own: (not own.matches[0].exact, own.chance), default=None)
+
+    def _continues(self, row: int, match: Match, earlier: list[Match]) -> bool:
+        if not earlier:
+            if not self.apart[row]:  # a table that is sorted by size may well start with a giant
+                return match.exact or (match.outlying and row > 0) or match.chance < _NEGLIGIBLE
+            # Where values repeat, a row of data is often their least or their greatest.
+            return match.statistic in (SUM, MEAN, COUNT) or match.chance < 2 * _UNLIKELY
+        new = match.statistic not in [own.statistic for own in earlier]
+        return match.exact and new and bool(self.apart[row] or match.chance < _RARE)
+
+    def _judge(self, block: _Block, tries: int) -> None:
+        """`tries` counts the rows that had an equal opportunity to agree by chance."""
+        first, chance = block.matches[0], block.chance * tries
+        if self.apart[block.start]:
+            if tries == 1 or chance < _RARE:
+                self._settle(block, chance < _RARE and not block.could_be_data)
+        elif chance < _VERY_RARE or (first.exact and first.outlying and tries == 1):
+            named = self.named[block.start] and tries == 1
+            self._settle(block, named and chance < _NEGLIGIBLE and not block.could_be_data)
+        elif first.outlying and tries == 1 and self.named[block.start]:
+            self._settle(block, False)
+
+    def _settle(self, block: _Block, sure: bool) -> None:
+        if sure:
+            self.is_data[block.start : block.stop] = False
+            return
+        for row, match in enumerate(block.matches, block.start):
+            which = "the rows above" if row else "the rows below"
+            self.doubts[row] = f"{'holds' if match.exact else 'is near'} the {match.statistic} of "
+            self.doubts[row] += which
+
+    def _doubt_the_rest(self) -> None:
+        """A closing block of statistics may go on with some that are not known here."""
+        for row in self.closing[np.logical_or.accumulate(~self.is_data[self.closing])]:
+            has_numbers = np.isfinite(self.numbers.values[row]).any()
+            if self.is_data[row] and has_numbers and not self.declared[row]:
+                self.doubts.setdefault(row, "stands among statistics of the rows above")
+
+
+def _shape(name: str) -> str:
+    """The pattern of names like this one, with digits, words and spaces in the same order."""
+    kinds = r"\d+", r"\s+", r"[^\d\s]+"
+    parts = re.finditer("|".join(f"({kind})" for kind in kinds), name)
+    return "".join(kinds[(part.lastindex or 1) - 1] for part in parts)
