@@ -108,7 +108,8 @@ def test_merged_cells_fill_their_rows_but_a_label_counts_once():
 
 def test_the_same_holds_in_open_document():
     def word(text, more=""):
-        return f'<table:table-cell office:value-type="string" {more}><text:p>{text}</text:p></table:table-cell>'
+        start = f'<table:table-cell office:value-type="string" {more}>'
+        return f"{start}<text:p>{text}</text:p></table:table-cell>"
 
     def sheet(name, style, *rows):
         body = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
@@ -139,6 +140,7 @@ def test_the_same_holds_in_open_document():
         archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         archive.writestr("META-INF/manifest.xml", "<manifest/>")
         archive.writestr("content.xml", content)
-    assert list((table := read("book.ods")).levels("name")) == ["a", "a"]
+    table = read("book.ods")
+    assert list(table.levels("name")) == ["a", "a"]
     with pytest.raises(fal.InputError, match="row 3, column 'y' is a formula"):
         table.numbers("y")

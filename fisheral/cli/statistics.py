@@ -7,9 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from fisheral.cli.numerals import as_floats
+from fisheral.cli.table import Table
 
 SUM, MEAN, MEDIAN, COUNT = "sum", "mean", "median", "count"
 
@@ -55,21 +54,29 @@ class Match(NamedTuple):
 
 
 class Numbers:
-    """The numeric columns of a table. `text` holds their cells, missing where there is no number.
+    """Some numeric columns of a table. Rows are counted from 0, and `sample` holds typical ones."""
 
-    Rows are counted from 0.
-    """
-
-    def __init__(self, text: list[pd.Series], size: int, sample: np.ndarray) -> None:
-        self.text = text
-        values = np.reshape([as_floats(column) for column in text], (len(text), size)).T
+    def __init__(self, table: Table, names: list[str], sample: np.ndarray) -> None:
+        self.table, self.names = table, names
+        values = np.array([*map(table.rough_numbers, names)]).T
         self.values = np.where(np.abs(values) < 1e100, values, np.nan)  # squares must not overflow
-        self.units = np.array(
-            [np.median([*map(_last_digit, own.iloc[sample].dropna())]) for own in text]
-        )
+        self._units: dict[int, np.ndarray] = {}
+        self._read_units(sample)
+        self.usual_units = np.nanmedian([*self._units.values()], axis=0)
         columns = [own[np.isfinite(own)] for own in self.values[sample].T]
         self.spacings = np.array([_spacing(own) for own in columns])
         self.levels = [_repeated_levels(own) for own in columns]
+
+    def units(self, row: int) -> np.ndarray:
+        """The value of each number's last written digit: 0.01 for 3.14."""
+        if row not in self._units:
+            self._read_units(np.arange(row, min(row + 400, len(self.values))))
+        return self._units[row]
+
+    def _read_units(self, rows: np.ndarray) -> None:
+        part = self.table.part(rows)
+        units = [part.numerals(name).map(_last_digit, na_action="ignore") for name in self.names]
+        self._units.update(zip(rows, np.array(units, float).T, strict=True))
 
     def likeliest(self, count: int) -> np.ndarray:
         """The rows that come closest to the sum or the mean of all the rows above them."""
@@ -104,8 +111,8 @@ class _Comparison:
         self.others = others = others[:, filled]
         self.mean, self.sd = _mean(others), np.nan_to_num(_sd(others))
         self.low, self.high = np.nanmin(others, axis=0), np.nanmax(others, axis=0)
-        self.unit = np.array([_last_digit(numbers.text[i].iloc[row]) for i in filled])
-        self.usual_unit, self.spacing = numbers.units[filled], numbers.spacings[filled]
+        self.unit = numbers.units(row)[filled]
+        self.usual_unit, self.spacing = numbers.usual_units[filled], numbers.spacings[filled]
         self.ties = (others == value).mean(axis=0)
         self.constant = (self.low == value) & (value == self.high)
 
@@ -166,8 +173,7 @@ class _Comparison:
 
 
 def _last_digit(number: str) -> float:
-    """The value of the last written digit: 0.01 for 3.14."""
-    return 10.0 ** np.clip(int(Decimal(number).as_tuple().exponent), -300, 100)
+    return 10.0 ** min(int(Decimal(number).as_tuple().exponent), 100)
 
 
 def _spacing(values: np.ndarray) -> float:

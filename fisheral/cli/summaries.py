@@ -22,6 +22,7 @@ from fisheral.errors import InputError
 _MOST_COLUMNS = 8
 _MOST_LEVELS = 12
 _CLOSING_ROWS = 12
+_MANY_ROWS = 100_000
 
 # Probabilities that rows of data would agree so well with a statistic.
 _UNLIKELY, _RARE, _VERY_RARE, _NEGLIGIBLE = 0.05, 1e-2, 1e-3, 1e-4
@@ -48,11 +49,15 @@ class _Block(NamedTuple):
 
 def leave_out_summaries(table: Table, wanted: Collection[str], data_rows: Collection[int]) -> None:
     """`wanted` are the columns that matter most, and the user says that `data_rows` are data."""
-    if len(table) < 4:
+    sample = np.union1d(
+        np.arange(len(table))[:SAMPLE_LINES], np.arange(len(table))[-_CLOSING_ROWS:]
+    )
+    names, some = _telling_columns(table, wanted), table.part(sample)
+    numeric = [name for name in names if _is_numeric(some, name)]
+    if len(table) < 4 or not numeric:
         return
-    search = _Search(table, wanted, data_rows)
-    if search.numbers.values.size:
-        search.run()
+    search = _Search(table, names, Numbers(table, numeric, sample), sample, data_rows)
+    search.run()
     rows = table.frame.index
     if search.doubts:
         first = min(search.doubts)
@@ -62,6 +67,18 @@ def leave_out_summaries(table: Table, wanted: Collection[str], data_rows: Collec
             f"data. Remove it, or if it is data, pass --data-row {table.path.name}:{listed}."
         )
     table.skip(rows[~search.is_data], "totals or averages")
+
+
+def _telling_columns(table: Table, wanted: Collection[str]) -> list[str]:
+    """The first column, which often names the rows, then the wanted ones, then some others."""
+    names = list(table.frame.columns)
+    needed = [name for name in names if plain(name) in map(plain, wanted)]
+    others = names if len(table) < _MANY_ROWS or not needed else []
+    return list(dict.fromkeys([*names[:1], *needed, *others]))[:_MOST_COLUMNS]
+
+
+def _is_numeric(table: Table, name: str) -> bool:
+    return 2 * table.numerals(name).notna().sum() > (~table.text(name).isin(BLANKS)).sum()
 
 
 class _Search:
@@ -75,29 +92,31 @@ class _Search:
         factors: the text columns with only a few levels.
     """
 
-    def __init__(self, table: Table, wanted: Collection[str], data_rows: Collection[int]) -> None:
-        self.size = size = len(table)
+    def __init__(
+        self,
+        table: Table,
+        names: list[str],
+        numbers: Numbers,
+        sample: np.ndarray,
+        data_rows: Collection[int],
+    ) -> None:
+        self.numbers, self.size = numbers, (size := len(table))
         self.declared = table.frame.index.isin(data_rows)
         self.is_data, self.doubts = np.ones(size, bool), dict[int, str]()
         self.odd: list[np.ndarray] = []
         self.factors: list[pd.Categorical] = []
         self.named = np.zeros(size, bool)
-        sample = np.union1d(np.arange(size)[:SAMPLE_LINES], np.arange(size)[-_CLOSING_ROWS:])
-        names = list(table.frame.columns)
-        needed = [name for name in names if plain(name) in map(plain, wanted)]
-        numeric = []
-        for name in list(dict.fromkeys([names[0], *needed, *names]))[:_MOST_COLUMNS]:
-            text = table.text(name)
-            filled = ~text.isin(BLANKS).to_numpy()
-            some = table.part(sample).rough_numbers(name)
-            if 2 * some.notna().sum() > filled[sample].sum():
-                numeric.append(cells := table.rough_numbers(name))
-                self._add_odd(cells.isna().to_numpy() & (filled | (name == names[0])))
-            else:
-                self._look_at_names(text, text.iloc[sample])
+        for name in names:
+            if name not in numbers.names:
+                self._look_at_names(text := table.text(name), text.iloc[sample])
+                continue
+            # A word among numbers is odd. A blank is not, unless it stands for the row's name.
+            odd = np.isnan(numbers.values[:, numbers.names.index(name)])
+            if name != names[0]:
+                odd[odd] = ~table.part(odd).written(name).isin(BLANKS)
+            self._add_odd(odd)
         self.apart = np.any([np.zeros(size, bool), *self.odd], axis=0)
         self.closing = np.flatnonzero(np.logical_and.accumulate(self.apart[::-1])[::-1])
-        self.numbers = Numbers(numeric, size, sample)
 
     def _add_odd(self, which: np.ndarray) -> None:
         if 0 < which.sum() <= self.size / 2:
@@ -122,7 +141,10 @@ class _Search:
             for code in range(min(len(levels.categories), _MOST_LEVELS)):
                 if 2 <= len(rows := np.flatnonzero(levels.codes == code)) <= self.size / 2:
                     self._among_alike(rows, patience=2)
-        for row in (*range(max(1, self.size - _CLOSING_ROWS), self.size), 0):
+        last = (
+            _CLOSING_ROWS if self.size < _MANY_ROWS else max(1, len(self.closing[:_CLOSING_ROWS]))
+        )
+        for row in (*range(max(1, self.size - last), self.size), 0):
             if block := self._block(row, self._whole_table(row)):
                 at_an_end = (
                     row in (0, *self.closing[-_CLOSING_ROWS:])

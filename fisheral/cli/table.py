@@ -81,6 +81,7 @@ class Table:
         self.frame = self.frame.drop(rows) if len(rows) else self.frame
 
     def part(self, which: np.ndarray) -> "Table":
+        """The rows of a mask, or those at some positions."""
         return replace(self, frame=self.frame.iloc[which], _numbers=dict(self._numbers))
 
     def has(self, name: str) -> bool:
@@ -151,8 +152,8 @@ class Table:
         text = self.text(name)
         return text if self.stored is None else text.where(self._stored(name).isna(), "")
 
-    def rough_numbers(self, name: str) -> pd.Series:
-        """The numbers as text with decimal points. Unlike `numbers`, this refuses nothing."""
+    def numerals(self, name: str) -> pd.Series:
+        """The numbers as text with decimal points, and missing where a cell holds none."""
         if self.is_typed(name):
             return with_points(self.text(name), None)
         found = with_points(self.written(name), self.decimal)
@@ -160,14 +161,20 @@ class Table:
             return found
         return found.where(self._stored(name).isna(), self.text(name))
 
+    def rough_numbers(self, name: str) -> pd.Series:
+        """With NaN for a cell that holds no number. Unlike `numbers`, this refuses nothing."""
+        if not self.is_typed(name):
+            return as_floats(self.numerals(name))
+        column = self.frame[self.find(name)]
+        return pd.Series(column.to_numpy(np.float64, na_value=np.nan), column.index)
+
     def _stored(self, name: str) -> pd.Series:
         assert self.stored is not None
         return self.stored[self.find(name)].reindex(self.frame.index)
 
     def _parsed(self, name: str) -> pd.Series:
         if self.is_typed(name):
-            column = self.frame[name]
-            values = pd.Series(column.to_numpy(np.float64, na_value=np.nan), column.index)
+            values = self.rough_numbers(name)
         else:
             self._refuse_uncalculated(name)
             text = self.written(name)
@@ -263,7 +270,7 @@ def comparable(table: Table, name: str) -> pd.Series:
 
     A fraction keeps the digits of single precision, which is the least that a format stores.
     """
-    values = as_floats(table.rough_numbers(name))
+    values = table.rough_numbers(name)
     with np.errstate(over="ignore"):
         rounded = values.where(values == values.round(), values.astype(np.float32))
     text = table.text(name).replace(list(BLANKS), "").str.casefold().replace(_TRUTHS)
