@@ -181,7 +181,16 @@ def test_three_decimals_beside_whole_numbers_are_still_decimals(run):
     run(SELECT)
 
 
-def test_an_unread_column_with_thousands_stays_text_in_a_workbook(run):
-    save(POOL.assign(price=["950", *["1.250"] * 29]), "todo.csv")
-    run(SELECT + "-o next.xlsx")
-    assert "1.250" in set(pd.read_excel("next.xlsx", engine="openpyxl", dtype=object).price)
+@pytest.mark.parametrize(
+    ("suffix", "cell", "more"),
+    [
+        (".csv", "1.250", ""),
+        (".csv", "1.10", "--factor lot"),
+        (".xlsx", "2E3", ""),
+        (".parquet", "7", ""),
+    ],
+)
+def test_text_that_looks_like_a_number_stays_text_in_a_workbook(suffix, cell, more, run):
+    save(POOL.assign(lot=["950", *[cell] * 29]), f"todo{suffix}")
+    run(SELECT.replace("todo.csv", f"todo{suffix}") + f"-o next.xlsx {more}")
+    assert cell in set(pd.read_excel("next.xlsx", engine="openpyxl", dtype=object).lot)

@@ -94,7 +94,7 @@ DOUBTFUL = {
 @pytest.mark.parametrize("form", DOUBTFUL)
 def test_a_row_that_could_be_data_is_named_and_can_be_kept(form, tmp_path):
     last = sum(map(len, DOUBTFUL[form])) + 1
-    with pytest.raises(fal.InputError, match=f"row {last} .*--data-row done.csv:{last}"):
+    with pytest.raises(fal.InputError, match=f"row {last} .*--data-row .*done.csv:{last}"):
         read(tmp_path, DOUBTFUL[form])
     assert len(read(tmp_path, DOUBTFUL[form], data_rows=[last])) == last - 1
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import fisheral as fal
 from fisheral.cli import reading, writing
+from fisheral.cli.table import factor, loosely
 
 IDS = ["007", "4295806720038848123", "=1+1", "Ångström", "NA"]
 MASS = [1.5, -0.25, 1200.0, 3e-5, 2.0]
@@ -56,6 +57,7 @@ SAVED = {
     "blank rows": text(end="\n\n"),
     "trailing separators": text(end=",\n"),
     "units": text([ROWS[0], ["", "kg", ""], *ROWS[1:]]),
+    "no units": text([ROWS[0], ["", "-", ""], *ROWS[1:]]),
     "rule": text([ROWS[0], ["---"] * 3, *ROWS[1:]]),
     "total": text(after="Total,1203.25003,\n"),
     "statistics": text(after="Mean,240.65,\nSD,536,\nMax,1200,\n"),
@@ -193,6 +195,21 @@ def test_output_keeps_text_as_text_and_reads_back(suffix, tmp_path):
         back = pd.read_csv(path, sep=None, engine="python", dtype=str, encoding="utf-8-sig")
         assert (back["name"][2], back["Body Mass"][1]) == ("'=1+1", "-0.25")
         assert back["'@note"].str.startswith("'").all()
+
+
+def test_no_text_becomes_a_formula_or_a_link_in_a_workbook(tmp_path):
+    cells = ["{=1+1}", "=A1", "https://example.org", "#N/A"]
+    writing.write_table(pd.DataFrame({"{=B2}": cells}), path := tmp_path / "out.xlsx")
+    found = [(own.value, own.data_type) for own in openpyxl.load_workbook(path).active["A"]]
+    assert found == [(own, "s") for own in ("{=B2}", *cells)]
+
+
+@pytest.mark.parametrize("twin", ["a\0", "a\u200b", "\x1b[32ma\x1b[0m"])
+def test_a_level_or_id_that_differs_invisibly_is_not_a_new_one(twin, tmp_path):
+    table = read(tmp_path, text().replace("1.5,a", f"1.5,{twin}"))
+    with pytest.raises(fal.InputError, match="Write them alike"):
+        factor([table], "site", as_written=False)
+    assert list(loosely(table.ids("site"))) == list("abcab")
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

@@ -99,6 +99,13 @@ def test_the_decimal_mark_applies_only_to_cells_of_text(decimal):
     assert_clean(read(decimal=decimal))
 
 
+def test_thousands_as_text_beside_stored_numbers_are_asked_about():
+    save({"data": [ROWS[0], ["a", "1.564", 2.5], ["b", 992, 0]]})
+    with pytest.raises(fal.InputError, match=r"row 2, column 'x'.*--decimal"):
+        read().numbers("x")
+    assert_array_equal(read(decimal=",").numbers("x"), [1564, 992])
+
+
 def test_merged_cells_fill_their_rows_but_a_label_counts_once():
     save({"data": ROWS}, merged=["A2:A3", "C3:C4"])
     table = read(label="y")

@@ -55,7 +55,9 @@ class Setup:
         options, label = self.options, self.label if with_labels else None
         wanted = [name for name in (label, *self.model.columns, *self.others) if name]
         names = [name.strip() for name in options.columns.split(",")] if options.columns else []
-        data_rows = [row for file, rows in self.data_rows if file.name == path.name for row in rows]
+        data_rows = [
+            row for file, rows in self.data_rows if file.resolve() == path.resolve() for row in rows
+        ]
         return reading.read(
             path, wanted, options.encoding, names, options.decimal, self.label, data_rows
         )

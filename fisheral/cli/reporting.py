@@ -34,7 +34,8 @@ def report(picks: fal.Selection, pool: Table, setup: Setup, wanted: Wanted) -> N
     if wanted.output is not None and wanted.output.suffix.lower() in (".xlsx", ".parquet"):
         for name in numeric.keys() - ids:
             theirs[name] = numeric[name][picks.indices]
-        texts = ids + [own for own in theirs if own not in numeric and _stays_text(pool, own)]
+        others = (own for own in theirs if own not in numeric and is_string_dtype(theirs[own]))
+        texts = ids + [own for own in others if setup.as_written(own) or _stays_text(pool, own)]
     table = pd.concat([ours.iloc[:, :1], theirs, ours.iloc[:, 1:]], axis=1)
 
     print("\n".join(line for line in repr(picks).splitlines() if not line.startswith("  indices")))
@@ -55,7 +56,9 @@ def report(picks: fal.Selection, pool: Table, setup: Setup, wanted: Wanted) -> N
 
 
 def _stays_text(pool: Table, name: str) -> bool:
-    """Whether a column's 1.250 must not become the number 1.25, since it may stand for 1250."""
+    """Whether the pool's file stores a column as text, or its 1.250 may stand for 1250."""
+    if pool.holds_text(name):
+        return True
     cells = pool.written(name)
     if pool.decimal == "," or (pool.decimal is None and pool.separator == ";"):
         return bool(cells.str.fullmatch(thousands(".")).any())

@@ -4,10 +4,10 @@ Rows and columns are counted from 0.
 """
 
 import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
-from zipfile import ZipFile
 
 Cell = tuple[int, int]
 
@@ -17,18 +17,19 @@ _OFFICE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}"
 
 def uncalculated_formulas(path: Path, sheet: str) -> dict[Cell, str]:
     """The formulas that no spreadsheet has calculated, as in a workbook that a program wrote."""
-    match path.suffix.lower():
-        case ".xlsx" | ".xlsm":
-            return _uncalculated_in_excel(path, sheet)
-        case ".ods":
-            return {
-                place: cell.attrib[f"{_TABLE}formula"]
-                for place, cell in _open_document_cells(path, sheet)
-                if f"{_TABLE}formula" in cell.attrib
-                and not len(cell)
-                and not any(re.match(f"{_OFFICE}.*value$", key) for key in cell.attrib)
-            }
-    return {}
+    if _has_part(path, "xl/workbook.xml"):
+        return _uncalculated_in_excel(path, sheet)
+    return {
+        place: cell.attrib[f"{_TABLE}formula"]
+        for place, cell in (_open_document_cells(path, sheet) if is_open_document(path) else ())
+        if f"{_TABLE}formula" in cell.attrib
+        and not len(cell)
+        and not any(re.match(f"{_OFFICE}.*value$", key) for key in cell.attrib)
+    }
+
+
+def is_open_document(path: Path) -> bool:
+    return _has_part(path, "content.xml")
 
 
 def merged_in_open_document(path: Path, sheet: str) -> list[tuple[Cell, Cell]]:
@@ -47,8 +48,12 @@ def sums_up_its_column(formula: str, cell: Cell) -> bool:
     return found is not None and _column(found[1]) == cell[1]
 
 
+def _has_part(path: Path, name: str) -> bool:
+    return zipfile.is_zipfile(path) and zipfile.Path(path, name).exists()
+
+
 def _uncalculated_in_excel(path: Path, sheet: str) -> dict[Cell, str]:
-    with ZipFile(path) as archive:
+    with zipfile.ZipFile(path) as archive:
         book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
         links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
         entry = next(own for own in book.iterfind(".//{*}sheet") if own.get("name") == sheet)
@@ -77,7 +82,7 @@ def _uncalculated_in_excel(path: Path, sheet: str) -> dict[Cell, str]:
 
 
 def _open_document_cells(path: Path, sheet: str) -> Iterator[tuple[Cell, ElementTree.Element]]:
-    with ZipFile(path) as archive:
+    with zipfile.ZipFile(path) as archive:
         content = ElementTree.fromstring(archive.read("content.xml"))
     table = next(own for own in content.iter(f"{_TABLE}table") if own.get(f"{_TABLE}name") == sheet)
     row = 0

@@ -57,7 +57,7 @@ class Numbers:
     """Some numeric columns of a table. Rows are counted from 0, and `sample` holds typical ones."""
 
     def __init__(self, table: Table, names: list[str], sample: np.ndarray) -> None:
-        self.table, self.names = table, names
+        self.table, self.names, self.sample = table, names, sample
         values = np.array([*map(table.rough_numbers, names)]).T
         self.values = np.where(np.abs(values) < 1e100, values, np.nan)  # squares must not overflow
         self._units: dict[int, np.ndarray] = {}

@@ -7,22 +7,23 @@ summary is left out, and one that could also be data stops the command.
 
 import math
 import re
-from collections import Counter
+import shlex
 from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from fisheral.cli.appearance import Appearance
 from fisheral.cli.layout import SAMPLE_LINES, plain
 from fisheral.cli.statistics import COUNT, MEAN, MEDIAN, SUM, Match, Numbers
 from fisheral.cli.table import BLANKS, Table
 from fisheral.errors import InputError
 
 _MOST_COLUMNS = 8
-_MOST_LEVELS = 12
 _CLOSING_ROWS = 12
 _MANY_ROWS = 100_000
+_COMPOUND = re.compile(r"\w*(list|struct|map|binary|extension)")
+"""Parquet's types that are neither numbers nor names."""
 
 # Probabilities that rows of data would agree so well with a statistic.
 _UNLIKELY, _RARE, _VERY_RARE, _NEGLIGIBLE = 0.05, 1e-2, 1e-3, 1e-4
@@ -54,24 +55,25 @@ def leave_out_summaries(table: Table, wanted: Collection[str], data_rows: Collec
     )
     names, some = _telling_columns(table, wanted), table.part(sample)
     numeric = [name for name in names if _is_numeric(some, name)]
-    if len(table) < 4 or not numeric:
+    if len(table) < 3 or not numeric:
         return
-    search = _Search(table, names, Numbers(table, numeric, sample), sample, data_rows)
+    numbers, rows = Numbers(table, numeric, sample), table.frame.index
+    search = _Search(numbers, Appearance(table, names, numbers), rows.isin(data_rows))
     search.run()
-    rows = table.frame.index
     if search.doubts:
         first = min(search.doubts)
         listed = ",".join(str(rows[own]) for own in sorted(search.doubts))
+        keep = shlex.quote(f"{table.path}:{listed}")
         raise InputError(
             f"{table.place(rows[first])} {search.doubts[first]}, so it may be a summary and not "
-            f"data. Remove it, or if it is data, pass --data-row {table.path.name}:{listed}."
+            f"data. Remove it, or if it is data, pass --data-row {keep}."
         )
     table.skip(rows[~search.is_data], "totals or averages")
 
 
 def _telling_columns(table: Table, wanted: Collection[str]) -> list[str]:
     """The first column, which often names the rows, then the wanted ones, then some others."""
-    names = list(table.frame.columns)
+    names = [name for name, kind in table.frame.dtypes.items() if not _COMPOUND.match(str(kind))]
     needed = [name for name in names if plain(name) in map(plain, wanted)]
     others = names if len(table) < _MANY_ROWS or not needed else []
     return list(dict.fromkeys([*names[:1], *needed, *others]))[:_MOST_COLUMNS]
@@ -82,82 +84,46 @@ def _is_numeric(table: Table, name: str) -> bool:
 
 
 class _Search:
-    """The summaries of one table.
+    """The search for one table's summaries. Rows are counted from 0.
 
     Attributes:
-        odd: for each column, the rows whose cell is unlike most, as `Mean` is among `s1`, `s2`.
-        apart: which rows are odd in some column.
-        closing: the rows that are apart and end the table.
-        named: which rows have a name that is a word. A numbered name suggests data.
-        factors: the text columns with only a few levels.
+        declared: whether the user says that each row is data.
+        is_data: false for the rows that are surely summaries.
+        doubts: the rows that may be summaries, and why.
     """
 
-    def __init__(
-        self,
-        table: Table,
-        names: list[str],
-        numbers: Numbers,
-        sample: np.ndarray,
-        data_rows: Collection[int],
-    ) -> None:
-        self.numbers, self.size = numbers, (size := len(table))
-        self.declared = table.frame.index.isin(data_rows)
-        self.is_data, self.doubts = np.ones(size, bool), dict[int, str]()
-        self.odd: list[np.ndarray] = []
-        self.factors: list[pd.Categorical] = []
-        self.named = np.zeros(size, bool)
-        for name in names:
-            if name not in numbers.names:
-                self._look_at_names(text := table.text(name), text.iloc[sample])
-                continue
-            # A word among numbers is odd. A blank is not, unless it stands for the row's name.
-            odd = np.isnan(numbers.values[:, numbers.names.index(name)])
-            if name != names[0]:
-                odd[odd] = ~table.part(odd).written(name).isin(BLANKS)
-            self._add_odd(odd)
-        self.apart = np.any([np.zeros(size, bool), *self.odd], axis=0)
-        self.closing = np.flatnonzero(np.logical_and.accumulate(self.apart[::-1])[::-1])
-
-    def _add_odd(self, which: np.ndarray) -> None:
-        if 0 < which.sum() <= self.size / 2:
-            self.odd.append(which)
-
-    def _look_at_names(self, text: pd.Series, sample: pd.Series) -> None:
-        shape, _ = Counter(map(_shape, sample)).most_common(1)[0]
-        odd = ~text.str.fullmatch(shape).to_numpy()
-        if 2 * odd.sum() > self.size:
-            odd = (text == "").to_numpy()
-        if sample.nunique() <= min(_MOST_LEVELS, len(sample) / 2):
-            self.factors.append(levels := pd.Categorical(text))
-            odd = odd | (np.bincount(levels.codes)[levels.codes] == 1)
-        else:
-            self.named |= text.str.fullmatch(r"\D+").to_numpy()
-        self._add_odd(odd)
+    def __init__(self, numbers: Numbers, looks: Appearance, declared: np.ndarray) -> None:
+        self.numbers, self.looks, self.declared = numbers, looks, declared
+        self.size, self.apart = len(declared), looks.apart
+        self.is_data, self.doubts = np.ones(self.size, bool), dict[int, str]()
 
     def run(self) -> None:
-        for which in self.odd:
-            self._among_alike(np.flatnonzero(which), patience=20)
-        for levels in self.factors:
-            for code in range(min(len(levels.categories), _MOST_LEVELS)):
-                if 2 <= len(rows := np.flatnonzero(levels.codes == code)) <= self.size / 2:
-                    self._among_alike(rows, patience=2)
-        last = (
-            _CLOSING_ROWS if self.size < _MANY_ROWS else max(1, len(self.closing[:_CLOSING_ROWS]))
-        )
-        for row in (*range(max(1, self.size - last), self.size), 0):
-            if block := self._block(row, self._whole_table(row)):
-                at_an_end = (
-                    row in (0, *self.closing[-_CLOSING_ROWS:])
-                    or not self.is_data[block.stop :].any()
-                )
-                self._judge(block, 1 if at_an_end else self.size)
+        """Subtotals come first, since a grand total leaves them out."""
+        for rows in self.looks.odd:
+            self._among_alike(rows, patience=20)
+        for _, _, rows in self.looks.levels:
+            if 2 <= len(rows) <= self.size / 2:
+                self._among_alike(rows, patience=2)
+        self._at_the_ends()
         for row in self.numbers.likeliest(3):
             if block := self._block(row, self._whole_table(row)):
                 self._judge(block, self.size)
         self._doubt_the_rest()
 
+    def _at_the_ends(self) -> None:
+        closing = self.looks.closing[-_CLOSING_ROWS:]
+        last = _CLOSING_ROWS if self.size < _MANY_ROWS else max(1, len(closing))
+        for row in (*range(max(1, self.size - last), self.size), 0):
+            if block := self._block(row, self._whole_table(row)):
+                at_an_end = row in (0, *closing) or not self.is_data[block.stop :].any()
+                self._judge(block, 1 if at_an_end else self.size)
+
     def _among_alike(self, rows: np.ndarray, patience: int) -> None:
-        """Rows that look alike may each close a group of rows, or open one, as subtotals do."""
+        """Rows that look alike may each close a group of rows, or open one, as subtotals do.
+
+        They are judged together, because one small group says little. The search is given up if
+        the first `patience` of them agree with nothing.
+        """
         rows = rows[self.is_data[rows] & ~self.declared[rows]]
         before, blocks, tried = self.is_data.copy(), list[_Block](), 0
         for above, row, below in zip([-1, *rows], rows, [*rows[1:], self.size], strict=False):
@@ -181,25 +147,20 @@ class _Search:
             for block in blocks:
                 self._settle(block, sure and block.matches[0].exact)
             self.doubts |= dict.fromkeys(unmatched, "looks like rows that are statistics")
-        else:
-            for block in blocks:
-                inner = 0 < block.start < self.closing.min(initial=self.size)
-                if (
-                    inner
-                    and self.apart[block.start]
-                    and (chance := block.chance * len(rows)) < _RARE
-                ):
-                    sure = chance < _VERY_RARE or block.matches[0].statistic == SUM
-                    self._settle(block, sure and not block.could_be_data)
+            return
+        for block in blocks:
+            inner = block.start not in (0, *self.looks.closing[-_CLOSING_ROWS:])
+            if inner and self.apart[block.start] and (chance := block.chance * len(rows)) < _RARE:
+                # Rows of data gather around their mean, but not around their sum.
+                sure = chance < _VERY_RARE or block.matches[0].statistic == SUM
+                self._settle(block, sure and not block.could_be_data)
 
     def _whole_table(self, row: int) -> list[np.ndarray]:
         """The sets of rows, from anywhere in the table, that `row` could sum up."""
         groups = [np.arange(row) if row else np.arange(1, self.size)]
         if self.apart[row]:
-            groups.append(usual := np.flatnonzero(~self.apart))
-            for levels in self.factors:  # "north mean" is of the rows of "north"
-                own = [level and level in levels[row] for level in levels.categories[:_MOST_LEVELS]]
-                groups += [usual[levels.codes[usual] == code] for code in np.flatnonzero(own)]
+            parts = np.arange(self.size), *self.looks.levels_named_by(row)
+            groups += [rows[~self.apart[rows]] for rows in parts]
         return groups
 
     def _block(self, start: int, groups: list[np.ndarray]) -> _Block | None:
@@ -222,6 +183,7 @@ class _Search:
         return min(found, key=lambda own: (not own.matches[0].exact, own.chance), default=None)
 
     def _continues(self, row: int, match: Match, earlier: list[Match]) -> bool:
+        """Whether a row opens a block of statistics, or follows the `earlier` ones in it."""
         if not earlier:
             if not self.apart[row]:  # a table that is sorted by size may well start with a giant
                 return match.exact or (match.outlying and row > 0) or match.chance < _NEGLIGIBLE
@@ -231,15 +193,18 @@ class _Search:
         return match.exact and new and bool(self.apart[row] or match.chance < _RARE)
 
     def _judge(self, block: _Block, tries: int) -> None:
-        """`tries` counts the rows that had an equal opportunity to agree by chance."""
+        """Leave a block out, doubt it, or let it stand as data.
+
+        `tries` counts the rows that had an equal opportunity to agree by chance: 1 at an end.
+        """
         first, chance = block.matches[0], block.chance * tries
         if self.apart[block.start]:
             if tries == 1 or chance < _RARE:
                 self._settle(block, chance < _RARE and not block.could_be_data)
         elif chance < _VERY_RARE or (first.exact and first.outlying and tries == 1):
-            named = self.named[block.start] and tries == 1
+            named = self.looks.named[block.start] and tries == 1
             self._settle(block, named and chance < _NEGLIGIBLE and not block.could_be_data)
-        elif first.outlying and tries == 1 and self.named[block.start]:
+        elif first.outlying and tries == 1 and self.looks.named[block.start]:
             self._settle(block, False)
 
     def _settle(self, block: _Block, sure: bool) -> None:
@@ -253,14 +218,8 @@ class _Search:
 
     def _doubt_the_rest(self) -> None:
         """A closing block of statistics may go on with some that are not known here."""
-        for row in self.closing[np.logical_or.accumulate(~self.is_data[self.closing])]:
+        closing = self.looks.closing
+        for row in closing[np.logical_or.accumulate(~self.is_data[closing])]:
             has_numbers = np.isfinite(self.numbers.values[row]).any()
             if self.is_data[row] and has_numbers and not self.declared[row]:
                 self.doubts.setdefault(row, "stands among statistics of the rows above")
-
-
-def _shape(name: str) -> str:
-    """The pattern of names like this one, with digits, words and spaces in the same order."""
-    kinds = r"\d+", r"\s+", r"[^\d\s]+"
-    parts = re.finditer("|".join(f"({kind})" for kind in kinds), name)
-    return "".join(kinds[(part.lastindex or 1) - 1] for part in parts)

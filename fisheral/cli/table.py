@@ -1,6 +1,7 @@
 """A table as the user wrote it, and its columns as numbers, names and ids."""
 
 import difflib
+import re
 import sys
 import unicodedata
 from collections.abc import Collection
@@ -44,6 +45,9 @@ _LIKE_A_NUMBER = (
     r"(\s.*|[^\d\s-]\S{0,7})?"
 )
 """Also "12 mg", "<0.5", "USD 1,200" and dates."""
+
+_INVISIBLE = "\x1b\\[[0-9;]*m|[\\x00-\\x1f\xad\u200b\u2060\ufeff]"
+"""A terminal's colour codes, control characters and spaces without width."""
 
 _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
@@ -146,11 +150,13 @@ class Table:
         return self.frame[self.find(name)].dtype.kind in "fiub"
 
     def written(self, name: str) -> pd.Series:
-        """The cells that are text in the file, and blanks for those that it holds as numbers."""
+        """The cells in which a mark could be misread. Fractions stored as numbers are blank."""
         if self.is_typed(name):
             return pd.Series("", self.frame.index)
         text = self.text(name)
-        return text if self.stored is None else text.where(self._stored(name).isna(), "")
+        if self.stored is None:
+            return text
+        return text.where(self._stored(name).isna() | text.str.fullmatch(r"-?\d+"), "")
 
     def numerals(self, name: str) -> pd.Series:
         """The numbers as text with decimal points, and missing where a cell holds none."""
@@ -168,6 +174,17 @@ class Table:
         column = self.frame[self.find(name)]
         return pd.Series(column.to_numpy(np.float64, na_value=np.nan), column.index)
 
+    @property
+    def _is_between_commas(self) -> bool:
+        return self.separator == "," and self.stored is None
+
+    def holds_text(self, name: str) -> bool:
+        """Whether a format that has numbers stores this column as text all the same."""
+        if self.stored is not None:
+            return bool(self._stored(name).isna().all())
+        dtype = self.frame[self.find(name)].dtype
+        return isinstance(dtype, pd.ArrowDtype) and dtype.kind == "U"
+
     def _stored(self, name: str) -> pd.Series:
         assert self.stored is not None
         return self.stored[self.find(name)].reindex(self.frame.index)
@@ -180,7 +197,7 @@ class Table:
             text = self.written(name)
             text = text.mask(text.isin(BLANKS))
             plain_numbers = (text.str.fullmatch(POINT) | text.isna()).all()
-            if not plain_numbers or self.decimal or self.separator != ",":
+            if not plain_numbers or self.decimal or not self._is_between_commas:
                 text = self._respelled(name, text)
             else:
                 self.refuse_unclear(like_thousands(text, "."), name)
@@ -231,7 +248,7 @@ class Table:
 
         def european() -> bool:
             others = (self.text(name)[:1000] for name in self.frame.columns)
-            return self.separator != "," and any(map(proves_commas, others))
+            return not self._is_between_commas and any(map(proves_commas, others))
 
         if commas.any():
             unproven = points.any() or not (proves_commas(text) or european())
@@ -259,7 +276,7 @@ class Table:
 
 def loosely(ids: pd.Series, numeric: bool = True) -> pd.Series:
     """What is left after a spreadsheet or a typist: no case, and numbers by their value."""
-    ids = ids.str.lower()
+    ids = ids.str.lower().str.replace(_INVISIBLE, "", regex=True)
     if numeric and (which := ids.str.fullmatch(POINT) & (ids.str.len() <= 15)).any():
         ids = ids.mask(which, ids[which].astype("float64[pyarrow]").astype(str))
     return ids.str.lstrip("0")
@@ -292,7 +309,7 @@ def factor(tables: list[Table], name: str, as_written: bool) -> pd.Categorical:
     columns = [table.levels(name) for table in tables]
     found, spellings = pd.Categorical(pd.concat(columns)), dict[str, str]()
     for level in () if as_written else found.categories:
-        loose = plain(unicodedata.normalize("NFKC", level)).rstrip(".")
+        loose = plain(unicodedata.normalize("NFKC", re.sub(_INVISIBLE, "", level))).rstrip(".")
         if (other := spellings.setdefault(loose, level)) != level:
             rare, usual = sorted((level, other), key=lambda own: (found == own).sum())
             table, cells = next(

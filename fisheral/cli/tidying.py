@@ -32,7 +32,7 @@ def tidy(
         return table
 
     first = table.frame.iloc[:, int(filled.any().to_numpy().argmax())]
-    ruled = table.frame[first.str.fullmatch(RULE)]
+    ruled = table.frame[first.str.fullmatch(f"{RULE}|-*")]
     table.skip(
         ruled.index[ruled.apply(lambda own: own.str.fullmatch(f"{RULE}|-*")).all(axis=1)], "rules"
     )

@@ -28,12 +28,12 @@ def file_and_sheet(path: Path) -> tuple[Path, str | None]:
 def read_sheet(path: Path, wanted: Collection[str], names: list[str], label: str | None) -> Table:
     """The sheet that `path` names, or else the visible one with most of the `wanted` columns."""
     file, name = file_and_sheet(path)
-    with CalamineWorkbook.from_path(file) as book:
+    with file.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
         sheets = [own for own in book.sheets_metadata if own.typ == SheetTypeEnum.WorkSheet]
         every = [own.name for own in sheets]
         if name is not None:
             every = [closest(name, every, f"{file} has no sheet")]
-        excel = file.suffix.lower() != ".ods"
+        excel = not sheet_markup.is_open_document(file)
         loaded = {own: book.get_sheet_by_name(own, load_merged_cells=excel) for own in every}
     cells = {own: sheet.to_python(skip_empty_area=False) for own, sheet in loaded.items()}
     tops = {

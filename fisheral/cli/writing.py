@@ -40,7 +40,7 @@ def write_table(
             # A note tells of rows or sheets that an output does not have.
             same = list(table.frame) == list(frame) if is_ours is None else is_ours(table)
             return same and not notes.getvalue()
-        except InputError:
+        except (InputError, UnicodeError):
             return False
 
     with replacing(path, is_disposable) as draft:
@@ -114,11 +114,11 @@ def _write_sheet(frame: pd.DataFrame, path: Path) -> None:
         for name in frame.columns
         if "tz=" in repr(frame[name].dtype) or hasattr(frame[name].dtype, "tz")
     ]
-    options = {"strings_to_formulas": False, "strings_to_urls": False}
-    frame.astype(dict.fromkeys(long, str)).to_excel(
-        path,
-        sheet_name="picks",
-        index=False,
-        engine="xlsxwriter",
-        engine_kwargs={"options": options},
-    )
+    with pd.ExcelWriter(path, engine="xlsxwriter") as writer:
+        writer.book.add_worksheet("picks").add_write_handler(str, _write_text)
+        frame.astype(dict.fromkeys(long, str)).to_excel(writer, sheet_name="picks", index=False)
+
+
+def _write_text(sheet: Any, row: int, column: int, text: str, *style: Any) -> Any:
+    """XlsxWriter by itself would make a formula of {=A1}, whatever its options say."""
+    return sheet.write_string(row, column, text, *style) if text else None
