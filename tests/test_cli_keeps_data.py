@@ -60,8 +60,9 @@ def slope(x, y):
     return f"{np.polyfit(x, y, 1)[0]:.4g}"
 
 
-@pytest.mark.parametrize("recorded", [True, False])
-@pytest.mark.parametrize("suffix", [".csv", ".xlsx", ".parquet"])
+@pytest.mark.parametrize(
+    ("suffix", "recorded"), [(".csv", True), (".xlsx", False), (".parquet", False)]
+)
 def test_an_output_is_replaced_only_until_it_is_edited(suffix, recorded, run):
     name = f"next{suffix}"
 

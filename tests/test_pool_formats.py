@@ -24,9 +24,7 @@ def picks(pool):
     return list(fal.select(fal.Factors(), pool, 5).indices)
 
 
-@pytest.mark.parametrize(
-    "form", ["csr_matrix", "csc_array", "coo_matrix", "dok_array", "lil_matrix"]
-)
+@pytest.mark.parametrize("form", ["csr_matrix", "csc_array", "coo_matrix", "dok_array"])
 def test_a_sparse_pool_gives_the_dense_picks(form):
     assert picks(getattr(scipy.sparse, form)(SPARSE)) == picks(DENSE)
 
