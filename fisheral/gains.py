@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from fisheral.design.arrays import one_host_thread, precision
+from fisheral.design.arrays import precision
+from fisheral.design.blas import one_host_thread
 from fisheral.design.eligible import Eligible
 from fisheral.errors import InputError, checked_count
 from fisheral.selection.call import check_source

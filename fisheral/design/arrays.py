@@ -7,13 +7,11 @@ functions inside `jit`.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 Array: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer."""
@@ -112,20 +110,6 @@ def pad(array: Array, size: int) -> Array:
     """Repeat the last row up to `size` rows, so that padding is as valid as the data."""
     missing = size - len(array)
     return np.concatenate([array, np.repeat(array[-1:], missing, axis=0)]) if missing else array
-
-
-@contextmanager
-def one_host_thread(wanted: bool = True) -> Iterator[None]:
-    """Keep the host's BLAS to one thread: its idle workers spin, and halve XLA's speed on a CPU."""
-    with _thread_pools().limit(limits=1 if wanted else None, user_api="blas"):
-        yield
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  JAX's LAPACK, which it loads only on first use
-
-    return ThreadpoolController()
 
 
 @contextmanager

@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 
-from fisheral.design.arrays import Array, identity_like, keep_rows, one_host_thread
+from fisheral.design.arrays import Array, identity_like, keep_rows
+from fisheral.design.blas import one_host_thread
 from fisheral.design.devices import sharded, side_by_side
 from fisheral.design.eligible import Eligible
 from fisheral.design.information import stacked, triangular

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.design.arrays import one_host_thread, precision
+from fisheral.design.arrays import precision
 from fisheral.design.batch import Batch
+from fisheral.design.blas import one_host_thread
 from fisheral.design.devices import Devices, check_memory, using
 from fisheral.design.eligible import Eligible
 from fisheral.design.planning.limits import Limits

@@ -12,7 +12,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from fisheral import core
-from fisheral.design.arrays import Array, PyTree, one_host_thread, pad, precision
+from fisheral.design.arrays import Array, PyTree, pad, precision
+from fisheral.design.blas import one_host_thread
 from fisheral.design.checkpoints import Checkpoint
 from fisheral.design.devices import (
     WIDE_VECTORS,
