@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tqdm import tqdm
+from fisheral.design.side_effects import ThreadSafeBar
 
 DELAY = 2.0
 """Seconds before a bar appears, so that short jobs print nothing."""
 
 
 def progress_bar(title: str, total: int | None, unit: str) -> Any:
-    return tqdm(total=total, desc=title, unit=unit, delay=DELAY, leave=False)
+    return ThreadSafeBar(total=total, desc=title, unit=unit, delay=DELAY, leave=False)

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 
 from fisheral.design.arrays import PyTree
+from fisheral.design.side_effects import logging_left_alone
 from fisheral.errors import InputError, check_version, optional
 
 VERSION = 1
 
 
+@logging_left_alone()
 def write(path: Path, kind: str, note: dict[str, Any], **trees: PyTree) -> None:
     """Each tree is stored as its numbered leaves. Orbax renames the folder into place last."""
     if jax.process_index():  # orbax would write the folder without its arrays
@@ -32,6 +34,7 @@ def write(path: Path, kind: str, note: dict[str, Any], **trees: PyTree) -> None:
     )
 
 
+@logging_left_alone()
 def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[str, list[Any]]]:
     """The note, and each tree's leaves."""
     checkpointer = _checkpointer()

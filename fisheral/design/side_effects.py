@@ -1,0 +1,35 @@
+"""Keep the libraries that we call from making choices that belong to the user's program."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm.std import TqdmDefaultWriteLock, tqdm
+
+
+class ThreadSafeBar(tqdm):  # type: ignore[misc]
+    """A progress bar that takes only tqdm's lock for threads.
+
+    tqdm's other lock comes from `multiprocessing`. Making it fixes the start method, and the
+    user's later call of `set_start_method` would fail.
+    """
+
+
+ThreadSafeBar.set_lock(TqdmDefaultWriteLock.th_lock)
+
+
+@contextmanager
+def logging_left_alone() -> Iterator[None]:
+    """Show warnings as Python does by default, so that no library sets up logging to show them.
+
+    orbax does so whenever the root logger has no handler. The user's later call of
+    `logging.basicConfig` would then do nothing.
+    """
+    handler = logging.StreamHandler()
+    handler.setLevel(logging.WARNING)
+    if not logging.root.handlers:
+        logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
