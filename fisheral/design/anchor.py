@@ -18,6 +18,7 @@ from fisheral.design.criteria import Criterion, Forms, Frame, Steps
 from fisheral.design.eligible import Eligible
 from fisheral.design.passes import Screen, scorer
 from fisheral.design.pool import Chunk, Pool
+from fisheral.design.resources import cache_room
 from fisheral.design.shortlisting import Leaders, leading
 
 SUMMARY_BYTES = 2**28
@@ -74,8 +75,9 @@ class Anchor:
         screen = Screen.of(frame, root, pool.devices, pool.dtype)
         score, forms, summaries = scorer(criterion, screen, pool), {}, []
         column = pool.size // pool.devices.hosts * screen.dtype.itemsize
-        keeps_forms = column * criterion.form_count * pool.terms * pool.shape[1] <= SUMMARY_BYTES
-        grain = min(bucket(-(-3 * column // SUMMARY_BYTES), 1), pool.shortlist_size)
+        room = cache_room(SUMMARY_BYTES)
+        keeps_forms = column * criterion.form_count * pool.terms * pool.shape[1] <= room
+        grain = min(bucket(-(-3 * column // room), 1), pool.shortlist_size)
 
         def work(chunk: Chunk) -> tuple[Array, Array]:
             found = score(chunk)

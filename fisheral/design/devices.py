@@ -5,7 +5,6 @@ Devices never talk to each other: each runs the same pure function on its shard.
 """
 
 import hashlib
-import os
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -13,23 +12,25 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fisheral.design.arrays import PyTree, bucket
+from fisheral.design.resources import NEGLIGIBLE_BYTES, Memory, host_memory, usable_cores
 from fisheral.errors import FisheralError, InputError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+WIDE_VECTORS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 """XLA leaves half of a CPU's vector width unused unless it is asked."""
+
+_BYTES_A_THREAD = 2**28
+"""Room for a thread's stack and heap, and for its work on a chunk of the usual size."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Devices:
 
     def groups(self, total: int, most: int, threads: int = 1) -> list[range]:
         """Even groups of jobs, with up to `most` for each device, that keep everyone busy."""
+        # Processes that cut the jobs differently would leave some undone.
+        most, threads = map(min, zip(*self.gather(lambda: (most, threads)), strict=True))
         lanes = threads * self.count * self.hosts
         size = self.count * -(-total // (lanes * -(-total // (max(1, most) * lanes))))
         return [range(start, min(start + size, total)) for start in range(0, total, size)]
@@ -108,13 +111,14 @@ class Devices:
     def gather(self, work: Callable[[], Result], about: Any = None) -> list[Result]:
         """Every process's result. An error in one is raised in all, so that none waits.
 
-        They must all be at the same step, and agree on `about`.
+        They must all be at the same step, and agree on `about`. During `work` each is alone.
         """
         if self.hosts == 1:
             return [work()]
         step = getattr(work, "__qualname__", ""), hashlib.blake2b(pickle.dumps(about)).digest()
         try:
-            own: Any = work()
+            with using(active().alone):
+                own: Any = work()
         except FisheralError as error:
             own = error
         except Exception as error:
@@ -207,37 +211,79 @@ def lacks_float64() -> bool:
 
 
 def device_memory(free: bool = False) -> int:
+    """The bytes that an accelerator has, or has `free`. For a CPU, what is left on the host."""
     stats = default_device().memory_stats() or {}
-    limit = stats.get("bytes_limit") or _host_memory()
-    return limit - free * stats.get("bytes_in_use", 0)
+    if not stats.get("bytes_limit"):
+        return int(host_memory().size)
+    return stats["bytes_limit"] - free * stats.get("bytes_in_use", 0)
 
 
-def check_memory(needed: float, advice: str, on_device: bool = True) -> None:
-    """Refuse at once what would not fit, with room for a working copy."""
-    limit = device_memory() if on_device else _host_memory()
-    if 2 * needed > limit:
-        raise InputError(
-            f"This needs about {2 * needed / 1e9:,.0f} GB, and the "
-            f"{'device' if on_device else 'host'} has {limit / 1e9:.0f}. {advice}"
-        )
+def free_memory() -> Memory:
+    """What is left where JAX computes."""
+    return host_memory() if on_cpu() else Memory(device_memory(free=True), "the device")
+
+
+def check_memory(
+    needed: float,
+    advice: str,
+    on_device: bool = True,
+    copies: int = 2,
+    devices: Devices | None = None,
+) -> None:
+    """Refuse at once what would not fit. By default there must be room for a working copy too.
+
+    If one process of `devices`, or else of the active ones, lacks the room, all refuse.
+    """
+
+    def check() -> None:
+        left = free_memory() if on_device else host_memory()
+        if copies * needed > left.size:
+            raise InputError(
+                f"This needs about {_gigabytes(copies * needed)}, and {left.limited_by} leaves "
+                f"{_gigabytes(left.size)}. {advice}"
+            )
+
+    if copies * needed > NEGLIGIBLE_BYTES:
+        (devices or active()).gather(check)
 
 
 def thread_count() -> int:
     """How many programs to keep in flight: on a CPU, XLA runs one's small loops on one core."""
-    return max(1, min(os.cpu_count() or 1, 64) // active().count) if on_cpu() else 2
+    return max(1, min(usable_cores(), 64) // active().count) if on_cpu() else 2
 
 
 def side_by_side(
-    job: Callable[[Item], Result], items: Iterable[Item], x64: bool = False, most: int = 64
+    job: Callable[[Item], Result],
+    items: Iterable[Item],
+    x64: bool = False,
+    most: int = 64,
+    job_bytes: int = 0,
 ) -> Iterator[Result]:
-    """`map` in threads, with results on the host."""
-    workers, device = min(most, thread_count()), default_device()
+    """`map` in up to `most` threads, with results on the host.
+
+    There are no more threads than there is memory for, if each job takes `job_bytes` of it and a
+    few copies of its item.
+    """
+    items, device = iter(items), default_device()
+    first = list(islice(items, 2))
+    workers = min(most, thread_count()) if len(first) > 1 else 1
+    if workers > 1:
+        item_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(first[0]))
+        each = _BYTES_A_THREAD + 8 * item_bytes + job_bytes
+        workers = max(1, min(workers, int(host_memory().size // each)))
+    # A GPU's default of TF32 would swamp the small differences that error bars are made of.
+    products = jax.config.jax_default_matmul_precision or "highest"  # type: ignore[attr-defined]
 
     def run(item: Item) -> Result:
-        with jax.enable_x64(x64), jax.default_device(device):  # scopes do not reach other threads
+        # JAX's scopes do not reach other threads.
+        with (
+            jax.enable_x64(x64),
+            jax.default_device(device),
+            jax.default_matmul_precision(products),
+        ):
             return jax.device_get(job(item))
 
-    threads, items = ThreadPoolExecutor(workers), iter(items)
+    threads, items = ThreadPoolExecutor(workers), chain(first, items)
     try:
         waiting = [threads.submit(run, item) for item in islice(items, 2 * workers)]
         while waiting:
@@ -247,9 +293,8 @@ def side_by_side(
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-@cache
-def _host_memory() -> int:
-    return psutil.virtual_memory().total
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.{0 if size >= 1e10 else 2}f} GB"
 
 
 def _spec(axis: int | None) -> PartitionSpec:

@@ -3,16 +3,28 @@
 It is held as the prior's less S'S, where S has a row for each labelled and each picked candidate.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array
+from fisheral.design.arrays import Array, PyTree
+from fisheral.design.devices import check_memory
 from fisheral.errors import InputError
 
 RESOLUTION = 1e-12
 """The share of its prior variance below which a variance is rounding."""
+
+_PIECE = 4096
+"""For how many candidates at a time the kernel is evaluated."""
+
+_WORKING_PIECES, _WORKING_ROWS, _WORKING_MATRICES = 4, 8, 8
+"""What is held besides a result: while a piece is built, a pick made, and a matrix factored."""
+
+_BYTES_TO_COMPILE = 2**27
 
 
 class Field(NamedTuple):
@@ -78,6 +90,75 @@ class Field(NamedTuple):
         """One over a label's variance, or 0 if the label is known already."""
         floor = max(RESOLUTION, 10 * float(jnp.finfo(prior.dtype).eps)) * prior
         return jnp.where(variance + noise > floor, 1 / jnp.maximum(variance + noise, floor), 0)
+
+
+def assembled(
+    build: Callable[[PyTree, Array], Field], x: PyTree, error: Array, blocks: int, rows: int
+) -> Field:
+    """The field `build(x, error)` of a whole pool, or a refusal if memory cannot hold it.
+
+    Each candidate has `rows` numbers in each block. The field is filled in place, a piece at a
+    time. Building it at once would take up to four times its size, and more if the kernel has
+    large intermediate steps.
+    """
+    size = len(error)
+    numbers = (rows + _WORKING_ROWS) * size + _WORKING_PIECES * rows * min(size, _PIECE)
+    compiling = _BYTES_TO_COMPILE if size > _PIECE else 0
+    check_memory(
+        8 * blocks * numbers + compiling + sum(leaf.nbytes for leaf in jax.tree.leaves(x)),
+        "Select in smaller batches or from fewer rows.",
+        copies=1,
+    )
+    if size <= _PIECE:
+        return build(x, error)
+
+    def piece(start: int) -> Field:
+        return build(*jax.tree.map(lambda leaf: leaf[start : start + _PIECE], (x, error)))
+
+    field = _widened(piece(0), size)
+    for start in range(_PIECE, size, _PIECE):
+        start = min(start, size - _PIECE)  # the last piece overlaps, so that all have one shape
+        # Without the wait, pieces would pile up faster than they are written.
+        field = _written(jax.block_until_ready(field), piece(start), start)
+    return field
+
+
+@partial(jax.jit, static_argnums=1)
+def _widened(first: Field, size: int) -> Field:
+    """With room for `size` candidates."""
+
+    def widen(name: str, axis: int) -> Array:
+        array = getattr(first, name)
+        return jnp.pad(array, [(0, (size - _PIECE) * (own == axis)) for own in range(array.ndim)])
+
+    return _changed(first, widen)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _written(field: Field, piece: Field, start: Array) -> Field:
+    def write(name: str, axis: int) -> Array:
+        whole, part = getattr(field, name), getattr(piece, name)
+        return jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis)
+
+    return _changed(field, write)
+
+
+def _changed(field: Field, change: Callable[[str, int], Array]) -> Field:
+    """With `change(name, axis)` for each array that has the candidates along an axis."""
+    axes = {"prior": 1, "variance": 1, "noise": 1, "stack": 2}
+    if field.cross is not None:
+        axes["cross"] = 1
+    return field._replace(**{name: change(name, axis) for name, axis in axes.items()})
+
+
+def check_conditioning(blocks: int, rows: int) -> None:
+    """Refuse at once if there is no room to factor a kernel matrix and keep one a block."""
+    check_memory(
+        8 * (blocks + _WORKING_MATRICES) * rows**2,
+        f"A Gaussian process factors a matrix of {rows:,} rows, labelled or picked. Use fewer.",
+        on_device=False,
+        copies=1,
+    )
 
 
 def pivoted_whitening(covariance: np.ndarray) -> np.ndarray:

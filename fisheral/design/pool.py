@@ -12,6 +12,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, pad, parts
 from fisheral.design.devices import Devices, device_memory, on_cpu
+from fisheral.design.resources import NEGLIGIBLE_BYTES, cache_room
 
 SHORTLIST_ROWS = 4096
 SHORTLIST_NUMBERS = 2**21
@@ -139,9 +140,8 @@ class Pool:
         if self._kept:
             return iter(self._kept)
         chunks = read_ahead(self.launch, slices(own, size), size, self.devices)
-        room = CACHE_BYTES if on_cpu() else 0.6 * self.devices.count * device_memory(free=True)
         needed = -(-len(own) // size) * size * math.prod(self.shape) * self.dtype.itemsize
-        return self._keeping(chunks, needed) if self.cache and needed <= room else chunks
+        return self._keeping(chunks, needed) if self.cache and self._has_room(needed) else chunks
 
     def scan(
         self, work: Callable[[Chunk], PyTree], positions: Iterable[np.ndarray] | None = None
@@ -187,6 +187,12 @@ class Pool:
             return found[0] if len(found) == 1 else np.concatenate([nothing, *found])
 
         return self.devices.fetch(positions, self.own, rows)
+
+    def _has_room(self, needed: int) -> bool:
+        """Whether rows of `needed` bytes may be kept from one pass to the next."""
+        if not on_cpu():
+            return needed <= 0.6 * self.devices.count * device_memory(free=True)
+        return needed <= min(CACHE_BYTES, NEGLIGIBLE_BYTES) or needed <= cache_room(CACHE_BYTES)
 
     def _keeping(self, chunks: Iterator[Chunk], capacity: int) -> Iterator[Chunk]:
         """On a CPU, use one NumPy buffer: XLA's own would fault in a small page at a time."""

@@ -111,6 +111,7 @@ def select(
             "Costs, constraints and this strategy keep numbers for every candidate. Select from "
             "fewer, or with DOptimal, AOptimal or IOptimal alone.",
             on_device=False,
+            devices=devices,
         )
     limits = Limits(n, eligible, bool(replicates), Batch.empty().positions)
     limits, wishes = resolved(

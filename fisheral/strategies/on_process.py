@@ -12,7 +12,7 @@ import numpy as np
 from fisheral.design.arrays import Array, bucket, pad
 from fisheral.design.batch import Batch
 from fisheral.design.devices import check_memory
-from fisheral.design.field import Field, pivoted_whitening
+from fisheral.design.field import Field, assembled, pivoted_whitening
 from fisheral.design.progress import progress_bar
 from fisheral.design.recurrence import first_best
 from fisheral.errors import Status
@@ -87,10 +87,8 @@ class OnProcess(Strategy):
         x, error = jax.tree.map(lambda leaf: pad(leaf, step * -(-count // step)), sites)
         size, room = len(error), 32 * -(-n // 32) * self.diverse
         rows = len(source.known.y) + room + (0 if points is None else len(points[0]))
-        check_memory(
-            8 * len(source.whiten) * rows * size, "Select in smaller batches or from fewer rows."
-        )
-        field = field_of(source, x, error, points, room)
+        build = partial(field_of, source, points=points, room=room)
+        field = assembled(build, x, error, len(source.whiten), rows)
         variance, prior = (np.asarray(part)[:, :count] for part in (field.variance, field.prior))
         check_variances(variance, prior, "pool")
         mask, found = np.pad(eligible, (0, size - count)), []

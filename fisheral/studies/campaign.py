@@ -27,6 +27,7 @@ from fisheral.design.devices import (
     thread_count,
     using,
 )
+from fisheral.design.footprint import within_memory
 from fisheral.design.information import Inverse, rank_tolerance
 from fisheral.design.progress import progress_bar
 from fisheral.errors import InputError, Status, checked_count
@@ -233,6 +234,7 @@ class Campaign:
 
             def compute(missing: list[range]) -> Iterator[list[Track]]:
                 program = _compiled(Program.of(self, traced), lowered, devices)
+                program = within_memory(program, split, devices, fixed)
                 parts = side_by_side(
                     lambda group: program(*fixed, *devices.shard(rows(group, size))),
                     missing,

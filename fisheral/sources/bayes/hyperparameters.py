@@ -9,6 +9,8 @@ import numpy as np
 
 from fisheral.design import lapack
 from fisheral.design.arrays import Array, PyTree, precision
+from fisheral.design.field import check_conditioning
+from fisheral.design.footprint import refusing_what_cannot_fit
 from fisheral.errors import ConvergenceError, InputError, checked_count
 from fisheral.sources.bayes import nuts
 from fisheral.sources.bayes.kernel import Kernel, over_draws
@@ -164,6 +166,7 @@ def _fitted(kernel: Kernel, known: Known, scatter: float | None, start: np.ndarr
     return best.point
 
 
+@refusing_what_cannot_fit("Fit the hyperparameters to fewer labels, and then fix the kernel.")
 @jax.jit(static_argnums=0)
 def _search(kernel: Kernel, known: Known, scatter: Array | None, start: Array) -> Any:
     """On an arcsinh scale, which crosses orders of magnitude quickly and signs too."""
@@ -180,6 +183,7 @@ def _best_scatter(kernel: Kernel, known: Known) -> float:
     """For a fixed kernel, which may be one in NumPy."""
     from scipy import linalg, optimize
 
+    check_conditioning(0, len(known.y))
     used, nothing = known.mask, np.empty((1, 0))
     gram = np.asarray(over_draws("gram", kernel, nothing, known.x, known.x))[0][used][:, used]
     centred = (known.y - np.asarray(over_draws("mean", kernel, nothing, known.x))[0])[used]

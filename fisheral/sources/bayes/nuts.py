@@ -10,6 +10,7 @@ import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.design.devices import Devices, using
+from fisheral.design.footprint import refusing_what_cannot_fit
 from fisheral.errors import ConvergenceError, InputError, checked_count, optional
 from fisheral.messages import listing
 from fisheral.sources.bayes.latent import Latent, widths
@@ -186,6 +187,7 @@ def _shared_out(
     return devices.joined(own)
 
 
+@refusing_what_cannot_fit("Sample with fewer labels or chains.")
 @jax.jit(static_argnums=(0, 1, 2))
 def _sample(
     sample: Callable[..., Chains], settings: Nuts, devices: Devices, *rest: PyTree

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from fisheral.design.arrays import STATIC, Array, PyTree, bucket, pad, precision, pytree
-from fisheral.design.field import RESOLUTION, pivoted_whitening
+from fisheral.design.field import RESOLUTION, check_conditioning, pivoted_whitening
 from fisheral.design.paths import explained
 from fisheral.design.pool import slices
 from fisheral.errors import InputError
@@ -89,6 +89,7 @@ class GaussianProcess(Source):
     ) -> "GaussianProcess":
         draws, size = thinned(values, BLOCKS), len(known.y)
         count, labelled = int(known.mask.sum()), int((known.mask & ~np.isnan(known.y)).sum())
+        check_conditioning(len(draws), size)
         whiten, weights = np.zeros((len(draws), size, size)), np.zeros((len(draws), size))
         for i, (own, scatter) in enumerate(
             zip(draws[:, None], thinned(scatters, BLOCKS), strict=True)

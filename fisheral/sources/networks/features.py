@@ -14,6 +14,7 @@ from fisheral.design.criteria import project
 from fisheral.design.devices import active, sharded, side_by_side
 from fisheral.design.information import invert
 from fisheral.design.progress import progress_bar
+from fisheral.design.resources import cache_room
 from fisheral.errors import InputError
 from fisheral.sources.base import Source
 from fisheral.sources.binding import SINGLE
@@ -169,4 +170,6 @@ def _features(response: Staged, x: Leaves) -> Features:
 
 
 def _empty(shape: tuple[int, ...]) -> np.ndarray:
-    return (np.empty if 4 * math.prod(shape) <= _BYTES_IN_MEMORY else scratch)(shape, SINGLE)
+    return (np.empty if 4 * math.prod(shape) <= cache_room(_BYTES_IN_MEMORY) else scratch)(
+        shape, SINGLE
+    )

@@ -80,8 +80,8 @@ def half_sample(
         seed=seed,
     )
     dealt, count = Shards.of(shards, groups, Columns.of(x, "x"), np.random.default_rng(seed))
-    check_memory(8 * count * start.network.size, "Use fewer shards, or linearize.")
     with using(Devices.of(mesh)):
+        check_memory(8 * count * start.network.size, "Use fewer shards, or linearize.")
         saved = start.checkpoint(checkpoint, dealt, count, standardize, params is None)
         trained = start.warmed(saved, lambda start: warm_start(start, module, params, standardize))
         return Ensemble.train(trained, dealt, count, saved)

@@ -127,7 +127,7 @@ class Trainer:
             return jax.tree.map(lambda leaf: np.asarray(leaf)[: len(group)], carry[0])
 
         try:
-            yield from side_by_side(train, groups)
+            yield from side_by_side(train, groups, job_bytes=32 * width * self.network.size)
         finally:
             stop.set()
 
