@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from jax.tree_util import Partial
 
+from fisheral.design.agreement import check_same_arguments
 from fisheral.design.arrays import Array
 from fisheral.design.devices import Devices, using
 from fisheral.selection.call import check_source
@@ -38,6 +39,7 @@ def fisher_scores(
     if isinstance(source, Fit) and columns is not None:  # then no other derivative is computed
         source, columns = replace(source, linearization=source.linearization.only(columns)), None
     with using(Devices.of(mesh)) as devices:
+        check_same_arguments(lambda: (source, columns))
         candidates = Parts.of(pool, devices).candidates(
             source, error, checked_dtype(dtype), x_error
         )[1]

@@ -1,6 +1,5 @@
 """Results do not depend on how many devices or processes share the work."""
 
-import os
 import pickle
 import re
 import signal
@@ -74,8 +73,6 @@ def test_two_processes_agree_with_one(tmp_path, ensemble):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     processes = [program("as_one_of_two", tmp_path, port, host) for host in (0, 1)]
-    if hasattr(os, "sched_setaffinity"):  # they must share out the work alike all the same
-        os.sched_setaffinity(processes[1].pid, {max(os.sched_getaffinity(0))})
     try:
         errors = [process.communicate(timeout=220)[1] for process in processes]
     finally:

@@ -24,6 +24,7 @@ from fisheral.design.blas import one_host_thread
 from fisheral.design.devices import Devices
 from fisheral.sources.networks import features
 from tests import jobs
+from tests.models import decay
 
 MB = 10**6
 linux = pytest.mark.skipif(not psutil.LINUX, reason="needs Linux's limits")
@@ -242,6 +243,14 @@ def test_threads_follow_affinity_quota_and_memory(monkeypatch, groups, container
     assert sizes == [3, 1]
 
 
+def test_processes_with_unequal_cores_cut_their_jobs_alike(monkeypatch):
+    found = []
+    for host, threads, others in ((0, 2, 8), (1, 8, 2)):
+        monkeypatch.setattr(devices, "_exchange", lambda own, n=others: [own, (own[0], (50, n))])
+        found.append(Devices(host=host, hosts=2).groups(37, 50, threads))
+    assert found[0] == found[1]
+
+
 def test_processes_refuse_together_if_one_lacks_room(monkeypatch):
     def with_a_full_process(own):
         return [own, (own[0], fal.InputError("It lacks room."))]
@@ -249,6 +258,31 @@ def test_processes_refuse_together_if_one_lacks_room(monkeypatch):
     monkeypatch.setattr(devices, "_exchange", with_a_full_process)
     with devices.using(Devices(hosts=2)), pytest.raises(fal.InputError, match="lacks room"):
         devices.check_memory(20 * MB, "")
+
+
+def test_processes_with_other_arguments_are_refused(monkeypatch, line_fit):
+    """This process is its own neighbour: each call meets what the one before it sent."""
+    sent, x = [], np.arange(9.0)
+
+    def exchange(own):
+        sent.append(own)
+        if len(sent) % 2:
+            raise TimeoutError
+        return sent[-2:]
+
+    monkeypatch.setattr(devices, "_exchange", exchange)
+    monkeypatch.setattr(Devices, "of", lambda _: Devices(hosts=2))
+    fits = line_fit, line_fit.condition(x)
+    for call in [
+        lambda i: fal.select(fits[i], x, 2),
+        lambda i: fal.select(line_fit, x, 2, target="ab"[i]),
+        lambda i: fal.fisher_scores(fal.assume(decay, {"dose": 1.0, "rate": 1.0 + i}), x),
+        lambda i: jobs.study(None, seed=i, rounds=0),
+    ]:
+        with pytest.raises(TimeoutError):
+            call(0)
+        with pytest.raises(fal.InputError, match="Process 1 was given other data"):
+            call(1)
 
 
 def test_threads_multiply_at_the_callers_precision_or_else_the_highest():

@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from fisheral.design.agreement import check_same_arguments
 from fisheral.design.arrays import PyTree
 from fisheral.design.devices import active, on_cpu
 from fisheral.errors import InputError, check_version
@@ -34,6 +35,7 @@ class Checkpoint:
         cls, folder: str | os.PathLike[str] | None, identity: Callable[[], PyTree]
     ) -> "Checkpoint":
         """For the run that the arrays, text and numbers in `identity()` determine."""
+        check_same_arguments(identity)
         if folder is None:
             return cls()
         active().together(_writing()(lambda: Path(folder).mkdir(parents=True, exist_ok=True)))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fisheral.design.agreement import check_same_arguments
 from fisheral.design.arrays import precision
 from fisheral.design.batch import Batch
 from fisheral.design.blas import one_host_thread
@@ -130,6 +131,7 @@ def select(
     wide |= source.root is not None and source.root.shape[-1] >= _WIDE
     with using(devices), precision(), one_host_thread(not wide):
         goal = None if target is None else source.target(target, DOUBLE)
+        check_same_arguments(lambda: (source, goal, n, seed, waiting, available, budget))
         if isinstance(source, GaussianProcess):
             sites = source.sites(parts.whole, error, "pool", x_error)
             chooser: Chooser = ProcessChooser(

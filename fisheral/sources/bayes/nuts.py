@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisheral.design.agreement import check_same_arguments
 from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.design.devices import Devices, using
 from fisheral.design.footprint import refusing_what_cannot_fit
@@ -184,6 +185,7 @@ def _shared_out(
             chains = _sample(sample, settings, devices, arguments, acceptance, numbers)
         return jax.tree.map(lambda part: np.asarray(part)[: len(share)], chains)
 
+    check_same_arguments(lambda: arguments, devices)
     return devices.joined(own)
 
 
