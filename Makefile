@@ -3,11 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS := .venv-peers
+LOWEST := .venv-lowest
+# Later versions of JAX abort on this flag, so it is passed only to one that starts with it.
+OLD_EMITTERS := --xla_cpu_use_fusion_emitters=false
+IF_KNOWN = $(shell ulimit -c 0; exec 2>/dev/null; XLA_FLAGS=$(1) $(BIN)/python -c 'import jax; jax.devices("cpu")' && echo $(1))
 # The tests' time is mostly compilation, which these cut by half.
-TEST_XLA_FLAGS ?= --xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1
+TEST_XLA_FLAGS ?= $(call IF_KNOWN,$(OLD_EMITTERS)) --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1
 WELLS := --formula "switch ~ distance + arsenic" --likelihood bernoulli --target distance
+PYTEST = OMP_NUM_THREADS=1 XLA_FLAGS='$(TEST_XLA_FLAGS)' $(BIN)/pytest
+# Between them, these use every dependency. The manual's snippets include the README's command.
+LOWEST_TESTS := cli docs fit libraries linearize models out_of_core planning process resources results saving tables
 
-.PHONY: demo test bench
+.PHONY: demo test lowest bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m experiments.wells
@@ -18,7 +25,13 @@ test: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 XLA_FLAGS='$(TEST_XLA_FLAGS)' $(BIN)/pytest -n auto --dist worksteal
+	$(PYTEST) -n auto --dist worksteal
+
+# Tests the lower bounds in pyproject.toml. The oldest wheels need PYTHON to be 3.11 or 3.12.
+lowest: BIN := $(LOWEST)/bin
+lowest: $(LOWEST)/.ready
+	$(BIN)/python -m experiments.wells
+	$(PYTEST) $(LOWEST_TESTS:%=tests/test_%.py)
 
 bench: $(VENV)/.test $(PEERS)/.ready
 	$(BIN)/python -m experiments.benchmarks --peers $(PEERS)/bin/python
@@ -28,6 +41,14 @@ $(BIN)/python:
 
 $(VENV)/.demo $(VENV)/.test: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+# Every "name>=version" becomes "name==version", so a bound that cannot be installed is an error.
+$(LOWEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	grep -oE '"[a-z-]+>=[0-9.]+"' $< | tr -d '"' | tr '>' '=' > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --requirement $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --no-build-isolation --constraint $(LOWEST)/pins.txt --editable '.[demo,test]'
 	touch $@
 
 $(PEERS)/.ready: experiments/benchmarks/peers.txt
