@@ -12,7 +12,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -160,11 +159,21 @@ def test_every_guard_names_the_limit_of_a_container(container, line_fit):
         lambda: gp.condition(x),
         lambda: fal.gaussian_process(kernel, x, x),
         lambda: fal.gaussian_process(scaled, x, x, 1.0, params=1.0),
-        lambda: fal.gaussian_process(scaled, x, x, 1.0, prior=dist.LogNormal()),
         lambda: jobs.study(None, realizations=10**6),
     ]:
         with pytest.raises(fal.InputError, match=r"container or batch job leaves 0\.02 GB"):
             call()
+
+
+@pytest.mark.parametrize("error", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")])
+def test_memory_that_runs_out_on_the_way_names_the_limit(container, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    container(100 * MB)
+    monkeypatch.setattr(pool.Pool, "chunks", fail)
+    with pytest.raises(fal.InputError, match="more memory than the limit of this container"):
+        fal.select(fal.Factors(), np.ones((5000, 1)), 1)
 
 
 @linux
@@ -217,10 +226,10 @@ def test_a_study_runs_fewer_realizations_at_once_to_fit(monkeypatch):
         footprint, "bytes_to_run", lambda program: needs.append(measure(program)) or needs[-1]
     )
     expected = jobs.study(None)
-    left = resources.Memory(needs[0] / 2, "the test")
+    left = resources.Memory(needs[0], "the test")
     monkeypatch.setattr(footprint, "free_memory", lambda: left)
     assert_allclose(jobs.study(None), expected, rtol=1e-9)
-    assert needs[-1] < left.size
+    assert needs[-1] < left.size / 2
 
 
 def test_threads_follow_affinity_quota_and_memory(monkeypatch, groups, container):

@@ -176,11 +176,22 @@ active = _ACTIVE.get
 
 @contextmanager
 def using(devices: Devices) -> Iterator[Devices]:
-    """Make these the `active` devices, for the length of a public call."""
+    """Make these the `active` devices, for the length of a public call.
+
+    If memory runs out all the same, as when something else takes it, the error names the limit.
+    """
     token = _ACTIVE.set(devices)
     try:
         with jax.set_mesh(None):
             yield devices
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        left = host_memory() if isinstance(error, MemoryError) else free_memory()
+        raise InputError(
+            f"This needs more memory than {left.limited_by} leaves. Allow more, or make the "
+            f"problem smaller. {error}"
+        ) from error
     finally:
         _ACTIVE.reset(token)
 

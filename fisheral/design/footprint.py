@@ -14,8 +14,8 @@ import numpy as np
 from fisheral.design.arrays import PyTree, pad
 from fisheral.design.devices import WIDE_VECTORS, Devices, check_memory, free_memory, on_cpu
 
-_SHARE = 0.8
-"""The share of the free memory that programs may fill."""
+_SHARE = 0.4
+"""The share of free memory for running programs. One may start before the last has let go."""
 
 
 def bytes_to_run(program: Any) -> int:
