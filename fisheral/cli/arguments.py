@@ -136,11 +136,13 @@ class Setup:
     @property
     def likelihood(self) -> fal.Likelihood:
         kind, scatter = self.options.likelihood, self.options.scatter
+        if (dispersion := self.options.dispersion) is not None and kind != Noise.POISSON:
+            raise InputError("--dispersion is for counts, with --likelihood poisson.")
         if kind in (Noise.GAUSSIAN, Noise.STUDENT_T):
             return (fal.Gaussian if kind == Noise.GAUSSIAN else fal.StudentT)(scatter=scatter)
         if scatter is not None:
             raise InputError(f"--likelihood {kind} has no scatter.")
-        return fal.Bernoulli() if kind == Noise.BERNOULLI else fal.Poisson()
+        return fal.Bernoulli() if kind == Noise.BERNOULLI else fal.Poisson(dispersion)
 
     @property
     def prior(self) -> Any:

@@ -33,6 +33,9 @@ Target = Annotated[
 Error = Annotated[str | None, _text("COLUMN", "Each row's known standard deviation, or a number.")]
 Likelihood = Annotated[Noise, Option(help="The labels' distribution.")]
 Scatter = Annotated[float | None, _text("SD", "The noise on top of --error. By default fitted.")]
+Dispersion = Annotated[
+    float | None, _text("RATIO", "Of counts: variance over mean. By default fitted.")
+]
 Prior = Annotated[float | None, _text("SD", "A normal prior around 0 on every parameter.")]
 Factor = Annotated[
     list[str] | None, _text("COLUMN", "Holds names, even if they look like numbers.")
@@ -78,6 +81,7 @@ def select(
     ] = None,
     likelihood: Likelihood = Noise.GAUSSIAN,
     scatter: Scatter = None,
+    dispersion: Dispersion = None,
     prior: Prior = None,
     strategy: Annotated[Rule | None, _text("NAME", f"One of {', '.join(Rule)}.")] = None,
     replicates: Annotated[
@@ -135,6 +139,7 @@ def replay(
     error: Error = None,
     likelihood: Likelihood = Noise.GAUSSIAN,
     scatter: Scatter = None,
+    dispersion: Dispersion = None,
     prior: Prior = None,
     strategy: Annotated[list[Rule] | None, _text("NAME", "As for select. Repeat it.")] = None,
     initial: Annotated[int, Option(min=1, help="Random rows to start from.")] = 20,

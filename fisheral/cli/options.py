@@ -40,6 +40,7 @@ class Modelling:
     error: str | None
     likelihood: Noise
     scatter: float | None
+    dispersion: float | None
     prior: float | None
     factor: list[str]
     columns: str | None

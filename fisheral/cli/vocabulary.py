@@ -7,11 +7,12 @@ _WORDS = {
     r"give the learner a likelihood with a known scatter": "pass --scatter",
     r"Raise initial": "Raise --initial",
     r"The campaign needs": "With these --initial, --rounds and --batch, a campaign needs",
-    r"\b(cost|value|keep|error|x_error|scatter)=(?=[ .,]|$)": r"--\1",
+    r"\b(cost|value|keep|error|x_error|scatter|dispersion)=(?=[ .,]|$)": r"--\1",
     r"PerGroup\((least|most)=(\d+)\)": r"--\1 \2",
     r"Spacing\(([^)]*)\)": r"--spacing \1",
     r"SameLevel\(\)": "--same-level",
     r"Use DOptimal, AOptimal or IOptimal": "Use --strategy d-optimal, a-optimal or i-optimal",
+    r"^until needs": "--until needs",
     r"add a prior": "add a --prior",
     r" Its columns are '_'\.": "",
 }

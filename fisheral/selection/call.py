@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.design.arrays import one_host_thread, precision
+from fisheral.design.agreement import check_same_arguments
+from fisheral.design.arrays import precision
 from fisheral.design.batch import Batch
+from fisheral.design.blas import one_host_thread
 from fisheral.design.devices import Devices, check_memory, using
 from fisheral.design.eligible import Eligible
 from fisheral.design.planning.limits import Limits
@@ -115,6 +117,7 @@ def select(
             "Costs, constraints and this strategy keep numbers for every candidate. Select from "
             "fewer, or with DOptimal, AOptimal or IOptimal alone.",
             on_device=False,
+            devices=devices,
         )
     limits = Limits(n, eligible, bool(replicates), Batch.empty().positions)
     limits, wishes = resolved(
@@ -133,6 +136,7 @@ def select(
     wide |= source.root is not None and source.root.shape[-1] >= _WIDE
     with using(devices), precision(), one_host_thread(not wide):
         goal = None if target is None else source.target(target, DOUBLE)
+        check_same_arguments(lambda: (source, goal, n, seed, waiting, available, budget))
         if isinstance(source, GaussianProcess):
             sites = source.sites(parts.whole, error, "pool", x_error)
             chooser: Chooser = ProcessChooser(

@@ -11,6 +11,8 @@ import numpy as np
 
 from fisheral.design import lapack
 from fisheral.design.arrays import Array, PyTree, precision
+from fisheral.design.field import check_conditioning
+from fisheral.design.footprint import refusing_what_cannot_fit
 from fisheral.errors import ConvergenceError, InputError, checked_count
 from fisheral.sources.bayes import nuts
 from fisheral.sources.bayes.kernel import Kernel, over_draws
@@ -197,6 +199,7 @@ def _on_arcsinh_scale(
     return lambda free: -log_evidence(kernel, known, scatter, unit * jnp.sinh(free)), unit
 
 
+@refusing_what_cannot_fit("Fit the hyperparameters to fewer labels, and then fix the kernel.")
 @jax.jit(static_argnums=0)
 def _search(kernel: Kernel, known: Known, scatter: Array | None, start: Array) -> Any:
     loss, unit = _on_arcsinh_scale(kernel, known, scatter, start)
@@ -217,6 +220,7 @@ def _plausible(
 
 def _spectrum(kernel: Kernel, known: Known, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The labels as independent combinations: their variances without a scatter, and squares."""
+    check_conditioning(0, len(known.y))
     used = known.mask
     with precision():
         gram = np.asarray(over_draws("gram", kernel, values, known.x, known.x))[0][used][:, used]

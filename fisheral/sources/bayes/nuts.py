@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisheral.design.agreement import check_same_arguments
 from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.design.devices import Devices, using
+from fisheral.design.footprint import refusing_what_cannot_fit
 from fisheral.errors import ConvergenceError, InputError, checked_count, optional
 from fisheral.messages import listing
 from fisheral.sources.bayes.latent import Latent, widths
@@ -191,9 +193,11 @@ def _shared_out(
             chains = _sample(sample, settings, devices, arguments, acceptance, numbers)
         return jax.tree.map(lambda part: np.asarray(part)[: len(share)], chains)
 
+    check_same_arguments(lambda: arguments, devices)
     return devices.joined(own)
 
 
+@refusing_what_cannot_fit("Sample with fewer labels or chains.")
 @jax.jit(static_argnums=(0, 1, 2))
 def _sample(
     sample: Callable[..., Chains], settings: Nuts, devices: Devices, *rest: PyTree
