@@ -96,3 +96,10 @@ def test_a_model_may_bend_without_bound_at_a_row():
     x = np.linspace(0, 3, 30)
     fit = fal.fit(lambda a, x: a * x**1.5, 1.0, x, 2 * x**1.5, 0.1, EXACT, x_error=0.02)
     assert fit.params == pytest.approx(2)
+
+
+def test_a_bend_leaves_no_bias_that_many_labels_would_show(rng):
+    true = rng.uniform(-1, 1, 20_000)
+    x, y = true + 0.1 * rng.normal(size=len(true)), true**2 + 0.1 * rng.normal(size=len(true))
+    fit = fal.fit(lambda p, x: p[0] + p[1] * x**2, np.ones(2), x, y, 0.1, EXACT, x_error=0.1)
+    assert (abs(fit.params - [0, 1]) < 3 * fit.stderr).all()

@@ -19,6 +19,7 @@ from fisheral.tables.columns import Columns, first_row, rows_of
 
 _MOST_ROUNDS = 100
 _MOST_BEND = 0.5
+_HARMLESS_BIAS = 0.5
 
 
 def x_variances(x_error: Any, x: Any, candidates: Candidates) -> dict[int, np.ndarray]:
@@ -86,10 +87,11 @@ def fit_with_x_errors(
     """Fit, move each x to where its residual says it truly lies, and fit again until that settles.
 
     Reweighting alone would flatten slopes. This is Deming's adjustment, and with no scatter it ends
-    at the orthogonal distance fit.
+    at the orthogonal distance fit. Where f bends, that fit has a bias that more labels do not
+    shrink. If it is over half a standard error, it is removed as by Amemiya and Fuller (1988).
     """
     point: Any = measured.response
-    rows, shape = measured, labels.shape
+    rows, shape, offsets = measured, labels.shape, None
     for done in range(_MOST_ROUNDS):
         slopes, bends = x_slopes(point, rows, variances)
         # The label as it would be at the moved x, to first order.
@@ -100,13 +102,17 @@ def fit_with_x_errors(
         rows = effective(replace(rows, error=measured.error), variances, slopes)
         if not done and not rows.error.all():  # a flat start, and no error on y
             rows = replace(rows, error=rows.error + labels.std())
-        found = solve(rows, own, point.values)
+        found = solve(rows, own if offsets is None else own + offsets.reshape(shape), point.values)
         fit, moved = found[0], found[0].linearization.values - point.values
         if done > 1 and np.linalg.norm(fit.estimates_root @ moved[point.model.layout.free]) < 1e-5:
             noise = np.sqrt(np.ravel(fit.linearization.variance) + rows.error**2)
             _check_straight(bends / noise**2)
-            jitter = _each_row(_jitter, fit.linearization, rows, variances, slopes, noise)
-            return _without_jitter(fit, jitter, rows), found[1]
+            jitter, bias = _each_row(_left_open, fit.linearization, rows, variances, slopes, noise)
+            score = fit.labelled.jacobian[:, 0].T @ (bias / noise**2)
+            whiten = Inverse.of(fit.estimates_root, rank_tolerance(rows.dtype)).whiten[0]
+            if offsets is not None or np.linalg.norm(score @ whiten) < _HARMLESS_BIAS:
+                return _without_jitter(fit, jitter, rows), found[1]
+            offsets = bias
         point, leaves = fit.linearization, list(measured.columns.leaves)
         pull = np.ravel(fit.labelled.residuals) / (np.ravel(point.variance) + rows.error**2)
         for i, variance in variances.items():
@@ -206,10 +212,15 @@ def _across(function: Callable[[Array], Array], middle: Array, step: Array) -> A
     return jnp.where(jnp.isfinite(change), change, 0)
 
 
-def _jitter(
+def _left_open(
     point: Any, row: PyTree, variances: dict[int, Array], slopes: dict[int, Array], noise: Array
-) -> Array:
-    """Rows whose products are the covariance of the weighted gradient at an adjusted x."""
+) -> tuple[Array, Array]:
+    """Two effects of the error that is left in an adjusted x, whose covariance is Λ.
+
+    Returns:
+        Rows whose products are the covariance of the weighted gradient there, and ½ tr(f″Λ), by
+        which the label falls short of the fitted curve on average.
+    """
     start, _, moved = _movable(row, variances)
     spread = jnp.sqrt(ravel_pytree(variances)[0])
 
@@ -220,4 +231,7 @@ def _jitter(
     told = spread * ravel_pytree(slopes)[0] / noise
     # The label has already told of x along its slope.
     left = jnp.sqrt(jnp.maximum(1 - told @ told, 0))
-    return (change - jnp.outer(change @ told, told) / (1 + left)).T
+    slope = jax.jacfwd(lambda flat: jnp.sum(point.model(point.values, moved(flat))))
+    curvature = spread[None] * jax.vmap(partial(_across, slope, start))(jnp.diag(spread))
+    bias = (jnp.trace(curvature) - told @ curvature @ told) / 2
+    return (change - jnp.outer(change @ told, told) / (1 + left)).T, bias
