@@ -12,7 +12,10 @@ LABELS, POOL, BATCH = (5, 20, 200), 100, 10
 
 
 class Outcome(NamedTuple):
-    """One run: an error with its 95% half-width, and one after the batch with its forecast."""
+    """One run: an error with its 95% half-width, and one after the batch with its forecast.
+
+    Each may also be an array, for several points of a function.
+    """
 
     error: float
     half_width: float
@@ -97,11 +100,11 @@ def attempts(one, runs, *seed):
 
 def summary(source, likelihood, labels, outcomes):
     """The forecast over the realised error is one over the root mean square of their ratio."""
-    kept = np.array([one for one in outcomes if one is not None]).reshape(-1, 4)
+    kept = [np.broadcast_arrays(*one) for one in outcomes if one is not None]
     row = {"source": source, "likelihood": likelihood, "labels": labels, "runs": len(outcomes)}
     row["refused"] = len(outcomes) - len(kept)
-    if len(kept):
-        error, half_width, later_error, forecast = kept.T
+    if kept:
+        error, half_width, later_error, forecast = np.swapaxes(kept, 0, 1)
         row["coverage"] = np.mean(abs(error) <= half_width)
         row["forecast_coverage"] = np.mean(abs(later_error) <= 1.96 * forecast)
         row["forecast_over_realised"] = np.mean((later_error / forecast) ** 2) ** -0.5

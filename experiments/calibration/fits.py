@@ -51,6 +51,18 @@ def two_rounds(law, count, rng, prior=None):
     return Outcome(errors[0], critical * first.stderr[1], errors[1], picks.stderr)
 
 
+def with_x_errors(count, rng):
+    """A line whose x is seen with an error of a quarter of its spread, in the pool too."""
+    law, true = LAWS["Gaussian"], rng.uniform(-1.5, 1.5, count + POOL)
+    x, y = true + 0.22 * rng.normal(size=len(true)), law.labels(rng, law.truth, true, None)
+    first = fal.fit(law.model, law.truth, x[:count], y[:count], x_error=0.22)
+    picks = fal.select(first, x[count:], BATCH, 1, x_error=0.22)
+    used = np.append(np.arange(count), count + picks.indices)
+    second = fal.fit(law.model, law.truth, x[used], y[used], x_error=0.22)
+    half_width = stats.t.ppf(0.975, count - 2) * first.stderr[1]
+    return Outcome(first.params[1] - 1, half_width, second.params[1] - 1, picks.stderr)
+
+
 def planned(law, count, rng):
     """A first design from a guess that is right, and the fit to its labels."""
     pool, error = law.rows(rng, 4 * max(count, POOL))
@@ -84,6 +96,7 @@ def rows(quick=False):
         ("fit, log-normal prior", "Gaussian", partial(two_rounds, LAWS["Gaussian"], prior=edged)),
         *(("assume", name, partial(planned, law)) for name, law in LAWS.items()),
         ("Factors", "Gaussian", factors),
+        ("fit, errors on x", "Gaussian", with_x_errors),
     ]
     for (i, (source, name, one)), count in itertools.product(
         enumerate(cases[:1] if quick else cases), LABELS

@@ -1,4 +1,4 @@
-"""Calibration of Gaussian processes, at one random point of a function drawn from the prior."""
+"""Calibration of Gaussian processes, over the pool, for functions drawn from the prior."""
 
 import itertools
 from functools import partial
@@ -35,17 +35,17 @@ def two_rounds(kind, count, rng):
     f = np.linalg.cholesky(kernel(truth, np)(x, x) + 1e-9 * np.eye(len(x))) @ rng.normal(
         size=len(x)
     )
-    y, point = f + truth["scatter"] * rng.normal(size=len(x)), x[-1:]
+    y, pool = f + truth["scatter"] * rng.normal(size=len(x)), x[count:]
     first = process(kind, x[:count], y[:count])
-    picks = fal.select(first, x[count:], BATCH)
+    picks = fal.select(first, pool, BATCH)
     used = np.append(np.arange(count), count + picks.indices)
-    errors = [one.predict(point)[0] - f[-1] for one in (first, process(kind, x[used], y[used]))]
-    return Outcome(errors[0], 1.96 * first.stderr(point)[0], errors[1], picks.stderr)
+    errors = [one.predict(pool) - f[count:] for one in (first, process(kind, x[used], y[used]))]
+    return Outcome(errors[0], 1.96 * first.stderr(pool), errors[1], picks.stderr)
 
 
 def rows(quick=False):
     cells = list(itertools.product(enumerate(["fixed", "fitted", "sampled"]), LABELS))
     for (i, kind), count in cells[:1] if quick else cells:
-        runs = 4 if quick else 100 if (kind, count) == ("sampled", 200) else 400
+        runs = 4 if quick else 150 if kind != "sampled" else 60 if count < 200 else 12
         found = attempts(partial(two_rounds, kind, count), runs, i, count)
         yield summary(f"process, kernel {kind}", "Gaussian", count, found)
