@@ -18,7 +18,6 @@ from fisheral.design import lapack
 from fisheral.sources.bayes.latent import Latent
 from fisheral.sources.networks.network import Network
 from fisheral.sources.networks.probing import inputs_of
-from fisheral.sources.rewriting import rewritten
 from tests.models import linear
 
 X = np.random.default_rng(0).normal(size=(40, 2))
@@ -108,19 +107,6 @@ def test_a_multivariate_prior_has_its_own_width_and_keeps_its_digits():
         fal.assume(
             linear, [0, 0], prior=dist.MultivariateNormal(jnp.full(2, 2459e3), jnp.eye(2) / 100)
         )
-
-
-@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
-def test_rewritten_draws_are_jaxs_own(impl):
-    def draws(key):
-        first, second = jax.random.split(jax.random.fold_in(key, 7))
-        kinds = jnp.uint8, jnp.uint32, jnp.uint64
-        return [jax.random.bits(first, (3, 5), k) for k in kinds], jax.random.normal(second)
-
-    with jax.enable_x64(True):
-        keys = jax.random.split(jax.random.key(2**40, impl=impl), 4)
-        found, expected = (jax.jit(jax.vmap(f))(keys) for f in (rewritten(draws), draws))
-    jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
 def test_an_svd_that_does_not_converge_is_taken_another_way(monkeypatch, rng):

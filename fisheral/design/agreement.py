@@ -38,7 +38,7 @@ def check_same_arguments(arguments: Callable[[], PyTree], devices: Devices | Non
 def _summary(tree: PyTree) -> tuple[bytes, np.ndarray]:
     """A digest of the shapes and integers, and each real array's size and a weighted sum of it."""
     digest, sums = hashlib.blake2b(), []
-    for leaf in _arrays(tree):
+    for leaf in arrays_in(tree):
         if leaf.dtype.kind in "OSU":  # objects, text and programs' digests vary between processes
             continue
         entries = leaf.flat[:: 1 + leaf.size // _MOST_ENTRIES]
@@ -51,11 +51,12 @@ def _summary(tree: PyTree) -> tuple[bytes, np.ndarray]:
     return digest.digest(), np.reshape(sums, (-1, 2))
 
 
-def _arrays(tree: PyTree) -> Iterator[np.ndarray]:
+def arrays_in(tree: PyTree) -> Iterator[np.ndarray]:
+    """The leaves on the host, in an order that is the same in every process."""
     for leaf in jax.tree.leaves(tree, is_leaf=_is_distribution):
         if _is_distribution(leaf):  # NumPyro lists its fields in another order in every process
             names = leaf.gather_pytree_data_fields()
-            yield from _arrays({name: vars(leaf).get(name) for name in names})
+            yield from arrays_in({name: vars(leaf).get(name) for name in names})
         elif isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             yield np.asarray(jax.random.key_data(leaf))
         else:

@@ -1,23 +1,29 @@
-"""Keep a long run's finished parts, so that the same call resumes to the same result."""
+"""Keep a long run's finished parts, so that the same call resumes to the same result.
+
+A part is an `.npz` file with the format's version, a fingerprint, its rows' numbers and its arrays.
+The fingerprint has a digest of the call's data, which must match, and one of the user's code. That
+can change with an upgrade of JAX, so where it differs some rows are computed again and compared.
+Version 1 had a single digest, of fisheral's compiled program, and is always checked in that way.
+"""
 
 import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from fisheral.design.agreement import check_same_arguments
+from fisheral.design.agreement import arrays_in, check_same_arguments
 from fisheral.design.arrays import PyTree
 from fisheral.design.devices import active, on_cpu
 from fisheral.errors import InputError, check_version
 from fisheral.files import atomically
 
-VERSION = 1
+VERSION = 2
 SECONDS_BETWEEN_SAVES = 10.0
 
 Leaves = list[np.ndarray]
@@ -28,21 +34,24 @@ class Checkpoint:
     """A folder of finished parts, one `.npz` each. Without a folder it keeps nothing."""
 
     folder: Path | None = None
-    fingerprint: str = ""
+    data: str = ""
+    code: str = ""
 
     @classmethod
     def of(
-        cls, folder: str | os.PathLike[str] | None, identity: Callable[[], PyTree]
+        cls, folder: str | os.PathLike[str] | None, data: PyTree, code: Callable[[], PyTree]
     ) -> "Checkpoint":
-        """For the run that the arrays, text and numbers in `identity()` determine."""
-        check_same_arguments(identity)
+        """For one call.
+
+        Args:
+            data: its arrays, sizes and seeds.
+            code: returns digests of the user's functions, and descriptions of other settings.
+        """
+        check_same_arguments(lambda: data)
         if folder is None:
             return cls()
         active().together(_writing()(lambda: Path(folder).mkdir(parents=True, exist_ok=True)))
-        digest = hashlib.blake2b(jax.__version__.encode())
-        for leaf in jax.tree.leaves(identity()):
-            digest.update(np.asarray(leaf).tobytes())
-        return cls(Path(folder), digest.hexdigest())
+        return cls(Path(folder), _digest(data), _digest(code()))
 
     @property
     def parts(self) -> int:
@@ -50,7 +59,7 @@ class Checkpoint:
         return 1 if self.folder is None or on_cpu() else 8
 
     def within(self, name: str) -> "Checkpoint":
-        return Checkpoint(self.folder and self.folder / name, self.fingerprint)
+        return replace(self, folder=self.folder and self.folder / name)
 
     def kept(self, name: str, compute: Callable[[], Leaves]) -> Leaves:
         """Some arrays, which the first process computes if they are not there yet."""
@@ -74,7 +83,16 @@ class Checkpoint:
             done[rows] = True
 
         def own_part() -> tuple[np.ndarray, Leaves]:
-            for rows, *leaves in self._read(name):
+            trusted = {f"{self.data} {self.code}"}
+            for fingerprint, rows, leaves in self._read(name):
+                if rows.max() >= total:
+                    raise self._foreign()
+                if fingerprint not in trusted:
+                    group = next(group for group in groups if rows[0] in group)
+                    (part,) = compute([group])
+                    if not _agree(rows, leaves, group, jax.tree.leaves(part)):
+                        raise self._foreign()
+                    trusted.add(fingerprint)
                 place(rows, leaves)
             own = groups[devices.host :: devices.hosts]
             missing = [group for group in own if not done[group].all()]
@@ -93,20 +111,23 @@ class Checkpoint:
                 place(rows, leaves)
         return whole
 
-    def _read(self, name: str) -> Iterator[Leaves]:
+    def _foreign(self) -> InputError:
+        return InputError(
+            f"{self.folder} holds the checkpoint of a run with other data, settings or results. "
+            "Name another folder, or delete that one."
+        )
+
+    def _read(self, name: str) -> Iterator[tuple[str, np.ndarray, Leaves]]:
         for path in sorted(self.folder.glob(f"{name}-*.npz")) if self.folder else ():
             try:
                 with path.open("rb") as file:
-                    version, fingerprint, *arrays = np.load(file).values()
+                    version, fingerprint, rows, *leaves = np.load(file).values()
             except Exception as error:
                 raise InputError(f"{path} is not a readable checkpoint: {error}") from error
             check_version(path, int(version), VERSION)
-            if fingerprint != self.fingerprint:
-                raise InputError(
-                    f"{self.folder} holds the checkpoint of a run with other data, settings or "
-                    "library versions. Name another folder, or delete that one."
-                )
-            yield arrays
+            if version > 1 and str(fingerprint).split()[0] != self.data:
+                raise self._foreign()
+            yield str(fingerprint), rows, leaves
 
     def _write(self, name: str, rows: np.ndarray, whole: Leaves) -> None:
         if self.folder is not None:
@@ -115,7 +136,28 @@ class Checkpoint:
             with _writing():
                 self.folder.mkdir(exist_ok=True)
                 with atomically(self.folder / f"{name}-{rows[0]}-{rows[-1]}.npz") as draft:
-                    np.savez(draft, VERSION, self.fingerprint, rows, *leaves)
+                    np.savez(draft, VERSION, f"{self.data} {self.code}", rows, *leaves)
+
+
+def _digest(tree: PyTree) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    for array in arrays_in(tree):
+        digest.update(repr(array.shape).encode() + array.tobytes())
+    return digest.hexdigest()
+
+
+def _agree(rows: np.ndarray, stored: Leaves, group: range, computed: Leaves) -> bool:
+    """Whether a stored part and a computed group are the same in the rows that they share."""
+    if [a.shape[1:] for a in stored] != [a.shape[1:] for a in computed]:
+        return False
+    shared = np.isin(rows, group)
+    for old, new in zip(stored, computed, strict=True):
+        old, new = old[shared], np.asarray(new, old.dtype)[rows[shared] - group.start]
+        slack = 0 if old.dtype.kind != "f" else 1e-6 if old.itemsize == 8 else 1e-3
+        size = np.abs(old[np.isfinite(old)]).mean() if slack and np.isfinite(old).any() else 0
+        if not np.allclose(new, old, slack, slack * size, equal_nan=True):
+            return False
+    return True
 
 
 @contextmanager

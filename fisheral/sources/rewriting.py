@@ -1,4 +1,4 @@
-"""Convolutions and random numbers, rewritten into the forms that XLA runs fast on a CPU.
+"""Convolutions, rewritten into the forms that XLA runs fast on a CPU.
 
 Inside a loop, XLA runs only convolutions with channels last at speed, so autodiff's make a step
 20 times slower. Its gradient of max pooling takes as long as the rest of a step.
@@ -17,7 +17,6 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from fisheral.design.arrays import Array
 from fisheral.design.devices import on_cpu
-from fisheral.sources.threefry import unrolled
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 
@@ -56,8 +55,6 @@ def _run(closed: ClosedJaxpr, arguments: list[Array]) -> list[Array]:
             outputs = [_channels_last(*inputs, **options)]
         elif primitive is lax.select_and_scatter_add_p and _is_plain_pooling(**options):
             outputs = [_unpool(inputs[0], inputs[1], options["window_dimensions"])]
-        elif (drawn := unrolled(primitive.name, inputs, options)) is not None:
-            outputs = [drawn]
         else:
             result = primitive.bind(*inputs, **primitive.get_bind_params(options))
             outputs = result if primitive.multiple_results else [result]

@@ -3,7 +3,7 @@
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -35,7 +35,6 @@ from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.fit import Fit
 from fisheral.sources.programs import Program
-from fisheral.sources.rewriting import at_speed
 from fisheral.sources.targets import named
 from fisheral.strategies.base import Strategy
 from fisheral.studies.learner import Belief, Labels, Refit, RunningRefit
@@ -129,6 +128,7 @@ class Campaign:
     target: Any
     sizes: Sizes
     dtype: np.dtype
+    devices: Devices
 
     def __post_init__(self) -> None:
         if not isinstance(self.strategies, Mapping) or not self.strategies:
@@ -142,17 +142,9 @@ class Campaign:
                     f"The strategy {name!r} must be an instance such as DOptimal(); got "
                     f"{strategy!r}."
                 )
-        free, sizes = len(self.refit.start.model.layout.free), self.sizes
-        targets = free if self.target is None else 1
-        check_memory(
-            8
-            * len(self.strategies)
-            * sizes.realizations
-            * (sizes.rounds + 1)
-            * (2 * targets + sizes.batch),
-            "A study keeps every round of every realization. Run fewer, and vary the seed.",
-            on_device=False,
-        )
+        with using(self.devices):
+            self._check_results_fit()
+        free = len(self.refit.start.model.layout.free)
         labels = self.sizes.initial * self.refit.start.variance.size
         if self.estimates_scatter and labels <= free and self.refit.learner.prior is None:
             raise InputError(
@@ -198,14 +190,11 @@ class Campaign:
         shared: PyTree,
         each: PyTree,
         pool_size: int,
-        mesh: Any,
         checkpoint: Any,
     ) -> dict[str, Track]:
         """Every realization. `world(shared, own)` builds one from its row of `each`."""
-        count, each = (
-            self.sizes.realizations,
-            (np.arange(self.sizes.realizations, dtype=np.int32), each),
-        )
+        count = self.sizes.realizations
+        each = np.arange(count, dtype=np.int32), each
 
         def chunk(shared: PyTree, root_key: Array, numbers: Array, each: PyTree) -> list[Track]:
             return jax.vmap(
@@ -217,14 +206,29 @@ class Campaign:
         def rows(group: range, size: int) -> tuple[Array, PyTree]:
             return jax.tree.map(lambda column: pad(column[group.start : group.stop], size), each)
 
-        def identity() -> PyTree:
-            """One realization's program, which does not depend on the devices."""
-            traced = jax.jit(chunk).trace(shared, key, *rows(range(1), 1))
-            return Program.of(None, traced).digest, shared, each, self.sizes.seed
+        def users_functions(shared: PyTree, key: Array, _: Array, each: PyTree) -> PyTree:
+            offer = world(shared, jax.tree.map(lambda leaf: leaf[0], each)).offer(key)
+            values = jnp.asarray(self.refit.start.values, self.dtype)
+            outputs = jax.vmap(self.refit.start.model, (None, 0))(values, offer.pool)
+            label = offer.labels(jnp.zeros(1, jnp.int32)).y
+            return outputs, offer.error, label, self.goal(values)
 
-        with using(Devices.of(mesh)) as devices, precision(self.dtype), one_host_thread():
+        def code() -> PyTree:
+            parts = [self.refit.likelihood, *self.strategies.values()]
+            # The methods of a user's own class can be traced only as part of a realization.
+            built_in = all(type(part).__module__.startswith("fisheral.") for part in parts)
+            traced = jax.jit(users_functions if built_in else chunk).trace(
+                shared, key, *rows(range(1), 1)
+            )
+            learner, points = self.refit.learner, [getattr(p, "points", None) for p in parts]
+            settings = repr((parts, learner.bounds, learner.frozen, learner.sampler))
+            digest = Program.of(None, traced).digest
+            return digest, settings, points, learner.prior, self.refit.start.values
+
+        with using(self.devices) as devices, precision(self.dtype), one_host_thread():
             key = jax.random.key(self.sizes.seed)
-            saved = Checkpoint.of(checkpoint, identity)
+            data = shared, each, astuple(self.sizes), pool_size, self.dtype.name
+            saved = Checkpoint.of(checkpoint, data, code)
             groups = self._groups(pool_size, saved.parts)
             fixed, size = devices.copy((shared, key)), devices.padded(len(groups[0]))
             split = devices.split(chunk, (None, None, 0, 0), 0)
@@ -250,6 +254,15 @@ class Campaign:
             leaves = saved.stacked("realizations", groups, compute)
         return dict(zip(self.strategies, jax.tree.unflatten(lowered.out_tree, leaves), strict=True))
 
+    def _check_results_fit(self) -> None:
+        sizes, free = self.sizes, len(self.refit.start.model.layout.free)
+        each_round = 2 * (free if self.target is None else 1) + sizes.batch
+        check_memory(
+            8 * len(self.strategies) * sizes.realizations * (sizes.rounds + 1) * each_round,
+            "A study keeps every round of every realization. Run fewer, and vary the seed.",
+            on_device=False,
+        )
+
     def _groups(self, pool_size: int, parts: int) -> list[range]:
         width = len(self.refit.start.model.layout.free) * self.refit.start.variance.size
         check_memory(32 * width * (pool_size + int(self.sizes.labels[-1])), "Use a smaller pool.")
@@ -274,7 +287,7 @@ class Campaign:
         start = _Lab(self.refit.note(self.refit.begin(self.dtype), first), labels, mask)
 
         def one_round(labs: list[_Lab], number: Array) -> tuple[list[_Lab], list[Track]]:
-            pool_key, strategy_key = at_speed(_round_keys)(key, number)
+            pool_key, strategy_key = jax.random.split(jax.random.fold_in(key, number + 1))
             offer, count = world.offer(pool_key), sizes.initial + number * sizes.batch
             labelled = jnp.arange(len(labels.y), dtype=jnp.int32) < count
             fits = self.refit.fit_each(
@@ -338,10 +351,6 @@ class Campaign:
         failed = ~(jnp.isfinite(stderr).all() & (picked | last))
         track = Track(estimate, stderr, failed, world.record(indices, new))
         return _Lab(self.refit.note(belief, new), labels, mask), track
-
-
-def _round_keys(key: Array, number: Array) -> Array:
-    return jax.random.split(jax.random.fold_in(key, number + 1))
 
 
 def _compiled(program: Program, lowered: Any, devices: Devices) -> Any:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, PyTree
+from fisheral.design.devices import Devices
 from fisheral.errors import InputError
 from fisheral.selection.call import select
 from fisheral.sources.binding import DOUBLE, checked_dtype
@@ -87,6 +88,7 @@ def replay(
         target,
         sizes,
         dtype,
+        Devices.of(mesh),
     )
     if target is None:
         reference_stderr = np.sqrt(np.diag(whole.covariance))[point.model.layout.free]
@@ -102,7 +104,6 @@ def replay(
         labels,
         np.array(orders, np.int32),
         table.size,
-        mesh,
         checkpoint,
     )
     chosen = {name: track.chosen.astype(np.int64) for name, track in tracks.items()}

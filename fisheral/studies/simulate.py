@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, precision
+from fisheral.design.devices import Devices
 from fisheral.errors import FisheralError, InputError, checked_count
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.candidates import cast
@@ -17,7 +18,6 @@ from fisheral.sources.fit import Linearization
 from fisheral.sources.fitting import assume
 from fisheral.sources.likelihoods.base import Likelihood, check_spread
 from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.rewriting import at_speed
 from fisheral.strategies.base import Strategy
 from fisheral.studies.asymptotics import variance_shares
 from fisheral.studies.campaign import Campaign, Offer, Sizes
@@ -98,7 +98,7 @@ def simulate(
     )
     if replace(refit.start.model.layout, frozen=()) != true.model.layout:
         raise InputError("The learner's params must have the same names and shapes as truth.")
-    campaign = Campaign(refit, strategies, target, sizes, dtype)
+    campaign = Campaign(refit, strategies, target, sizes, dtype, Devices.of(mesh))
 
     def world(values: tuple[Array, Array], _: None) -> _Stream:
         return _Stream(
@@ -111,7 +111,7 @@ def simulate(
         )
 
     tracks = campaign.run(
-        world, cast((true.values, true.variance), dtype), None, pool_size, mesh, checkpoint
+        world, cast((true.values, true.variance), dtype), None, pool_size, checkpoint
     )
 
     def shares(name: str) -> np.ndarray:
@@ -150,14 +150,14 @@ class _Stream:
 
     def _offer(self, key: Array, size: int) -> Offer:
         truth, dtype = self.truth, self.truth.values.dtype
-        pool_key, error_key, noise_key = at_speed(lambda key: jax.random.split(key, 3))(key)
+        pool_key, error_key, noise_key = jax.random.split(key, 3)
         drawn = jax.tree.map(
             lambda leaf: leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf,
-            at_speed(lambda key: self.draw(key, size))(pool_key),
+            self.draw(pool_key, size),
         )
         leaves, structure = jax.tree.flatten(drawn)
         pool = jax.tree.unflatten(structure, map(jnp.asarray, leaves, self.dtypes))
-        error = at_speed(self.error)(error_key, drawn) if callable(self.error) else self.error
+        error = self.error(error_key, drawn) if callable(self.error) else self.error
         error = jnp.asarray(0.0 if error is None else error, dtype)
         if callable(self.error):  # a negative error becomes a failure that is counted
             error = jnp.where(error >= 0, error, jnp.nan)
@@ -171,7 +171,7 @@ class _Stream:
             )
             return y.reshape(truth.likelihood.label_shape(output.shape))
 
-        return Offer(pool, error, jax.vmap(at_speed(label)))
+        return Offer(pool, error, jax.vmap(label))
 
 
 def _example(draw: Any, error: Any, dtype: np.dtype) -> tuple[PyTree, Any]:

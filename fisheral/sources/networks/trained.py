@@ -142,17 +142,11 @@ class Trained:
     def checkpoint(self, folder: Any, *more: Any) -> Checkpoint:
         """For the run that this start and `more` determine, optimizer and loss included."""
 
-        def identity() -> PyTree:
+        def code() -> PyTree:
             recipe = repr(replace(self.recipe, loss=None, optimizer=None))
-            return (
-                self.network.identity.digest,
-                self.trainer.program(self.batches()),
-                recipe,
-                self,
-                more,
-            )
+            return self.network.identity.digest, self.trainer.program(self.batches()), recipe, self
 
-        return Checkpoint.of(folder, identity)
+        return Checkpoint.of(folder, (self.examples, self.recipe.seed, more), code)
 
     def like(self, leaves: list[Any]) -> Weights:
         """Leaves from a checkpoint, with the form and types of these weights."""
