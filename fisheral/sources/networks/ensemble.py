@@ -177,6 +177,7 @@ class Ensemble(NetworkSource):
         if groups is None and (self.sharding.groups >= 0).any():
             raise InputError("The labelled rows had groups, so x needs them too. Pass groups=.")
         storage.require_code(old.recipe)
+        old.network.check_unchanged()
         added = Examples.of(old.network, old.recipe.likelihood, x, y, error)
         start = replace(old, examples=old.examples.joined(added), scatter=self.members.noise)
         count, rng = len(self.members.balance) + 1, np.random.default_rng(old.recipe.seed)

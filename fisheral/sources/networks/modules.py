@@ -40,7 +40,7 @@ class Code(NamedTuple):
         """The given weights, or else new ones."""
         found = self.given if self.draw is None else self.draw(key, x)
         assert found is not None
-        return found
+        return found._replace(params=jax.tree.map(_as_single, found.params))
 
 
 def is_module(module: Any) -> bool:
@@ -75,6 +75,16 @@ def batch_of(example: PyTree, size: int) -> PyTree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape), leaf.dtype), example)
 
 
+def real(output: Array) -> Array:
+    """Refuse complex outputs, whose imaginary part a cast would drop."""
+    if jnp.iscomplexobj(output):
+        raise InputError(
+            "The network returns complex numbers. Return both parts as outputs, such as "
+            "jnp.stack([z.real, z.imag], axis=-1), and split the labels in the same way."
+        )
+    return output
+
+
 def _is_a(module: Any, library: str) -> bool:
     return library in sys.modules and isinstance(module, sys.modules[library].Module)
 
@@ -85,8 +95,32 @@ def _flags(names: Any, training: bool) -> dict[str, bool]:
 
 def _single(weights: Weights) -> Weights:
     """A copy on the host, with its parameters in float32."""
-    params = jax.tree.map(lambda leaf: np.array(leaf, np.float32), weights.params)
-    return Weights(params, jax.tree.map(np.array, weights.state))
+    params, state = jax.tree.map(np.array, weights)
+    return Weights(jax.tree.map(_as_single, params), state)
+
+
+def _as_single(leaf: Array) -> Array:
+    """In half precision, a small step would be lost to rounding."""
+    _check_real(leaf)
+    return leaf.astype(np.float32)
+
+
+def _check_real(params: PyTree) -> None:
+    if any(np.iscomplexobj(leaf) for leaf in jax.tree.leaves(params)):
+        raise InputError(
+            "The network has complex parameters. Hold their real and imaginary parts as two arrays."
+        )
+
+
+def _in_form_of(old: PyTree, new: PyTree) -> PyTree:
+    """The state after a step, without what the module has sown, which grows with every call."""
+    found = dict(jax.tree.leaves_with_path(new))
+
+    def kept(path: Any, leaf: Array) -> Array:
+        later = found.get(path, leaf)
+        return jnp.asarray(later, leaf.dtype) if jnp.shape(later) == leaf.shape else leaf
+
+    return jax.tree.map_with_path(kept, old)
 
 
 def _linen(module: Any, given: PyTree) -> Code:
@@ -115,7 +149,7 @@ def _linen(module: Any, given: PyTree) -> Code:
             output, state = own.apply(
                 variables, x, rngs={"params": key}, mutable=list(weights.state), **flags
             )
-        return output, {name: type(old)(state[name]) for name, old in weights.state.items()}
+        return output, _in_form_of(weights.state, state)
 
     return Code(apply, None, draw) if given is None else Code(apply, _single(split(given)))
 
@@ -169,7 +203,7 @@ def _nnx(module: Any, given: PyTree) -> Code:
         )
         own.eval() if key is None else own.train()
         output = own(x, **_flags(arguments, key is not None))
-        return output, nnx.state(own, *kinds)[-1]
+        return output, _in_form_of(weights.state, nnx.state(own, *kinds)[-1])
 
     return Code(apply, _single(Weights(params, state)))
 
@@ -183,6 +217,7 @@ def _function(f: Any, given: PyTree) -> Code:
         raise InputError(
             "A plain function cannot start itself. Pass its starting values as params."
         )
+    _check_real(given)
     layout, values = Layout.of(given)
     return Code(
         lambda weights, x, key: (jnp.asarray(f(weights.params, x)), weights.state),

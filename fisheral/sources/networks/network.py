@@ -18,7 +18,8 @@ from fisheral.errors import InputError
 from fisheral.sources.codes import check_range
 from fisheral.sources.inputs import Inputs, Leaves
 from fisheral.sources.model import Model
-from fisheral.sources.networks.modules import Code, Weights, adapt, is_module
+from fisheral.sources.networks.modules import Code, Weights, adapt, is_module, real
+from fisheral.sources.networks.recording import recorded
 from fisheral.sources.parameters import Layout
 from fisheral.sources.programs import Program
 from fisheral.sources.rewriting import at_speed, rewritten
@@ -50,6 +51,9 @@ class Network:
     """Networks of equal `identity`, a digest of their programs, share compiled code.
 
     Attributes:
+        code: the user's own, which training runs.
+        one_row: the outputs for one scaled row, as the code gave them when it was passed in. Every
+            prediction comes from this, so a variable that the code reads may change afterwards.
         footprint: how many numbers a forward pass makes of one example.
     """
 
@@ -57,6 +61,7 @@ class Network:
     identity: Program
     names: str  # of the weights, which the programs do not hold
     code: Code = field(compare=False)
+    one_row: Callable[[Weights, Leaves], Array] = field(compare=False)
     shapes: Weights = field(compare=False)
     output_shape: tuple[int, ...] = field(compare=False)
     footprint: int = field(compare=False)
@@ -83,6 +88,8 @@ class Network:
             shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), start.out_info)
             run = jax.jit(rewritten(lambda w, x: code.apply(w, inputs.tree(x), None)))
             testing = run.trace(shapes, leaves)
+            real(testing.out_info[0])
+            one_row = _recorded(code, inputs, shapes)
             training = jax.jit(jax.grad(trained, has_aux=True)).trace(*shapes, leaves, key)
         except InputError:
             raise
@@ -98,6 +105,7 @@ class Network:
             Program.of(module, *programs),
             str(shapes),
             code,
+            one_row,
             shapes,
             testing.out_info[0].shape[1:],
             max(1, sum(math.prod(shape[1:]) for shape in made if shape[:1] == (2,))),
@@ -116,7 +124,8 @@ class Network:
 
         def output(first: list[Array], second: list[Array]) -> np.ndarray:
             x = tuple(map(np.stack, zip(first, second, strict=True)))
-            return self.outputs_of(Weights(params, state), x)[0]
+            with jax.enable_x64(False):
+                return np.asarray(_applied(self, Weights(params, state), x)[0][0])
 
         return not all(
             np.allclose(output(row, low), output(row, high), 1e-5, 0, equal_nan=True)
@@ -165,9 +174,28 @@ class Network:
         output, state = self.code.apply(weights, self.inputs.tree(x), key)
         return output.reshape(len(output), -1).astype(jnp.float32), state
 
+    def predict(self, weights: Weights, x: Leaves) -> Array:
+        """(example, output) for scaled inputs, by `one_row`."""
+        return jax.vmap(self.one_row, (None, 0))(weights, x)
+
     def outputs_of(self, weights: Weights, x: Leaves) -> np.ndarray:
         with jax.enable_x64(False):
             return np.asarray(_applied(self, weights, x)[0])
+
+    def check_unchanged(self) -> None:
+        """Refuse to train with code that no longer computes what `one_row` does."""
+        now = _recorded(self.code, self.inputs, self.shapes)
+        x = self.inputs.shapes(2)
+        with jax.enable_x64(False):
+            before, after = (
+                Program.of(None, jax.jit(jax.vmap(f, (None, 0))).trace(self.shapes, x)).digest
+                for f in (self.one_row, now)
+            )
+        if before != after:
+            raise InputError(
+                "The network is no longer the one that was trained: a variable or an array that it "
+                "reads has changed. Restore that, or call half_sample again with all the labels."
+            )
 
     def read(self, x: Any, name: str) -> Leaves:
         """The checked columns of a table."""
@@ -201,7 +229,16 @@ class Network:
 
     def _blank(self, _: Any, example: Leaves) -> Array:
         weights = jax.tree.map(jnp.zeros_like, self.shapes)
-        return self.apply(weights, tuple(leaf[None] for leaf in example))[0]
+        return self.one_row(weights, example)
+
+
+def _recorded(code: Code, inputs: Inputs, shapes: Weights) -> Callable[[Weights, Leaves], Array]:
+    def one_row(weights: Weights, row: Leaves) -> Array:
+        output = code.apply(weights, inputs.tree(tuple(leaf[None] for leaf in row)), None)[0]
+        return output.ravel().astype(jnp.float32)
+
+    row = tuple(jax.ShapeDtypeStruct(own.shape, own.dtype) for own in inputs.used)
+    return recorded(one_row, shapes, row)
 
 
 @jax.jit(static_argnums=0)

@@ -11,7 +11,7 @@ from fisheral.errors import InputError
 from fisheral.sources.binding import DOUBLE, SINGLE, bind
 from fisheral.sources.inputs import Inputs, Leaf
 from fisheral.sources.model import Model
-from fisheral.sources.networks.modules import adapt, batch_of, is_module
+from fisheral.sources.networks.modules import adapt, batch_of, is_module, real
 from fisheral.sources.parameters import Layout
 from fisheral.tables.columns import Columns
 
@@ -42,7 +42,7 @@ def _as_given(module: Any, params: PyTree, table: Columns) -> Inputs:
         shapes = jax.eval_shape(code.start, jax.random.key(0), batch_of(example, 2))
         weights = jax.tree.map(jnp.zeros_like, shapes)
         batch = jax.tree.map(lambda leaf: leaf[None], example)
-        return code.apply(weights, batch, None)[0].astype(float)
+        return real(code.apply(weights, batch, None)[0]).astype(float)
 
     layout, nothing = Layout.of(0.0)
     bound = bind(Model.of(probe, layout), nothing, table, (), DOUBLE)

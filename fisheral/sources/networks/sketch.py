@@ -46,7 +46,7 @@ def sketched(
             params = jax.tree.unflatten(
                 structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
             )
-            return network.apply(Weights(params, weights.state), tuple(a[None] for a in row))[0][0]
+            return network.one_row(Weights(params, weights.state), row)
 
         def folded(direction: Array) -> Array:
             slopes = jnp.concatenate([slope.ravel() for slope in pull(direction)[0]])
@@ -58,13 +58,12 @@ def sketched(
             return value, jnp.stack([folded(direction) for direction in directions])
         return value, jax.vmap(folded)(directions)
 
-    with jax.default_matmul_precision("highest"):
-        return jax.lax.map(rewritten(one), x) if network.needs_rewriting else jax.vmap(one)(x)
+    return jax.lax.map(rewritten(one), x) if network.needs_rewriting else jax.vmap(one)(x)
 
 
 def last_layer(network: Network) -> tuple[int, ...]:
     """The last array of weights that the forward pass reaches, and the leaves that come after."""
-    forward = rewritten(lambda params, state, x: network.apply(Weights(params, state), x)[0])
+    forward = rewritten(lambda params, state, x: network.predict(Weights(params, state), x))
     program = jax.make_jaxpr(forward)(*network.shapes, network.inputs.shapes(2)).jaxpr
     leaves: list[PyTree] = jax.tree.leaves(network.shapes.params)
     first: dict[int, int] = {}

@@ -21,7 +21,8 @@ from fisheral.sources.networks import archive
 from fisheral.sources.networks.examples import Examples, has_no_units
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network, Scaling
-from fisheral.sources.networks.training import Batches, Lane, Trainer, adam
+from fisheral.sources.networks.optimizers import adam
+from fisheral.sources.networks.training import Batches, Lane, Trainer
 from fisheral.tables.columns import first_row
 
 _WHITENED_RATE = 0.05
@@ -265,14 +266,12 @@ def expected(
     """Each member's expected labels. A plain mean lacks its offset, which float32 would blur."""
 
     def one(weights: Weights) -> Array:
-        output = network.apply(weights, x)[0] * unit[None].astype(jnp.float32)
+        output = network.predict(weights, x) * unit[None].astype(jnp.float32)
         if likelihood.is_plain:
             return output
         return jax.vmap(likelihood.mean)(output + offset[None].astype(jnp.float32))
 
-    # Contrasts are small differences, which a GPU's default TF32 would swamp.
-    with jax.default_matmul_precision("highest"):
-        together = 2**28 // (network.footprint * len(x[0]))
-        return jax.lax.map(
-            network.at_speed(one), members, batch_size=None if on_cpu() else max(1, together)
-        )
+    together = 2**28 // (network.footprint * len(x[0]))
+    return jax.lax.map(
+        network.at_speed(one), members, batch_size=None if on_cpu() else max(1, together)
+    )

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,11 +20,11 @@ from fisheral.design.devices import (
     on_cpu,
     side_by_side,
 )
-from fisheral.errors import optional
 from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network
+from fisheral.sources.networks.optimizers import extras, needs
 from fisheral.sources.programs import Program
 
 _STEPS_A_CALL = 256
@@ -163,10 +163,11 @@ class Trainer:
             output = output * data.unit[None] + data.offset[None]
             return (weight * jax.vmap(self.row_loss)(output, y, variance)).mean(), state
 
-        slopes, state = jax.grad(loss, has_aux=True)(weights.params)
+        (value, state), slopes = jax.value_and_grad(loss, has_aux=True)(weights.params)
         if data.basis is not None:
             slopes = _times(data.basis.T, slopes)
-        updates, moments = self.optimizer.update(slopes, moments, weights.params)
+        more = extras(needs(self.optimizer, self.network), lambda p: loss(p)[0], value, slopes)
+        updates, moments = self.optimizer.update(slopes, moments, weights.params, **more)
         if data.basis is not None:
             updates = _times(data.basis, updates)
 
@@ -176,12 +177,6 @@ class Trainer:
             return (old * (1 - pace * decay) if old.ndim > 1 else old) + rate * change
 
         return Weights(jax.tree.map(moved, weights.params, updates, data.rates), state), moments
-
-
-@cache
-def adam() -> Any:
-    """The same object each time, so that nothing recompiles."""
-    return optional("optax", "networks").adam(1.0, b2=0.99)
 
 
 def _order(rows: np.ndarray, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:

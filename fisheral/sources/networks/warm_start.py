@@ -17,6 +17,7 @@ from fisheral.sources.likelihoods.categorical import Categorical
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.modules import Weights, is_module
 from fisheral.sources.networks.network import Network
+from fisheral.sources.networks.optimizers import check_optimizer
 from fisheral.sources.networks.probing import inputs_of
 from fisheral.sources.networks.trained import Recipe, Trained
 
@@ -46,13 +47,13 @@ def prepare(
 ) -> Trained:
     """Check everything, and train nothing yet."""
     check_likelihood(likelihood)
-    if optimizer is not None and not hasattr(optimizer, "update"):
-        raise InputError(f"optimizer must be one such as optax.adam(1e-3); got {optimizer!r}.")
     if loss is not None and not callable(loss):
         raise InputError(f"loss must be a function of one output and its label; got {loss!r}.")
     if isinstance(module, type):
         raise InputError(f"Pass an instance of {module.__name__}, and not the class.")
     network = Network.of(module, params, inputs_of(module, params, x, (y, error, *aside)))
+    if optimizer is not None:
+        check_optimizer(optimizer, network)
     code, fixed = likelihood.split()
     if np.size(fixed) not in (1, network.outputs):
         raise InputError(
