@@ -53,7 +53,7 @@ def test_nothing_is_overwritten_or_misread(ensemble, tmp_path, monkeypatch):
         with pytest.raises(fal.InputError, match=message):
             fal.Ensemble.load(tmp_path / path, module)
     monkeypatch.setattr(archive, "VERSION", 0)
-    with pytest.raises(fal.InputError, match="format version 1"):
+    with pytest.raises(fal.InputError, match="format version 2"):
         fal.Ensemble.load(tmp_path / "saved", SMALL)
 
 

@@ -2,34 +2,61 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
 import numpy as np
 
 from fisheral.design.arrays import PyTree
-from fisheral.errors import InputError, check_version, optional
+from fisheral.errors import FisheralError, InputError, check_version, optional
 
-VERSION = 1
+VERSION = 2
 
 
 def write(path: Path, kind: str, note: dict[str, Any], **trees: PyTree) -> None:
-    """Each tree is stored as its numbered leaves. Orbax renames the folder into place last."""
-    if jax.process_index():  # orbax would write the folder without its arrays
-        raise InputError("Every process holds the whole ensemble: save it from process 0 alone.")
+    """Each tree is stored as its numbered leaves."""
     arrays = {
         f"{name}-{i}": np.asarray(leaf)
         for name, tree in trees.items()
         for i, leaf in enumerate(jax.tree.leaves(tree))
     }
     # Orbax refuses an array without entries, so the note describes those.
-    empty = {name: (a.shape, a.dtype.str) for name, a in arrays.items() if not a.size}
-    text = json.dumps({"kind": kind, "version": VERSION, "empty": empty, **note})
+    empty = {name: (a.shape, a.dtype.name) for name, a in arrays.items() if not a.size}
+    whole = {"kind": kind, "version": VERSION, "empty": empty, **note}
+    text = json.dumps(whole, default=lambda number: np.asarray(number, float).tolist())
     arrays = {name: a for name, a in arrays.items() if a.size}
     _checkpointer().save(
         path.absolute(), {"note": np.frombuffer(text.encode(), np.uint8), **arrays}
     )
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """A hidden place to write to, which becomes `path` unless something fails."""
+    if jax.process_index():  # orbax would write the folder without its arrays
+        raise InputError("Every process holds the whole ensemble: save it from process 0 alone.")
+    _checkpointer()
+    new = [folder for folder in path.absolute().parents if not folder.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".", dir=path.parent, ignore_cleanup_errors=True) as hidden:
+            yield Path(hidden) / path.name
+            (Path(hidden) / path.name).rename(path)
+    except FisheralError:
+        raise
+    except Exception as error:  # orbax has no one kind of error for a full disk
+        raise InputError(
+            f"Nothing was saved, since {path.parent} cannot be written to. Check that its disk has "
+            f"room. {type(error).__name__}: {str(error).partition(' [')[0]}"
+        ) from error
+    finally:
+        for folder in new:
+            with suppress(OSError):  # only an empty folder can be removed
+                folder.rmdir()
 
 
 def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[str, list[Any]]]:

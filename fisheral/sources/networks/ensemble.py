@@ -2,17 +2,16 @@
 
 import os
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import STATIC, Array, pytree
+from fisheral.design.arrays import STATIC, Array, PyTree, pytree
 from fisheral.design.checkpoints import Checkpoint
 from fisheral.design.devices import Devices, using
-from fisheral.errors import ConvergenceError, InputError
+from fisheral.errors import InputError
 from fisheral.messages import listing
 from fisheral.sources.base import Seen
 from fisheral.sources.inputs import Leaves
@@ -21,11 +20,20 @@ from fisheral.sources.networks import storage
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.features import Features, NetworkSource, Staged
 from fisheral.sources.networks.linearized import Linearized
+from fisheral.sources.networks.members import (
+    can_be_checked,
+    check_members,
+    from_origin,
+    from_warm_start,
+    most_stretch,
+    sluggishness,
+)
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network, Scaling
+from fisheral.sources.networks.pilots import optimism
 from fisheral.sources.networks.shards import Shards, group_codes, orthogonal_array
 from fisheral.sources.networks.trained import Trained, expected
-from fisheral.sources.networks.warm_start import DIVERGENCE_ADVICE, continued
+from fisheral.sources.networks.warm_start import continued
 from fisheral.sources.response import Measurement
 from fisheral.tables.columns import Columns
 
@@ -80,20 +88,27 @@ class Ensemble(NetworkSource):
 
     @classmethod
     def train(cls, trained: Trained, shards: Shards, count: int, saved: Checkpoint) -> "Ensemble":
-        array, size = orthogonal_array(count), trained.examples.size
-        lanes = [
-            trained.lane(partial(shards.half, array, member), 1 + member, size)
-            for member in range(2 * (count - 1))
-        ]
-        steps = trained.steps(size / 2, trained.recipe.epochs)
-        groups = trained.trainer.groups(len(lanes), saved.parts)
-        train = partial(trained.copies, lanes, steps, "members", width=len(groups[0]))
-        weights = trained.like(saved.stacked("members", groups, train))
-        return cls.of(trained, shards, weights)
+        """Train members from the warm start, and from the origin if those agree far too well."""
+        arguments = trained, shards, count
+        needs_no_check = trained.basis is not None or trained.is_untouched
+        if needs_no_check or can_be_checked(trained):
+            weights = from_warm_start(*arguments, saved)
+            ensemble, features = cls._raw(trained, shards, weights, from_warm=True)
+            if needs_no_check:
+                return ensemble._stretched(features)
+            # What members remember of the warm start shrinks their contrasts and residuals alike.
+            memory = optimism(trained, trained.pilot, ensemble.held_out)
+            stretch = np.maximum(memory, sluggishness(*arguments, weights, saved))
+            if stretch.max() <= most_stretch(trained):
+                return ensemble._stretched(features, stretch, ensemble._noise_for(memory))
+        ensemble, features = cls._raw(trained, shards, from_origin(*arguments, saved))
+        return ensemble._stretched(features)
 
     @classmethod
-    def of(cls, trained: Trained, shards: Shards, weights: Weights) -> "Ensemble":
-        """From trained members: judge each on its own half, and predict the other half."""
+    def _raw(
+        cls, trained: Trained, shards: Shards, weights: Weights, from_warm: bool = False
+    ) -> tuple["Ensemble", Features]:
+        """Judge each member on its own half, and predict the other. `_stretched` finishes it."""
         examples, recipe = trained.examples, trained.recipe
         count = len(jax.tree.leaves(weights)[0])
         array = orthogonal_array(count // 2 + 1)
@@ -116,21 +131,30 @@ class Ensemble(NetworkSource):
                 )
                 held_out[which] = np.where(own[..., None], 0, means).sum(axis=0) / (count // 2)
                 chunks.append((which, members.paired(values)))
-        _check_members(
-            squares,
-            *(halves @ np.bincount(shards.numbers, e, len(array)) for e in trained.errors()),
+        warm, constant = (
+            halves @ np.bincount(shards.numbers, errors, len(array)) for errors in trained.errors()
         )
-        noise = recipe.scatter or examples.scatter(recipe.likelihood, held_out)
-        # What members remember of the warm start shrinks their contrasts and residuals alike.
-        stretch = np.maximum(1, trained.least_scatter / np.where(noise, noise, 1))
-        members = replace(members, stretch=stretch, noise=stretch * noise)
-        ensemble, features = (
-            cls(trained, members, shards, held_out),
-            Features.gathered(chunks, examples.size, "x"),
-        )
+        # Residuals that the warm start may have memorised are no standard for a member.
+        trusted = from_warm and not trained.came_trained
+        check_members(squares, warm if trusted else np.maximum(warm, constant), constant)
+        features = Features.gathered(chunks, examples.size, "x")
+        return cls(trained, members, shards, held_out), features
+
+    def _noise_for(self, stretch: Array = 1.0) -> np.ndarray:
+        """The scatter, if the residuals were this much larger."""
+        examples, recipe = self.trained.examples, self.trained.recipe
+        predictions = self.held_out + (stretch - 1) * (self.held_out - examples.observed)
+        return np.array(recipe.scatter or examples.scatter(recipe.likelihood, predictions))
+
+    def _stretched(
+        self, features: Features, stretch: Array = None, noise: Array = None
+    ) -> "Ensemble":
+        """A `_raw` ensemble with its noise, and with its contrasts stretched for each output."""
+        stretch = self.members.stretch if stretch is None else stretch
+        noise = self._noise_for() if noise is None else noise
+        ensemble = replace(self, members=replace(self.members, stretch=stretch, noise=noise))
         features.rows[...] *= stretch[:, None]
-        labelled = ensemble.labelled(features)
-        return replace(ensemble, seen=Seen.of(labelled))
+        return replace(ensemble, seen=Seen.of(ensemble.labelled(features)))
 
     @property
     def scatter(self) -> Any:
@@ -184,6 +208,7 @@ class Ensemble(NetworkSource):
         shards = self.sharding.extended(
             group_codes(groups, Columns.of(x, "x"), "groups"), count, rng
         )
+        start = replace(start, groups=shards.groups)
         with using(Devices.of(mesh)):
             saved = start.checkpoint(checkpoint, shards, count)
             return Ensemble.train(start.warmed(saved, continued), shards, count, saved)
@@ -193,16 +218,31 @@ class Ensemble(NetworkSource):
         return Linearized.of(self.trained, rank, last_layer, self.members.noise)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the weights and the labelled rows to a folder, which `Ensemble.load` reads."""
-        assert self.members.weights is not None
+        """Write the weights and the labelled rows to a folder, which `Ensemble.load` reads.
+
+        Raises:
+            InputError: if the save cannot be written, or could not be loaded again. An earlier
+                save in that folder is then left as it was.
+        """
         ordered = self.seen and Seen(*(part[len(self.held_out) :] for part in self.seen))
-        storage.save(path, self.trained, self.sharding, self.members.weights, self.root, ordered)
+        members = self.members
+        stored = storage.Stored(
+            self.trained,
+            self.sharding,
+            members.weights,
+            members.stretch,
+            members.noise,
+            self.root,
+            ordered,
+        )
+        storage.save(path, stored)
 
     @classmethod
     def load(
         cls,
         path: str | os.PathLike[str],
         module: Any,
+        params: PyTree = None,
         *,
         likelihood: Likelihood | None = None,
         optimizer: Any = None,
@@ -211,14 +251,19 @@ class Ensemble(NetworkSource):
         """Read what `save` wrote. Code is never stored, so pass the same module or function.
 
         Args:
+            params: needed only if a function's parameters are of a type of your own, such as an
+                Equinox module. They give the form, and the values come from the save.
             likelihood: needed only if it was a class of your own.
             optimizer: with `loss`, needed only by `update`, and only if they were your own.
         """
-        trained, shards, weights, root, ordered = storage.load(
-            path, module, likelihood, optimizer, loss
-        )
-        ensemble = cls.of(trained, shards, weights)
-        return replace(ensemble, root=root, seen=ordered.joined(ensemble.seen))
+        stored = storage.load(path, module, params, likelihood, optimizer, loss)
+        ensemble, features = cls._raw(stored.trained, stored.shards, stored.members)
+        stretch, noise = stored.stretch, stored.noise
+        if stretch is None:  # format 1 holds only a lower limit of the noise
+            own = ensemble._noise_for()
+            stretch, noise = np.maximum(1, noise / np.where(own, own, 1)), np.maximum(own, noise)
+        ensemble = ensemble._stretched(features, stretch, noise)
+        return replace(ensemble, root=stored.root, seen=stored.ordered.joined(ensemble.seen))
 
     @property
     def response(self) -> Members:
@@ -237,14 +282,3 @@ class Ensemble(NetworkSource):
 
     def _features(self, x: Any) -> Features:
         return self.evaluate(self.trained.network.read(x, "x"), "x")
-
-
-def _check_members(own: np.ndarray, warm: np.ndarray, constant: np.ndarray) -> None:
-    """On its own half, a member must not end both far behind the warm start and near the mean."""
-    limit = np.minimum(np.maximum(10 * warm, constant / 2), 1.5 * np.maximum(warm, constant))
-    if (lost := np.flatnonzero(~(own <= limit + 1e-6 * constant.max()))).size:
-        raise ConvergenceError(
-            f"{len(lost)} of {len(own)} members diverged (numbers {listing(lost)}). The first has "
-            f"{own[lost[0]] / warm[lost[0]]:.3g} times the warm start's squared error on its own "
-            f"half. {DIVERGENCE_ADVICE}"
-        )

@@ -1,6 +1,7 @@
 """`half_sample`: from a network and labelled rows to an ensemble."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,7 @@ def half_sample(
     dealt, count = Shards.of(shards, groups, Columns.of(x, "x"), np.random.default_rng(seed))
     check_memory(8 * count * start.network.size, "Use fewer shards, or linearize.")
     with using(Devices.of(mesh)):
+        start = replace(start, groups=dealt.groups)
         saved = start.checkpoint(checkpoint, dealt, count, standardize, params is None)
         trained = start.warmed(saved, lambda start: warm_start(start, module, params, standardize))
         return Ensemble.train(trained, dealt, count, saved)

@@ -9,26 +9,34 @@ import numpy as np
 
 from fisheral.design.arrays import STATIC, Array, PyTree, precision, pytree
 from fisheral.design.information import absorb, invert
-from fisheral.errors import checked_count
+from fisheral.errors import ConvergenceError, checked_count
 from fisheral.sources.base import check_dimensions
 from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
+from fisheral.sources.likelihoods.categorical import Categorical
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.networks import sketch
 from fisheral.sources.networks.features import Features, NetworkSource, Staged
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network, Scaling
+from fisheral.sources.networks.pilots import MEMORIES, cross_validated
+from fisheral.sources.networks.provenance import knows_more
 from fisheral.sources.networks.trained import Trained
 from fisheral.sources.networks.warm_start import as_given, magnitude, prepare, warm_start
 from fisheral.sources.response import Measurement
 
 _ROWS_FOR_SCATTER = 8192
+_DRAWS = 64
 
 
 @pytree
 @dataclass(frozen=True)
 class Slopes(Staged):
-    """The output and its sketched Jacobian, in units in which the prior is the identity."""
+    """The output and its sketched Jacobian, in units in which the prior is the identity.
+
+    Attributes:
+        draws: for a classifier, draws from the posterior about the weights, as (dimension, draw).
+    """
 
     weights: Weights | None
     sketch: sketch.Sketch | None
@@ -37,6 +45,7 @@ class Slopes(Staged):
     moving: tuple[int, ...] = field(metadata=STATIC)
     network: Network = field(metadata=STATIC)
     likelihood: Likelihood = field(metadata=STATIC)
+    draws: Array | None = None
 
     @property
     def chunk_size(self) -> int:
@@ -54,7 +63,21 @@ class Slopes(Staged):
         output = features.values * self.scaling.unit + self.scaling.offset
         variance = self.noise**2 + jnp.ravel(error) ** 2
         output = output.reshape(self.network.result_shape)
-        return Measurement.of(self.likelihood, output, features.rows, variance)
+        found = Measurement.of(self.likelihood, output, features.rows, variance)
+        if self.draws is None:
+            return found
+        # Near 0 or 1 a probability has no slope, however doubtful its logit. So take the slope of
+        # its mean over the posterior, which by MacKay's approximation has a shrunken logit.
+        logits = jnp.matmul(features.rows, self.draws.astype(output.dtype), precision="highest")
+        if isinstance(self.likelihood, Categorical):  # only differences between logits count
+            doubt = jnp.full(len(logits), 2 * logits.var(axis=0, ddof=1).mean())
+        else:
+            doubt = (logits**2).mean(axis=1)
+        shrink = (1 + jnp.pi * doubt / 8) ** -0.5
+        moderated = shrink * output.ravel(), shrink[:, None] * features.rows
+        return found._replace(
+            gradient=Measurement.of(self.likelihood, *moderated, variance).gradient
+        )
 
     def light(self) -> "Slopes":
         return replace(self, weights=None, sketch=None)
@@ -89,7 +112,12 @@ class Linearized(NetworkSource):
             slopes = replace(slopes, noise=np.array(noise))
         prior = cls(trained, slopes)
         with precision():
-            return prior.ordered(prior.labelled(features))
+            source = prior.ordered(prior.labelled(features))
+        if not trained.classifies:
+            return source
+        whiten = invert(np.asarray(source.root, np.float64))[0]
+        draws = whiten @ np.random.default_rng(recipe.seed).normal(size=(len(whiten), _DRAWS))
+        return replace(source, slopes=replace(slopes, draws=draws))
 
     @property
     def scatter(self) -> Any:
@@ -129,9 +157,11 @@ def linearize(
     error: Any = None,
     seed: int = 0,
 ) -> Linearized:
-    """A trained network as a source, by its gradients. It needs no further training.
+    """A trained network as a source, by its gradients. The network itself is not changed.
 
-    Each array of weights gets a normal prior as wide as its own root mean square.
+    Each array of weights gets a normal prior as wide as its own root mean square. If the network
+    may have memorised its labels, up to five copies are trained to cross-validate the scatter,
+    unless the likelihood gives it.
 
     Args:
         module: a Linen module, an NNX module, or a function `f(params, x)` of one example.
@@ -153,10 +183,25 @@ def linearize(
 
 
 def _scatter(trained: Trained, rows: np.ndarray) -> np.ndarray:
-    """By leaving each row out of a regression of the labels on the gradients.
+    """The error on unseen rows. The network's own residuals may be those of memorised labels."""
+    examples, likelihood = trained.examples, trained.recipe.likelihood
+    own = examples.scatter(likelihood, trained.predict(examples.x))
+    if ((left_out := _left_out(trained, rows)) <= 1.25 * own).all():
+        return np.maximum(left_out, own)
+    # The gradients have learnt from every label too, so now only training again can tell.
+    pilot = cross_validated(trained, MEMORIES[-1] if trained.came_trained else trained.memory)
+    if not np.isfinite(pilot.predictions).all():
+        raise ConvergenceError(
+            "The network may have memorised its labels, and the copies that would show its error "
+            "on unseen rows diverged. Give the likelihood a scatter."
+        )
+    if trained.came_trained and knows_more(trained, pilot):
+        return own
+    return np.maximum(examples.take(pilot.rows).scatter(likelihood, pilot.predictions), own)
 
-    The network's own residuals would not do: it may have memorised its labels.
-    """
+
+def _left_out(trained: Trained, rows: np.ndarray) -> np.ndarray:
+    """The scatter by leaving each row out of a regression of the labels on the gradients."""
     which = np.random.default_rng(0).permutation(len(rows))[
         : max(64, _ROWS_FOR_SCATTER // rows.shape[1])
     ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +26,11 @@ from fisheral.sources.rewriting import at_speed, rewritten
 from fisheral.tables.columns import Columns
 
 Result = TypeVar("Result")
+
+_CHANGED = (
+    "The network is no longer the one that was trained: a variable or an array that it reads has "
+    "changed. Restore that, or start again from all the labels."
+)
 
 
 class Scaling(NamedTuple):
@@ -55,6 +60,7 @@ class Network:
         one_row: the outputs for one scaled row, as the code gave them when it was passed in. Every
             prediction comes from this, so a variable that the code reads may change afterwards.
         footprint: how many numbers a forward pass makes of one example.
+        answers: some outputs of code that calls back into Python, which `one_row` cannot keep.
     """
 
     inputs: Inputs
@@ -66,12 +72,15 @@ class Network:
     output_shape: tuple[int, ...] = field(compare=False)
     footprint: int = field(compare=False)
     convolves: bool = field(compare=False)
+    answers: np.ndarray | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, module: Any, params: PyTree, inputs: Inputs) -> "Network":
         network = cls._traced(module, params, inputs, False)
         mixes = is_module(module) and network._mixes_rows()
-        return cls._traced(module, params, inputs, True) if mixes else network
+        network = cls._traced(module, params, inputs, True) if mixes else network
+        calls_back = network.identity.owner is not None
+        return replace(network, answers=network._answers()) if calls_back else network
 
     @classmethod
     def _traced(cls, module: Any, params: PyTree, inputs: Inputs, by_row: bool) -> "Network":
@@ -115,8 +124,8 @@ class Network:
     @lru_cache(64)  # noqa: B019
     def _mixes_rows(self) -> bool:
         """Whether one row's output depends on the next, as if a batch were a single example."""
-        rng, (params, state) = np.random.default_rng(0), self.start(0)
-        params = jax.tree.map(lambda a: (a + rng.normal(0, 0.03, a.shape)).astype(a.dtype), params)
+        rng = np.random.default_rng(0)
+        weights = self._shaken(rng)
         low, high = (
             [rng.uniform(*span, a.shape[1:]).astype(a.dtype) for a in self.inputs.shapes(1)]
             for span in ((0.2, 0.9), (2.0, 9.0))
@@ -124,8 +133,7 @@ class Network:
 
         def output(first: list[Array], second: list[Array]) -> np.ndarray:
             x = tuple(map(np.stack, zip(first, second, strict=True)))
-            with jax.enable_x64(False):
-                return np.asarray(_applied(self, Weights(params, state), x)[0][0])
+            return self.outputs_of(weights, x)[0]
 
         return not all(
             np.allclose(output(row, low), output(row, high), 1e-5, 0, equal_nan=True)
@@ -192,13 +200,14 @@ class Network:
                 for f in (self.one_row, now)
             )
         if before != after:
-            raise InputError(
-                "The network is no longer the one that was trained: a variable or an array that it "
-                "reads has changed. Restore that, or call half_sample again with all the labels."
-            )
+            raise InputError(_CHANGED)
 
     def read(self, x: Any, name: str) -> Leaves:
         """The checked columns of a table."""
+        if self.answers is not None and not np.allclose(
+            self.answers, self._answers(), 1e-5, 0, True
+        ):
+            raise InputError(_CHANGED)
         leaves, used = self.inputs.read(x, name), self.inputs.used
         table = Columns(
             name,
@@ -226,6 +235,17 @@ class Network:
         numbers = 2**22 if on_cpu() else 2**27
         most = 1024 if on_cpu() else 16384
         return min(most, 2 ** int(np.log2(max(1, numbers // (self.footprint + extra)))))
+
+    def _answers(self) -> np.ndarray:
+        rng = np.random.default_rng(0)
+        x = tuple(rng.uniform(0.2, 0.9, a.shape).astype(a.dtype) for a in self.inputs.shapes(2))
+        return self.outputs_of(self._shaken(rng), x)
+
+    def _shaken(self, rng: np.random.Generator) -> Weights:
+        """Starting weights with some noise, so that no zero among them hides anything."""
+        params, state = self.start(0)
+        params = jax.tree.map(lambda a: (a + rng.normal(0, 0.03, a.shape)).astype(a.dtype), params)
+        return Weights(params, state)
 
     def _blank(self, _: Any, example: Leaves) -> Array:
         weights = jax.tree.map(jnp.zeros_like, self.shapes)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from fisheral.errors import InputError
 from fisheral.sources.candidates import ZERO_NOISE
 from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Likelihood
+from fisheral.sources.likelihoods.bernoulli import Bernoulli
+from fisheral.sources.likelihoods.categorical import Categorical
 from fisheral.sources.networks import archive
 from fisheral.sources.networks.examples import Examples, has_no_units
 from fisheral.sources.networks.modules import Weights
@@ -26,6 +28,7 @@ from fisheral.sources.networks.training import Batches, Lane, Trainer
 from fisheral.tables.columns import first_row
 
 _WHITENED_RATE = 0.05
+_WARMED = "weights", "scaling", "scatter", "memory", "origin", "came_trained", "pilot"
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,16 @@ class Recipe:
     seed: int
 
 
+class Pilot(NamedTuple):
+    """Some labelled rows' positions, and their predictions by a network that never saw them."""
+
+    rows: Array
+    predictions: Array
+
+
+NO_PILOT = Pilot(np.empty(0, int), np.empty((0, 0)))
+
+
 @pytree
 @dataclass(frozen=True, eq=False)
 class Trained:
@@ -54,7 +67,9 @@ class Trained:
         magnitudes: how large each leaf of the parameters was at the start.
         memory: over how many epochs weights decay. Without decay, a member would remember from the
             warm start the half that it never reads, and understate the noise and its own error.
-        least_scatter: what rows that a pilot never saw show the scatter to be at least.
+        origin: weights that know none of the labels, from which pilots start.
+        came_trained: whether the user may have fitted the network to these rows, by unknown means.
+        groups: a code for each row's group, or -1 or `None` without groups.
     """
 
     weights: Weights
@@ -64,9 +79,29 @@ class Trained:
     basis: Array | None
     magnitudes: PyTree
     memory: Array
-    least_scatter: Array
+    origin: Weights
+    came_trained: Array
     network: Network = field(metadata=STATIC)
     recipe: Recipe = field(metadata=STATIC)
+    pilot: Pilot = NO_PILOT
+    groups: Array | None = None
+
+    @property
+    def afresh(self) -> "Trained":
+        """At its origin. An optimizer that is meant for a trained network may not get far there."""
+        default = replace(self.recipe, optimizer=None, anneal=True)
+        return replace(
+            self, weights=self.origin, recipe=default if self.came_trained else self.recipe
+        )
+
+    @property
+    def classifies(self) -> bool:
+        return isinstance(self.recipe.likelihood, Bernoulli | Categorical)
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the weights are still those of the origin."""
+        return jax.tree.all(jax.tree.map(np.array_equal, self.weights, self.origin))
 
     @property
     def trainer(self) -> Trainer:
@@ -75,7 +110,7 @@ class Trained:
             self.network,
             recipe.likelihood,
             recipe.loss,
-            adam() if recipe.optimizer is None else recipe.optimizer,
+            adam() if recipe.optimizer is None or self.basis is not None else recipe.optimizer,
             recipe.batch_size or 2 ** int(np.clip(np.log2(self.examples.size / 16), 3, 8)),
             recipe.anneal,
         )
@@ -165,29 +200,13 @@ class Trained:
 
         def compute() -> list[Any]:
             done = train(self)
-            return jax.tree.leaves(
-                (
-                    done.weights,
-                    done.scaling,
-                    done.scatter,
-                    done.memory,
-                    done.least_scatter,
-                    done.basis,
-                )
-            )
+            return jax.tree.leaves(([getattr(done, name) for name in _WARMED], done.basis))
 
-        leaves, shape = saved.kept("warm-start", compute), (self.weights, self.scaling, 0, 0, 0)
-        basis = leaves.pop() if len(leaves) > len(jax.tree.leaves(shape)) else None
-        weights, scaling, scatter, memory, least = archive.like(shape, leaves)
-        return replace(
-            self,
-            weights=self.like(jax.tree.leaves(weights)),
-            scaling=scaling,
-            scatter=scatter,
-            memory=memory,
-            least_scatter=least,
-            basis=basis,
-        )
+        leaves, form = saved.kept("warm-start", compute), [getattr(self, name) for name in _WARMED]
+        basis = leaves.pop() if len(leaves) > len(jax.tree.leaves(form)) else None
+        found = dict(zip(_WARMED, archive.like(form, leaves), strict=True))
+        found |= {name: self.like(jax.tree.leaves(found[name])) for name in ("weights", "origin")}
+        return replace(self, basis=basis, **found)
 
     def copies(
         self, lanes: Sequence[Lane], steps: int, title: str, groups: Sequence[range], width: int = 0
@@ -252,6 +271,19 @@ class Trained:
         examples = self.examples
         guesses = self.predict(examples.x), examples.observed.mean(axis=0)
         return self.squares(examples, guesses[0]), self.squares(examples, guesses[1])
+
+
+def shuffled(weights: Weights, outputs: int, seed: int) -> Weights:
+    """Weights of the same magnitudes that know nothing.
+
+    A short vector cannot hold labels, and may hold each output's offset, so it stays as it is.
+    """
+    rng = np.random.default_rng(seed)
+
+    def mixed(leaf: np.ndarray) -> np.ndarray:
+        return rng.permuted(leaf) if leaf.ndim > 1 or leaf.size > max(16, outputs) else leaf
+
+    return Weights(jax.tree.map(mixed, weights.params), weights.state)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

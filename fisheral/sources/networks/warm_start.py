@@ -12,18 +12,17 @@ from fisheral.errors import ConvergenceError, FisheralError, InputError, checked
 from fisheral.sources.fitting import fit
 from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Likelihood, Scattered, check_likelihood
-from fisheral.sources.likelihoods.bernoulli import Bernoulli
-from fisheral.sources.likelihoods.categorical import Categorical
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.modules import Weights, is_module
 from fisheral.sources.networks.network import Network
 from fisheral.sources.networks.optimizers import check_optimizer
+from fisheral.sources.networks.pilots import MEMORIES, piloted
 from fisheral.sources.networks.probing import inputs_of
-from fisheral.sources.networks.trained import Recipe, Trained
+from fisheral.sources.networks.provenance import knows_more
+from fisheral.sources.networks.trained import NO_PILOT, Recipe, Trained, shuffled
 
 _FEW = 16
 _FEW_IF_LINEAR = 512
-_MEMORIES = 4.0, 10.0, 30.0, 100.0
 
 DIVERGENCE_ADVICE = "Lower the optimizer's learning rate, or check the loss and the inputs' units."
 
@@ -81,7 +80,7 @@ def prepare(
     scaling = examples.as_written(network)
     weights = network.start(seed)
     magnitudes = jax.tree.map(magnitude, weights.params)
-    memory = np.array(_MEMORIES[0])
+    memory = np.array(MEMORIES[0])
     return Trained(
         weights,
         scaling,
@@ -90,7 +89,8 @@ def prepare(
         None,
         magnitudes,
         memory,
-        0 * examples.spread,
+        weights,
+        np.array(False),
         network,
         recipe,
     )
@@ -100,28 +100,34 @@ def warm_start(start: Trained, module: Any, params: PyTree, standardize: bool | 
     """Train `start`, unless `params` were given and already beat the labels' mean."""
     network, examples = start.network, start.examples
     formula = network.size <= _FEW and not is_module(module)
-    likelihood, reach = start.recipe.likelihood, _Reach(False, False) if formula else _reach(start)
-    if all(reach) and isinstance(likelihood, Bernoulli | Categorical) and start.recipe.loss is None:
+    reach = _Reach(False, False) if formula else _reach(start)
+    if all(reach) and start.classifies and start.recipe.loss is None:
         raise InputError("The network must return logits. Leave out its last sigmoid or softmax.")
     fresh = params is None and hasattr(module, "apply")
     fitted = not fresh and not standardize and _beats_the_mean(start)
     if not (fitted or formula) if standardize is None else standardize:
         start = _standardized(start, reach)
     examples.check_resolution(network, start.scaling)
-    defaults = start.recipe.optimizer is None and start.recipe.loss is None
-    if defaults and (formula or (network.size <= _FEW_IF_LINEAR and network.is_linear)):
+    given = params is not None and fitted
+    fitted = fitted or (not fresh and start.is_standardized and _beats_the_mean(start))
+    # The optimum does not depend on the optimizer, which a trained model needs only for members.
+    solvable = start.recipe.loss is None and (fitted or start.recipe.optimizer is None)
+    if solvable and (formula or _is_small_and_linear(start)):
         try:
             return _solved(start)
         except FisheralError:
-            if formula:
+            if formula and start.recipe.optimizer is None:
                 raise
-    given = params is not None and fitted
-    judged = isinstance(likelihood, Scattered) and start.recipe.scatter is None and not given
-    if start.decays or judged or not examples.weigh_equally(likelihood):
-        start = _piloted(start, forget=fitted)
-    if given:  # it may know more than any pilot, from rows that we never see
-        return replace(start, least_scatter=0 * start.least_scatter)
-    return _checked(start.further(start.warm_epochs))
+    start = piloted(doubted(start) if fitted else replace(start, origin=start.weights))
+    if fitted and knows_more(start, start.pilot):
+        start = piloted(replace(start, origin=start.weights, came_trained=np.array(False)))
+    return start if given else _checked(start.further(start.warm_epochs))
+
+
+def doubted(start: Trained) -> Trained:
+    """For weights that may have been fitted to these very rows."""
+    origin = shuffled(start.weights, start.network.outputs, start.recipe.seed)
+    return replace(start, origin=origin, came_trained=np.array(True))
 
 
 def as_given(start: Trained) -> Trained:
@@ -134,16 +140,16 @@ def as_given(start: Trained) -> Trained:
             "that of the labels' mean. Train it first, and pass x and y in the units it was "
             "trained in."
         )
-    return start
+    return doubted(start)
 
 
 def continued(trained: Trained) -> Trained:
     """The warm start once its examples have grown."""
     if trained.basis is not None:
         return _solved(trained)
+    trained = replace(trained, pilot=NO_PILOT)
     if not trained.decays or not trained.is_standardized:
-        if trained.least_scatter.any():
-            trained = replace(trained, least_scatter=_piloted(trained, forget=True).least_scatter)
+        trained = piloted(trained)
         return _checked(trained.further(max(trained.recipe.epochs, trained.warm_epochs / 2)))
     rng, old = np.random.default_rng(trained.recipe.seed), trained.weights
 
@@ -153,7 +159,7 @@ def continued(trained: Trained) -> Trained:
         return np.asarray(leaf / 2 + noise, np.float32)
 
     weights = Weights(jax.tree.map(loosened, old.params, trained.magnitudes), old.state)
-    start = _piloted(_standardized(replace(trained, weights=weights), _reach(trained)), forget=True)
+    start = piloted(_standardized(replace(trained, weights=weights), _reach(trained)))
     return _checked(start.further(start.warm_epochs))
 
 
@@ -168,48 +174,10 @@ def _standardized(start: Trained, reach: "_Reach") -> Trained:
     )
 
 
-def _piloted(start: Trained, forget: bool) -> Trained:
-    """Twice if the scatter weighs the rows, since the first pilots have only a guess of it."""
-    start, recipe = _pilot(start, forget), start.recipe
-    again = recipe.scatter is None and not start.examples.weigh_equally(recipe.likelihood)
-    return _pilot(start, forget) if again else start
-
-
-def _pilot(start: Trained, forget: bool) -> Trained:
-    """With the memory and the scatter that suit a fifth of the rows, after training on the rest."""
-    examples, rng = start.examples, np.random.default_rng(start.recipe.seed)
-    if start.recipe.scatter is not None:
-        start = replace(start, scatter=np.array(start.recipe.scatter))
-    if examples.size < 20:
-        return start
-    unseen, seen = np.split(rng.permutation(examples.size), [min(4096, examples.size // 5)])
-    judges, blank = examples.take(unseen), start
-    if forget:  # shuffled weights keep their magnitudes and know nothing
-        params = jax.tree.map(lambda w: rng.permuted(w) if w.ndim > 1 else w, start.weights.params)
-        blank = replace(start, weights=Weights(params, start.weights.state))
-    memories = _MEMORIES if start.decays else _MEMORIES[:1]
-    lanes = [start.lane(lambda: seen, 0, memory=memory) for memory in memories]
-    pilots = blank.each(lanes, start.steps(len(seen), start.warm_epochs), "pilot")
-    predictions = np.stack([pilot.predict(judges.x) for pilot in pilots])
-    squares = np.nan_to_num(start.squares(judges, predictions), nan=np.inf, posinf=np.inf)
-    if not np.isfinite(squares).all(axis=1).any():
-        return start  # the warm start will tell why
-    noise = ((judges.error / examples.spread) ** 2).sum(axis=1) + np.median(squares, axis=1).min()
-    losses = squares @ (1 / (noise + 1e-30))
-    best = int(np.argmax(losses <= 1.15 * losses.min()))  # the shortest that is nearly the best
-    start = replace(start, memory=np.array(memories[best]))
-    if start.recipe.scatter is not None:
-        return start
-    scatter = judges.scatter(start.recipe.likelihood, predictions[best])
-    # The standard error of the squared scatter, relative to it.
-    variances = scatter**2 + judges.error**2
-    misses, weights = (
-        (judges.observed - predictions[best]) ** 2 / variances - 1,
-        scatter**2 / variances,
-    )
-    doubt = np.linalg.norm(weights * misses, axis=0) / (weights**2).sum(axis=0)
-    least = scatter * np.exp(-doubt) * isinstance(start.recipe.likelihood, Scattered)
-    return replace(start, scatter=scatter, least_scatter=least)
+def _is_small_and_linear(start: Trained) -> bool:
+    """Each half of the rows must determine it, or members would keep what the other half taught."""
+    size, labels = start.network.size, start.examples.size * start.network.outputs
+    return size <= min(_FEW_IF_LINEAR, labels / 3) and start.network.is_linear
 
 
 def magnitude(leaf: np.ndarray) -> np.ndarray:
