@@ -95,7 +95,9 @@ class Linearized(NetworkSource):
         network, recipe = trained.network, trained.recipe
         leaves = jax.tree.leaves(trained.weights.params)
         moving = sketch.last_layer(network) if last_layer else tuple(range(len(leaves)))
-        scales = np.concatenate([np.full(leaves[i].size, magnitude(leaves[i])) for i in moving])
+        prior = None if trained.came_trained else trained.prior_widths
+        widths = jax.tree.leaves(prior) or [magnitude(leaf) for leaf in leaves]
+        scales = np.concatenate([np.full(leaves[i].size, widths[i]) for i in moving])
         check_dimensions(min(checked_count(rank, "rank", 1), len(scales)), "dimensions in rank")
         slopes = Slopes(
             trained.weights,
@@ -110,9 +112,9 @@ class Linearized(NetworkSource):
         if isinstance(recipe.likelihood, Scattered):
             noise = recipe.scatter or (_scatter(trained, features.rows) if noise is None else noise)
             slopes = replace(slopes, noise=np.array(noise))
-        prior = cls(trained, slopes)
+        blank = cls(trained, slopes)
         with precision():
-            source = prior.ordered(prior.labelled(features))
+            source = blank.ordered(blank.labelled(features))
         if not trained.classifies:
             return source
         whiten = invert(np.asarray(source.root, np.float64))[0]

@@ -16,7 +16,7 @@ from fisheral.errors import ConvergenceError
 from fisheral.messages import listing
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.shards import Shards, orthogonal_array
-from fisheral.sources.networks.trained import Trained
+from fisheral.sources.networks.trained import SMALL_TABLE, Trained
 from fisheral.sources.networks.training import Lane
 from fisheral.sources.networks.warm_start import DIVERGENCE_ADVICE
 
@@ -38,7 +38,7 @@ def from_origin(trained: Trained, shards: Shards, count: int, saved: Checkpoint)
 
 def can_be_checked(trained: Trained) -> bool:
     """Whether a pilot was judged on enough rows to show what members remember."""
-    return len(trained.pilot.rows) > 12
+    return trained.examples.size > SMALL_TABLE and len(trained.pilot.rows) > 0
 
 
 def most_stretch(trained: Trained) -> float:
@@ -52,12 +52,17 @@ def most_stretch(trained: Trained) -> float:
 def sluggishness(
     trained: Trained, shards: Shards, count: int, members: Weights, saved: Checkpoint
 ) -> float:
-    """The factor by which the first pair differs less than the default optimizer would make it.
+    """The factor by which contrasts fall short because members stay near the warm start.
 
-    The two optimizers may rightly differ by a fifth, which is not counted.
+    With the default optimizer, that is for the share of the warm start that the decay leaves. It
+    counts up to the ninth that the shortest memory leaves, since steps erase what a longer one
+    keeps. With another, the first pair is compared with one that the default optimizer trains,
+    from which it may rightly differ by a fifth.
     """
-    if trained.decays or trained.basis is not None:
-        return 1.0
+    if trained.decays:
+        decay = _lanes(trained, shards, count)[0].decay
+        left = np.exp(-decay * _steps(trained) * trained.trainer.mean_pace)
+        return float(1 / (1 - min(left, 1 / 9)))
     default = replace(trained, recipe=replace(trained.recipe, optimizer=None, anneal=True))
     own = [jax.tree.map(lambda leaf, i=i: leaf[i], members) for i in range(2)]
 

@@ -27,6 +27,10 @@ from fisheral.sources.networks.optimizers import adam
 from fisheral.sources.networks.training import Batches, Lane, Trainer
 from fisheral.tables.columns import first_row
 
+SMALL_TABLE = 60
+"""Up to this many labels, a fifth of them is too few to judge a pilot by."""
+
+_PRIOR_WIDTH = 2.5
 _WHITENED_RATE = 0.05
 _WARMED = "weights", "scaling", "scatter", "memory", "origin", "came_trained", "pilot"
 
@@ -170,10 +174,27 @@ class Trained:
             scaling.unit / unit,
             self.basis,
             rates,
+            jax.tree.map(lambda width: 1 / (examples.size * width**2), self.prior_widths),
         )
         return Batches(
             scaling.inputs(examples.x, self.network.inputs), *jax.tree.map(np.float32, rest)
         )
+
+    @property
+    def prior_widths(self) -> PyTree:
+        """For a small table of classes or counts, each leaf's normal prior. Otherwise `None`.
+
+        A network fits a few of those perfectly, and Adam then drives its logits ever further out.
+        """
+        recipe, size = self.recipe, self.examples.size
+        if (
+            not self.decays
+            or recipe.likelihood.is_plain
+            or recipe.loss is not None
+            or size > SMALL_TABLE
+        ):
+            return None
+        return jax.tree.map(lambda own: _PRIOR_WIDTH * own, self.magnitudes)
 
     def checkpoint(self, folder: Any, *more: Any) -> Checkpoint:
         """For the run that this start and `more` determine, optimizer and loss included."""

@@ -41,6 +41,7 @@ class Batches(NamedTuple):
         weight: multiplies each row's loss.
         basis: H, if steps are taken in whitened parameters.
         rates: for each leaf of the parameters, what multiplies the optimizer's step.
+        penalty: for each leaf, what multiplies half its sum of squares in the loss, if anything.
     """
 
     x: Leaves
@@ -51,6 +52,7 @@ class Batches(NamedTuple):
     unit: Array
     basis: Array | None
     rates: PyTree
+    penalty: PyTree
 
 
 class Lane(NamedTuple):
@@ -71,6 +73,11 @@ class Trainer:
     optimizer: Any
     batch_size: int
     anneal: bool
+
+    @property
+    def mean_pace(self) -> float:
+        """The mean of `_pace` over a run."""
+        return 0.725 if self.anneal else 1.0
 
     def groups(self, count: int, least: int = 1) -> list[range]:
         """Which copies train together: what fits a core's cache, or an accelerator's memory."""
@@ -161,7 +168,11 @@ class Trainer:
         def loss(params: PyTree) -> tuple[Array, PyTree]:
             output, state = self.network.apply(Weights(params, weights.state), x, key)
             output = output * data.unit[None] + data.offset[None]
-            return (weight * jax.vmap(self.row_loss)(output, y, variance)).mean(), state
+            value = (weight * jax.vmap(self.row_loss)(output, y, variance)).mean()
+            if data.penalty is not None:
+                terms = jax.tree.map(lambda c, w: c * (w**2).sum() / 2, data.penalty, params)
+                value += sum(jax.tree.leaves(terms))
+            return value, state
 
         (value, state), slopes = jax.value_and_grad(loss, has_aux=True)(weights.params)
         if data.basis is not None:
