@@ -1,7 +1,11 @@
+from datetime import date
 from pathlib import Path
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from flax import linen as nn
 
@@ -81,10 +85,56 @@ def test_an_interrupted_run_resumes_to_the_same_result(ensemble, tmp_path, monke
             fal.half_sample(SMALL, x, labels, checkpoint=tmp_path, **BRIEF, **options)
 
 
-def test_an_ensemble_of_format_version_1_opens():
-    """Never save this folder again: users' files of that version must keep opening."""
-    stored, (x, y) = Path(__file__).parent / "stored", wave(64)
-    loaded = fal.Ensemble.load(stored / "ensemble-version-1", SMALL)
+class Layers(NamedTuple):
+    first: np.ndarray
+    last: np.ndarray
+
+
+def test_parameters_of_a_type_of_your_own_are_loaded_by_their_form(tmp_path, rng):
+    def f(layers, x):
+        return jnp.tanh(x @ layers.first) @ layers.last
+
+    start = Layers(rng.normal(size=(2, 8)), rng.normal(size=8))
+    likelihood = fal.StudentT(np.float32(5))
+    ensemble = fal.half_sample(f, *wave(48), start, 2, warm_epochs=16, likelihood=likelihood)
+    ensemble.save(tmp_path)
+    loaded = fal.Ensemble.load(tmp_path, f, params=Layers(np.zeros((2, 8)), np.zeros(8)))
+    assert np.array_equal(loaded.stderr(POOL), ensemble.stderr(POOL))
+    with pytest.raises(fal.InputError, match="as params="):
+        fal.Ensemble.load(tmp_path, f)
+    with pytest.raises(fal.InputError, match="not the network"):
+        fal.Ensemble.load(tmp_path, f, Layers(np.zeros((2, 4)), np.zeros(4)))
+
+
+def test_a_save_that_could_not_be_loaded_is_not_written(tmp_path):
+    x, y = wave(48)
+    days = pd.Categorical(["first", "last"] * 24, ["first", "last", date(2020, 1, 1)])
+    ensemble = fal.half_sample(SMALL, pd.DataFrame({"x": x[:, 0], "day": days}), y, shards=2)
+    with pytest.raises(fal.InputError, match=r"categories of x\['day'\]"):
+        ensemble.save(tmp_path / "saved")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_is_named_and_leaves_the_earlier_save_alone(ensemble, tmp_path):
+    resource = pytest.importorskip("resource")
+    ensemble.save(tmp_path / "old")
+    before, limits = sorted(tmp_path.rglob("*")), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for folder in "old", "new/deeper":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+        try:
+            with pytest.raises(fal.InputError, match=r"Nothing was saved.*disk has room"):
+                ensemble.save(tmp_path / folder)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(tmp_path.rglob("*")) == before
+    assert fal.Ensemble.load(tmp_path / "old", SMALL).scatter == ensemble.scatter
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_ensemble_of_each_format_version_opens(version):
+    """Never save these folders again: users' files of those versions must keep opening."""
+    stored, (x, y) = Path(__file__).parent / "stored" / f"ensemble-version-{version}", wave(64)
+    loaded = fal.Ensemble.load(stored, SMALL)
     found = np.column_stack([loaded.predict(x[:8]), loaded.stderr(x[:8]), loaded.residuals[:8]])
-    np.testing.assert_allclose(found, np.loadtxt(stored / "ensemble-version-1.txt"), atol=1e-4)
+    np.testing.assert_allclose(found, np.loadtxt(stored.with_suffix(".txt")), atol=1e-4)
     assert len(loaded.update(x + 0.1, y).residuals) == 128

@@ -39,6 +39,9 @@ def half_sample(
 ) -> Ensemble:
     """Train a warm start on all rows, then 2(M − 1) members from it on complementary halves.
 
+    If those members remember the other half or hardly move, their contrasts are stretched to make
+    up for it, or they are trained again from weights that know no label.
+
     Args:
         module: a Linen module, an NNX module, or a function `f(params, x)` of one example.
         x: the labelled examples: an array, a pytree of arrays or a data frame.
@@ -62,6 +65,7 @@ def half_sample(
         mesh: a `jax.sharding.Mesh` whose devices and processes share the members.
 
     Raises:
+        InputError: if the optimizer cannot be used, or the network is complex.
         ConvergenceError: if the warm start or a member diverged.
     """
     start = prepare(

@@ -116,8 +116,8 @@ def _in_form_of(old: PyTree, new: PyTree) -> PyTree:
     """The state after a step, without what the module has sown, which grows with every call."""
     found = dict(jax.tree.leaves_with_path(new))
 
-    def kept(path: Any, leaf: Array) -> Array:
-        later = found.get(path, leaf)
+    def kept(path: Any, leaf: Any) -> Array:
+        later: Any = found.get(path, leaf)
         return jnp.asarray(later, leaf.dtype) if jnp.shape(later) == leaf.shape else leaf
 
     return jax.tree.map_with_path(kept, old)

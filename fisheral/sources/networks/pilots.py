@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from fisheral.sources.likelihoods.student_t import StudentT
-from fisheral.sources.networks.trained import Pilot, Trained
+from fisheral.sources.networks.trained import SMALL_TABLE, Pilot, Trained
 
 MEMORIES = 4.0, 10.0, 30.0, 100.0
 _FEWEST_ROWS = 20
 _MOST_JUDGES = 4096
-_ENOUGH_JUDGES = 200
+_ENOUGH_JUDGES = 100
 
 
 def piloted(start: Trained) -> Trained:
@@ -19,14 +19,24 @@ def piloted(start: Trained) -> Trained:
     start, recipe = _piloted(start), start.recipe
     # The first pilots have only a guess of a scatter that weighs the rows.
     again = recipe.scatter is None and not start.examples.weigh_equally(recipe.likelihood)
-    return _piloted(start) if again else start
+    start = _piloted(start) if again else start
+    # Where members may remember much, a few judges could miss it by chance.
+    forgets = start.decays and start.memory == MEMORIES[0]
+    if forgets or start.examples.size <= SMALL_TABLE or not len(start.pilot.rows):
+        return start
+    return replace(start, pilot=cross_validated(start, start.memory, start.pilot))
 
 
-def cross_validated(trained: Trained, memory: float) -> Pilot:
-    """Predictions by five-fold cross-validation, with fewer folds where fewer judge enough rows."""
+def cross_validated(trained: Trained, memory: float, first: Pilot | None = None) -> Pilot:
+    """Predictions by five-fold cross-validation, with fewer folds where fewer judge enough rows.
+
+    `first` is the first fold, if it is done already.
+    """
     folds = _folds(trained)
     folds = folds[: -(-_ENOUGH_JUDGES // len(folds[0]))]
-    found = _predictions(trained, [(fold, memory) for fold in folds])
+    found = [] if first is None else [first.predictions]
+    if jobs := [(fold, memory) for fold in folds[len(found) :]]:
+        found += _predictions(trained, jobs)
     return Pilot(np.concatenate(folds), np.concatenate(found))
 
 
@@ -49,7 +59,7 @@ def optimism(trained: Trained, pilot: Pilot, predictions: np.ndarray) -> np.ndar
         squares = np.minimum(squares, 9)
     means = squares.mean(axis=1, keepdims=True) + 1e-30
     doubt = np.subtract(*squares / means).std(axis=0) / np.sqrt(judges.size)
-    return np.maximum(1, np.sqrt(means[0, 0] / means[1, 0] * np.exp(-doubt)))
+    return np.fmax(1, np.sqrt(means[0, 0] / means[1, 0] * np.exp(-doubt)))
 
 
 def _piloted(start: Trained) -> Trained:
