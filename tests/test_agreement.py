@@ -80,6 +80,13 @@ def test_a_known_scatter_does_not_hide_what_members_remember():
     assert rms(known.stderr(TEST_X)) == pytest.approx(rms(estimated.stderr(TEST_X)), 0.2)
 
 
+def test_standardizing_does_not_disguise_memorised_labels():
+    x, y = table(128, 0)
+    params = trained(WIDE, x, y, optax.l2_loss)
+    source = fal.half_sample(WIDE, x, y, params, optimizer=ADAM, standardize=True, **FEW)
+    assert 1 / 1.5 < source.scatter / rms(source.predict(TEST_X) - TEST_Y) < 1.5
+
+
 def test_a_slow_optimizer_does_not_shrink_a_trained_networks_error_bars():
     tables = [wave(256, seed, 0.3) for seed in range(4)]
     sources = [

@@ -185,7 +185,8 @@ class _Retraining:
 
     def _test(self, batches: np.ndarray, seeds: np.ndarray) -> list[np.ndarray]:
         needed, known = np.unique(batches), self.base.examples.size
-        trained = replace(self.base, examples=self.base.examples.joined(self.table.take(needed)))
+        examples = self.base.examples.joined(self.table.take(needed))
+        trained = replace(self.base, examples=examples, stands_for=known + batches.shape[1])
         rows = [np.append(np.arange(known), known + needed.searchsorted(own)) for own in batches]
         memory = trained.memory * len(rows[0]) / trained.examples.size
         lanes = [

@@ -44,9 +44,12 @@ def can_be_checked(trained: Trained) -> bool:
 def most_stretch(trained: Trained) -> float:
     """The largest shortfall for which the contrasts keep their shape.
 
-    How a given network was trained is unknown, so a pilot may show only part of its shortfall.
+    A link function bends them sooner. How a given network was trained is unknown, so a pilot may
+    show only part of its shortfall.
     """
-    return 1.25 if trained.came_trained else 2.0
+    if trained.came_trained:
+        return 1.25
+    return 3.0 if trained.recipe.likelihood.is_plain else 2.0
 
 
 def sluggishness(

@@ -25,7 +25,7 @@ def knows_more(trained: Trained, pilot: Pilot) -> bool:
     if not 8 <= examples.size <= _MOST_ROWS:
         return False
     predictions = trained.predict(examples.x)
-    if len(pilot.rows) and optimism(trained, pilot, predictions).mean() < 1.4:
+    if len(pilot.rows) and optimism(trained, pilot, predictions).mean() < 1.6:
         return False
     residuals = examples.observed - predictions
     size = np.sqrt((residuals**2).mean(axis=0))

@@ -74,6 +74,7 @@ class Trained:
         origin: weights that know none of the labels, from which pilots start.
         came_trained: whether the user may have fitted the network to these rows, by unknown means.
         groups: a code for each row's group, or -1 or `None` without groups.
+        stands_for: the size of the table that each copy stands for, if that is not `examples`.
     """
 
     weights: Weights
@@ -89,6 +90,7 @@ class Trained:
     recipe: Recipe = field(metadata=STATIC)
     pilot: Pilot = NO_PILOT
     groups: Array | None = None
+    stands_for: int = 0
 
     @property
     def afresh(self) -> "Trained":
@@ -97,6 +99,10 @@ class Trained:
         return replace(
             self, weights=self.origin, recipe=default if self.came_trained else self.recipe
         )
+
+    @property
+    def labels(self) -> int:
+        return self.stands_for or self.examples.size
 
     @property
     def classifies(self) -> bool:
@@ -174,7 +180,7 @@ class Trained:
             scaling.unit / unit,
             self.basis,
             rates,
-            jax.tree.map(lambda width: 1 / (examples.size * width**2), self.prior_widths),
+            jax.tree.map(lambda width: 1 / (self.labels * width**2), self.prior_widths),
         )
         return Batches(
             scaling.inputs(examples.x, self.network.inputs), *jax.tree.map(np.float32, rest)
@@ -186,7 +192,7 @@ class Trained:
 
         A network fits a few of those perfectly, and Adam then drives its logits ever further out.
         """
-        recipe, size = self.recipe, self.examples.size
+        recipe, size = self.recipe, self.labels
         if (
             not self.decays
             or recipe.likelihood.is_plain

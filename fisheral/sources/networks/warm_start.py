@@ -104,12 +104,13 @@ def warm_start(start: Trained, module: Any, params: PyTree, standardize: bool | 
     if all(reach) and start.classifies and start.recipe.loss is None:
         raise InputError("The network must return logits. Leave out its last sigmoid or softmax.")
     fresh = params is None and hasattr(module, "apply")
-    fitted = not fresh and not standardize and _beats_the_mean(start)
+    works_as_written = not fresh and _beats_the_mean(start)
+    fitted = works_as_written and not standardize
     if not (fitted or formula) if standardize is None else standardize:
         start = _standardized(start, reach)
     examples.check_resolution(network, start.scaling)
     given = params is not None and fitted
-    fitted = fitted or (not fresh and start.is_standardized and _beats_the_mean(start))
+    fitted = works_as_written or (not fresh and start.is_standardized and _beats_the_mean(start))
     # The optimum does not depend on the optimizer, which a trained model needs only for members.
     solvable = start.recipe.loss is None and (fitted or start.recipe.optimizer is None)
     if solvable and (formula or _is_small_and_linear(start)):
@@ -119,7 +120,9 @@ def warm_start(start: Trained, module: Any, params: PyTree, standardize: bool | 
             if formula and start.recipe.optimizer is None:
                 raise
     start = piloted(doubted(start) if fitted else replace(start, origin=start.weights))
-    if fitted and knows_more(start, start.pilot):
+    # Other units than its own blur a network's residuals, which would hide a fit to these rows.
+    in_own_units = not (works_as_written and start.is_standardized)
+    if fitted and in_own_units and knows_more(start, start.pilot):
         start = piloted(replace(start, origin=start.weights, came_trained=np.array(False)))
     return start if given else _checked(start.further(start.warm_epochs))
 
