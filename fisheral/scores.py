@@ -1,11 +1,13 @@
 """Per-candidate scores, without a selection."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from jax.tree_util import Partial
 
+from fisheral.design.agreement import check_same_arguments
 from fisheral.design.arrays import Array
 from fisheral.design.devices import Devices, using
 from fisheral.selection.call import check_source
@@ -35,12 +37,16 @@ def fisher_scores(
     """
     check_source(source)
     columns = None if target is None else target_columns(source, source.target(target, DOUBLE))
+    if isinstance(source, Fit):
+        source = source.at_estimate()
     if isinstance(source, Fit) and columns is not None:  # then no other derivative is computed
         source, columns = replace(source, linearization=source.linearization.only(columns)), None
     with using(Devices.of(mesh)) as devices:
-        candidates = Parts.of(pool, devices).candidates(
+        check_same_arguments(lambda: (source, columns))
+        source, candidates = Parts.of(pool, devices).candidates(
             source, error, checked_dtype(dtype), x_error
-        )[1]
+        )
+        devices.together(partial(source.check_slopes, candidates))
         scores = candidates.collect(
             Partial(_information, None if columns is None else np.array(columns))
         )

@@ -33,6 +33,9 @@ Target = Annotated[
 Error = Annotated[str | None, _text("COLUMN", "Each row's known standard deviation, or a number.")]
 Likelihood = Annotated[Noise, Option(help="The labels' distribution.")]
 Scatter = Annotated[float | None, _text("SD", "The noise on top of --error. By default fitted.")]
+Dispersion = Annotated[
+    float | None, _text("RATIO", "Of counts: variance over mean. By default fitted.")
+]
 Prior = Annotated[float | None, _text("SD", "A normal prior around 0 on every parameter.")]
 Factor = Annotated[
     list[str] | None, _text("COLUMN", "Holds names, even if they look like numbers.")
@@ -40,6 +43,9 @@ Factor = Annotated[
 Columns = Annotated[str | None, _text("A,B,...", "Names for a table without a header.")]
 Encoding = Annotated[str | None, _text("NAME", "For text that is not Unicode, such as cp1252.")]
 Decimal = Annotated[str | None, _text(", or .", "The decimal mark, if 1,250 or 1.250 is unclear.")]
+DataRow = Annotated[
+    list[str] | None, _text("FILE:ROW", "Is data, though it looks like a total or a mean.")
+]
 Seed = Annotated[int, Option(min=0, help="For whatever is drawn at random.")]
 Output = Annotated[Path | None, _text("FILE", "A .csv, .tsv, .xlsx or .parquet.", "--output", "-o")]
 Plot = Annotated[Path | None, _text("FILE", "A .png, .pdf or .svg to draw.")]
@@ -75,6 +81,7 @@ def select(
     ] = None,
     likelihood: Likelihood = Noise.GAUSSIAN,
     scatter: Scatter = None,
+    dispersion: Dispersion = None,
     prior: Prior = None,
     strategy: Annotated[Rule | None, _text("NAME", f"One of {', '.join(Rule)}.")] = None,
     replicates: Annotated[
@@ -104,6 +111,7 @@ def select(
     columns: Columns = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
+    data_row: DataRow = None,
     seed: Seed = 0,
 ) -> None:
     """Rank the candidates to measure next.
@@ -131,6 +139,7 @@ def replay(
     error: Error = None,
     likelihood: Likelihood = Noise.GAUSSIAN,
     scatter: Scatter = None,
+    dispersion: Dispersion = None,
     prior: Prior = None,
     strategy: Annotated[list[Rule] | None, _text("NAME", "As for select. Repeat it.")] = None,
     initial: Annotated[int, Option(min=1, help="Random rows to start from.")] = 20,
@@ -141,6 +150,7 @@ def replay(
     columns: Columns = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
+    data_row: DataRow = None,
     seed: Seed = 0,
 ) -> None:
     """Backtest on a measured table: what would selection have gained over random rows?"""

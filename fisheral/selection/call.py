@@ -1,12 +1,15 @@
 """`select` itself, which checks its arguments."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fisheral.design.arrays import one_host_thread, precision
+from fisheral.design.agreement import check_same_arguments
+from fisheral.design.arrays import precision
 from fisheral.design.batch import Batch
+from fisheral.design.blas import one_host_thread
 from fisheral.design.devices import Devices, check_memory, using
 from fisheral.design.eligible import Eligible
 from fisheral.design.planning.limits import Limits
@@ -19,10 +22,12 @@ from fisheral.selection.constraints import resolved
 from fisheral.selection.reaching import MOST_PICKS, cheapest
 from fisheral.selection.result import Selection
 from fisheral.sources.base import Source
+from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.factors import Factors
 from fisheral.sources.parts import Parts
+from fisheral.strategies.bald import Bald
 from fisheral.strategies.base import Strategy
 from fisheral.strategies.d_optimal import DOptimal
 from fisheral.strategies.i_optimal import IOptimal
@@ -102,6 +107,8 @@ def select(
         taken = f" that are neither pending nor excluded, of {size}" if available < size else ""
         raise InputError(f"Cannot pick {n or 'any'} from a pool of {available} candidates{taken}.")
     _check_batch(n if until is None and n else 0, source)
+    if until is not None:
+        source.check_until()
     if not size:
         return Selection(*Batch.empty(), strategy)
     if constraints or not all(one is None for one in (cost, value)) or not strategy.streams:
@@ -110,6 +117,7 @@ def select(
             "Costs, constraints and this strategy keep numbers for every candidate. Select from "
             "fewer, or with DOptimal, AOptimal or IOptimal alone.",
             on_device=False,
+            devices=devices,
         )
     limits = Limits(n, eligible, bool(replicates), Batch.empty().positions)
     limits, wishes = resolved(
@@ -128,13 +136,16 @@ def select(
     wide |= source.root is not None and source.root.shape[-1] >= _WIDE
     with using(devices), precision(), one_host_thread(not wide):
         goal = None if target is None else source.target(target, DOUBLE)
+        check_same_arguments(lambda: (source, goal, n, seed, waiting, available, budget))
         if isinstance(source, GaussianProcess):
             sites = source.sites(parts.whole, error, "pool", x_error)
             chooser: Chooser = ProcessChooser(
-                source.given(sites.take(waiting)), sites, strategy, seed
+                source.pending(sites.take(waiting)), sites, strategy, seed
             )
         else:
             source, rows = parts.candidates(source, error, dtype, x_error)
+            if not (isinstance(strategy, Bald) and isinstance(source, Posterior)):  # it uses draws
+                devices.together(partial(source.check_slopes, rows))
             points = getattr(strategy, "points", None)
             points = rows if points is None else source.read(points, "points", dtype)[1]
             request = Request(

@@ -16,11 +16,15 @@ from fisheral.sources.base import Source
 from fisheral.sources.binding import DOUBLE, SINGLE, bind
 from fisheral.sources.candidates import Candidates
 from fisheral.sources.codes import check_complete
+from fisheral.sources.forecast_scatter import require_freedom
 from fisheral.sources.lack_of_fit import LackOfFit
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.likelihoods.poisson import LEAST_FREEDOM_FOR_DISPERSION, Poisson
 from fisheral.sources.model import Model
 from fisheral.sources.response import Measurement, Response
+from fisheral.sources.switches import check_switches
+from fisheral.sources.witness import Witness
 from fisheral.tables.columns import Columns, Levels
 
 
@@ -70,6 +74,7 @@ class Labelled(NamedTuple):
     residuals: Array
     slope: Array  # of the loss, by the output
     weight: Array  # the root of the information about each output; 0 if they are not independent
+    leverage: Array | None  # (example, output), with the prior and any bound counted
     mask: Array
 
 
@@ -83,16 +88,25 @@ class Conventions(NamedTuple):
     guessed: bool = False
     had_x_errors: bool = False
     at_bounds: tuple[int, ...] = ()
+    witness: Witness | None = None
 
 
 @pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Source):
-    """A model with its estimates and their covariance, from `fit` or `assume`."""
+    """A model with its estimates and their covariance, from `fit` or `assume`.
+
+    Attributes:
+        forecast_variance: if the scatter is estimated, the square of the wider one that `root`,
+            the candidates' rows and so all forecasts use.
+        root_at_estimate: in that case the root at the estimated scatter, which `stderr` uses.
+    """
 
     linearization: Linearization
     labelled: Labelled | None = None
     conventions: Conventions = field(default=Conventions(), metadata=STATIC)
+    forecast_variance: Array | None = None
+    root_at_estimate: Array | None = None
 
     parametric = True
 
@@ -155,9 +169,21 @@ class Fit(Source):
         return self._result(self.linearization.variance**0.5)
 
     @property
+    def forecast_scatter(self) -> Array:
+        """The scatter that forecasts use. It exceeds an estimate by what the labels leave open."""
+        return None if self.scatter is None else self._result(self.response.variance**0.5)
+
+    @property
+    def dispersion(self) -> Array:
+        """The variance of counts over their mean, one per output; `None` for other labels."""
+        return self._dispersion(self.linearization)
+
+    @property
     def residuals(self) -> Array:
         """Each label less its prediction."""
-        return np.empty(0) if self.labelled is None else self._result(self.labelled.residuals)
+        if self.labelled is None:
+            return np.empty(0)
+        return self.linearization.model.as_given(self._result(self.labelled.residuals))
 
     @property
     def lack_of_fit(self) -> LackOfFit | None:
@@ -167,21 +193,44 @@ class Fit(Source):
         """
         if self.labelled is None:
             return None
-        rows = Labelled(
-            *(np.asarray(part)[np.asarray(self.labelled.mask)] for part in self.labelled)
-        )
+        used = np.asarray(self.labelled.mask)
+        rows = jax.tree.map(lambda part: np.asarray(part)[used], self.labelled)
         normal = isinstance(self.linearization.likelihood, Gaussian)
         return LackOfFit.of(
-            rows.output, rows.jacobian, rows.slope, rows.weight, normal, self.needs_errors
+            rows.output,
+            rows.jacobian,
+            rows.slope,
+            rows.weight,
+            rows.leverage,
+            normal,
+            self.needs_errors,
         )
 
     def predict(self, x: Any) -> np.ndarray:
         """The expected label of each row of `x`: a mean, a probability or a rate."""
-        return self.read(x, "x")[1].collect("mean")
+        source, rows = self.read(x, "x")
+        return source.linearization.model.as_given(rows.collect("mean"))
 
     @property
     def response(self) -> Linearization:
-        return self.linearization
+        if self.forecast_variance is None:
+            return self.linearization
+        return replace(self.linearization, variance=self.forecast_variance)
+
+    @property
+    def estimates_root(self) -> Array:
+        """The root of the information behind `stderr` and `covariance`."""
+        return self.root if self.root_at_estimate is None else self.root_at_estimate
+
+    def at_estimate(self) -> Self:
+        """With an estimated scatter taken as known, as in a textbook's formulas."""
+        return replace(
+            self, root=self.estimates_root, forecast_variance=None, root_at_estimate=None
+        )
+
+    def ordered(self, candidates: Candidates) -> Self:
+        # With rows that have no labels yet, standard errors are forecasts.
+        return replace(super().ordered(candidates), root_at_estimate=None)
 
     @property
     def needs_errors(self) -> bool:
@@ -214,10 +263,16 @@ class Fit(Source):
             and not (conventions.dtype_is_forced or bound.single_input)
         ):
             bound = bind(model, values, columns, conventions.levels, DOUBLE)
-        if conventions.guessed:
-            check_complete(
-                bound.model, values.astype(bound.dtype), columns, bound.columns, conventions.levels
-            )
+        if conventions.witness is not None:
+            conventions.witness.check(bound.model)
+        check_complete(
+            bound.model,
+            values.astype(bound.dtype),
+            columns,
+            bound.columns,
+            conventions.levels,
+            estimated=not conventions.guessed,
+        )
         likelihood = self.linearization.likelihood
         likelihood.label_shape(bound.output_shape)
         if self.labelled is not None and self.labelled.residuals.shape[1:] != bound.output_shape:
@@ -231,8 +286,12 @@ class Fit(Source):
                 f"{bound.output_shape} for {name}."
             )
         scattered = isinstance(likelihood, Scattered)
+        if bound.model.is_complex and not scattered:
+            raise InputError(
+                f"f returns complex numbers, which {type(likelihood).__name__} cannot take."
+            )
         candidates = Candidates(
-            replace(self.linearization, model=bound.model),
+            replace(self.response, model=bound.model),
             bound.columns,
             bound.dtype,
             bound.output_shape if scattered else None,
@@ -251,6 +310,28 @@ class Fit(Source):
             return targets.derived(layout, self.linearization.values[None], target, dtype)
         return targets.named(layout, target)
 
+    def witnessed(self, rows: Candidates) -> Self:
+        """With a record of what f gave for `rows`, which are the labelled ones."""
+        assert self.labelled is not None
+        point = self.linearization
+        values = point.values.astype(rows.dtype)
+        witness = Witness.of(point.model, values, rows.columns, self.labelled.output)
+        return replace(self, conventions=self.conventions._replace(witness=witness))
+
+    def check_slopes(self, candidates: Candidates) -> None:
+        point = self.linearization
+        check_switches(point.model, point.values, candidates.columns, candidates.dtype)
+
+    def check_until(self) -> None:
+        if self.forecast_variance is None or self.labelled is None:
+            return
+        spare = 1 - np.asarray(self.labelled.leverage)[np.asarray(self.labelled.mask)]
+        freedom = spare.sum(axis=0).min()
+        if self.scatter is not None:
+            require_freedom(freedom, "scatter")
+        elif freedom >= LEAST_FREEDOM_FOR_DISPERSION:
+            require_freedom(freedom, "dispersion")
+
     def doubts(self) -> list[str]:
         found = []
         if (verdict := self.lack_of_fit) and verdict.findings:
@@ -259,6 +340,12 @@ class Fit(Source):
             found.append(
                 f"at a bound, which standard errors take no account of: {listing(bounded)}"
             )
+        for name, estimate, used in (
+            ("scatter", self.scatter, self.forecast_scatter),
+            ("dispersion", self.dispersion, self._dispersion(self.response)),
+        ):
+            if estimate is not None and np.any(used > 1.1 * estimate):
+                found.append(f"the {name} is uncertain, so forecasts allow for {_figures(used)}")
         return found
 
     def describe(self, dimensions: np.ndarray) -> str:
@@ -296,7 +383,9 @@ class Fit(Source):
         if len(values) > 20:
             lines.append(f"  and {len(values) - 20} more")
         if self.scatter is not None:
-            lines.append(f"  scatter {listing(f'{s:.4g}' for s in np.ravel(self.scatter))}")
+            lines.append(f"  scatter {_figures(self.scatter)}")
+        if self.dispersion is not None:
+            lines.append(f"  dispersion {_figures(self.dispersion)}")
         return "\n".join([*lines, *(f"  {doubt}" for doubt in self.doubts())])
 
     @property
@@ -305,7 +394,7 @@ class Fit(Source):
         return rank_tolerance(SINGLE if rounded else self.root.dtype)
 
     def _inverse(self) -> Inverse:
-        return Inverse.of(self.root, self._tolerance)
+        return Inverse.of(self.estimates_root, self._tolerance)
 
     def _whiten(self) -> tuple[Array, Array]:
         inverse = self._inverse()
@@ -318,5 +407,14 @@ class Fit(Source):
             )
         return inverse.whiten[0], free
 
+    def _dispersion(self, point: Linearization) -> Array:
+        if not isinstance(point.likelihood, Poisson):
+            return None
+        return self._result(point.likelihood.dispersion_at(point.variance))
+
     def _result(self, array: Array) -> Array:
         return np.array(array, self.conventions.dtype)[()] if namespace(array) is np else array
+
+
+def _figures(values: Array) -> str:
+    return listing(f"{value:.4g}" for value in np.ravel(values))

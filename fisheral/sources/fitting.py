@@ -18,13 +18,16 @@ from fisheral.sources.estimation import Estimation
 from fisheral.sources.fit import Conventions, Fit, Linearization
 from fisheral.sources.likelihoods.base import Likelihood, check_likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.model import Model
+from fisheral.sources.model import Model, as_real
 from fisheral.sources.objective import Terms, row_terms
 from fisheral.sources.parameters import Layout
+from fisheral.sources.pinning import pinned
 from fisheral.sources.priors import Prior, box
+from fisheral.sources.restarts import best_optimum
 from fisheral.sources.scoring import Search, running_off
+from fisheral.sources.switches import check_switches
 from fisheral.sources.x_errors import fit_with_x_errors, x_variances
-from fisheral.tables.columns import Columns, first_row, numbers, rows_of
+from fisheral.tables.columns import Columns, as_array, first_row, numbers, rows_of
 
 
 def fit(
@@ -71,6 +74,10 @@ def fit(
     labels = checked_labels(y, x, likelihood, output_shape)
     assert isinstance(candidates.response, Linearization)
     model, limits = candidates.response.model, _box(start.linearization, bounds, own_prior)
+    first = start.linearization.values
+    if own_prior is not None:
+        with precision():
+            first = np.asarray(own_prior.inside(first))
 
     def solved(rows: Candidates, labels: np.ndarray, values: np.ndarray) -> tuple[Fit, Search]:
         estimation = Estimation.of(
@@ -88,15 +95,21 @@ def fit(
         )
         with np.errstate(all="ignore"):
             search, status = _solve(estimation)
+            if status == Status.OK:
+                search = best_optimum(estimation, search, rows)
+            if status != Status.NOT_FINITE:
+                end = estimation.at(search.free, search.variance).values
+                check_switches(model, end, rows.columns, rows.dtype)
             if status != Status.OK:
                 raise _failure(estimation, search, Status(status))
-        return estimation.result(search), search
+            return estimation.result(search).witnessed(rows), search
 
     variances = {} if x_error is None else x_variances(x_error, x, candidates)
     if had_x_errors := any(own.any() for own in variances.values()):
-        result, search = fit_with_x_errors(solved, candidates, labels, variances)
+        at_first = replace(candidates, response=replace(candidates.response, values=first))
+        result, search = fit_with_x_errors(solved, at_first, labels, variances)
     else:
-        result, search = solved(candidates, labels, start.linearization.values)
+        result, search = solved(candidates, labels, first)
     single = candidates.dtype == SINGLE
     if forced is None and not single and _is_single(candidates, y):
         own = SINGLE if _survives_float32(search) else DOUBLE
@@ -112,6 +125,7 @@ def fit(
             source.conventions.levels,
             had_x_errors=had_x_errors,
             at_bounds=tuple(model.layout.free[~search.local.movable].tolist()),
+            witness=result.conventions.witness,
         ),
     )
 
@@ -137,12 +151,12 @@ def assume(
         )
     _box(source.linearization, None, own_prior)
     source = replace(source, conventions=source.conventions._replace(guessed=True))
-    terms = _prior_terms(own_prior, source.linearization.values)
-    if terms is None:
+    if own_prior is None:
         return source
+    terms = _prior_terms(own_prior, own_prior.off_the_edges(source.linearization.values))
     if not all(np.isfinite(term).all() for term in terms):
         raise InputError("The prior's density is zero or not smooth at the assumed parameters.")
-    return replace(source, root=triangular(terms[2])[None])
+    return replace(source, root=triangular(terms.root)[None])
 
 
 def unfitted(
@@ -161,7 +175,7 @@ def unfitted(
     point = Linearization(
         values,
         np.asarray(1.0 if scatter is None else scatter, float) ** 2,
-        Model.of(f, layout),
+        Model.of(pinned(f), layout),
         code,
     )
     conventions = Conventions() if dtype is None else Conventions(dtype, dtype_is_forced=True)
@@ -174,9 +188,9 @@ def checked_labels(
     y: Any, x: Any, likelihood: Likelihood, output_shape: tuple[int, ...]
 ) -> np.ndarray:
     count = (table := Columns.of(x, "x")).size
-    labels = np.atleast_1d(numbers(table.column(y) if isinstance(y, str) else y, "y")).astype(
-        np.float64
-    )
+    y = as_array(table.column(y) if isinstance(y, str) else y, "y")
+    labels = np.atleast_1d(numbers(as_real(y) if output_shape[-1:] == (2,) else y, "y"))
+    labels = labels.astype(np.float64)
     shape = likelihood.label_shape(output_shape)
     if len(labels) != count:
         raise InputError(f"y has {len(labels)} rows but x has {count}.")

@@ -10,22 +10,31 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from fisheral.design.arrays import Array, PyTree
+from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.design.devices import on_cpu
 from fisheral.errors import InputError
+from fisheral.sources.derivatives import mended
 from fisheral.sources.parameters import Layout
+from fisheral.sources.pinning import Pinned
 from fisheral.sources.programs import Program, Same
 from fisheral.sources.rewriting import rewritten
+from fisheral.sources.traits import Traits
 
 
 @dataclass(frozen=True)
 class Model:
-    """f with its parameters' layout. Models of equal `identity` share compiled code."""
+    """f with its parameters' layout. Models of equal `identity` share compiled code.
+
+    A complex output becomes its real and imaginary parts, on a last axis of length 2.
+    """
 
     f: Callable[[PyTree, PyTree], Array] = field(compare=False)
     layout: Layout
     identity: Hashable
     convolves: bool = False
+    traits: Traits = field(default_factory=Traits)
+    is_complex: bool = False
+    calls_back: bool = False
 
     @classmethod
     def of(cls, f: Any, layout: Layout) -> "Model":
@@ -44,20 +53,20 @@ class Model:
             return cls(
                 lambda params, x: nnx.merge(graph, params, rest, copy=True)(x), layout, Same(f)
             )
-        return cls(f, layout, Same(f))
+        return cls(f, layout, f if isinstance(f, Pinned) else Same(f))
 
     def __call__(self, values: Array, x: PyTree) -> Array:
-        return jnp.asarray(self.f(self.layout.tree(values), x))
+        return as_real(jnp.asarray(self.f(self.layout.tree(values), x)))
 
     def linearize(self, values: Array, x: PyTree) -> tuple[Array, Array]:
         """The output for one example, and its gradient as (output, free parameter)."""
         if self.convolves and on_cpu():
             # Under `vmap`, the gradients would become one grouped convolution, which is far slower.
-            plain = rewritten(replace(self, convolves=False).linearize)
+            plain = rewritten(self._plain.linearize)
             return jax.custom_batching.sequential_vmap(plain)(values, x)
 
         def moved(free: Array) -> tuple[Array, Array]:
-            output = jnp.asarray(self.f(self.layout.merge(values, free), x))
+            output = as_real(jnp.asarray(self.f(self.layout.merge(values, free), x)))
             output = (
                 output if jnp.issubdtype(output.dtype, jnp.floating) else output.astype(free.dtype)
             )
@@ -70,12 +79,16 @@ class Model:
             # A loop of unknown length differentiates only forwards; most ODE solvers only
             # backwards.
             gradient, output = jax.jacfwd(moved, has_aux=True)(free)
+        if self.traits.singular:
+            gradient = mended(
+                lambda free: moved(free)[0], jnp.asarray(free), output.ravel(), gradient
+            )
         return output, gradient
 
-    def is_linear(self, values: Array, example: PyTree) -> bool:
-        """Whether the gradient is computed without the parameters."""
-        program = jax.make_jaxpr(lambda v, x: self.linearize(v, x)[1])(values, example)
-        return not dce_jaxpr(program.jaxpr, [True])[1][0]
+    def with_traits(self, values: Array, example: PyTree) -> "Model":
+        """The part of `trace` that the pure core needs."""
+        program = jax.make_jaxpr(self._plain.linearize)(values, example)
+        return replace(self, traits=Traits.of(program.jaxpr))
 
     def trace(self, values: Array, example: PyTree) -> "Traced":
         """Run f on shapes alone.
@@ -83,13 +96,34 @@ class Model:
         The identity becomes a digest of the program, so a lambda written anew compiles nothing, and
         a function whose global constant has changed is never served from a stale cache.
         """
-        traced = jax.jit(lambda v, x: replace(self, convolves=False).linearize(v, x)).trace(
-            values, example
-        )
+        kinds = set()
+
+        def watched(params: PyTree, x: PyTree) -> Array:
+            output = jnp.asarray(self.f(params, x))
+            kinds.add(output.dtype.kind)
+            return output
+
+        plain = replace(self._plain, f=watched)
+        traced = jax.jit(lambda v, x: plain.linearize(v, x)).trace(values, example)
         reads = tuple(dce_jaxpr(traced.jaxpr.jaxpr, [True, True])[1][1:])
         program = Program.of(self.f, traced)
-        model = replace(self, identity=(program, reads), convolves=program.convolves)
+        model = replace(
+            self,
+            identity=(program, reads),
+            convolves=program.convolves,
+            traits=Traits.of(traced.jaxpr.jaxpr),
+            is_complex="c" in kinds,
+            calls_back=bool(program.callbacks),
+        )
         return Traced(model, traced.out_info[0], reads, program.plainly_indexes)
+
+    def as_given(self, outputs: Array) -> Array:
+        """Outputs in the type that f returns."""
+        return outputs[..., 0] + 1j * outputs[..., 1] if self.is_complex else outputs
+
+    @property
+    def _plain(self) -> "Model":
+        return replace(self, convolves=False, traits=Traits())
 
 
 class Traced(NamedTuple):
@@ -99,6 +133,13 @@ class Traced(NamedTuple):
     output: Any
     reads: tuple[bool, ...]
     plainly_indexes: bool
+
+
+def as_real(array: Array) -> Array:
+    """A complex array as its two parts, on a new last axis."""
+    if array.dtype.kind != "c":
+        return array
+    return namespace(array).stack([array.real, array.imag], axis=-1)
 
 
 def _apply_linen(module: Any, params: PyTree, x: PyTree) -> Array:

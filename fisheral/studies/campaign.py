@@ -12,7 +12,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from fisheral import core
-from fisheral.design.arrays import Array, PyTree, one_host_thread, pad, precision
+from fisheral.design.arrays import Array, PyTree, pad, precision
+from fisheral.design.blas import one_host_thread
 from fisheral.design.checkpoints import Checkpoint
 from fisheral.design.devices import (
     WIDE_VECTORS,
@@ -26,11 +27,13 @@ from fisheral.design.devices import (
     thread_count,
     using,
 )
+from fisheral.design.footprint import within_memory
 from fisheral.design.information import Inverse, rank_tolerance
 from fisheral.design.progress import progress_bar
 from fisheral.errors import InputError, Status, checked_count
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
+from fisheral.sources.fit import Fit
 from fisheral.sources.programs import Program
 from fisheral.sources.rewriting import at_speed
 from fisheral.sources.targets import named
@@ -177,9 +180,9 @@ class Campaign:
         with precision(self.dtype):
             return np.asarray(self.goal(values.astype(self.dtype)))
 
-    def stderr(self, fit: Source) -> Array:
+    def stderr(self, fit: Fit) -> Array:
         """The targets' standard errors; infinite for one that the fit does not determine."""
-        root, tolerance = fit.root, rank_tolerance(self.dtype)
+        root, tolerance = fit.estimates_root, rank_tolerance(self.dtype)
         jacobian = (
             np.eye(root.shape[-1])[None]
             if self.target is None
@@ -232,6 +235,7 @@ class Campaign:
 
             def compute(missing: list[range]) -> Iterator[list[Track]]:
                 program = _compiled(Program.of(self, traced), lowered, devices)
+                program = within_memory(program, split, devices, fixed)
                 parts = side_by_side(
                     lambda group: program(*fixed, *devices.shard(rows(group, size))),
                     missing,
@@ -314,6 +318,7 @@ class Campaign:
             draws = jax.vmap(self.goal)(fit.values)
             estimate, stderr = jnp.where(fitted, draws.mean(axis=0), estimate), draws.std(axis=0)
         else:
+            assert isinstance(fit, Fit)
             stderr = self.stderr(fit)
         stderr = jnp.where(fitted, stderr, jnp.inf)
         picks = core.greedy(

@@ -14,6 +14,8 @@ from fisheral.sources.binding import DOUBLE, bind
 from fisheral.sources.inputs import Inputs, Leaf, Leaves
 from fisheral.sources.model import Model
 from fisheral.sources.parameters import Layout
+from fisheral.sources.pinning import pinned
+from fisheral.sources.witness import require_same
 from fisheral.tables.columns import Columns
 
 
@@ -24,6 +26,8 @@ class Kernel:
 
     Attributes:
         layout: that of the hyperparameters, or `None` if the kernel is fixed.
+        singular: whether autodiff may give NaN, as for a norm at distance 0.
+        witness: some hyperparameters and labelled rows, and what it computed for those at first.
     """
 
     inputs: Inputs
@@ -32,6 +36,8 @@ class Kernel:
     traceable: bool
     function: Any = field(compare=False)
     mean_function: Any = field(compare=False)
+    singular: bool = False
+    witness: tuple[np.ndarray, Leaves, np.ndarray] | None = field(default=None, compare=False)
 
     @classmethod
     def of(
@@ -55,8 +61,11 @@ class Kernel:
         for traceable in (True, False) if layout is None else (True,):
             for form in forms:
                 try:
-                    kernel = cls(form(), layout, object(), traceable, function, mean)
-                    return kernel._traced(values, table) if traceable else kernel._tried(x)
+                    kernel = cls(
+                        form(), layout, object(), traceable, pinned(function), pinned(mean)
+                    )
+                    kernel = kernel._traced(values, table) if traceable else kernel._tried(x)
+                    return kernel._witnessed(values, x)
                 except InputError as error:
                     if error.__cause__ is None:
                         raise
@@ -73,7 +82,7 @@ class Kernel:
         found = kernel(self.inputs.tree(a), self.inputs.tree(b))
         if found.shape != (len(a[0]), len(b[0])):
             raise ValueError(f"it has the shape {found.shape} for {len(a[0])} and {len(b[0])} rows")
-        return found.astype(values.dtype)
+        return _real(found, "kernel").astype(values.dtype)
 
     def diagonal(self, values: Array, x: Leaves) -> Array:
         if self.traceable:
@@ -87,13 +96,29 @@ class Kernel:
             return np.full(len(x[0]), float(self.mean_function))
         known = () if self.layout is None else (self.layout.tree(values),)
         found = jax.vmap(lambda row: self.mean_function(*known, row))(self.inputs.tree(x))
-        return found.reshape(len(x[0])).astype(values.dtype)
+        return _real(found, "mean").reshape(len(x[0])).astype(values.dtype)
 
     def read(self, x: Any, name: str) -> Leaves:
+        if self.witness is not None:
+            values, rows, then = self.witness
+            require_same(then, self._moments(values, rows), "The kernel or the mean")
         leaves = self.inputs.read(x, name)
         return tuple(
             np.asarray(a, own.dtype) for a, own in zip(leaves, self.inputs.used, strict=True)
         )
+
+    def _witnessed(self, values: np.ndarray, x: Any) -> "Kernel":
+        leaves = self.read(x, "x")
+        rows = tuple(leaf[np.linspace(0, len(leaf) - 1, 16).astype(int)] for leaf in leaves)
+        return replace(self, witness=(values, rows, self._moments(values, rows)))
+
+    def _moments(self, values: np.ndarray, rows: Leaves) -> np.ndarray:
+        """The Gram matrix and the mean, without compiled code that could be stale."""
+        with precision():
+            values, rows = jax.tree.map(
+                jnp.asarray if self.traceable else np.asarray, (values, rows)
+            )
+            return np.vstack([self.gram(values, rows, rows), self.mean(values, rows)])
 
     def _traced(self, values: np.ndarray, table: Columns) -> "Kernel":
         """With only the columns that are read, and the digest of its program."""
@@ -110,7 +135,9 @@ class Kernel:
         bound = bind(Model.of(probe, layout), values, table, (), DOUBLE)
         if inputs.order is None:
             inputs = Inputs.bound(table, bound, lambda dtype: dtype.name)
-        return replace(self, inputs=inputs, identity=bound.model.identity)
+        return replace(
+            self, inputs=inputs, identity=bound.model.identity, singular=bound.model.traits.singular
+        )
 
     def _tried(self, x: Any) -> "Kernel":
         leaves = self.read(x, "x")
@@ -126,6 +153,12 @@ class Kernel:
         ):
             raise InputError("The kernel has a white noise term. Leave it out, and pass scatter=.")
         return self
+
+
+def _real(found: Array, name: str) -> Array:
+    if np.iscomplexobj(found):
+        raise InputError(f"The {name} returns complex numbers, and a process's labels are real.")
+    return found
 
 
 def _as_given(table: Columns) -> Inputs:

@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisheral.design.agreement import check_same_arguments
 from fisheral.design.arrays import Array, PyTree, namespace
 from fisheral.design.devices import Devices, using
+from fisheral.design.footprint import refusing_what_cannot_fit
 from fisheral.errors import ConvergenceError, InputError, checked_count, optional
 from fisheral.messages import listing
 from fisheral.sources.bayes.latent import Latent, widths
 from fisheral.sources.bayes.modes import Mode, find_mode
+from fisheral.sources.derivatives import with_mended_slopes
 
 _MOST_FOR_NEWTON = 128
 _STARTS_A_CHAIN = 4
@@ -85,12 +88,19 @@ def run(
     acceptance: Array,
     start: Array | None = None,
     numbers: Array | None = None,
+    *,
+    singular: bool,
 ) -> Chains:
-    """Sample all chains, or those with these `numbers`. Modes are sought from `start` if given."""
+    """Sample all chains, or those with these `numbers`. Modes are sought from `start` if given.
 
-    def potential(free: Array) -> Array:
+    `singular` says that autodiff may give NaN where the likelihood is smooth.
+    """
+
+    def plain(free: Array) -> Array:
         values, density = latent.constrain(free)
         return -density - log_likelihood(values)
+
+    potential = with_mended_slopes(plain) if singular else plain
 
     def chain(key: Array, mode: Mode) -> tuple[Array, Array]:
         def whitened(z: Array) -> Array:
@@ -183,9 +193,11 @@ def _shared_out(
             chains = _sample(sample, settings, devices, arguments, acceptance, numbers)
         return jax.tree.map(lambda part: np.asarray(part)[: len(share)], chains)
 
+    check_same_arguments(lambda: arguments, devices)
     return devices.joined(own)
 
 
+@refusing_what_cannot_fit("Sample with fewer labels or chains.")
 @jax.jit(static_argnums=(0, 1, 2))
 def _sample(
     sample: Callable[..., Chains], settings: Nuts, devices: Devices, *rest: PyTree

@@ -12,11 +12,13 @@ import jax
 import numpy as np
 
 from fisheral.design.arrays import PyTree
+from fisheral.design.side_effects import logging_left_alone
 from fisheral.errors import FisheralError, InputError, check_version, optional
 
 VERSION = 2
 
 
+@logging_left_alone()
 def write(path: Path, kind: str, note: dict[str, Any], **trees: PyTree) -> None:
     """Each tree is stored as its numbered leaves."""
     arrays = {
@@ -39,7 +41,6 @@ def drafting(path: Path) -> Iterator[Path]:
     """A hidden place to write to, which becomes `path` unless something fails."""
     if jax.process_index():  # orbax would write the folder without its arrays
         raise InputError("Every process holds the whole ensemble: save it from process 0 alone.")
-    _checkpointer()
     new = [folder for folder in path.absolute().parents if not folder.exists()]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,6 +60,7 @@ def drafting(path: Path) -> Iterator[Path]:
                 folder.rmdir()
 
 
+@logging_left_alone()
 def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[str, list[Any]]]:
     """The note, and each tree's leaves."""
     checkpointer = _checkpointer()

@@ -85,8 +85,8 @@ def half_sample(
         seed=seed,
     )
     dealt, count = Shards.of(shards, groups, Columns.of(x, "x"), np.random.default_rng(seed))
-    check_memory(8 * count * start.network.size, "Use fewer shards, or linearize.")
     with using(Devices.of(mesh)):
+        check_memory(8 * count * start.network.size, "Use fewer shards, or linearize.")
         start = replace(start, groups=dealt.groups)
         saved = start.checkpoint(checkpoint, dealt, count, standardize, params is None)
         trained = start.warmed(saved, lambda start: warm_start(start, module, params, standardize))

@@ -79,8 +79,7 @@ class Network:
         network = cls._traced(module, params, inputs, False)
         mixes = is_module(module) and network._mixes_rows()
         network = cls._traced(module, params, inputs, True) if mixes else network
-        calls_back = network.identity.owner is not None
-        return replace(network, answers=network._answers()) if calls_back else network
+        return replace(network, answers=network._answers()) if network.identity.callbacks else network
 
     @classmethod
     def _traced(cls, module: Any, params: PyTree, inputs: Inputs, by_row: bool) -> "Network":
@@ -192,6 +191,8 @@ class Network:
 
     def check_unchanged(self) -> None:
         """Refuse to train with code that no longer computes what `one_row` does."""
+        if self.answers is not None:  # its program is new at every trace, and `read` checks it
+            return
         now = _recorded(self.code, self.inputs, self.shapes)
         x = self.inputs.shapes(2)
         with jax.enable_x64(False):
