@@ -105,19 +105,17 @@ def test_a_trained_line_has_the_errors_of_least_squares_under_a_slow_optimizer(r
     assert rms(ensemble.stderr(design[:, :2])) == pytest.approx(np.sqrt(3 / 256), 0.2)
 
 
-def test_what_a_network_learnt_from_other_rows_is_kept(rng):
+def test_what_a_network_learnt_from_other_rows_is_kept_if_its_error_is_given(rng):
     params = jax.jit(WIDE.init)(jax.random.key(1), TEST_X)
     x = table(128, 0)[0]
     y, test_y = (
         np.ravel(WIDE.apply(params, rows)) + 0.05 * rng.normal(size=len(rows))
         for rows in (x, TEST_X)
     )
-    for source in (
-        fal.half_sample(WIDE, x, y, params, optimizer=SLOW, **FEW),
-        fal.linearize(WIDE, params, x, y, 128),
-    ):
-        assert rms(source.predict(TEST_X) - test_y) == pytest.approx(0.05, 0.2)
-        assert source.scatter == pytest.approx(0.05, 0.2)
+    vouched = fal.half_sample(WIDE, x, y, params, likelihood=fal.Gaussian(0.05), **FEW)
+    doubted = fal.half_sample(WIDE, x, y, params, **FEW)
+    assert rms(vouched.predict(TEST_X) - test_y) < 0.7 * rms(doubted.predict(TEST_X) - test_y)
+    assert 1 / 1.5 < doubted.scatter / rms(doubted.predict(TEST_X) - test_y) < 1.5
 
 
 def test_linearize_sees_through_memorised_labels():
@@ -135,6 +133,16 @@ def test_a_linearized_classifier_is_not_sure_just_because_it_is_saturated():
     sources = [source(*table(128, seed)) for seed in range(6)]
     spread = np.std([one.predict(TEST_X) for one in sources], axis=0, ddof=1)
     assert 1 / 2 < np.median(sources[0].stderr(TEST_X) / spread) < 2
+
+
+def test_linearize_allows_for_overdispersed_counts(rng):
+    x = wave(256)[0]
+    y = 9 * rng.poisson(np.exp(1 + 0.3 * x[:, 0]))
+    estimated, textbook = (
+        fal.linearize(nn.Dense(1), None, x, y, likelihood=fal.Poisson(dispersion)).stderr(x)
+        for dispersion in (None, 1)
+    )
+    assert estimated == pytest.approx(3 * textbook, 0.2)
 
 
 def test_a_small_tables_members_differ():

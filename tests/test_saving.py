@@ -12,10 +12,11 @@ from flax import linen as nn
 import fisheral as fal
 from experiments.halves.networks import Perceptron
 from fisheral.design import checkpoints
-from fisheral.sources.networks import archive, training
+from fisheral.sources.networks import archive, storage, training
 from tests.networks import BRIEF, SMALL, wave
 
 POOL, TRUTH = wave(100, seed=1)
+STORED = Path(__file__).parent / "stored"
 
 
 def test_a_loaded_ensemble_selects_and_updates_as_the_saved_one(ensemble, tmp_path):
@@ -130,10 +131,23 @@ def test_a_full_disk_is_named_and_leaves_the_earlier_save_alone(ensemble, tmp_pa
     assert fal.Ensemble.load(tmp_path / "old", SMALL).scatter == ensemble.scatter
 
 
+def test_counts_of_format_version_1_have_no_dispersion(monkeypatch):
+    read = archive.read
+
+    def as_counts(*arguments):
+        note, trees = read(*arguments)
+        trees["probe"] = [np.exp(trees["probe"][0])]
+        return note | {"likelihood": "Poisson", "options": {}}, trees
+
+    monkeypatch.setattr(archive, "read", as_counts)
+    stored = storage.load(STORED / "ensemble-version-1", SMALL, None, None, None, None)
+    assert stored.trained.recipe.likelihood == fal.Poisson(dispersion=1)
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_an_ensemble_of_each_format_version_opens(version):
     """Never save these folders again: users' files of those versions must keep opening."""
-    stored, (x, y) = Path(__file__).parent / "stored" / f"ensemble-version-{version}", wave(64)
+    stored, (x, y) = STORED / f"ensemble-version-{version}", wave(64)
     loaded = fal.Ensemble.load(stored, SMALL)
     found = np.column_stack([loaded.predict(x[:8]), loaded.stderr(x[:8]), loaded.residuals[:8]])
     np.testing.assert_allclose(found, np.loadtxt(stored.with_suffix(".txt")), atol=1e-4)

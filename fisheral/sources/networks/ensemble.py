@@ -90,11 +90,11 @@ class Ensemble(NetworkSource):
     def train(cls, trained: Trained, shards: Shards, count: int, saved: Checkpoint) -> "Ensemble":
         """Train members from the warm start, and from the origin if those agree far too well."""
         arguments = trained, shards, count
-        needs_no_check = trained.basis is not None or trained.is_untouched
-        if needs_no_check or can_be_checked(trained):
+        solved = trained.basis is not None  # its members reach their own optimum
+        if solved or can_be_checked(trained):
             weights = from_warm_start(*arguments, saved)
             ensemble, features = cls._raw(trained, shards, weights, from_warm=True)
-            if needs_no_check:
+            if solved:
                 return ensemble._stretched(features)
             # What members remember of the warm start shrinks their contrasts and residuals alike.
             memory = optimism(trained, trained.pilot, ensemble.held_out)

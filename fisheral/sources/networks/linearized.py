@@ -20,7 +20,6 @@ from fisheral.sources.networks.features import Features, NetworkSource, Staged
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network, Scaling
 from fisheral.sources.networks.pilots import MEMORIES, cross_validated
-from fisheral.sources.networks.provenance import knows_more
 from fisheral.sources.networks.trained import Trained
 from fisheral.sources.networks.warm_start import as_given, magnitude, prepare, warm_start
 from fisheral.sources.response import Measurement
@@ -35,6 +34,7 @@ class Slopes(Staged):
     """The output and its sketched Jacobian, in units in which the prior is the identity.
 
     Attributes:
+        noise: the scatter, or for counts the root of the estimated dispersion less 1.
         draws: for a classifier, draws from the posterior about the weights, as (dimension, draw).
     """
 
@@ -112,6 +112,10 @@ class Linearized(NetworkSource):
         if isinstance(recipe.likelihood, Scattered):
             noise = recipe.scatter or (_scatter(trained, features.rows) if noise is None else noise)
             slopes = replace(slopes, noise=np.array(noise))
+        elif recipe.likelihood.estimates_dispersion:
+            noise = _scatter(trained, features.rows) if noise is None else noise
+            dispersion = noise**2 / np.maximum(trained.examples.observed.mean(axis=0), 1e-30)
+            slopes = replace(slopes, noise=np.sqrt(np.maximum(dispersion - 1, 0)))
         blank = cls(trained, slopes)
         with precision():
             source = blank.ordered(blank.labelled(features))
@@ -163,7 +167,7 @@ def linearize(
 
     Each array of weights gets a normal prior as wide as its own root mean square. If the network
     may have memorised its labels, up to five copies are trained to cross-validate the scatter,
-    unless the likelihood gives it.
+    unless the likelihood gives it. The same goes for the dispersion of counts.
 
     Args:
         module: a Linen module, an NNX module, or a function `f(params, x)` of one example.
@@ -188,17 +192,18 @@ def _scatter(trained: Trained, rows: np.ndarray) -> np.ndarray:
     """The error on unseen rows. The network's own residuals may be those of memorised labels."""
     examples, likelihood = trained.examples, trained.recipe.likelihood
     own = examples.scatter(likelihood, trained.predict(examples.x))
-    if ((left_out := _left_out(trained, rows)) <= 1.25 * own).all():
+    if (
+        isinstance(likelihood, Scattered)
+        and ((left_out := _left_out(trained, rows)) <= 1.25 * own).all()
+    ):
         return np.maximum(left_out, own)
     # The gradients have learnt from every label too, so now only training again can tell.
     pilot = cross_validated(trained, MEMORIES[-1] if trained.came_trained else trained.memory)
     if not np.isfinite(pilot.predictions).all():
         raise ConvergenceError(
             "The network may have memorised its labels, and the copies that would show its error "
-            "on unseen rows diverged. Give the likelihood a scatter."
+            "on unseen rows diverged. Give the likelihood a scatter or a dispersion."
         )
-    if trained.came_trained and knows_more(trained, pilot):
-        return own
     return np.maximum(examples.take(pilot.rows).scatter(likelihood, pilot.predictions), own)
 
 

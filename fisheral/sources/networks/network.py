@@ -79,7 +79,9 @@ class Network:
         network = cls._traced(module, params, inputs, False)
         mixes = is_module(module) and network._mixes_rows()
         network = cls._traced(module, params, inputs, True) if mixes else network
-        return replace(network, answers=network._answers()) if network.identity.callbacks else network
+        return (
+            replace(network, answers=network._answers()) if network.identity.callbacks else network
+        )
 
     @classmethod
     def _traced(cls, module: Any, params: PyTree, inputs: Inputs, by_row: bool) -> "Network":

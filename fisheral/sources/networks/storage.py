@@ -132,7 +132,9 @@ def require_code(recipe: Recipe) -> None:
 def _migrate(
     note: dict[str, Any], trees: dict[str, list[Any]], weights: Weights, outputs: int
 ) -> None:
-    """From format 1, which did not keep where training began."""
+    """From format 1, which did not keep where training began, and knew no dispersion."""
+    if note["likelihood"] == "Poisson" and note["options"] is not None:
+        note["options"] = {"dispersion": 1}
     trees["origin"] = jax.tree.leaves(shuffled(weights, outputs, note["recipe"]["seed"]))
     trees["came_trained"] = [np.array(True)]
     trees["noise"] = trees["least_scatter"]

@@ -16,7 +16,7 @@ from fisheral.design.progress import progress_bar
 from fisheral.errors import InputError
 from fisheral.sources.candidates import ZERO_NOISE
 from fisheral.sources.inputs import Leaves
-from fisheral.sources.likelihoods.base import Likelihood
+from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.likelihoods.bernoulli import Bernoulli
 from fisheral.sources.likelihoods.categorical import Categorical
 from fisheral.sources.networks import archive
@@ -109,11 +109,6 @@ class Trained:
         return isinstance(self.recipe.likelihood, Bernoulli | Categorical)
 
     @property
-    def is_untouched(self) -> bool:
-        """Whether the weights are still those of the origin."""
-        return jax.tree.all(jax.tree.map(np.array_equal, self.weights, self.origin))
-
-    @property
     def trainer(self) -> Trainer:
         recipe = self.recipe
         return Trainer(
@@ -174,7 +169,7 @@ class Trained:
         rates = jax.tree.map(lambda size: size if self.decays else plain, self.magnitudes)
         rest = (
             y,
-            variance,
+            variance * isinstance(likelihood, Scattered),
             weight,
             (scaling.offset - offset) / unit,
             scaling.unit / unit,

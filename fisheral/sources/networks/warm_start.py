@@ -18,7 +18,6 @@ from fisheral.sources.networks.network import Network
 from fisheral.sources.networks.optimizers import check_optimizer
 from fisheral.sources.networks.pilots import MEMORIES, piloted
 from fisheral.sources.networks.probing import inputs_of
-from fisheral.sources.networks.provenance import knows_more
 from fisheral.sources.networks.trained import NO_PILOT, Recipe, Trained, shuffled
 
 _FEW = 16
@@ -119,17 +118,26 @@ def warm_start(start: Trained, module: Any, params: PyTree, standardize: bool | 
         except FisheralError:
             if formula and start.recipe.optimizer is None:
                 raise
-    start = piloted(doubted(start) if fitted else replace(start, origin=start.weights))
-    # Other units than its own blur a network's residuals, which would hide a fit to these rows.
-    in_own_units = not (works_as_written and start.is_standardized)
-    if fitted and in_own_units and knows_more(start, start.pilot):
-        start = piloted(replace(start, origin=start.weights, came_trained=np.array(False)))
+    start = piloted(_doubted(start) if fitted else replace(start, origin=start.weights))
     return start if given else _checked(start.further(start.warm_epochs))
 
 
-def doubted(start: Trained) -> Trained:
-    """For weights that may have been fitted to these very rows."""
-    origin = shuffled(start.weights, start.network.outputs, start.recipe.seed)
+def _doubted(start: Trained) -> Trained:
+    """For weights that may have been fitted to these very rows.
+
+    Residuals alone cannot tell labels that were memorised from a function that was learnt
+    elsewhere. So the weights are an origin only if they are too few to hold the labels, or if the
+    residuals are as large as a known noise.
+    """
+    examples, network, scatter = start.examples, start.network, start.recipe.scatter
+    harmless = 4 * network.size <= examples.size
+    if scatter is not None and not harmless:
+        squares = ((examples.observed - start.predict(examples.x)) ** 2).mean(axis=0)
+        known = (np.square(scatter) + examples.error**2).mean(axis=0)
+        harmless = bool(((known / 1.5 < squares) & (squares < 1.5 * known)).all())
+    origin = start.weights
+    if not harmless:
+        origin = shuffled(origin, network.outputs, start.recipe.seed)
     return replace(start, origin=origin, came_trained=np.array(True))
 
 
@@ -143,7 +151,7 @@ def as_given(start: Trained) -> Trained:
             "that of the labels' mean. Train it first, and pass x and y in the units it was "
             "trained in."
         )
-    return doubted(start)
+    return _doubted(start)
 
 
 def continued(trained: Trained) -> Trained:
