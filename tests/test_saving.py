@@ -116,6 +116,7 @@ def test_a_save_that_could_not_be_loaded_is_not_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.usefixtures("capsys")  # the limit on file sizes would hit pytest's own capture too
 def test_a_full_disk_is_named_and_leaves_the_earlier_save_alone(ensemble, tmp_path):
     resource = pytest.importorskip("resource")
     ensemble.save(tmp_path / "old")

@@ -1,11 +1,15 @@
 """Named arrays and a JSON note in a folder, written whole or not at all, with orbax."""
 
+import errno
 import json
 import os
+import shutil
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryFile
 from typing import Any
 
 import jax
@@ -31,6 +35,7 @@ def write(path: Path, kind: str, note: dict[str, Any], **trees: PyTree) -> None:
     whole = {"kind": kind, "version": VERSION, "empty": empty, **note}
     text = json.dumps(whole, default=lambda number: np.asarray(number, float).tolist())
     arrays = {name: a for name, a in arrays.items() if a.size}
+    _check_room(path.parent, sum(a.nbytes + 4096 for a in arrays.values()) + len(text))
     _checkpointer().save(
         path.absolute(), {"note": np.frombuffer(text.encode(), np.uint8), **arrays}
     )
@@ -42,11 +47,11 @@ def drafting(path: Path) -> Iterator[Path]:
     if jax.process_index():  # orbax would write the folder without its arrays
         raise InputError("Every process holds the whole ensemble: save it from process 0 alone.")
     new = [folder for folder in path.absolute().parents if not folder.exists()]
+    hidden = path.with_name(f".{uuid.uuid4().hex}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".", dir=path.parent, ignore_cleanup_errors=True) as hidden:
-            yield Path(hidden) / path.name
-            (Path(hidden) / path.name).rename(path)
+        hidden.mkdir(parents=True)
+        yield hidden / path.name
+        (hidden / path.name).rename(path)
     except FisheralError:
         raise
     except Exception as error:  # orbax has no one kind of error for a full disk
@@ -55,6 +60,7 @@ def drafting(path: Path) -> Iterator[Path]:
             f"room. {type(error).__name__}: {str(error).partition(' [')[0]}"
         ) from error
     finally:
+        _remove(hidden)
         for folder in new:
             with suppress(OSError):  # only an empty folder can be removed
                 folder.rmdir()
@@ -81,6 +87,28 @@ def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[
 
 def like(template: PyTree, leaves: list[Any]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+def _check_room(folder: Path, size: int) -> None:
+    """Fail before orbax starts, which on a full disk prints a traceback for every array."""
+    if hasattr(os, "posix_fallocate"):
+        with TemporaryFile(dir=folder) as file:
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+
+
+def _remove(folder: Path) -> None:
+    """After one write has failed, orbax's other threads may still make the folder again."""
+    with suppress(OSError):
+        folder.rmdir()
+    for _ in range(20):
+        if not folder.exists():
+            return
+        shutil.rmtree(folder, ignore_errors=True)
+        time.sleep(0.5)
 
 
 def _checkpointer() -> Any:
