@@ -1,6 +1,7 @@
 """`half_sample`: from a network and labelled rows to an ensemble."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,9 @@ def half_sample(
 ) -> Ensemble:
     """Train a warm start on all rows, then 2(M − 1) members from it on complementary halves.
 
+    If those members remember the other half or hardly move, their contrasts are stretched to make
+    up for it, or they are trained again from weights that know no label.
+
     Args:
         module: a Linen module, an NNX module, or a function `f(params, x)` of one example.
         x: the labelled examples: an array, a pytree of arrays or a data frame.
@@ -61,6 +65,7 @@ def half_sample(
         mesh: a `jax.sharding.Mesh` whose devices and processes share the members.
 
     Raises:
+        InputError: if the optimizer cannot be used, or the network is complex.
         ConvergenceError: if the warm start or a member diverged.
     """
     start = prepare(
@@ -82,6 +87,7 @@ def half_sample(
     dealt, count = Shards.of(shards, groups, Columns.of(x, "x"), np.random.default_rng(seed))
     with using(Devices.of(mesh)):
         check_memory(8 * count * start.network.size, "Use fewer shards, or linearize.")
+        start = replace(start, groups=dealt.groups)
         saved = start.checkpoint(checkpoint, dealt, count, standardize, params is None)
         trained = start.warmed(saved, lambda start: warm_start(start, module, params, standardize))
         return Ensemble.train(trained, dealt, count, saved)

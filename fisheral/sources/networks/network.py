@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,13 +18,19 @@ from fisheral.errors import InputError
 from fisheral.sources.codes import check_range
 from fisheral.sources.inputs import Inputs, Leaves
 from fisheral.sources.model import Model
-from fisheral.sources.networks.modules import Code, Weights, adapt, is_module
+from fisheral.sources.networks.modules import Code, Weights, adapt, is_module, real
+from fisheral.sources.networks.recording import recorded
 from fisheral.sources.parameters import Layout
 from fisheral.sources.programs import Program
 from fisheral.sources.rewriting import at_speed, rewritten
 from fisheral.tables.columns import Columns
 
 Result = TypeVar("Result")
+
+_CHANGED = (
+    "The network is no longer the one that was trained: a variable or an array that it reads has "
+    "changed. Restore that, or start again from all the labels."
+)
 
 
 class Scaling(NamedTuple):
@@ -50,23 +56,32 @@ class Network:
     """Networks of equal `identity`, a digest of their programs, share compiled code.
 
     Attributes:
+        code: the user's own, which training runs.
+        one_row: the outputs for one scaled row, as the code gave them when it was passed in. Every
+            prediction comes from this, so a variable that the code reads may change afterwards.
         footprint: how many numbers a forward pass makes of one example.
+        answers: some outputs of code that calls back into Python, which `one_row` cannot keep.
     """
 
     inputs: Inputs
     identity: Program
     names: str  # of the weights, which the programs do not hold
     code: Code = field(compare=False)
+    one_row: Callable[[Weights, Leaves], Array] = field(compare=False)
     shapes: Weights = field(compare=False)
     output_shape: tuple[int, ...] = field(compare=False)
     footprint: int = field(compare=False)
     convolves: bool = field(compare=False)
+    answers: np.ndarray | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, module: Any, params: PyTree, inputs: Inputs) -> "Network":
         network = cls._traced(module, params, inputs, False)
         mixes = is_module(module) and network._mixes_rows()
-        return cls._traced(module, params, inputs, True) if mixes else network
+        network = cls._traced(module, params, inputs, True) if mixes else network
+        return (
+            replace(network, answers=network._answers()) if network.identity.callbacks else network
+        )
 
     @classmethod
     def _traced(cls, module: Any, params: PyTree, inputs: Inputs, by_row: bool) -> "Network":
@@ -83,6 +98,8 @@ class Network:
             shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), start.out_info)
             run = jax.jit(rewritten(lambda w, x: code.apply(w, inputs.tree(x), None)))
             testing = run.trace(shapes, leaves)
+            real(testing.out_info[0])
+            one_row = _recorded(code, inputs, shapes)
             training = jax.jit(jax.grad(trained, has_aux=True)).trace(*shapes, leaves, key)
         except InputError:
             raise
@@ -98,6 +115,7 @@ class Network:
             Program.of(module, *programs),
             str(shapes),
             code,
+            one_row,
             shapes,
             testing.out_info[0].shape[1:],
             max(1, sum(math.prod(shape[1:]) for shape in made if shape[:1] == (2,))),
@@ -107,8 +125,8 @@ class Network:
     @lru_cache(64)  # noqa: B019
     def _mixes_rows(self) -> bool:
         """Whether one row's output depends on the next, as if a batch were a single example."""
-        rng, (params, state) = np.random.default_rng(0), self.start(0)
-        params = jax.tree.map(lambda a: (a + rng.normal(0, 0.03, a.shape)).astype(a.dtype), params)
+        rng = np.random.default_rng(0)
+        weights = self._shaken(rng)
         low, high = (
             [rng.uniform(*span, a.shape[1:]).astype(a.dtype) for a in self.inputs.shapes(1)]
             for span in ((0.2, 0.9), (2.0, 9.0))
@@ -116,7 +134,7 @@ class Network:
 
         def output(first: list[Array], second: list[Array]) -> np.ndarray:
             x = tuple(map(np.stack, zip(first, second, strict=True)))
-            return self.outputs_of(Weights(params, state), x)[0]
+            return self.outputs_of(weights, x)[0]
 
         return not all(
             np.allclose(output(row, low), output(row, high), 1e-5, 0, equal_nan=True)
@@ -165,12 +183,34 @@ class Network:
         output, state = self.code.apply(weights, self.inputs.tree(x), key)
         return output.reshape(len(output), -1).astype(jnp.float32), state
 
+    def predict(self, weights: Weights, x: Leaves) -> Array:
+        """(example, output) for scaled inputs, by `one_row`."""
+        return jax.vmap(self.one_row, (None, 0))(weights, x)
+
     def outputs_of(self, weights: Weights, x: Leaves) -> np.ndarray:
         with jax.enable_x64(False):
             return np.asarray(_applied(self, weights, x)[0])
 
+    def check_unchanged(self) -> None:
+        """Refuse to train with code that no longer computes what `one_row` does."""
+        if self.answers is not None:  # its program is new at every trace, and `read` checks it
+            return
+        now = _recorded(self.code, self.inputs, self.shapes)
+        x = self.inputs.shapes(2)
+        with jax.enable_x64(False):
+            before, after = (
+                Program.of(None, jax.jit(jax.vmap(f, (None, 0))).trace(self.shapes, x)).digest
+                for f in (self.one_row, now)
+            )
+        if before != after:
+            raise InputError(_CHANGED)
+
     def read(self, x: Any, name: str) -> Leaves:
         """The checked columns of a table."""
+        if self.answers is not None and not np.allclose(
+            self.answers, self._answers(), 1e-5, 0, True
+        ):
+            raise InputError(_CHANGED)
         leaves, used = self.inputs.read(x, name), self.inputs.used
         table = Columns(
             name,
@@ -199,9 +239,29 @@ class Network:
         most = 1024 if on_cpu() else 16384
         return min(most, 2 ** int(np.log2(max(1, numbers // (self.footprint + extra)))))
 
+    def _answers(self) -> np.ndarray:
+        rng = np.random.default_rng(0)
+        x = tuple(rng.uniform(0.2, 0.9, a.shape).astype(a.dtype) for a in self.inputs.shapes(2))
+        return self.outputs_of(self._shaken(rng), x)
+
+    def _shaken(self, rng: np.random.Generator) -> Weights:
+        """Starting weights with some noise, so that no zero among them hides anything."""
+        params, state = self.start(0)
+        params = jax.tree.map(lambda a: (a + rng.normal(0, 0.03, a.shape)).astype(a.dtype), params)
+        return Weights(params, state)
+
     def _blank(self, _: Any, example: Leaves) -> Array:
         weights = jax.tree.map(jnp.zeros_like, self.shapes)
-        return self.apply(weights, tuple(leaf[None] for leaf in example))[0]
+        return self.one_row(weights, example)
+
+
+def _recorded(code: Code, inputs: Inputs, shapes: Weights) -> Callable[[Weights, Leaves], Array]:
+    def one_row(weights: Weights, row: Leaves) -> Array:
+        output = code.apply(weights, inputs.tree(tuple(leaf[None] for leaf in row)), None)[0]
+        return output.ravel().astype(jnp.float32)
+
+    row = tuple(jax.ShapeDtypeStruct(own.shape, own.dtype) for own in inputs.used)
+    return recorded(one_row, shapes, row)
 
 
 @jax.jit(static_argnums=0)

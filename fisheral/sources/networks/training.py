@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,11 +20,11 @@ from fisheral.design.devices import (
     on_cpu,
     side_by_side,
 )
-from fisheral.errors import optional
 from fisheral.sources.inputs import Leaves
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network
+from fisheral.sources.networks.optimizers import extras, needs
 from fisheral.sources.programs import Program
 
 _STEPS_A_CALL = 256
@@ -41,6 +41,7 @@ class Batches(NamedTuple):
         weight: multiplies each row's loss.
         basis: H, if steps are taken in whitened parameters.
         rates: for each leaf of the parameters, what multiplies the optimizer's step.
+        penalty: for each leaf, what multiplies half its sum of squares in the loss, if anything.
     """
 
     x: Leaves
@@ -51,6 +52,7 @@ class Batches(NamedTuple):
     unit: Array
     basis: Array | None
     rates: PyTree
+    penalty: PyTree
 
 
 class Lane(NamedTuple):
@@ -71,6 +73,11 @@ class Trainer:
     optimizer: Any
     batch_size: int
     anneal: bool
+
+    @property
+    def mean_pace(self) -> float:
+        """The mean of `_pace` over a run."""
+        return 0.725 if self.anneal else 1.0
 
     def groups(self, count: int, least: int = 1) -> list[range]:
         """Which copies train together: what fits a core's cache, or an accelerator's memory."""
@@ -161,12 +168,17 @@ class Trainer:
         def loss(params: PyTree) -> tuple[Array, PyTree]:
             output, state = self.network.apply(Weights(params, weights.state), x, key)
             output = output * data.unit[None] + data.offset[None]
-            return (weight * jax.vmap(self.row_loss)(output, y, variance)).mean(), state
+            value = (weight * jax.vmap(self.row_loss)(output, y, variance)).mean()
+            if data.penalty is not None:
+                terms = jax.tree.map(lambda c, w: c * (w**2).sum() / 2, data.penalty, params)
+                value += sum(jax.tree.leaves(terms))
+            return value, state
 
-        slopes, state = jax.grad(loss, has_aux=True)(weights.params)
+        (value, state), slopes = jax.value_and_grad(loss, has_aux=True)(weights.params)
         if data.basis is not None:
             slopes = _times(data.basis.T, slopes)
-        updates, moments = self.optimizer.update(slopes, moments, weights.params)
+        more = extras(needs(self.optimizer, self.network), lambda p: loss(p)[0], value, slopes)
+        updates, moments = self.optimizer.update(slopes, moments, weights.params, **more)
         if data.basis is not None:
             updates = _times(data.basis, updates)
 
@@ -176,12 +188,6 @@ class Trainer:
             return (old * (1 - pace * decay) if old.ndim > 1 else old) + rate * change
 
         return Weights(jax.tree.map(moved, weights.params, updates, data.rates), state), moments
-
-
-@cache
-def adam() -> Any:
-    """The same object each time, so that nothing recompiles."""
-    return optional("optax", "networks").adam(1.0, b2=0.99)
 
 
 def _order(rows: np.ndarray, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
