@@ -150,3 +150,19 @@ def test_a_small_tables_members_differ():
     x = wave(200, 9)[0]
     spread = np.std([source.predict(x) for source in sources], axis=0, ddof=1)
     assert 0.8 < rms([source.stderr(x) for source in sources]) / rms(spread) < 2
+
+
+def test_a_pretrained_classifier_is_built_on_and_never_silently_unfrozen():
+    (x, y), (other_x, other_y) = table(64, 0, 0.1), table(2000, 1, 0.1)
+    params = trained(WIDE, other_x, other_y > 0, optax.sigmoid_binary_cross_entropy)
+    head = jax.tree.map_with_path(lambda path, _: "Dense_1" in str(path), params["params"])
+    optimizer = optax.multi_transform(
+        {True: ADAM, False: optax.set_to_zero()},
+        lambda tree: jax.tree.unflatten(jax.tree.structure(tree), jax.tree.leaves(head)),
+    )
+    options = FEW | {"optimizer": optimizer, "likelihood": fal.Bernoulli()}
+    ensemble = fal.half_sample(WIDE, x, y > 0, params, pretrained=True, **options)
+    test_x, test_y = table(1000, 2, 0.1)
+    assert np.mean((ensemble.predict(test_x) > 0.5) == (test_y > 0)) > 0.88
+    with pytest.raises(fal.InputError, match="pretrained=True"):
+        fal.half_sample(WIDE, x, y > 0, params, **options)

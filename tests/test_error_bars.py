@@ -183,3 +183,29 @@ def test_the_spread_test_is_calibrated_for_other_labels(strict, likelihood, leve
         wide = verdict(x[:12], rng.poisson(np.exp(5 + x[:12]) * rng.gamma(5, 0.2, 12)))
         assert wide.p_spread < 1e-12
         assert f"is {wide.chi_square / 10:.3g} times the model's" in wide.findings[0]
+
+
+def squared_exponential(p):
+    return lambda a, b: p[0] ** 2 * jnp.exp(-(((a[:, None] - b[None]) / p[1]) ** 2) / 2)
+
+
+def test_a_processs_fitted_scatter_is_widened_as_a_fits_is(rng):
+    """With a kernel of 0 the labels are pure noise, and Student's result is exact."""
+    x, y = np.arange(6.0), rng.normal(size=6)
+    process = fal.gaussian_process(lambda a, b: 1e-8 * np.ones((len(a), len(b))), x, y)
+    assert_allclose(process.scatter, np.sqrt(np.mean(y**2)), rtol=1e-4)
+    gain = fal.information_gain(process, x[:1])
+    assert_allclose(2 * gain, 1e-8 / (process.scatter * student(6)) ** 2, rtol=1e-3)
+    with pytest.raises(fal.InputError, match="scatter rests on 2 degree"):
+        fal.select(fal.gaussian_process(squared_exponential([1, 1]), x[:2], y[:2]), x, until=0.1)
+
+
+def test_a_kernel_fitted_to_few_labels_has_honest_error_bars(rng):
+    x, held = np.append(rng.uniform(0, 6, 6), np.linspace(0, 6, 40)), []
+    root = np.linalg.cholesky(np.exp(-((x[:, None] - x) ** 2) / 2) + 1e-9 * np.eye(46))
+    for _ in range(20):
+        f = root @ rng.normal(size=46)
+        y = f[:6] + 0.3 * rng.normal(size=6)
+        process = fal.gaussian_process(squared_exponential, x[:6], y, params=np.ones(2))
+        held.append(abs(process.predict(x[6:]) - f[6:]) < 1.96 * process.stderr(x[6:]))
+    assert np.mean(held) > 0.87

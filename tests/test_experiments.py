@@ -7,6 +7,7 @@ import pytest
 
 from experiments import supernovae
 from experiments.benchmarks import __main__ as benchmarks
+from experiments.calibration import __main__ as calibration
 from experiments.fisher.__main__ import ON_TABLES, SIMULATED
 from experiments.run import Run
 
@@ -57,3 +58,10 @@ def test_the_supernova_example_gains_on_pantheon(data, tmp_path):
     study = supernovae.main([str(path), "--realizations", "100", "--output", str(tmp_path)])
     assert study.reference == pytest.approx(0.349, abs=5e-4)
     assert study.gain_interval("fisheral").low[4] > 2
+
+
+@pytest.mark.parametrize("part", calibration.PARTS)
+def test_the_calibration_study_runs(part):
+    for row in importlib.import_module(f"experiments.calibration.{part}").rows(quick=True):
+        assert row["refused"] < row["runs"]
+        assert row["coverage"] >= 0.5

@@ -5,6 +5,7 @@ A network is biased, so an interval is judged by whether it holds the mean predi
 runs, and not the truth.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -99,9 +100,9 @@ def cells(runs):
                 )
 
 
-def rows(runs=RUNS):
+def rows(quick=False):
     """One dict for each source, likelihood and number of labels."""
-    for row, _ in cells(runs):
+    for row, _ in itertools.islice(cells(2 if quick else RUNS), 1 if quick else None):
         yield row
 
 

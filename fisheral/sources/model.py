@@ -106,7 +106,7 @@ class Model:
         plain = replace(self._plain, f=watched)
         traced = jax.jit(lambda v, x: plain.linearize(v, x)).trace(values, example)
         reads = tuple(dce_jaxpr(traced.jaxpr.jaxpr, [True, True])[1][1:])
-        program = Program.of(self.f, traced)
+        program = Program.of(traced)
         model = replace(
             self,
             identity=(program, reads),

@@ -26,7 +26,7 @@ class Program:
     plainly_indexes: bool
 
     @classmethod
-    def of(cls, owner: Any, *traced: Any) -> "Program":
+    def of(cls, *traced: Any) -> "Program":
         text = "".join(one.lower().as_text() for one in traced)
         digest = hashlib.blake2b(text.encode())
         if "jax.const" in text:  # newer versions of JAX leave arrays out of the text

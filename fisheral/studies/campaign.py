@@ -222,7 +222,7 @@ class Campaign:
             )
             learner, points = self.refit.learner, [getattr(p, "points", None) for p in parts]
             settings = repr((parts, learner.bounds, learner.frozen, learner.sampler))
-            digest = Program.of(None, traced).digest
+            digest = Program.of(traced).digest
             return digest, settings, points, learner.prior, self.refit.start.values
 
         with using(self.devices) as devices, precision(self.dtype), one_host_thread():
@@ -238,7 +238,7 @@ class Campaign:
             most = 1 if re.search(r'num_batch_dims = "[1-9]', lowered.as_text()) else count
 
             def compute(missing: list[range]) -> Iterator[list[Track]]:
-                program = _compiled(Program.of(self, traced), lowered, devices)
+                program = _compiled(Program.of(traced), lowered, devices)
                 program = within_memory(program, split, devices, fixed)
                 parts = side_by_side(
                     lambda group: program(*fixed, *devices.shard(rows(group, size))),

@@ -34,6 +34,7 @@ def half_sample(
     batch_size: int | None = None,
     anneal: bool = True,
     standardize: bool | None = None,
+    pretrained: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
     mesh: Any = None,
 ) -> Ensemble:
@@ -61,11 +62,13 @@ def half_sample(
         anneal: ramp the optimizer's steps up at first, and down to nothing over the second half.
         standardize: let the network see inputs and labels of zero mean and unit spread. By default
             it does, unless it is already trained or is a function of at most 16 parameters.
+        pretrained: state that `params` never saw these labels, so that members build on them.
         checkpoint: a folder to keep progress in. The same call resumes from it.
         mesh: a `jax.sharding.Mesh` whose devices and processes share the members.
 
     Raises:
-        InputError: if the optimizer cannot be used, or the network is complex.
+        InputError: if the optimizer cannot be used, the network is complex, or layers are frozen
+            that may have memorised the labels.
         ConvergenceError: if the warm start or a member diverged.
     """
     start = prepare(
@@ -88,6 +91,8 @@ def half_sample(
     with using(Devices.of(mesh)):
         check_memory(8 * count * start.network.size, "Use fewer shards, or linearize.")
         start = replace(start, groups=dealt.groups)
-        saved = start.checkpoint(checkpoint, dealt, count, standardize, params is None)
-        trained = start.warmed(saved, lambda start: warm_start(start, module, params, standardize))
+        saved = start.checkpoint(checkpoint, dealt, count, standardize, params is None, pretrained)
+        trained = start.warmed(
+            saved, lambda start: warm_start(start, module, params, standardize, pretrained)
+        )
         return Ensemble.train(trained, dealt, count, saved)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from fisheral.design.checkpoints import Checkpoint
-from fisheral.errors import ConvergenceError
+from fisheral.errors import ConvergenceError, InputError
 from fisheral.messages import listing
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.shards import Shards, orthogonal_array
@@ -31,6 +31,8 @@ def from_warm_start(trained: Trained, shards: Shards, count: int, saved: Checkpo
 
 def from_origin(trained: Trained, shards: Shards, count: int, saved: Checkpoint) -> Weights:
     """Members that each go the whole way on their own half, as the warm start did on all rows."""
+    if trained.came_trained and trained.recipe.optimizer is not None:
+        _check_nothing_is_frozen(trained, _lanes(trained, shards, count)[:2])
     blank = trained.afresh
     steps = blank.steps(blank.examples.size / 2, blank.warm_epochs) + _steps(blank)
     return _trained(blank, shards, count, steps, saved, "restarted")
@@ -94,6 +96,17 @@ def check_members(own: np.ndarray, warm: np.ndarray, constant: np.ndarray) -> No
             f"{len(lost)} of {len(own)} members diverged (numbers {listing(lost)}). The first has "
             f"{own[lost[0]] / constant[lost[0]]:.3g} times the squared error of the labels' mean "
             f"on its own half. {DIVERGENCE_ADVICE}"
+        )
+
+
+def _check_nothing_is_frozen(trained: Trained, lanes: list[Lane]) -> None:
+    """Layers that a user holds fixed are meant to be kept, and starting afresh would lose them."""
+    moved = trained.each(lanes, 8, "pilot")[0].weights.params
+    if any(jax.tree.leaves(jax.tree.map(np.array_equal, moved, trained.weights.params))):
+        raise InputError(
+            "The network may have memorised these labels, and members cannot forget them while "
+            "the optimizer freezes layers. Pass weights that never saw these labels, with "
+            "pretrained=True, or let every layer train."
         )
 
 

@@ -112,7 +112,7 @@ class Network:
         made = [v.aval.shape for step in steps for v in step.outvars if hasattr(v.aval, "shape")]
         return cls(
             inputs,
-            Program.of(module, *programs),
+            Program.of(*programs),
             str(shapes),
             code,
             one_row,
@@ -199,7 +199,7 @@ class Network:
         x = self.inputs.shapes(2)
         with jax.enable_x64(False):
             before, after = (
-                Program.of(None, jax.jit(jax.vmap(f, (None, 0))).trace(self.shapes, x)).digest
+                Program.of(jax.jit(jax.vmap(f, (None, 0))).trace(self.shapes, x)).digest
                 for f in (self.one_row, now)
             )
         if before != after:

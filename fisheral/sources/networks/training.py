@@ -144,7 +144,7 @@ class Trainer:
         with jax.enable_x64(False):
             carry = shapes, jax.eval_shape(self.optimizer.init, shapes.params)
             return Program.of(
-                None, jax.jit(self.step).trace(carry, data, rows, jax.random.key(0), 1.0, 0.0)
+                jax.jit(self.step).trace(carry, data, rows, jax.random.key(0), 1.0, 0.0)
             ).digest
 
     def row_loss(self, output: Array, y: Array, variance: Array) -> Array:

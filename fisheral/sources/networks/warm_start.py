@@ -95,7 +95,9 @@ def prepare(
     )
 
 
-def warm_start(start: Trained, module: Any, params: PyTree, standardize: bool | None) -> Trained:
+def warm_start(
+    start: Trained, module: Any, params: PyTree, standardize: bool | None, pretrained: bool = False
+) -> Trained:
     """Train `start`, unless `params` were given and already beat the labels' mean."""
     network, examples = start.network, start.examples
     formula = network.size <= _FEW and not is_module(module)
@@ -118,7 +120,9 @@ def warm_start(start: Trained, module: Any, params: PyTree, standardize: bool | 
         except FisheralError:
             if formula and start.recipe.optimizer is None:
                 raise
-    start = piloted(_doubted(start) if fitted else replace(start, origin=start.weights))
+    start = piloted(
+        _doubted(start) if fitted and not pretrained else replace(start, origin=start.weights)
+    )
     return start if given else _checked(start.further(start.warm_epochs))
 
 
