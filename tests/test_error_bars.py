@@ -192,7 +192,7 @@ def squared_exponential(p):
 def test_a_processs_fitted_scatter_is_widened_as_a_fits_is(rng):
     """With a kernel of 0 the labels are pure noise, and Student's result is exact."""
     x, y = np.arange(6.0), rng.normal(size=6)
-    process = fal.gaussian_process(lambda a, b: 1e-8 * np.ones((len(a), len(b))), x, y)
+    process = fal.gaussian_process(lambda a, b: 1e-8 * jnp.outer(a + 1, b + 1), x, y)
     assert_allclose(process.scatter, np.sqrt(np.mean(y**2)), rtol=1e-4)
     gain = fal.information_gain(process, x[:1])
     assert_allclose(2 * gain, 1e-8 / (process.scatter * student(6)) ** 2, rtol=1e-3)
