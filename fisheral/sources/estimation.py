@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.design.arrays import Array, PyTree, namespace
-from fisheral.sources.fit import Fit, Linearization
+from fisheral.sources.fit import Fit
 from fisheral.sources.forecast_scatter import forecast_variance
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
+from fisheral.sources.linearization import Linearization
 from fisheral.sources.model import Model, as_real
 from fisheral.sources.objective import Local, Terms, examine, masked_terms
 from fisheral.sources.parameters import Layout

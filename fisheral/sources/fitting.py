@@ -15,9 +15,10 @@ from fisheral.sources.base import check_dimensions, check_rows_fit
 from fisheral.sources.binding import DOUBLE, SINGLE, all_single, checked_dtype
 from fisheral.sources.candidates import GRADIENT_ADVICE, ZERO_NOISE, Candidates, cast, chunk_size
 from fisheral.sources.estimation import Estimation
-from fisheral.sources.fit import Conventions, Fit, Linearization
+from fisheral.sources.fit import Conventions, Fit
 from fisheral.sources.likelihoods.base import Likelihood, check_likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.linearization import Linearization
 from fisheral.sources.model import Model, as_real
 from fisheral.sources.objective import Terms, row_terms
 from fisheral.sources.parameters import Layout

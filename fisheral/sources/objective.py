@@ -9,8 +9,9 @@ from fisheral.design.arrays import Array, PyTree, keep_rows, namespace
 from fisheral.design.information import Inverse, column_norms, join, rank_tolerance, triangular
 from fisheral.design.small import matmul
 from fisheral.sources.base import Seen
-from fisheral.sources.fit import Fit, Labelled, Linearization
+from fisheral.sources.fit import Fit, Labelled
 from fisheral.sources.forecast_scatter import Residuals
+from fisheral.sources.linearization import Linearization
 from fisheral.sources.priors import PriorTerms
 
 

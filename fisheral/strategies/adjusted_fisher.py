@@ -13,9 +13,10 @@ from fisheral.design.shortlisting import ranked
 from fisheral.errors import InputError, Status, UnidentifiedError
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import Posterior
-from fisheral.sources.fit import Fit, Labelled, Linearization
+from fisheral.sources.fit import Fit, Labelled
 from fisheral.sources.likelihoods.base import Scattered
 from fisheral.sources.likelihoods.bernoulli import Bernoulli
+from fisheral.sources.linearization import Linearization
 from fisheral.sources.response import Measurement, Response
 from fisheral.sources.targets import Target
 from fisheral.strategies.base import Problem, Strategy

@@ -16,10 +16,11 @@ from fisheral.errors import InputError, Status
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.latent import Latent
 from fisheral.sources.bayes.nuts import Nuts
-from fisheral.sources.fit import Fit, Linearization
+from fisheral.sources.fit import Fit
 from fisheral.sources.fitting import unfitted
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.linearization import Linearization
 from fisheral.sources.objective import masked_terms, row_terms
 from fisheral.sources.priors import box
 

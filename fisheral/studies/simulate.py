@@ -14,10 +14,10 @@ from fisheral.design.devices import Devices
 from fisheral.errors import FisheralError, InputError, checked_count
 from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.candidates import cast
-from fisheral.sources.fit import Linearization
 from fisheral.sources.fitting import assume
 from fisheral.sources.likelihoods.base import Likelihood, check_spread
 from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.linearization import Linearization
 from fisheral.strategies.base import Strategy
 from fisheral.studies.asymptotics import variance_shares
 from fisheral.studies.campaign import Campaign, Offer, Sizes

@@ -14,10 +14,11 @@ from fisheral.sources.base import Source
 from fisheral.sources.bayes.latent import information_of
 from fisheral.sources.bayes.nuts import Diagnostics
 from fisheral.sources.candidates import Candidates
-from fisheral.sources.fit import Fit, Linearization
+from fisheral.sources.fit import Fit
 from fisheral.sources.fitting import unfitted
 from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.linearization import Linearization
 from fisheral.sources.response import Measurement, Response
 from fisheral.tables.columns import Levels, numbers
 

@@ -20,11 +20,11 @@ from fisheral.sources.bayes.nuts import Chains, Diagnostics, Nuts
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.binding import DOUBLE
 from fisheral.sources.candidates import ZERO_NOISE, cast
-from fisheral.sources.fit import Linearization
 from fisheral.sources.fitting import checked_labels, labelled_terms, unfitted
 from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.likelihoods.poisson import LEAST_FREEDOM_FOR_DISPERSION
+from fisheral.sources.linearization import Linearization
 from fisheral.sources.model import Model, as_real
 from fisheral.sources.objective import Terms, examine, masked_terms
 from fisheral.sources.parameters import Layout
