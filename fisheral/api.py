@@ -9,24 +9,24 @@ from fisheral.errors import (
     UnidentifiedError,
 )
 from fisheral.gains import InformationGain, information_gain
+from fisheral.inference.nuts import Nuts
+from fisheral.observations.likelihoods.base import Likelihood, Scattered
+from fisheral.observations.likelihoods.bernoulli import Bernoulli
+from fisheral.observations.likelihoods.categorical import Categorical
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.observations.likelihoods.poisson import Poisson
+from fisheral.observations.likelihoods.student_t import StudentT
 from fisheral.scores import fisher_scores
 from fisheral.selection.call import select
 from fisheral.selection.constraints import Include, PerGroup, SameLevel, Spacing
 from fisheral.selection.result import Selection
 from fisheral.sources.bayes.hyperparameters import gaussian_process
-from fisheral.sources.bayes.nuts import Nuts
 from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.bayes.sampling import sample_posterior
 from fisheral.sources.factors import Factors
-from fisheral.sources.fit import Fit
-from fisheral.sources.fitting import assume, fit
-from fisheral.sources.likelihoods.base import Likelihood, Scattered
-from fisheral.sources.likelihoods.bernoulli import Bernoulli
-from fisheral.sources.likelihoods.categorical import Categorical
-from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.likelihoods.poisson import Poisson
-from fisheral.sources.likelihoods.student_t import StudentT
+from fisheral.sources.fits.fit import Fit
+from fisheral.sources.fits.fitting import assume, fit
 from fisheral.sources.networks.ensemble import Ensemble
 from fisheral.sources.networks.half_sampling import half_sample
 from fisheral.sources.networks.linearized import Linearized, linearize

@@ -9,17 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fisheral.design.arrays import Array, PyTree
+from fisheral.arrays import Array, PyTree
 from fisheral.errors import Status
-from fisheral.sources import estimation
+from fisheral.inference.nuts import Nuts
+from fisheral.observations.likelihoods.base import Likelihood
+from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.sources.base import Source
-from fisheral.sources.bayes.nuts import Nuts
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.bayes.sampling import LabelledRows, sample_pure
-from fisheral.sources.fit import Fit
-from fisheral.sources.likelihoods.base import Likelihood
-from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.sources.fits import estimation
+from fisheral.sources.fits.fit import Fit
 from fisheral.strategies.base import Picks, Problem, Strategy, run
 from fisheral.strategies.on_process import OnProcess
 

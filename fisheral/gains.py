@@ -5,16 +5,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from fisheral.design.arrays import precision
-from fisheral.design.blas import one_host_thread
-from fisheral.design.eligible import Eligible
+from fisheral.arrays import precision
 from fisheral.errors import InputError, checked_count
+from fisheral.models.binding import DOUBLE
+from fisheral.pools.eligible import Eligible
+from fisheral.runtime.blas import one_host_thread
 from fisheral.selection.call import check_source
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.bayes.process_gain import process_gain
-from fisheral.sources.binding import DOUBLE
 from fisheral.strategies.bald import joint_gain
 from fisheral.strategies.request import Request
 

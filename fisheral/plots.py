@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.design.devices import Devices
 from fisheral.errors import InputError, optional
 from fisheral.messages import listing
+from fisheral.runtime.devices import Devices
 from fisheral.selection.result import Selection
 from fisheral.sources.parts import Parts
 from fisheral.studies.study import Study

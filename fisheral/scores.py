@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from jax.tree_util import Partial
 
-from fisheral.design.agreement import check_same_arguments
-from fisheral.design.arrays import Array
-from fisheral.design.devices import Devices, using
+from fisheral.arrays import Array
+from fisheral.models.binding import DOUBLE, checked_dtype
+from fisheral.observations.response import Measurement
+from fisheral.runtime.agreement import check_same_arguments
+from fisheral.runtime.devices import Devices, using
 from fisheral.selection.call import check_source
 from fisheral.sources.base import Source
-from fisheral.sources.binding import DOUBLE, checked_dtype
-from fisheral.sources.fit import Fit
+from fisheral.sources.fits.fit import Fit
 from fisheral.sources.parts import Parts
-from fisheral.sources.response import Measurement
 from fisheral.strategies.adjusted_fisher import target_columns
 
 

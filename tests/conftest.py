@@ -8,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fisheral as fal
-from fisheral.design import pool, schedule
+from fisheral.pools import pool
+from fisheral.search.screening import schedule
 from tests import networks
 from tests.models import line
 

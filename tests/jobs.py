@@ -89,7 +89,7 @@ def as_one_of_two(folder, port, host):
 
 def killed_while_saving(folder):
     """Die with the third part half written."""
-    from fisheral.design import checkpoints
+    from fisheral.runtime import checkpoints
     from fisheral.studies import campaign
 
     checkpoints.SECONDS_BETWEEN_SAVES, campaign._CPU_NUMBERS, save = 0, 500, np.savez

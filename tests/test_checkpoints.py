@@ -31,13 +31,13 @@ def study(f=line, truth=1.0, spread=1.0, **options):
 def computed(monkeypatch):
     """The realizations that are run, in groups of three."""
     monkeypatch.setattr(campaign, "_CPU_NUMBERS", 250)
-    found, run = [], campaign.side_by_side
+    found, run = [], campaign.thread_map
 
     def counted(job, groups, *rest):
         found.extend(number for group in groups for number in group)
         return run(job, groups, *rest)
 
-    monkeypatch.setattr(campaign, "side_by_side", counted)
+    monkeypatch.setattr(campaign, "thread_map", counted)
     return found
 
 

@@ -12,10 +12,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fisheral as fal
+from fisheral.arrays import pytree
 from fisheral.core import Status
-from fisheral.design.arrays import pytree
-from fisheral.design.criteria import Determinant, Marginal, Trace
-from fisheral.design.recurrence import winner
+from fisheral.information.criteria import DCriterion, DsCriterion, LCriterion
+from fisheral.information.woodbury import winner
 from tests import oracle
 from tests.models import LINE, decay, line, linear, product
 
@@ -114,7 +114,7 @@ def test_sources_are_pytrees(strict, rng):
 
 def test_criteria_with_like_fields_never_share_a_program():
     targets = np.ones((1, 3, 2))
-    assert jax.tree.structure(Trace(targets)) != jax.tree.structure(Marginal(targets))
+    assert jax.tree.structure(LCriterion(targets)) != jax.tree.structure(DsCriterion(targets))
     weigh = jax.jit(lambda node: node.number * node.value)
     for number in range(64):  # enough for their hashes to collide
         members = {"__annotations__": {"value": float}, "number": number}
@@ -123,7 +123,7 @@ def test_criteria_with_like_fields_never_share_a_program():
 
 def test_rounding_never_hides_the_winner_in_float32(rng):
     scores = rng.lognormal(0, 3, (500, 9)).astype(np.float32)
-    found = [winner(Determinant(), row, 1) for row in scores]
+    found = [winner(DCriterion(), row, 1) for row in scores]
     assert_array_equal(found, scores.argmax(axis=1))
 
 

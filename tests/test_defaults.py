@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fisheral as fal
-from fisheral.design import pool as pools
-from fisheral.design import progress
+from fisheral.pools import pool as pools
+from fisheral.runtime import progress
 from tests.models import LINE, decay, line, linear
 
 EPOCH = 2_459_000

@@ -14,8 +14,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fisheral as fal
-from fisheral.design import lapack, sweep
-from fisheral.design.devices import Devices
+from fisheral.linalg import lapack
+from fisheral.runtime.devices import Devices
+from fisheral.search import shortlist
 from fisheral.studies import campaign
 from tests import jobs
 from tests.models import decay, site_fit
@@ -106,10 +107,10 @@ def test_a_killed_study_resumes(tmp_path, monkeypatch):
     assert process.communicate(timeout=200)
     assert process.returncode == -signal.SIGKILL
     monkeypatch.setattr(campaign, "_CPU_NUMBERS", 500)
-    counts, run = [], campaign.side_by_side
+    counts, run = [], campaign.thread_map
     monkeypatch.setattr(
         campaign,
-        "side_by_side",
+        "thread_map",
         lambda job, groups, *rest: counts.append(len(groups)) or run(job, groups, *rest),
     )
     assert_array_equal(jobs.study(None, checkpoint=tmp_path), jobs.study(None))
@@ -134,7 +135,7 @@ def test_the_main_programs_lower_for_cuda_and_tpu_without_callbacks(monkeypatch,
         return run
 
     monkeypatch.setattr(Devices, "split", lambda self, f, *axes: split(self, recorded(f), *axes))
-    monkeypatch.setattr(sweep, "_sweep", recorded(sweep._sweep))
+    monkeypatch.setattr(shortlist, "_sweep", recorded(shortlist._sweep))
     # A mesh that no other test uses, so that everything is traced afresh.
     mesh = jax.make_mesh((1,), ("all",), devices=jax.devices("cpu")[-1:])
     guess = fal.assume(decay, {"dose": 1.0, "rate": 1.0}, dtype=np.float32)

@@ -8,8 +8,8 @@ from flax import linen as nn
 
 import fisheral as fal
 from experiments.halves.networks import Convolutional, Perceptron
+from fisheral.models.rewriting import rewritten
 from fisheral.sources.networks import features
-from fisheral.sources.rewriting import rewritten
 from tests.networks import BRIEF, SMALL, Regularized, algorithm_1, rms, wave
 
 GREEDY = fal.IOptimal(refine=False)

@@ -8,13 +8,15 @@ from hypothesis import strategies as st
 
 import fisheral as fal
 from experiments.benchmarks.selecting import shortfall
-from fisheral.design import anchor, criteria, passes, schedule
-from fisheral.design.arrays import precision
-from fisheral.design.averaging import average_root
-from fisheral.design.eligible import Eligible
-from fisheral.design.information import absorb
-from fisheral.design.pool import Pool
-from fisheral.design.sweep import Shortlist
+from fisheral.arrays import precision
+from fisheral.information import criteria
+from fisheral.linalg.factorization import qr_update
+from fisheral.pools.averaging import average_root
+from fisheral.pools.eligible import Eligible
+from fisheral.pools.pool import Pool
+from fisheral.search import passes
+from fisheral.search.screening import cached_scores, schedule
+from fisheral.search.shortlist import Shortlist
 from tests import oracle
 from tests.models import linear
 
@@ -178,29 +180,31 @@ def test_the_bound_keeps_everyone_who_could_reach_the_bar(shape, seed, kind, whi
     rows = make_rows(seed, kind, (300, *shape, WIDTH)) * rng.choice([0.1, 1, 5])
     targets = rng.normal(size=(shape[0], WIDTH, WIDTH))
     criterion = [
-        criteria.Trace(targets),
-        criteria.Trace(targets[..., :1]),
-        criteria.Determinant(),
-        criteria.Marginal(targets[..., :2]),
+        criteria.LCriterion(targets),
+        criteria.LCriterion(targets[..., :1]),
+        criteria.DCriterion(),
+        criteria.DsCriterion(targets[..., :2]),
     ][which]
     pool, root = Pool.of(rows), np.broadcast_to(np.eye(WIDTH), (shape[0], WIDTH, WIDTH))
     with precision():
-        stored = anchor.Anchor.of(criterion, root, pool, Eligible(300), 1)
-        root = absorb(root, rows[:lag])
+        stored = cached_scores.CachedScores.of(criterion, root, pool, Eligible(300), 1)
+        root = qr_update(root, rows[:lag])
         run = Shortlist.of(np.arange(300), rows, 300).greedy(
             criterion, root, np.ones(300, bool), 12, False
         )
     scores = np.array(
         [
             passes.exact_scores(
-                criterion, absorb(root, rows[run.members[:t]]), pool, np.arange(300)
+                criterion, qr_update(root, rows[run.members[:t]]), pool, np.arange(300)
             )
             for t in range(12)
         ]
     )
     bars, ends = np.quantile(scores, 0.9, axis=1), np.array([1, 5, 12])
     for end, (limit, _) in zip(
-        ends, stored.limits(criterion, criterion.frame(root), run.steps, bars, ends), strict=True
+        ends,
+        stored.limits(criterion, criterion.whitening(root), run.steps, bars, ends),
+        strict=True,
     ):
         strong = np.flatnonzero((scores[:end] >= bars[:end, None]).any(axis=0))
         assert np.isin(strong, np.concatenate(list(stored.suspects(limit)))).all()

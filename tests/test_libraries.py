@@ -14,8 +14,8 @@ from pyarrow import parquet
 
 import fisheral as fal
 from fisheral.cli.reading import read
-from fisheral.design import lapack
-from fisheral.sources.bayes.latent import Latent
+from fisheral.inference.latent import Latent
+from fisheral.linalg import lapack
 from fisheral.sources.networks.network import Network
 from fisheral.sources.networks.probing import inputs_of
 from tests.models import linear

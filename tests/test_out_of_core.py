@@ -9,12 +9,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fisheral as fal
-from fisheral.design import anchor, pool, screening
-from fisheral.design.arrays import pad, precision
-from fisheral.design.criteria import Determinant
-from fisheral.design.eligible import Eligible
-from fisheral.design.exchange import refine
-from fisheral.design.greedy import greedy
+from fisheral.arrays import pad, precision
+from fisheral.information.criteria import DCriterion
+from fisheral.pools import pool
+from fisheral.pools.eligible import Eligible
+from fisheral.search.exchange import refine
+from fisheral.search.greedy import greedy
+from fisheral.search.screening import cached_scores, speculation
 from fisheral.tables import spool
 from tests.models import site_fit, sites
 
@@ -156,8 +157,8 @@ def test_picks_survive_a_coarse_summary_and_forgotten_suspects(
         whole.setattr(pool, "SHORTLIST_ROWS", 4096)
         whole.setattr(pool, "CHUNK_ROWS", 16384)
         expected = picks().indices
-    monkeypatch.setattr(anchor, "SUMMARY_BYTES", 3000)
-    monkeypatch.setattr(screening, "MOST_SUSPECTS", 17)
+    monkeypatch.setattr(cached_scores, "SUMMARY_BYTES", 3000)
+    monkeypatch.setattr(speculation, "MOST_UNSCREENED", 17)
     monkeypatch.setattr(pool, "CACHE_BYTES", 0)
     assert_array_equal(picks().indices, expected)
 
@@ -189,7 +190,7 @@ def test_positions_past_two_to_the_31(rng):
             return Last(self.size, super().after(picks, replicates).barred)
 
     far = pool.Pool(launch, 2**33, z.shape[1:], z.dtype, range(start, 2**33))
-    root, rule = np.eye(4)[None], Determinant()
+    root, rule = np.eye(4)[None], DCriterion()
     with precision():
         expected = greedy(rule, root, pool.Pool.of(z), Eligible(len(z)), 30, False)
         found = greedy(rule, root, far, Last(2**33), 30, False)

@@ -17,7 +17,7 @@ NOISE = fal.Gaussian(scatter=2.0)
 POOL = np.linspace(-3, 3, 13)
 
 
-def survey(size):
+def score_all(size):
     rng = np.random.default_rng(3)
     x = rng.normal(1, 2, 100)
     return x[:size], (rng.random(100) < special.expit(x - 0.5))[:size]
@@ -25,13 +25,13 @@ def survey(size):
 
 @pytest.fixture(scope="module")
 def logistic():
-    return fal.sample_posterior(line, PRIOR, *survey(12), fal.Bernoulli())
+    return fal.sample_posterior(line, PRIOR, *score_all(12), fal.Bernoulli())
 
 
 @pytest.fixture(scope="module")
 def grid():
     """The same posterior on a grid: a, b and their weights."""
-    x, y = survey(12)
+    x, y = score_all(12)
     a, b = np.meshgrid(*[np.linspace(-4, 5, 181)] * 2, indexing="ij")
     logs = special.log_expit((2 * y - 1) * (a[..., None] + b[..., None] * x)).sum(axis=2)
     return a, b, special.softmax(logs - (a**2 + b**2) / 2)
@@ -102,14 +102,14 @@ def test_bald_is_the_log_determinant_for_a_linear_gaussian_model(conjugate):
 def test_growing_data_compiles_nothing(logistic, compilations):
     fal.select(logistic, POOL, 2, "b")
     compilations.clear()
-    later = fal.sample_posterior(line, PRIOR, *survey(100), fal.Bernoulli(), seed=1)
+    later = fal.sample_posterior(line, PRIOR, *score_all(100), fal.Bernoulli(), seed=1)
     fal.select(later, POOL[1:], 3, "b")
     assert not compilations
     assert later.stderr["b"] < logistic.stderr["b"]
 
 
 def test_criteria_average_the_gains_over_draws(logistic):
-    x, _ = survey(12)
+    x, _ = score_all(12)
     a, b = logistic.values[np.linspace(0, 3999, 32).astype(int)].T[..., None]
 
     def rows(x):
@@ -258,7 +258,7 @@ def test_draws_from_a_numpyro_model():
 
 
 def test_bad_input_is_named():
-    x, y = survey(12)
+    x, y = score_all(12)
     for arguments, message in [
         ((PRIOR, x), "both x and y"),
         ((PRIOR,), "scatter"),

@@ -18,9 +18,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import fisheral as fal
-from fisheral.design import cgroups, devices, field, footprint, pool, resources
-from fisheral.design.blas import one_host_thread
-from fisheral.design.devices import Devices
+from fisheral.information import kernel as kernel_covariance
+from fisheral.pools import pool
+from fisheral.runtime import cgroups, devices, footprint, resources
+from fisheral.runtime.blas import one_host_thread
+from fisheral.runtime.devices import Devices
 from fisheral.sources.networks import features
 from tests import jobs
 from tests.models import decay
@@ -204,7 +206,7 @@ def test_a_field_in_pieces_gives_the_same_batch(monkeypatch, rng, strategy):
     gp = fal.gaussian_process(kernel, np.arange(5.0), np.zeros(5), 0.1)
     x, error = rng.uniform(0, 9, 500), rng.uniform(0, 1, 500)
     expected = fal.select(gp, x, 6, error=error, strategy=strategy)
-    monkeypatch.setattr(field, "_PIECE", 200)
+    monkeypatch.setattr(kernel_covariance, "_PIECE", 200)
     found = fal.select(gp, x, 6, error=error, strategy=strategy)
     assert_array_equal(found.indices, expected.indices)
     assert_allclose(found.gains, expected.gains, rtol=1e-10)
@@ -248,7 +250,7 @@ def test_threads_follow_affinity_quota_and_memory(monkeypatch, groups, container
     )
     container(900 * MB)
     for job_bytes in (0, 900 * MB):
-        assert list(devices.side_by_side(abs, range(9), job_bytes=job_bytes)) == list(range(9))
+        assert list(devices.thread_map(abs, range(9), job_bytes=job_bytes)) == list(range(9))
     assert sizes == [3, 1]
 
 
@@ -296,7 +298,7 @@ def test_processes_with_other_arguments_are_refused(monkeypatch, line_fit):
 
 def test_threads_multiply_at_the_callers_precision_or_else_the_highest():
     def seen():
-        return set(devices.side_by_side(lambda _: jax.config.jax_default_matmul_precision, [0, 1]))
+        return set(devices.thread_map(lambda _: jax.config.jax_default_matmul_precision, [0, 1]))
 
     assert seen() == {"highest"}
     with jax.default_matmul_precision("tensorfloat32"):

@@ -11,7 +11,7 @@ from flax import linen as nn
 
 import fisheral as fal
 from experiments.halves.networks import Perceptron
-from fisheral.design import checkpoints
+from fisheral.runtime import checkpoints
 from fisheral.sources.networks import archive, storage, training
 from tests.networks import BRIEF, SMALL, wave
 

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.design.eligible import Eligible
-from fisheral.design.field import Field
-from fisheral.design.planning.limits import Limits
-from fisheral.design.planning.plan import Plan, Wishes, plan
+from fisheral.information.kernel import KernelCovariance
+from fisheral.pools.eligible import Eligible
+from fisheral.search.planning.constraints import Constraints
+from fisheral.search.planning.plan import Plan, Preferences, plan
 from fisheral.selection.by_rows import RowChooser
 from fisheral.selection.chooser import plain_count
 from fisheral.selection.result import Forecast
-from fisheral.sources.bayes.process import GaussianProcess, Sites
+from fisheral.sources.bayes.process import CandidateInputs, GaussianProcess
 from fisheral.sources.factors import Factors
 from fisheral.strategies.adjusted_fisher import AdjustedFisher, needs_parameters
 from fisheral.strategies.base import Strategy
+from fisheral.strategies.kernel_problem import KernelProblem
 from fisheral.strategies.on_process import OnProcess, features
 from fisheral.strategies.optimal import Optimal
-from fisheral.strategies.process_ground import ProcessGround
 from fisheral.strategies.request import Request
 
 
@@ -28,23 +28,23 @@ class ProcessChooser:
     """For a Gaussian process, which already counts the pending rows."""
 
     source: GaussianProcess
-    sites: Sites
+    sites: CandidateInputs
     strategy: Strategy
     seed: int
 
-    def choose(self, limits: Limits, wishes: Wishes) -> Plan:
+    def choose(self, limits: Constraints, preferences: Preferences) -> Plan:
         source, strategy = self.source, self.strategy
         if (rule := OnProcess.of(strategy)) is None:
-            return self._by_features(limits).choose(limits, wishes)
-        if rule.rule is Field.information:
+            return self._by_features(limits).choose(limits, preferences)
+        if rule.rule is KernelCovariance.information:
             source.require_noise(self.sites, "pool")
         points = rule.where(self.sites.x, lambda points: source.kernel.read(points, "points"))
         if isinstance(strategy, Optimal):
-            if not limits.are_plain or wishes.levels:
+            if not limits.are_plain or preferences.levels:
                 source.moments(self.sites.x, "pool")  # so that a bad row is named
-            ground = ProcessGround(source, self.sites, points)
-            return plan(ground, limits, wishes, strategy.refine)
-        count = plain_count(strategy, limits, wishes)
+            problem = KernelProblem(source, self.sites, points)
+            return plan(problem, limits, preferences, strategy.refine)
+        count = plain_count(strategy, limits, preferences)
         batch = rule.picks(
             source, self.sites, points, limits.eligible.mask, count, limits.replicates
         )
@@ -57,7 +57,7 @@ class ProcessChooser:
         after = np.sqrt([process.given(picked).moments(x, name)[1].mean()])
         return Forecast(before, after, path=partial(process.variance_path, picked, x))
 
-    def utmost(self, eligible: Eligible) -> Forecast | None:
+    def full_pool_forecast(self, eligible: Eligible) -> Forecast | None:
         return self.forecast(eligible.first()) if eligible.count <= 2000 else None
 
     @cached_property
@@ -68,7 +68,7 @@ class ProcessChooser:
         name = "pool" if points is None else "points"
         return x, name, np.sqrt([self.source.forecaster.moments(x, name)[1].mean()])
 
-    def _by_features(self, limits: Limits) -> RowChooser:
+    def _by_features(self, limits: Constraints) -> RowChooser:
         source = self.source
         if isinstance(self.strategy, AdjustedFisher):
             raise needs_parameters(source)

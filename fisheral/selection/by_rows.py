@@ -5,14 +5,14 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from fisheral.design.averaging import average_root
-from fisheral.design.eligible import Eligible
-from fisheral.design.information import Inverse, absorb
-from fisheral.design.paths import variance_path
-from fisheral.design.planning.limits import Limits
-from fisheral.design.planning.plan import Plan, Wishes, plan
-from fisheral.design.variances import are_few, narrowed
 from fisheral.errors import UnidentifiedError
+from fisheral.information.variance_paths import variance_path
+from fisheral.linalg.factorization import Inverse, qr_update
+from fisheral.pools.averaging import average_root
+from fisheral.pools.eligible import Eligible
+from fisheral.search.planning.constraints import Constraints
+from fisheral.search.planning.plan import Plan, Preferences, plan
+from fisheral.search.variances import are_few, narrowed
 from fisheral.selection.chooser import plain_count
 from fisheral.selection.result import Forecast
 from fisheral.sources.base import check_rows_fit
@@ -39,14 +39,14 @@ class RowChooser:
             )
         self.request.require_reach(target.jacobian, target.describe)
 
-    def choose(self, limits: Limits, wishes: Wishes) -> Plan:
+    def choose(self, limits: Constraints, preferences: Preferences) -> Plan:
         request, strategy = self.request, self.strategy
         if not isinstance(strategy, Optimal):
-            count = plain_count(strategy, limits, wishes)
+            count = plain_count(strategy, limits, preferences)
             # A copy would compute again the rows and roots that the request has cached.
             own = request if count == request.n else replace(request, n=count)
             return Plan(strategy.choose(own), None)
-        found = plan(strategy.ground(request), limits, wishes, strategy.refine)
+        found = plan(strategy.design_problem(request), limits, preferences, strategy.refine)
         if not found.batch.gains.any():
             raise nobody_gains(request)
         return found
@@ -63,7 +63,7 @@ class RowChooser:
                 return found
         return self._forecast(request.root, rows, self._jacobian)
 
-    def utmost(self, eligible: Eligible) -> Forecast:
+    def full_pool_forecast(self, eligible: Eligible) -> Forecast:
         root = average_root(self.request.pool, eligible) * np.sqrt(eligible.count)
         return self._forecast(self.request.root, root[None], self._jacobian)
 
@@ -94,7 +94,7 @@ class RowChooser:
         def path() -> np.ndarray:
             return reported(variance_path(root, rows, jacobian, tolerance, summed))
 
-        found = Forecast(stderr(root), stderr(absorb(root, rows)), path=path)
+        found = Forecast(stderr(root), stderr(qr_update(root, rows)), path=path)
         return found if target is None else found._replace(names=target.names, layout=target.layout)
 
 

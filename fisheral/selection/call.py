@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.design.agreement import check_same_arguments
-from fisheral.design.arrays import precision
-from fisheral.design.batch import Batch
-from fisheral.design.blas import one_host_thread
-from fisheral.design.devices import Devices, check_memory, using
-from fisheral.design.eligible import Eligible
-from fisheral.design.planning.limits import Limits
-from fisheral.design.planning.plan import Plan
+from fisheral.arrays import precision
 from fisheral.errors import InfeasibleError, InputError, checked_count
+from fisheral.models.binding import DOUBLE, checked_dtype
+from fisheral.pools.batch import Batch
+from fisheral.pools.eligible import Eligible
+from fisheral.runtime.agreement import check_same_arguments
+from fisheral.runtime.blas import one_host_thread
+from fisheral.runtime.devices import Devices, check_memory, using
+from fisheral.search.planning.constraints import Constraints
+from fisheral.search.planning.plan import Plan
 from fisheral.selection.by_process import ProcessChooser
 from fisheral.selection.by_rows import RowChooser
 from fisheral.selection.chooser import Chooser
@@ -24,7 +25,6 @@ from fisheral.selection.result import Selection
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.bayes.process import GaussianProcess
-from fisheral.sources.binding import DOUBLE, checked_dtype
 from fisheral.sources.factors import Factors
 from fisheral.sources.parts import Parts
 from fisheral.strategies.bald import Bald
@@ -119,8 +119,8 @@ def select(
             on_device=False,
             devices=devices,
         )
-    limits = Limits(n, eligible, bool(replicates), Batch.empty().positions)
-    limits, wishes = resolved(
+    limits = Constraints(n, eligible, bool(replicates), Batch.empty().positions)
+    limits, preferences = resolved(
         limits, replace(table, levels=source.codes), constraints, cost, budget, value, keep
     )
     if n is None and until is None:
@@ -155,9 +155,9 @@ def select(
         if n == 0:
             found = Plan(Batch.empty(), None)
         elif until is None:
-            found = chooser.choose(limits, wishes)
+            found = chooser.choose(limits, preferences)
         else:
-            found = cheapest(chooser, limits, wishes, until)
+            found = cheapest(chooser, limits, preferences, until)
         positions = found.batch.positions.astype(np.int64)
         return Selection(
             positions,
@@ -166,7 +166,7 @@ def select(
             chooser.forecast(positions),
             found.efficiency,
             None if cost is None else limits.prices(positions),
-            source.doubts,
+            source.warnings,
         )
 
 

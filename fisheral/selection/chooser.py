@@ -4,26 +4,26 @@ from typing import Protocol
 
 import numpy as np
 
-from fisheral.design.eligible import Eligible
-from fisheral.design.planning.limits import Limits
-from fisheral.design.planning.plan import Plan, Wishes, is_simple
 from fisheral.errors import InputError
+from fisheral.pools.eligible import Eligible
+from fisheral.search.planning.constraints import Constraints
+from fisheral.search.planning.plan import Plan, Preferences, is_simple
 from fisheral.selection.result import Forecast
 from fisheral.strategies.base import Strategy
 
 
 class Chooser(Protocol):
-    def choose(self, limits: Limits, wishes: Wishes) -> Plan:
+    def choose(self, limits: Constraints, preferences: Preferences) -> Plan:
         """With gains that add the blocks."""
 
     def forecast(self, positions: np.ndarray) -> Forecast: ...
 
-    def utmost(self, eligible: Eligible) -> Forecast | None:
+    def full_pool_forecast(self, eligible: Eligible) -> Forecast | None:
         """The forecast with every eligible candidate labelled once, if that is cheap."""
 
 
-def plain_count(strategy: Strategy, limits: Limits, wishes: Wishes) -> int:
-    if not is_simple(limits, wishes) or limits.count is None:
+def plain_count(strategy: Strategy, limits: Constraints, preferences: Preferences) -> int:
+    if not is_simple(limits, preferences) or limits.count is None:
         raise InputError(
             f"{type(strategy).__name__} takes no budget, value or constraints, since it has no "
             "criterion to trade against them. Use DOptimal, AOptimal or IOptimal."

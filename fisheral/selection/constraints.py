@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.design.planning.limits import Gap, Limits, Quota
-from fisheral.design.planning.plan import Wishes
 from fisheral.errors import InfeasibleError, InputError, checked_count
-from fisheral.sources.candidates import per_row
+from fisheral.observations.candidates import per_row
+from fisheral.search.planning.constraints import Constraints, Gap, Quota
+from fisheral.search.planning.plan import Preferences
 from fisheral.tables.columns import Columns, checked_positions, first_row, named_codes
 
 
@@ -59,10 +59,16 @@ Constraint = Include | PerGroup | SameLevel | Spacing
 
 
 def resolved(
-    limits: Limits, pool: Columns, constraints: Any, cost: Any, budget: Any, value: Any, keep: Any
-) -> tuple[Limits, Wishes]:
+    limits: Constraints,
+    pool: Columns,
+    constraints: Any,
+    cost: Any,
+    budget: Any,
+    value: Any,
+    keep: Any,
+) -> tuple[Constraints, Preferences]:
     """`select`'s arguments as arrays over the pool."""
-    wishes = Wishes()
+    preferences = Preferences()
     if cost is not None:
         costs = _each(cost, pool, "cost")
         if (free := (costs <= 0) & limits.eligible.mask).any():
@@ -79,7 +85,7 @@ def resolved(
     if value is not None:
         if not (np.ndim(keep) == 0 and np.isreal(keep) and 0 <= keep <= 1):
             raise InputError(f"keep must be a share from 0 to 1; got {keep!r}.")
-        wishes = Wishes(None, _each(value, pool, "value"), float(keep))
+        preferences = Preferences(None, _each(value, pool, "value"), float(keep))
     for one in constraints if isinstance(constraints, list | tuple) else [constraints]:
         if isinstance(one, Include):
             limits = _included(limits, checked_positions(one.rows, pool.size, "Include"))
@@ -89,14 +95,17 @@ def resolved(
             limits = replace(limits, gaps=(*limits.gaps, _gap(one, pool)))
         elif isinstance(one, SameLevel):
             name, codes = _title(one, one.levels), named_codes(one.levels, pool, "levels")[0]
-            if wishes.levels is not None:
-                name, codes = f"{wishes.levels[0]} and {name}", wishes.levels[1] * pool.size + codes
-            wishes = replace(wishes, levels=(name, codes))
+            if preferences.levels is not None:
+                name, codes = (
+                    f"{preferences.levels[0]} and {name}",
+                    preferences.levels[1] * pool.size + codes,
+                )
+            preferences = replace(preferences, levels=(name, codes))
         else:
             raise InputError(
                 f"A constraint must be Include, PerGroup, SameLevel or Spacing; got {one!r}."
             )
-    return limits, wishes
+    return limits, preferences
 
 
 def positive(value: Any, name: str) -> float:
@@ -117,7 +126,7 @@ def _title(constraint: Constraint, column: Any, *more: str) -> str:
     return f"{type(constraint).__name__}({', '.join(words)})"
 
 
-def _included(limits: Limits, rows: np.ndarray) -> Limits:
+def _included(limits: Constraints, rows: np.ndarray) -> Constraints:
     forced = np.append(limits.forced, rows)
     if (barred := ~limits.eligible[rows]).any():
         raise InfeasibleError(f"Row {rows[barred][0]} is included, but also pending or excluded.")

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisheral.design.batch import Batch
-from fisheral.design.planning.limits import Limits
-from fisheral.design.planning.plan import Plan, Wishes
-from fisheral.design.progress import progress_bar
 from fisheral.errors import InfeasibleError, InputError
 from fisheral.messages import listing
+from fisheral.models.parameters import Layout
+from fisheral.pools.batch import Batch
+from fisheral.runtime.progress import progress_bar
+from fisheral.search.planning.constraints import Constraints
+from fisheral.search.planning.plan import Plan, Preferences
 from fisheral.selection.chooser import Chooser
 from fisheral.selection.result import Forecast
-from fisheral.sources.parameters import Layout
 
 MOST_PICKS = 1_000_000
 _MOST_SOUGHT = 100_000
@@ -28,7 +28,7 @@ class _Trial(NamedTuple):
     progress: float  # the least share of a target's precision that is reached
 
 
-def cheapest(chooser: Chooser, limits: Limits, wishes: Wishes, until: Any) -> Plan:
+def cheapest(chooser: Chooser, limits: Constraints, preferences: Preferences, until: Any) -> Plan:
     """The batch of the least count or budget at which every standard error is within `until`.
 
     A count or budget that `limits` has already is the most that may be spent.
@@ -41,9 +41,14 @@ def cheapest(chooser: Chooser, limits: Limits, wishes: Wishes, until: Any) -> Pl
 
     if reaches(start) and not len(limits.forced) and not any(q.least.any() for q in limits.quotas):
         return Plan(Batch.empty(), None)
-    utmost = None if limits.replicates else chooser.utmost(limits.eligible)
-    if utmost is not None and not reaches(utmost) and limits.are_plain and not wishes.levels:
-        raise _beyond(goal, utmost, f"all {limits.eligible.count:,} candidates")
+    full_pool_forecast = None if limits.replicates else chooser.full_pool_forecast(limits.eligible)
+    if (
+        full_pool_forecast is not None
+        and not reaches(full_pool_forecast)
+        and limits.are_plain
+        and not preferences.levels
+    ):
+        raise _beyond(goal, full_pool_forecast, f"all {limits.eligible.count:,} candidates")
 
     prices = limits.offers
     cheapest, dearest = prices.min(), prices.max()
@@ -53,14 +58,14 @@ def cheapest(chooser: Chooser, limits: Limits, wishes: Wishes, until: Any) -> Pl
     most = _MOST_SOUGHT * cheapest if limits.replicates else prices.sum()
     most = min(most, limits.count or np.inf, limits.budget or np.inf)
 
-    def at(amount: float) -> Limits:
-        if by_count and limits.are_plain and not wishes.levels:
+    def at(amount: float) -> Constraints:
+        if by_count and limits.are_plain and not preferences.levels:
             return replace(limits, count=int(amount))
         return replace(limits, count=None, budget=amount)  # "up to", which spacing may cut short
 
     def trial(amount: float) -> _Trial | None:
         try:
-            found = chooser.choose(at(amount), wishes)
+            found = chooser.choose(at(amount), preferences)
         except InfeasibleError:
             if amount >= most:
                 raise

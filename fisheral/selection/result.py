@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisheral.design.arrays import PyTree
+from fisheral.arrays import PyTree
 from fisheral.errors import UnidentifiedError, optional
 from fisheral.messages import listing
-from fisheral.sources.parameters import Layout
+from fisheral.models.parameters import Layout
 from fisheral.strategies.base import Strategy
 
 _ONE_NUMBER = Layout.of(0.0)[0]
@@ -44,7 +44,7 @@ class Selection:
     _forecast: Forecast | None = field(default=None)
     efficiency: float | None = None
     costs: np.ndarray | None = None
-    _doubts: Callable[[], list[str]] = list
+    _warnings: Callable[[], list[str]] = list
 
     @property
     def cost(self) -> float | None:
@@ -94,7 +94,7 @@ class Selection:
     def __getstate__(self) -> dict[str, Any]:
         """With the path computed, since that may take the user's code, which may not pickle."""
         forecast = self._forecast and self._forecast._replace(path=None)
-        computed = {"stderr_path": self.stderr_path, "_doubts": partial(list, self._doubts())}
+        computed = {"stderr_path": self.stderr_path, "_warnings": partial(list, self._warnings())}
         return vars(self) | computed | {"_forecast": forecast}
 
     def __len__(self) -> int:
@@ -118,7 +118,7 @@ class Selection:
             lines.append(f"  cost: {self.cost:g}")
         if self.efficiency is not None:
             lines.append(f"  proven efficiency: {np.floor(1e3 * self.efficiency + 1e-6) / 1e3:.3f}")
-        return "\n".join([*lines, *(f"  {doubt}" for doubt in self._doubts())])
+        return "\n".join([*lines, *(f"  {doubt}" for doubt in self._warnings())])
 
 
 def _figure(value: float) -> str:

@@ -6,17 +6,17 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from fisheral.design.arrays import Array, precision
-from fisheral.design.averaging import average_root
-from fisheral.design.devices import check_memory
-from fisheral.design.information import absorb, rank_tolerance
-from fisheral.design.pool import Pool
-from fisheral.design.pruning import influences
+from fisheral.arrays import Array, precision
 from fisheral.errors import InputError
-from fisheral.sources.candidates import Candidates
-from fisheral.sources.response import Response
+from fisheral.information.deletion import influences
+from fisheral.linalg.factorization import qr_update, rank_tolerance
+from fisheral.observations.candidates import Candidates
+from fisheral.observations.response import Response
+from fisheral.observations.x_errors import effective, x_slopes, x_variances
+from fisheral.pools.averaging import average_root
+from fisheral.pools.pool import Pool
+from fisheral.runtime.devices import check_memory
 from fisheral.sources.targets import Target
-from fisheral.sources.x_errors import effective, x_slopes, x_variances
 from fisheral.tables.columns import Levels
 
 MOST_DIMENSIONS = 8192
@@ -124,7 +124,7 @@ class Source(ABC):
         """The targets' forecast variances, from those that `root` and more labels give."""
         return variances
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """Reasons not to trust its forecasts, for a printed summary."""
         return []
 
@@ -214,5 +214,5 @@ class Source(ABC):
         pool = candidates.pool("rows")
         root = self.information(pool.shape)
         for chunk in pool.chunks():
-            root = absorb(root, np.asarray(chunk.rows)[: chunk.used])
+            root = qr_update(root, np.asarray(chunk.rows)[: chunk.used])
         return replace(self, root=root, seen=Seen.of(candidates).joined(self.seen))

@@ -8,15 +8,15 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, pytree
-from fisheral.design.devices import Devices
-from fisheral.design.pool import Places, Pool
+from fisheral.arrays import Array, pytree
 from fisheral.errors import InputError
+from fisheral.models.binding import DOUBLE, SINGLE, is_single
+from fisheral.observations.candidates import Candidates, Part
+from fisheral.observations.likelihoods.base import check_spread
+from fisheral.observations.response import Measurement, Response
+from fisheral.pools.pool import Places, Pool
+from fisheral.runtime.devices import Devices
 from fisheral.sources.base import Source, check_dimensions, check_rows_fit
-from fisheral.sources.binding import DOUBLE, SINGLE, is_single
-from fisheral.sources.candidates import Candidates, Part
-from fisheral.sources.likelihoods.base import check_spread
-from fisheral.sources.response import Measurement, Response
 from fisheral.tables.columns import Columns, is_text, numbers
 
 

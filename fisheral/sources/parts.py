@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisheral.design.devices import Devices, active
 from fisheral.errors import InputError
+from fisheral.observations.candidates import Candidates
+from fisheral.runtime.devices import Devices, active
 from fisheral.sources.base import Source
-from fisheral.sources.candidates import Candidates
 from fisheral.tables.chunks import from_chunks
 from fisheral.tables.columns import Columns
 from fisheral.tables.parquet import Parquet

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import STATIC, Array, PyTree, precision, pytree
+from fisheral.arrays import STATIC, Array, PyTree, precision, pytree
 from fisheral.errors import InputError
 from fisheral.messages import listing
-from fisheral.sources.binding import DOUBLE, bind
-from fisheral.sources.candidates import cast
-from fisheral.sources.model import Model
-from fisheral.sources.parameters import Layout
-from fisheral.sources.switches import check_switches
+from fisheral.models.binding import DOUBLE, bind
+from fisheral.models.model import Model
+from fisheral.models.parameters import Layout
+from fisheral.models.switches import check_switches
+from fisheral.observations.candidates import cast
 from fisheral.tables.columns import Columns
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import identity_like
-from fisheral.design.criteria import Criterion, Trace
-from fisheral.sources.response import Measurement
+from fisheral.arrays import identity_like
+from fisheral.information.criteria import Criterion, LCriterion
+from fisheral.observations.response import Measurement
 from fisheral.strategies.base import Problem
 from fisheral.strategies.optimal import Optimal
 from fisheral.strategies.request import Request
@@ -25,13 +25,13 @@ class AOptimal(Optimal):
 
     def criterion(self, problem: Problem, measurement: Measurement) -> Criterion:
         if problem.target is not None:
-            return Trace.of(problem.target.jacobian)
+            return LCriterion.of(problem.target.jacobian)
         root = problem.source.information(measurement.factors.shape[1:])
-        return Trace(identity_like(jnp.asarray(root, measurement.factors.dtype)))
+        return LCriterion(identity_like(jnp.asarray(root, measurement.factors.dtype)))
 
     def checked_criterion(self, request: Request) -> Criterion:
         if request.target is not None:
-            return Trace.of(request.target.jacobian)
+            return LCriterion.of(request.target.jacobian)
         everything = np.array(identity_like(request.root))
         request.require_reach(everything, request.source.describe)
-        return Trace(everything)
+        return LCriterion(everything)

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from fisheral.design.arrays import Array, PyTree, namespace, pytree
-from fisheral.design.batch import Batch
-from fisheral.design.shortlisting import ranked
+from fisheral.arrays import Array, PyTree, namespace, pytree
 from fisheral.errors import InputError, Status, UnidentifiedError
+from fisheral.observations.likelihoods.base import Scattered
+from fisheral.observations.likelihoods.bernoulli import Bernoulli
+from fisheral.observations.linearization import Linearization
+from fisheral.observations.response import Measurement, Response
+from fisheral.pools.batch import Batch
+from fisheral.search.ranking import ranked
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import Posterior
-from fisheral.sources.fit import Fit, Labelled
-from fisheral.sources.likelihoods.base import Scattered
-from fisheral.sources.likelihoods.bernoulli import Bernoulli
-from fisheral.sources.linearization import Linearization
-from fisheral.sources.response import Measurement, Response
+from fisheral.sources.fits.fit import Fit, Labelled
 from fisheral.sources.targets import Target
 from fisheral.strategies.base import Problem, Strategy
 from fisheral.strategies.request import Request

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, bucket, keep_rows, namespace, pad
-from fisheral.design.averaging import average_root
-from fisheral.design.batch import Batch
-from fisheral.design.criteria import Trace
-from fisheral.design.devices import lacks_float64, on_host
-from fisheral.design.greedy import greedy
-from fisheral.design.information import join, stacked, triangular
-from fisheral.design.pruning import prune
-from fisheral.design.recurrence import first_best
+from fisheral.arrays import Array, bucket, keep_rows, namespace, pad
+from fisheral.information.criteria import LCriterion
+from fisheral.information.deletion import prune
+from fisheral.information.woodbury import first_best
+from fisheral.linalg.factorization import join, stacked, triangular
+from fisheral.pools.averaging import average_root
+from fisheral.pools.batch import Batch
+from fisheral.runtime.devices import lacks_float64, on_host
+from fisheral.search.greedy import greedy
 from fisheral.sources.base import Seen
 from fisheral.strategies import optimal
 from fisheral.strategies.base import Problem, Strategy
@@ -83,13 +83,13 @@ class Bait(Strategy):
         return Batch(*(column[: request.n] for column in _ranked(members, kept, losses)))
 
 
-def _criterion(average: Array, size: int, seen: Seen | None) -> Trace:
+def _criterion(average: Array, size: int, seen: Seen | None) -> LCriterion:
     """From the root of the pool's mean information."""
     if seen is None or not len(seen.mask):
-        return Trace(average.mT)
+        return LCriterion(average.mT)
     labelled = keep_rows(seen.mask, seen.factors / keep_rows(seen.mask, seen.noise, 1)[..., None])
     root = join(average * size**0.5, triangular(stacked(labelled)).astype(average.dtype))
-    return Trace(root.mT / (size + seen.mask.sum()).astype(root.dtype) ** 0.5)
+    return LCriterion(root.mT / (size + seen.mask.sum()).astype(root.dtype) ** 0.5)
 
 
 def _ranked(members: Array, kept: Array, losses: Array) -> Batch:

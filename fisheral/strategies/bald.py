@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree, parts, precision, when
-from fisheral.design.batch import Batch
-from fisheral.design.eligible import Eligible
-from fisheral.design.greedy import in_order
-from fisheral.design.information import absorb
-from fisheral.design.mixtures import Scenarios
-from fisheral.design.passes import leaders
-from fisheral.design.recurrence import TIE, first_best
-from fisheral.design.shortlisting import evenly_spaced
-from fisheral.sources.candidates import cast
+from fisheral.arrays import Array, PyTree, cond, parts, precision
+from fisheral.information.mixtures import Scenarios
+from fisheral.information.woodbury import TIE, first_best
+from fisheral.linalg.factorization import qr_update
+from fisheral.observations.candidates import cast
+from fisheral.pools.batch import Batch
+from fisheral.pools.eligible import Eligible
+from fisheral.search.greedy import in_order
+from fisheral.search.passes import top_scorers
+from fisheral.search.ranking import evenly_spaced
 from fisheral.strategies import optimal
 from fisheral.strategies.base import Problem, Strategy
 from fisheral.strategies.d_optimal import DOptimal
@@ -89,7 +89,7 @@ class Bald(Strategy):
             )
             return _scored(later, linear.eligible)
 
-        sampled = state.sampled and when(state.sampled.trusted, follow, state.sampled)
+        sampled = state.sampled and cond(state.sampled.trusted, follow, state.sampled)
         return state._replace(linear=linear, sampled=sampled)
 
     def choose(self, request: Request) -> Batch:
@@ -112,8 +112,8 @@ class Bald(Strategy):
             later = replace(
                 request, n=request.n - len(found), eligible=Eligible.of(eligible), pending=waiting
             )
-        ground = _LOG_DETERMINANT.ground(later)
-        rest = ground.plain(positions[:0], later.eligible, later.n, later.replicates, False)
+        problem = _LOG_DETERMINANT.design_problem(later)
+        rest = problem.plain(positions[:0], later.eligible, later.n, later.replicates, False)
         if not len(rest.positions):
             raise optimal.nobody_gains(request)
         halves = rest.gains * request.source.block_weight / 2
@@ -125,7 +125,7 @@ def joint_gain(request: Request) -> float:
     positions = np.arange(request.candidates.size)
     gains = list(_Walk(request).follow(positions))
     if len(gains) < len(positions):
-        root = absorb(request.roots()[0], request.pool.take(positions[: len(gains)]))
+        root = qr_update(request.roots()[0], request.pool.take(positions[: len(gains)]))
         criterion = _LOG_DETERMINANT.checked_criterion(request)
         rest = in_order(criterion, root, request.pool, positions[len(gains) :])
         gains += list(rest.gains * request.source.block_weight / 2)
@@ -139,7 +139,7 @@ def _shortlist(request: Request, size: int) -> np.ndarray:
     criterion, root = _LOG_DETERMINANT.checked_criterion(request), request.roots()[0]
     listed = np.zeros(eligible.size, bool)
     listed[eligible.nth(evenly_spaced(eligible.count, size // 2))] = True
-    listed[leaders(criterion, root, request.pool, eligible, size // 2)[0]] = True
+    listed[top_scorers(criterion, root, request.pool, eligible, size // 2)[0]] = True
     return listed
 
 

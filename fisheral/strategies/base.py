@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import STATIC, Array, PyTree, bucket, keep_rows, pad, precision, pytree
-from fisheral.design.batch import Batch
-from fisheral.design.recurrence import first_best
+from fisheral.arrays import STATIC, Array, PyTree, bucket, keep_rows, pad, precision, pytree
 from fisheral.errors import FisheralError, InputError, Status
+from fisheral.information.woodbury import first_best
+from fisheral.observations.candidates import cast
+from fisheral.observations.response import Measurement
+from fisheral.pools.batch import Batch
 from fisheral.sources.base import Source
-from fisheral.sources.candidates import cast
-from fisheral.sources.response import Measurement
 from fisheral.sources.targets import Target
 from fisheral.strategies.request import Request
 

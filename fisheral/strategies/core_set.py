@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fisheral.design.arrays import Array
-from fisheral.design.batch import Batch
-from fisheral.design.distances import Ruler, farness, flat, nearest_on_host, squared
-from fisheral.design.lazy import lazy_greedy
+from fisheral.arrays import Array
+from fisheral.pools.batch import Batch
+from fisheral.search.distances import DistanceBounds, farness, flat, nearest_on_host, squared
+from fisheral.search.lazy import lazy_greedy
 from fisheral.strategies.geometric import Clusters, Geometric
 from fisheral.strategies.request import Request
 
@@ -28,17 +28,17 @@ class CoreSet(Geometric):
 
     def choose(self, request: Request) -> Batch:
         pool, eligible = request.factors(), request.eligible.mask.copy()
-        ruler = Ruler(pool)
+        distance_bounds = DistanceBounds(pool)
         centres = flat(request.seen().factors).astype(np.float64)
         start = Batch.empty()
         if not len(centres):
-            start = longest(ruler, eligible)
+            start = longest(distance_bounds, eligible)
             centres, eligible[start.positions] = (
                 flat(pool.take(start.positions)).astype(np.float64),
                 request.replicates,
             )
         rest = lazy_greedy(
-            _Distances(ruler, centres, eligible),
+            _Distances(distance_bounds, centres, eligible),
             eligible,
             request.n - len(start.positions),
             request.replicates,
@@ -47,19 +47,29 @@ class CoreSet(Geometric):
         return Batch(*map(np.concatenate, zip(start, rest, strict=True)))
 
 
-def longest(ruler: Ruler, eligible: np.ndarray) -> Batch:
+def longest(distance_bounds: DistanceBounds, eligible: np.ndarray) -> Batch:
     """The first pick when nothing is labelled: the farthest from the origin."""
-    origin = np.zeros((1, int(np.prod(ruler.pool.shape))))
+    origin = np.zeros((1, int(np.prod(distance_bounds.pool.shape))))
     return lazy_greedy(
-        _Distances(ruler, origin, eligible), eligible, 1, False, ruler.pool.shortlist_size
+        _Distances(distance_bounds, origin, eligible),
+        eligible,
+        1,
+        False,
+        distance_bounds.pool.shortlist_size,
     )
 
 
 class _Distances:
     """`upper` bounds each candidate's distance by the first `measured` centres."""
 
-    def __init__(self, ruler: Ruler, centres: np.ndarray, eligible: np.ndarray) -> None:
-        self.ruler, self.pool, self.centres = ruler, ruler.pool, list(centres)
+    def __init__(
+        self, distance_bounds: DistanceBounds, centres: np.ndarray, eligible: np.ndarray
+    ) -> None:
+        self.distance_bounds, self.pool, self.centres = (
+            distance_bounds,
+            distance_bounds.pool,
+            list(centres),
+        )
         self.upper = np.where(eligible, np.inf, 0).astype(self.pool.dtype)
         self.measured = np.zeros(self.pool.size, np.int32)
 
@@ -81,9 +91,9 @@ class _Distances:
         for level in np.flatnonzero(np.bincount(levels)):
             which, new = stale[levels == level], np.array(self.centres[level:])
             if 2 * len(which) > self.pool.size:
-                found = self.ruler.upper(new)[which]
+                found = self.distance_bounds.upper(new)[which]
             else:
-                found = Ruler(replace(self.pool, cache=False).among(which)).upper(new)
+                found = DistanceBounds(replace(self.pool, cache=False).among(which)).upper(new)
             self.upper[which] = np.minimum(self.upper[which], found)
         self.measured[stale] = len(self.centres)
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fisheral.design.arrays import Array, namespace
-from fisheral.design.criteria import Criterion, Determinant, Marginal
-from fisheral.design.information import Inverse, column_norms, rank_tolerance
-from fisheral.sources.response import Measurement
+from fisheral.arrays import Array, namespace
+from fisheral.information.criteria import Criterion, DCriterion, DsCriterion
+from fisheral.linalg.factorization import Inverse, column_norms, rank_tolerance
+from fisheral.observations.response import Measurement
 from fisheral.sources.targets import Target
 from fisheral.strategies.base import Problem
 from fisheral.strategies.optimal import Optimal, starting_root
@@ -27,13 +27,13 @@ class DOptimal(Optimal):
 
     def criterion(self, problem: Problem, measurement: Measurement) -> Criterion:
         if problem.target is None:
-            return Determinant()
+            return DCriterion()
         root = starting_root(problem, measurement.rows)[0]
         return _about(problem.target, root, rank_tolerance(measurement.factors.dtype))
 
     def checked_criterion(self, request: Request) -> Criterion:
         if request.target is None:
-            return Determinant()
+            return DCriterion()
         return _about(request.target, request.roots()[0], request.tolerance)
 
 
@@ -49,7 +49,7 @@ def _about(target: Target, root: Array, tolerance: float) -> Criterion:
         rank, xp = inverse.rank.min(), namespace(inverse)
         if xp is not np:
             kept = xp.arange(inverse.whiten.shape[2]) < rank
-            return Marginal(jacobian @ inverse.whiten * kept[None, None])
+            return DsCriterion(jacobian @ inverse.whiten * kept[None, None])
         if 0 < rank < jacobian.shape[2]:
             jacobian = jacobian @ inverse.whiten[..., :rank]
-    return Marginal(jacobian) if jacobian.shape[2] < jacobian.shape[1] else Determinant()
+    return DsCriterion(jacobian) if jacobian.shape[2] < jacobian.shape[1] else DCriterion()

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from fisheral.design.arrays import Array
-from fisheral.design.distances import flat, nearest, squared
+from fisheral.arrays import Array
 from fisheral.errors import Status
+from fisheral.search.distances import flat, nearest, squared
 from fisheral.strategies.base import Problem, Strategy
 
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from fisheral.design.criteria import Criterion, Trace
 from fisheral.errors import InputError
-from fisheral.sources.response import Measurement
+from fisheral.information.criteria import Criterion, LCriterion
+from fisheral.observations.response import Measurement
 from fisheral.strategies.base import Problem
 from fisheral.strategies.optimal import Optimal, mean_root
 from fisheral.strategies.request import Request
@@ -32,7 +32,7 @@ class IOptimal(Optimal):
     def criterion(self, problem: Problem, measurement: Measurement) -> Criterion:
         if self.points is not None:
             measurement = problem.source.response.over(self.points, None)
-        return Trace(mean_root(measurement.factors).mT)
+        return LCriterion(mean_root(measurement.factors).mT)
 
     def checked_criterion(self, request: Request) -> Criterion:
         if request.points.pool("factors").shape[::2] != request.pool.shape[::2]:
@@ -40,4 +40,4 @@ class IOptimal(Optimal):
         request.require_reach(
             request.prediction_root, lambda _: "the predictions at every point", jointly=True
         )
-        return Trace(request.prediction_root)
+        return LCriterion(request.prediction_root)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, parts
-from fisheral.design.batch import Batch
-from fisheral.design.distances import FLAGS, Ruler, farness, flat, nearest_on_host, squared
-from fisheral.design.pool import Pool
-from fisheral.design.progress import progress_bar
-from fisheral.design.recurrence import TIE, first_best
-from fisheral.design.shortlisting import best_positions
+from fisheral.arrays import Array, parts
+from fisheral.information.woodbury import TIE, first_best
+from fisheral.pools.batch import Batch
+from fisheral.pools.pool import Pool
+from fisheral.runtime.progress import progress_bar
+from fisheral.search.distances import FLAGS, DistanceBounds, farness, flat, nearest_on_host, squared
+from fisheral.search.ranking import best_positions
 from fisheral.strategies.core_set import longest
 from fisheral.strategies.geometric import Clusters, Geometric
 from fisheral.strategies.request import Request
@@ -46,7 +46,7 @@ class Lcmd(Geometric):
                     position = clusters.next_pick(eligible)
                     gain = clusters.distances[position]
                 else:
-                    (position,), (gain,) = longest(clusters.ruler, eligible)
+                    (position,), (gain,) = longest(clusters.distance_bounds, eligible)
                 positions[step], gains[step], eligible[position] = (
                     position,
                     gain,
@@ -68,7 +68,7 @@ class _Clusters:
         self.distances[~eligible] = 0
         self.rounded = self.distances.astype(pool.dtype)
         self.sizes = np.bincount(self.owners, self.distances, self.count + picks)
-        self.ruler = Ruler(pool)
+        self.distance_bounds = DistanceBounds(pool)
         order = np.argsort(self.owners, kind="stable")
         self.members = np.split(order, self.owners[order].searchsorted(np.arange(1, self.count)))[
             : self.count
@@ -142,7 +142,7 @@ class _Clusters:
             self.foreseen = {pick: near for pick, near in recent if len(near[0]) < most}
             picks = [position, *self._likely_next(position)]
             points = flat(self.pool.take(np.array(picks))).astype(np.float64)
-            flags = self.ruler.within(points, self.rounded)
+            flags = self.distance_bounds.within(points, self.rounded)
             flags = flags[anyone := np.flatnonzero(flags != 0)]
             self.foreseen |= {pick: (anyone, flags, 1 << i) for i, pick in enumerate(picks)}
         anyone, flags, bit = self.foreseen.pop(position)

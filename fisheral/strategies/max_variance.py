@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fisheral.design.arrays import Array
-from fisheral.design.batch import Batch
-from fisheral.design.criteria import project
-from fisheral.design.information import absorb, invert
-from fisheral.design.lazy import lazy_greedy
-from fisheral.design.variances import Variances
+from fisheral.arrays import Array
+from fisheral.information.criteria import project
+from fisheral.linalg.factorization import invert, qr_update
+from fisheral.pools.batch import Batch
+from fisheral.search.lazy import lazy_greedy
+from fisheral.search.variances import Variances
 from fisheral.strategies.base import Problem, Strategy
 from fisheral.strategies.optimal import starting_root
 from fisheral.strategies.request import Request
@@ -25,7 +25,7 @@ class State(NamedTuple):
         return (project(invert(self.root).mT, self.gradients) ** 2).sum(axis=(0, 1, 2))
 
     def after(self, index: Array) -> "State":
-        return self._replace(root=absorb(self.root, self.rows[index][None]))
+        return self._replace(root=qr_update(self.root, self.rows[index][None]))
 
 
 @dataclass(frozen=True, kw_only=True)

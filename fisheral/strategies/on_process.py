@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, bucket, pad
-from fisheral.design.batch import Batch
-from fisheral.design.devices import check_memory
-from fisheral.design.field import Field, assembled, pivoted_whitening
-from fisheral.design.progress import progress_bar
-from fisheral.design.recurrence import first_best
+from fisheral.arrays import Array, bucket, pad
 from fisheral.errors import Status
-from fisheral.sources.bayes.process import GaussianProcess, Sites, check_variances
-from fisheral.sources.inputs import Leaves
+from fisheral.information.kernel import KernelCovariance, assembled, pivoted_whitening
+from fisheral.information.woodbury import first_best
+from fisheral.models.inputs import Leaves
+from fisheral.pools.batch import Batch
+from fisheral.runtime.devices import check_memory
+from fisheral.runtime.progress import progress_bar
+from fisheral.sources.bayes.process import CandidateInputs, GaussianProcess, check_variances
 from fisheral.strategies.bald import Bald
 from fisheral.strategies.base import Problem, Strategy
 from fisheral.strategies.d_optimal import DOptimal
@@ -30,14 +30,14 @@ _ANCHORS = 512
 class State(NamedTuple):
     source: GaussianProcess
     x: Leaves
-    field: Field
+    field: KernelCovariance
 
 
 @dataclass(frozen=True, eq=False)
 class OnProcess(Strategy):
-    """Exact greedy on a process. `rule` is a method of `Field`, and `factor` scales its gains."""
+    """Exact greedy on a process. `rule` gives the gains, and `factor` scales them."""
 
-    rule: Callable[[Field], Array]
+    rule: Callable[[KernelCovariance], Array]
     factor: float = 1.0
     diverse: bool = True
     points: Any = None
@@ -46,11 +46,11 @@ class OnProcess(Strategy):
     def of(cls, strategy: Strategy) -> "OnProcess | None":
         """`None` for a strategy that needs factor rows."""
         if isinstance(strategy, IOptimal):
-            return cls(Field.integrated, points=strategy.points)
+            return cls(KernelCovariance.integrated, points=strategy.points)
         if isinstance(strategy, MaxVariance):
-            return cls(Field.uncertainty, diverse=strategy.diverse)
+            return cls(KernelCovariance.uncertainty, diverse=strategy.diverse)
         if isinstance(strategy, DOptimal | Bald):
-            return cls(Field.information, 0.5 if isinstance(strategy, Bald) else 1.0)
+            return cls(KernelCovariance.information, 0.5 if isinstance(strategy, Bald) else 1.0)
         return None
 
     def init(self, problem: Problem) -> tuple[State, Array]:
@@ -75,7 +75,7 @@ class OnProcess(Strategy):
     def picks(
         self,
         source: GaussianProcess,
-        sites: Sites,
+        sites: CandidateInputs,
         points: Leaves | None,
         eligible: np.ndarray,
         n: int,
@@ -106,7 +106,7 @@ class OnProcess(Strategy):
 
     def where(self, pool: Leaves, read: Callable[[Any], Leaves]) -> Leaves | None:
         """Where the variance is integrated: by default a bounded random part of the pool."""
-        if self.rule is not Field.integrated:
+        if self.rule is not KernelCovariance.integrated:
             return None
         if self.points is not None:
             return read(self.points)
@@ -138,7 +138,7 @@ def features(source: GaussianProcess, pool: Leaves) -> tuple[np.ndarray, np.ndar
 
 def field_of(
     source: GaussianProcess, x: Leaves, error: Array, points: Leaves | None, room: int
-) -> Field:
+) -> KernelCovariance:
     known = source.known.x
     stack, variance = _stack(
         source.whiten, source.gram(known, x), prior := source.diagonal(x), room
@@ -146,7 +146,7 @@ def field_of(
     cross = None
     if points is not None:
         cross = _cross(source.gram(x, points), source.whiten, source.gram(known, points), stack)
-    return Field(
+    return KernelCovariance(
         prior,
         variance,
         jnp.asarray(source.noise(error)),
@@ -170,7 +170,10 @@ def _cross(prior: Array, whiten: Array, known: Array, stack: Array) -> Array:
 
 @partial(jax.jit, static_argnums=0)
 def _best(
-    rule: Callable[[Field], Array], field: Field, mask: Array, replicates: Array
+    rule: Callable[[KernelCovariance], Array],
+    field: KernelCovariance,
+    mask: Array,
+    replicates: Array,
 ) -> tuple[Array, ...]:
     found = jnp.where(mask, scores(rule, field), -jnp.inf)
     return (index := first_best(found)), found[index], mask.at[index].set(replicates)
@@ -181,14 +184,14 @@ def _row(x: Leaves, index: Array) -> Leaves:
 
 
 @partial(jax.jit, static_argnums=0)
-def scores(rule: Callable[[Field], Array], field: Field) -> Array:
+def scores(rule: Callable[[KernelCovariance], Array], field: KernelCovariance) -> Array:
     return rule(field._replace(variance=jnp.maximum(field.variance, 0)))
 
 
-def after(field: Field, index: Array, column: Array, sign: float) -> Field:
+def after(field: KernelCovariance, index: Array, column: Array, sign: float) -> KernelCovariance:
     """It uses up `field`."""
     return _after(field, *_step(field, index, column, sign), sign)
 
 
 _device_row = jax.jit(_row)
-_step, _after = jax.jit(Field.step), jax.jit(Field.after, donate_argnums=0)
+_step, _after = jax.jit(KernelCovariance.step), jax.jit(KernelCovariance.after, donate_argnums=0)

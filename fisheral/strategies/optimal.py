@@ -6,20 +6,20 @@ from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 
-from fisheral.design import recurrence
-from fisheral.design.arrays import Array, when
-from fisheral.design.criteria import Criterion, Marginal
-from fisheral.design.information import (
-    Start,
+from fisheral.arrays import Array, cond
+from fisheral.errors import Status, UnidentifiedError
+from fisheral.information import woodbury
+from fisheral.information.criteria import Criterion, DsCriterion
+from fisheral.linalg.factorization import (
+    NullSpaceRegularization,
     invert,
     rank_tolerance,
     stacked,
     surely_full_rank,
     triangular,
 )
-from fisheral.design.planning.ground import RowGround
-from fisheral.errors import Status, UnidentifiedError
-from fisheral.sources.response import Measurement
+from fisheral.observations.response import Measurement
+from fisheral.search.planning.problem import DenseProblem
 from fisheral.strategies.base import Problem, Strategy
 from fisheral.strategies.request import Request
 
@@ -33,8 +33,8 @@ class State(NamedTuple):
     eligible: Array
     members: Array
     count: Array
-    basis: recurrence.Basis
-    running: recurrence.Running
+    basis: woodbury.Basis
+    running: woodbury.Running
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,21 +73,21 @@ class Optimal(Strategy):
             jnp.where(mask, state.running.scores, -1),
             state.rows.shape[1] * state.rows.shape[2],
         )
-        index = recurrence.winner(state.criterion, scores, terms)
+        index = woodbury.winner(state.criterion, scores, terms)
         return index, state.criterion.gain(scores[index], terms), jnp.isfinite(scores.max())
 
     def update(self, state: State, index: Array) -> State:
         return advance(state, index)
 
-    def ground(self, request: Request) -> RowGround:
+    def design_problem(self, request: Request) -> DenseProblem:
         """What `select` plans on."""
         criterion, start = self.checked_criterion(request), request.start
         blocks, _, width = request.pool.shape
-        if isinstance(criterion, Marginal):
+        if isinstance(criterion, DsCriterion):
             rank = blocks * criterion.targets.shape[2]
         else:
             rank = blocks * width if start is None else int(start.reach.rank.sum())
-        return RowGround(criterion, request.roots(), request.pool, max(1, rank))
+        return DenseProblem(criterion, request.roots(), request.pool, max(1, rank))
 
 
 def nobody_gains(request: Request) -> UnidentifiedError:
@@ -105,13 +105,13 @@ def starting_root(
     tolerance = rank_tolerance(rows.dtype)
 
     def borrow(_: tuple[Array, Array]) -> tuple[Array, Array]:
-        start = Start.of(root, mean_root(rows, problem.mask), tolerance)
-        return start.root(), jnp.array(False) if targets is None else start.reach.unreached(
+        start = NullSpaceRegularization.of(root, mean_root(rows, problem.mask), tolerance)
+        return start.root(), jnp.array(False) if targets is None else start.reach.not_estimable(
             targets, tolerance, jointly
         ).any()
 
     clear = surely_full_rank(root, invert(root), tolerance)
-    start, lost = when(~clear, borrow, (root, jnp.array(False)))
+    start, lost = cond(~clear, borrow, (root, jnp.array(False)))
     return start, jnp.where(lost, Status.OUT_OF_REACH, Status.OK)
 
 
@@ -121,7 +121,7 @@ def begin(
     """The state before the first of `picks` picks, and a `Status`."""
     root, status = starting_root(problem, rows, getattr(criterion, "targets", None), jointly)
     members = jnp.zeros(max(picks, 1), jnp.int32)
-    scored = recurrence.restart(criterion, root, rows, members[:0], jnp.zeros(0, bool))
+    scored = woodbury.restart(criterion, root, rows, members[:0], jnp.zeros(0, bool))
     return State(criterion, root, rows, problem.mask, members, jnp.int32(0), *scored), status
 
 
@@ -130,7 +130,7 @@ def advance(state: State, index: Array) -> State:
     members, count = state.members.at[state.count].set(index), state.count + 1
     eligible = state.eligible.at[index].set(False)
     present = jnp.arange(len(members), dtype=jnp.int32) < count
-    basis, running = recurrence.follow(
+    basis, running = woodbury.follow(
         state.criterion,
         state.root,
         state.rows,

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtr
 
-from fisheral.design.arrays import STATIC, Array, PyTree, pytree
-from fisheral.design.mixtures import Scenarios, grouped, resolvable
+from fisheral.arrays import STATIC, Array, PyTree, pytree
+from fisheral.information.mixtures import Scenarios, grouped, resolvable
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.observations.linearization import Linearization
 from fisheral.sources.bayes.posterior import Posterior, thinned
-from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.linearization import Linearization
 from fisheral.sources.targets import Target
 
 DRAWS, NODES, SCENARIOS = 2048, 64, 256

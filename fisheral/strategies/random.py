@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array
-from fisheral.design.batch import Batch
-from fisheral.design.greedy import in_order
+from fisheral.arrays import Array
 from fisheral.errors import Status
+from fisheral.pools.batch import Batch
+from fisheral.search.greedy import in_order
 from fisheral.strategies.base import Problem, Strategy
 from fisheral.strategies.d_optimal import DOptimal
 from fisheral.strategies.request import Request

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from fisheral.design.averaging import average_root
-from fisheral.design.eligible import Eligible
-from fisheral.design.information import Inverse, Start, absorb
-from fisheral.design.pool import SHORTLIST_ROWS, Pool
 from fisheral.errors import UnidentifiedError
+from fisheral.linalg.factorization import Inverse, NullSpaceRegularization, qr_update
+from fisheral.observations.candidates import Candidates
+from fisheral.pools.averaging import average_root
+from fisheral.pools.eligible import Eligible
+from fisheral.pools.pool import SHORTLIST_ROWS, Pool
 from fisheral.sources.base import Seen, Source
-from fisheral.sources.candidates import Candidates
 from fisheral.sources.targets import Target
 
 _SHARES = tuple(10.0**-k for k in range(10))
@@ -42,19 +42,19 @@ class Request:
     def root(self) -> np.ndarray:
         """The information of the labelled and the pending rows."""
         root = np.asarray(self.source.information(self.pool.shape), np.float64)
-        return absorb(root, self.pool.take(self.pending)) if len(self.pending) else root
+        return qr_update(root, self.pool.take(self.pending)) if len(self.pending) else root
 
     @property
     def tolerance(self) -> float:
         return self.source.rank_tolerance(self.candidates.dtype)
 
     @cached_property
-    def start(self) -> Start | None:
+    def start(self) -> NullSpaceRegularization | None:
         """What stands in for missing information; `None` if none is missing."""
-        if self.source.root is None or not Inverse.of(self.root, self.tolerance).blind.any():
+        if self.source.root is None or not Inverse.of(self.root, self.tolerance).null_space.any():
             return None
         average = average_root(self.pool, self.eligible) if self.eligible.count else 0 * self.root
-        return Start.of(self.root, average, self.tolerance)
+        return NullSpaceRegularization.of(self.root, average, self.tolerance)
 
     @cached_property
     def prediction_root(self) -> np.ndarray:
@@ -71,7 +71,7 @@ class Request:
         """Refuse targets that neither the labels nor the whole pool can determine."""
         if (
             self.start is not None
-            and (lost := self.start.reach.unreached(jacobian, self.tolerance, jointly)).any()
+            and (lost := self.start.reach.not_estimable(jacobian, self.tolerance, jointly)).any()
         ):
             tangled = self.source.describe(self.start.reach.involved(self.tolerance))
             raise UnidentifiedError(

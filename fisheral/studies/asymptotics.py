@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.design.arrays import precision
-from fisheral.design.information import Inverse, rank_tolerance, triangular
-from fisheral.sources.binding import DOUBLE
-from fisheral.sources.candidates import Candidates
-from fisheral.sources.fit import Fit
+from fisheral.arrays import precision
+from fisheral.linalg.factorization import Inverse, rank_tolerance, triangular
+from fisheral.models.binding import DOUBLE
+from fisheral.observations.candidates import Candidates
+from fisheral.sources.fits.fit import Fit
 
 
 def variance_shares(source: Fit, target: Any, picks: Candidates, realizations: int) -> np.ndarray:

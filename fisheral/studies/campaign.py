@@ -12,10 +12,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from fisheral import core
-from fisheral.design.arrays import Array, PyTree, pad, precision
-from fisheral.design.blas import one_host_thread
-from fisheral.design.checkpoints import Checkpoint
-from fisheral.design.devices import (
+from fisheral.arrays import Array, PyTree, pad, precision
+from fisheral.errors import InputError, Status, checked_count
+from fisheral.linalg.factorization import Inverse, rank_tolerance
+from fisheral.models.programs import Program
+from fisheral.runtime.blas import one_host_thread
+from fisheral.runtime.checkpoints import Checkpoint
+from fisheral.runtime.devices import (
     WIDE_VECTORS,
     Devices,
     active,
@@ -23,18 +26,15 @@ from fisheral.design.devices import (
     default_device,
     device_memory,
     on_cpu,
-    side_by_side,
     thread_count,
+    thread_map,
     using,
 )
-from fisheral.design.footprint import within_memory
-from fisheral.design.information import Inverse, rank_tolerance
-from fisheral.design.progress import progress_bar
-from fisheral.errors import InputError, Status, checked_count
+from fisheral.runtime.footprint import within_memory
+from fisheral.runtime.progress import progress_bar
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
-from fisheral.sources.fit import Fit
-from fisheral.sources.programs import Program
+from fisheral.sources.fits.fit import Fit
 from fisheral.sources.targets import named
 from fisheral.strategies.base import Strategy
 from fisheral.studies.learner import Belief, Labels, Refit, RunningRefit
@@ -234,13 +234,13 @@ class Campaign:
             split = devices.split(chunk, (None, None, 0, 0), 0)
             traced = jax.jit(split).trace(*fixed, *devices.shard(rows(groups[0], size)))
             lowered = traced.lower()
-            # The user's own LAPACK calls could deadlock side by side; see design/lapack.py.
+            # The user's own LAPACK calls could deadlock side by side; see linalg/lapack.py.
             most = 1 if re.search(r'num_batch_dims = "[1-9]', lowered.as_text()) else count
 
             def compute(missing: list[range]) -> Iterator[list[Track]]:
                 program = _compiled(Program.of(traced), lowered, devices)
                 program = within_memory(program, split, devices, fixed)
-                parts = side_by_side(
+                parts = thread_map(
                     lambda group: program(*fixed, *devices.shard(rows(group, size))),
                     missing,
                     self.dtype == np.float64,

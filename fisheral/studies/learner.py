@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral import core
-from fisheral.design.arrays import Array, PyTree, either
-from fisheral.design.information import Inverse, join, rank_tolerance
-from fisheral.design.small import matmul
+from fisheral.arrays import Array, PyTree, tree_where
 from fisheral.errors import InputError, Status
+from fisheral.inference.latent import Latent
+from fisheral.inference.nuts import Nuts
+from fisheral.inference.priors import box
+from fisheral.linalg.factorization import Inverse, join, rank_tolerance
+from fisheral.linalg.unrolled import matmul
+from fisheral.observations.likelihoods.base import Likelihood
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.observations.linearization import Linearization
 from fisheral.sources.base import Source
-from fisheral.sources.bayes.latent import Latent
-from fisheral.sources.bayes.nuts import Nuts
-from fisheral.sources.fit import Fit
-from fisheral.sources.fitting import unfitted
-from fisheral.sources.likelihoods.base import Likelihood
-from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.linearization import Linearization
-from fisheral.sources.objective import masked_terms, row_terms
-from fisheral.sources.priors import box
+from fisheral.sources.fits.fit import Fit
+from fisheral.sources.fits.fitting import unfitted
+from fisheral.sources.fits.objective import masked_terms, row_terms
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +143,7 @@ class Refit:
             initial_scatter=belief.scatter,
         )
         found = Belief(fit.linearization.values, jnp.sqrt(fit.linearization.variance), None)
-        return either(status == Status.OK, found, belief), fit, status == Status.OK
+        return tree_where(status == Status.OK, found, belief), fit, status == Status.OK
 
 
 class SamplingRefit(Refit):

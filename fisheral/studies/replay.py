@@ -8,16 +8,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree
-from fisheral.design.devices import Devices
+from fisheral.arrays import Array, PyTree
 from fisheral.errors import InputError
+from fisheral.models.binding import DOUBLE, checked_dtype
+from fisheral.models.parameters import Layout
+from fisheral.observations.likelihoods.base import Likelihood
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.runtime.devices import Devices
 from fisheral.selection.call import select
-from fisheral.sources.binding import DOUBLE, checked_dtype
-from fisheral.sources.fit import Fit
-from fisheral.sources.fitting import checked_labels, fit
-from fisheral.sources.likelihoods.base import Likelihood
-from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.parameters import Layout
+from fisheral.sources.fits.fit import Fit
+from fisheral.sources.fits.fitting import checked_labels, fit
 from fisheral.strategies.base import Strategy
 from fisheral.studies.asymptotics import variance_shares
 from fisheral.studies.campaign import Campaign, Offer, Sizes

@@ -10,15 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from fisheral.design.arrays import PyTree, parts
-from fisheral.design.checkpoints import Checkpoint
-from fisheral.design.devices import Devices, using
-from fisheral.design.progress import progress_bar
+from fisheral.arrays import PyTree, parts
 from fisheral.errors import ConvergenceError, InputError, checked_count
 from fisheral.messages import listing
+from fisheral.observations.likelihoods.base import Likelihood
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.runtime.checkpoints import Checkpoint
+from fisheral.runtime.devices import Devices, using
+from fisheral.runtime.progress import progress_bar
 from fisheral.selection.call import select
-from fisheral.sources.likelihoods.base import Likelihood
-from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.networks.ensemble import Ensemble
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.shards import Shards

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree, precision
-from fisheral.design.devices import Devices
+from fisheral.arrays import Array, PyTree, precision
 from fisheral.errors import FisheralError, InputError, checked_count
-from fisheral.sources.binding import DOUBLE, checked_dtype
-from fisheral.sources.candidates import cast
-from fisheral.sources.fitting import assume
-from fisheral.sources.likelihoods.base import Likelihood, check_spread
-from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.linearization import Linearization
+from fisheral.models.binding import DOUBLE, checked_dtype
+from fisheral.observations.candidates import cast
+from fisheral.observations.likelihoods.base import Likelihood, check_spread
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.observations.linearization import Linearization
+from fisheral.runtime.devices import Devices
+from fisheral.sources.fits.fitting import assume
 from fisheral.strategies.base import Strategy
 from fisheral.studies.asymptotics import variance_shares
 from fisheral.studies.campaign import Campaign, Offer, Sizes

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from scipy import special
 
-from fisheral.design.arrays import PyTree
+from fisheral.arrays import PyTree
 from fisheral.errors import ConvergenceError, InputError, optional
 from fisheral.messages import aligned, listing
 from fisheral.strategies.random import Random

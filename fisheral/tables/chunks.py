@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisheral.design.devices import Devices
 from fisheral.errors import InputError
+from fisheral.runtime.devices import Devices
 from fisheral.tables.columns import Columns, as_array, categories
 from fisheral.tables.spool import Lazy, Spool, spooled
 
 
-class Frame:
+class WhiteningBasis:
     """Chunks that were data frames: columns by name, which are also one matrix."""
 
     def __init__(self, lazy: dict[Any, Lazy]) -> None:
@@ -73,7 +73,11 @@ def _spooled(chunks: Iterable[Any]) -> tuple[list[Lazy], Any, _Summary]:
 
     def rebuild(leaves: list[Lazy]) -> Any:
         tree = first.structure.unflatten(leaves)
-        return tree if names is None or {*names} != {*tree} else Frame({n: tree[n] for n in names})
+        return (
+            tree
+            if names is None or {*names} != {*tree}
+            else WhiteningBasis({n: tree[n] for n in names})
+        )
 
     columns = [
         Lazy(range(size), head[:1], partial(_parts, spool), categories(leaf), spool.array)

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from fisheral.design.arrays import PyTree, pad
-from fisheral.design.pool import Places
+from fisheral.arrays import PyTree, pad
 from fisheral.errors import InputError
+from fisheral.pools.pool import Places
 from fisheral.tables.sparse import dense_rows, is_sparse
 from fisheral.tables.spool import Lazy, is_large_map, release, spooled
 

@@ -9,27 +9,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design import lapack
-from fisheral.design.arrays import Array, PyTree, precision
-from fisheral.design.field import check_conditioning
-from fisheral.design.footprint import refusing_what_cannot_fit
+from fisheral.arrays import Array, PyTree, precision
 from fisheral.errors import ConvergenceError, InputError, checked_count
-from fisheral.sources.bayes import nuts
+from fisheral.inference import nuts
+from fisheral.inference.forecast_scatter import Residuals, forecast_variance
+from fisheral.inference.latent import Latent
+from fisheral.inference.nuts import Chains, Nuts
+from fisheral.information.kernel import check_conditioning
+from fisheral.linalg import lapack
+from fisheral.linalg.newton import find_mode
+from fisheral.models.binding import DOUBLE
+from fisheral.models.derivatives import with_mended_slopes
+from fisheral.models.parameters import Layout
+from fisheral.observations.candidates import cast, checked_errors
+from fisheral.observations.likelihoods.base import check_spread
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.runtime.footprint import refusing_what_cannot_fit
 from fisheral.sources.bayes.kernel import Kernel, over_draws
-from fisheral.sources.bayes.latent import Latent
-from fisheral.sources.bayes.modes import find_mode
-from fisheral.sources.bayes.nuts import Chains, Nuts
 from fisheral.sources.bayes.plausible import LABELS_A_VALUE, plausible_draws
 from fisheral.sources.bayes.process import GaussianProcess, Known
 from fisheral.sources.bayes.sampling import with_scatter
-from fisheral.sources.binding import DOUBLE
-from fisheral.sources.candidates import cast, checked_errors
-from fisheral.sources.derivatives import with_mended_slopes
-from fisheral.sources.fitting import checked_labels
-from fisheral.sources.forecast_scatter import Residuals, forecast_variance
-from fisheral.sources.likelihoods.base import check_spread
-from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.parameters import Layout
+from fisheral.sources.fits.fitting import checked_labels
 from fisheral.tables.columns import Columns
 
 _JITTER = 1e-10

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree, parts, precision
+from fisheral.arrays import Array, PyTree, parts, precision
 from fisheral.errors import InputError
-from fisheral.sources.binding import DOUBLE, bind
-from fisheral.sources.inputs import Inputs, Leaf, Leaves
-from fisheral.sources.model import Model
-from fisheral.sources.parameters import Layout
-from fisheral.sources.pinning import pinned
-from fisheral.sources.witness import require_same
+from fisheral.models.binding import DOUBLE, bind
+from fisheral.models.inputs import Inputs, Leaf, Leaves
+from fisheral.models.model import Model
+from fisheral.models.parameters import Layout
+from fisheral.models.pinning import pinned
+from fisheral.models.witness import require_same
 from fisheral.tables.columns import Columns
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from fisheral.design.arrays import Array
+from fisheral.arrays import Array
 from fisheral.sources.bayes.process import BLOCKS
 
 LABELS_A_VALUE = 30

@@ -6,20 +6,20 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from fisheral.design.arrays import STATIC, Array, PyTree, pytree
-from fisheral.design.information import Inverse, invert, rank_tolerance, triangular
+from fisheral.arrays import STATIC, Array, PyTree, pytree
 from fisheral.errors import InputError, UnidentifiedError
+from fisheral.inference.latent import information_of
+from fisheral.inference.nuts import Diagnostics
+from fisheral.linalg.factorization import Inverse, invert, rank_tolerance, triangular
+from fisheral.observations.candidates import Candidates
+from fisheral.observations.likelihoods.base import Likelihood, Scattered
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.observations.linearization import Linearization
+from fisheral.observations.response import Measurement, Response
 from fisheral.sources import targets
 from fisheral.sources.base import Source
-from fisheral.sources.bayes.latent import information_of
-from fisheral.sources.bayes.nuts import Diagnostics
-from fisheral.sources.candidates import Candidates
-from fisheral.sources.fit import Fit
-from fisheral.sources.fitting import unfitted
-from fisheral.sources.likelihoods.base import Likelihood, Scattered
-from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.linearization import Linearization
-from fisheral.sources.response import Measurement, Response
+from fisheral.sources.fits.fit import Fit
+from fisheral.sources.fits.fitting import unfitted
 from fisheral.tables.columns import Levels, numbers
 
 BLOCKS = 32

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from fisheral.design.arrays import STATIC, Array, PyTree, bucket, pad, precision, pytree
-from fisheral.design.field import RESOLUTION, check_conditioning, pivoted_whitening
-from fisheral.design.paths import explained
-from fisheral.design.pool import slices
+from fisheral.arrays import STATIC, Array, PyTree, bucket, pad, precision, pytree
 from fisheral.errors import InputError
+from fisheral.inference.forecast_scatter import require_freedom
+from fisheral.inference.nuts import Diagnostics
+from fisheral.information.kernel import RESOLUTION, check_conditioning, pivoted_whitening
+from fisheral.information.variance_paths import explained
 from fisheral.messages import listing
+from fisheral.models.inputs import Leaves
+from fisheral.observations.candidates import ZERO_NOISE, Candidates, checked_errors
+from fisheral.observations.response import Response
+from fisheral.pools.pool import slices
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.kernel import Kernel, over_draws
-from fisheral.sources.bayes.nuts import Diagnostics
 from fisheral.sources.bayes.posterior import thinned
-from fisheral.sources.candidates import ZERO_NOISE, Candidates, checked_errors
-from fisheral.sources.forecast_scatter import require_freedom
-from fisheral.sources.inputs import Leaves
-from fisheral.sources.response import Response
 from fisheral.tables.columns import Columns, first_row
 
 BLOCKS = 16
@@ -50,13 +50,13 @@ class Known(NamedTuple):
         return cls._make([*padded, np.arange(size) < count])
 
 
-class Sites(NamedTuple):
+class CandidateInputs(NamedTuple):
     """Checked candidates."""
 
     x: Leaves
     error: np.ndarray
 
-    def take(self, which: Any) -> "Sites":
+    def take(self, which: Any) -> "CandidateInputs":
         return jax.tree.map(lambda leaf: leaf[which], self)
 
 
@@ -157,11 +157,11 @@ class GaussianProcess(Source):
     def condition(self, x: Any, error: Any = None, x_error: Any = None) -> Self:
         return self.pending(self.sites(x, error, "x", x_error))
 
-    def pending(self, sites: Sites) -> Self:
+    def pending(self, sites: CandidateInputs) -> Self:
         """`condition`, for checked candidates."""
         return replace(self.given(sites), plausible=self.plausible and self.plausible.given(sites))
 
-    def given(self, sites: Sites, weight: Array = 1.0) -> Self:
+    def given(self, sites: CandidateInputs, weight: Array = 1.0) -> Self:
         """This process alone, and not `plausible`, once these rows are ordered."""
         if not len(sites.error):
             return self
@@ -174,13 +174,13 @@ class GaussianProcess(Source):
         weights = np.pad(self.weights, ((0, 0), (0, len(known.y) - len(self.known.y))))
         return replace(self, known=known, whiten=whiten, weights=weights)
 
-    def sites(self, x: Any, error: Any, name: str, x_error: Any = None) -> Sites:
+    def sites(self, x: Any, error: Any, name: str, x_error: Any = None) -> CandidateInputs:
         if x_error is not None:
             self.point_estimate()
         self.require_errors(error, name)
         leaves, table = self.kernel.read(x, name), Columns.of(x, name)
         errors = 0.0 if error is None else checked_errors(error, table, ())
-        return Sites(leaves, np.broadcast_to(errors, table.size).astype(np.float64))
+        return CandidateInputs(leaves, np.broadcast_to(errors, table.size).astype(np.float64))
 
     @property
     def draws(self) -> Array:
@@ -209,7 +209,7 @@ class GaussianProcess(Source):
             labels = np.sum(self.known.mask & ~np.isnan(self.known.y))
             require_freedom(max(0, labels - self.values.shape[1]), "scatter")
 
-    def require_noise(self, sites: Sites, name: str) -> None:
+    def require_noise(self, sites: CandidateInputs, name: str) -> None:
         if (exact := self.noise(sites.error).T == 0).any():
             raise InputError(ZERO_NOISE.format(first_row(exact), name))
 
@@ -242,7 +242,7 @@ class GaussianProcess(Source):
         check_variances(found[1] + 0 * found[0], found[2], name)
         return found[0], np.maximum(found[1], 0)
 
-    def variance_path(self, sites: Sites, x: Leaves) -> np.ndarray:
+    def variance_path(self, sites: CandidateInputs, x: Leaves) -> np.ndarray:
         """The mean variance at `x` before the first of `sites` is labelled, and after each."""
         count, start = len(sites.error), self.moments(x, "pool")[1].mean()
         falls = np.zeros(count)

@@ -5,19 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import entr, logsumexp
 
-from fisheral.design import lapack
-from fisheral.design.arrays import Array, parts
-from fisheral.design.mixtures import resolvable
+from fisheral.arrays import Array, parts
+from fisheral.information.mixtures import resolvable
+from fisheral.linalg import lapack
 from fisheral.sources.bayes.hyperparameters import label_moments
 from fisheral.sources.bayes.kernel import Kernel
 from fisheral.sources.bayes.posterior import thinned
-from fisheral.sources.bayes.process import BLOCKS, GaussianProcess, Known, Sites
+from fisheral.sources.bayes.process import BLOCKS, CandidateInputs, GaussianProcess, Known
 
 _DRAWS, _LABELS_A_DRAW = 256, 16
 
 
 def process_gain(
-    source: GaussianProcess, sites: Sites, rng: np.random.Generator
+    source: GaussianProcess, sites: CandidateInputs, rng: np.random.Generator
 ) -> tuple[float, float, float]:
     """The gain about the hyperparameters, the gain given them, and the first one's error."""
     values, scatters = thinned(source.values, _DRAWS), thinned(source.scatters, _DRAWS)
@@ -71,7 +71,7 @@ def _by_sampling(
     return gains.mean(), gains.std() / np.sqrt(len(gains))
 
 
-def _by_curvature(source: GaussianProcess, sites: Sites) -> float:
+def _by_curvature(source: GaussianProcess, sites: CandidateInputs) -> float:
     """½ log det(I + ΣF), with Σ the draws' covariance and F the batch's Fisher information."""
     draws = np.column_stack([source.values, source.scatters])
     total = 0.0

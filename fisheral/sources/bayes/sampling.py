@@ -10,25 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree, bucket, keep_rows, namespace, pad, precision
-from fisheral.design.information import absorb, join
+from fisheral.arrays import Array, PyTree, bucket, keep_rows, namespace, pad, precision
 from fisheral.errors import InputError, Status, checked_count, optional
+from fisheral.inference import nuts
+from fisheral.inference.latent import Latent
+from fisheral.inference.nuts import Chains, Diagnostics, Nuts
+from fisheral.inference.priors import PriorTerms
+from fisheral.linalg.factorization import join, qr_update
+from fisheral.models.binding import DOUBLE
+from fisheral.models.model import Model, as_real
+from fisheral.models.parameters import Layout
+from fisheral.observations.candidates import ZERO_NOISE, cast
+from fisheral.observations.likelihoods.base import Likelihood
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.observations.likelihoods.poisson import LEAST_FREEDOM_FOR_DISPERSION
+from fisheral.observations.linearization import Linearization
 from fisheral.sources.base import Seen
-from fisheral.sources.bayes import nuts
-from fisheral.sources.bayes.latent import Latent
-from fisheral.sources.bayes.nuts import Chains, Diagnostics, Nuts
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
-from fisheral.sources.binding import DOUBLE
-from fisheral.sources.candidates import ZERO_NOISE, cast
-from fisheral.sources.fitting import checked_labels, labelled_terms, unfitted
-from fisheral.sources.likelihoods.base import Likelihood
-from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.likelihoods.poisson import LEAST_FREEDOM_FOR_DISPERSION
-from fisheral.sources.linearization import Linearization
-from fisheral.sources.model import Model, as_real
-from fisheral.sources.objective import Terms, examine, masked_terms
-from fisheral.sources.parameters import Layout
-from fisheral.sources.priors import PriorTerms
+from fisheral.sources.fits.fitting import checked_labels, labelled_terms, unfitted
+from fisheral.sources.fits.objective import Terms, examine, masked_terms
 from fisheral.tables.columns import first_row
 
 _CHUNKS, _LEAST_ROWS = 32, 4096
@@ -214,7 +214,7 @@ def sample_pure(
     centre = terms.fit(point, join(root, terms.rows.reshape(-1, len(root))), rows.mask)
     source = Posterior(centre, values, variances, None, blocks, latent.is_normal).knowing(root)
     each = source.response.over(rows.x, rows.error)
-    root = absorb(source.root, keep_rows(rows.mask, each.weighted))
+    root = qr_update(source.root, keep_rows(rows.mask, each.weighted))
     good = (chains.r_hat <= _MOST_R_HAT_IN_THE_CORE).all()
     good &= chains.divergences.sum() <= 5 * nuts.MOST_DIVERGING * len(values)
     status = jnp.where(good, Status.OK, Status.NOT_CONVERGED)

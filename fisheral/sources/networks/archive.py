@@ -15,9 +15,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from fisheral.design.arrays import PyTree
-from fisheral.design.side_effects import logging_left_alone
+from fisheral.arrays import PyTree
 from fisheral.errors import FisheralError, InputError, check_version, optional
+from fisheral.runtime.side_effects import logging_left_alone
 
 VERSION = 2
 

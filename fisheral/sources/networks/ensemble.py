@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import STATIC, Array, PyTree, pytree
-from fisheral.design.checkpoints import Checkpoint
-from fisheral.design.devices import Devices, using
+from fisheral.arrays import STATIC, Array, PyTree, pytree
+from fisheral.compat import is_traced
 from fisheral.errors import InputError
 from fisheral.messages import listing
+from fisheral.models.inputs import Leaves
+from fisheral.observations.likelihoods.base import Likelihood, Scattered
+from fisheral.observations.response import Measurement
+from fisheral.runtime.checkpoints import Checkpoint
+from fisheral.runtime.devices import Devices, using
 from fisheral.sources.base import Seen
-from fisheral.sources.inputs import Leaves
-from fisheral.sources.likelihoods.base import Likelihood, Scattered
 from fisheral.sources.networks import storage
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.features import Features, NetworkSource, Staged
@@ -34,7 +36,6 @@ from fisheral.sources.networks.pilots import optimism
 from fisheral.sources.networks.shards import Shards, group_codes, orthogonal_array
 from fisheral.sources.networks.trained import Trained, expected
 from fisheral.sources.networks.warm_start import continued
-from fisheral.sources.response import Measurement
 from fisheral.tables.columns import Columns
 
 
@@ -270,7 +271,7 @@ class Ensemble(NetworkSource):
         return self.members
 
     def __repr__(self) -> str:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
+        if is_traced(self):
             return "Ensemble"
         count, trained = len(self.members.balance), self.trained
         return (

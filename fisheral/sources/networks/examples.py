@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fisheral.design.arrays import Array, precision
+from fisheral.arrays import Array, precision
 from fisheral.errors import InputError
-from fisheral.sources.binding import is_single
-from fisheral.sources.candidates import checked_errors
-from fisheral.sources.fitting import checked_labels, fit
-from fisheral.sources.inputs import Leaves
-from fisheral.sources.likelihoods.base import Likelihood, Scattered
-from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.likelihoods.poisson import Poisson
-from fisheral.sources.likelihoods.student_t import StudentT
+from fisheral.models.binding import is_single
+from fisheral.models.inputs import Leaves
+from fisheral.observations.candidates import checked_errors
+from fisheral.observations.likelihoods.base import Likelihood, Scattered
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.observations.likelihoods.poisson import Poisson
+from fisheral.observations.likelihoods.student_t import StudentT
+from fisheral.sources.fits.fitting import checked_labels, fit
 from fisheral.sources.networks.network import Network, Scaling
 from fisheral.tables.columns import Columns, check_resolution
 

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree
-from fisheral.design.criteria import project
-from fisheral.design.devices import active, sharded, side_by_side
-from fisheral.design.information import invert
-from fisheral.design.progress import progress_bar
-from fisheral.design.resources import cache_room
+from fisheral.arrays import Array, PyTree
 from fisheral.errors import InputError
+from fisheral.information.criteria import project
+from fisheral.linalg.factorization import invert
+from fisheral.models.binding import SINGLE
+from fisheral.models.inputs import Leaves
+from fisheral.observations.candidates import Candidates
+from fisheral.observations.likelihoods.base import Scattered
+from fisheral.observations.response import Measurement, Response
+from fisheral.runtime.devices import active, sharded, thread_map
+from fisheral.runtime.progress import progress_bar
+from fisheral.runtime.resources import cache_room
 from fisheral.sources.base import Source
-from fisheral.sources.binding import SINGLE
-from fisheral.sources.candidates import Candidates
-from fisheral.sources.inputs import Leaves
-from fisheral.sources.likelihoods.base import Scattered
 from fisheral.sources.networks.network import Network, Scaling
 from fisheral.sources.networks.trained import Trained
-from fisheral.sources.response import Measurement, Response
 from fisheral.tables.columns import Columns, first_row
 from fisheral.tables.spool import scratch
 
@@ -107,9 +107,7 @@ class NetworkSource(Source):
             response = devices.copy(self.response)
         size = devices.count * response.chunk_size
         chunks = response.network.chunks(x, self.trained.scaling, size)
-        found = side_by_side(
-            lambda chunk: (chunk[0], _features(devices, response, chunk[1])), chunks
-        )
+        found = thread_map(lambda chunk: (chunk[0], _features(devices, response, chunk[1])), chunks)
         return Features.gathered(found, len(x[0]), name)
 
     @property

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.design.arrays import PyTree
-from fisheral.design.devices import Devices, check_memory, using
-from fisheral.sources.likelihoods.base import Likelihood
-from fisheral.sources.likelihoods.gaussian import Gaussian
+from fisheral.arrays import PyTree
+from fisheral.observations.likelihoods.base import Likelihood
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.runtime.devices import Devices, check_memory, using
 from fisheral.sources.networks.ensemble import Ensemble
 from fisheral.sources.networks.shards import Shards
 from fisheral.sources.networks.warm_start import prepare, warm_start

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import STATIC, Array, PyTree, precision, pytree
-from fisheral.design.information import absorb, invert
+from fisheral.arrays import STATIC, Array, PyTree, precision, pytree
 from fisheral.errors import ConvergenceError, checked_count
+from fisheral.linalg.factorization import invert, qr_update
+from fisheral.models.inputs import Leaves
+from fisheral.observations.likelihoods.base import Likelihood, Scattered
+from fisheral.observations.likelihoods.categorical import Categorical
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.observations.response import Measurement
 from fisheral.sources.base import check_dimensions
-from fisheral.sources.inputs import Leaves
-from fisheral.sources.likelihoods.base import Likelihood, Scattered
-from fisheral.sources.likelihoods.categorical import Categorical
-from fisheral.sources.likelihoods.gaussian import Gaussian
 from fisheral.sources.networks import sketch
 from fisheral.sources.networks.features import Features, NetworkSource, Staged
 from fisheral.sources.networks.modules import Weights
@@ -22,7 +23,6 @@ from fisheral.sources.networks.network import Network, Scaling
 from fisheral.sources.networks.pilots import MEMORIES, cross_validated
 from fisheral.sources.networks.trained import Trained
 from fisheral.sources.networks.warm_start import as_given, magnitude, prepare, warm_start
-from fisheral.sources.response import Measurement
 
 _ROWS_FOR_SCATTER = 8192
 _DRAWS = 64
@@ -217,7 +217,7 @@ def _left_out(trained: Trained, rows: np.ndarray) -> np.ndarray:
     for _ in range(3):
         noise = np.hypot(scatter, examples.error)
         weighted = rows / noise[..., None]
-        whitened = weighted @ invert(absorb(np.eye(rows.shape[2])[None], weighted[:, None]))[0]
+        whitened = weighted @ invert(qr_update(np.eye(rows.shape[2])[None], weighted[:, None]))[0]
         residuals = y - noise * (whitened @ np.tensordot(y / noise, whitened, 2))
         residuals /= np.maximum(1 - (whitened**2).sum(axis=2), 1e-9)
         scatter = examples.scatter(trained.recipe.likelihood, examples.observed - residuals)

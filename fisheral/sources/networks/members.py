@@ -11,9 +11,9 @@ from functools import partial
 import jax
 import numpy as np
 
-from fisheral.design.checkpoints import Checkpoint
 from fisheral.errors import ConvergenceError, InputError
 from fisheral.messages import listing
+from fisheral.runtime.checkpoints import Checkpoint
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.shards import Shards, orthogonal_array
 from fisheral.sources.networks.trained import SMALL_TABLE, Trained

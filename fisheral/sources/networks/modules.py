@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree
+from fisheral.arrays import Array, PyTree
 from fisheral.errors import InputError
-from fisheral.sources.parameters import Layout
+from fisheral.models.parameters import Layout
 
 _WHEN_TRAINING = {
     "train": True,

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from fisheral.design.arrays import Array, PyTree, pad
-from fisheral.design.devices import on_cpu
-from fisheral.design.pool import slices
+from fisheral.arrays import Array, PyTree, pad
+from fisheral.compat import dce_jaxpr
 from fisheral.errors import InputError
-from fisheral.sources.codes import check_range
-from fisheral.sources.inputs import Inputs, Leaves
-from fisheral.sources.model import Model
+from fisheral.models.codes import check_range
+from fisheral.models.inputs import Inputs, Leaves
+from fisheral.models.model import Model
+from fisheral.models.parameters import Layout
+from fisheral.models.programs import Program
+from fisheral.models.rewriting import at_speed, rewritten
+from fisheral.pools.pool import slices
+from fisheral.runtime.devices import on_cpu
 from fisheral.sources.networks.modules import Code, Weights, adapt, is_module, real
 from fisheral.sources.networks.recording import recorded
-from fisheral.sources.parameters import Layout
-from fisheral.sources.programs import Program
-from fisheral.sources.rewriting import at_speed, rewritten
 from fisheral.tables.columns import Columns
 
 Result = TypeVar("Result")
@@ -126,7 +126,7 @@ class Network:
     def _mixes_rows(self) -> bool:
         """Whether one row's output depends on the next, as if a batch were a single example."""
         rng = np.random.default_rng(0)
-        weights = self._shaken(rng)
+        weights = self._iterated_local_search(rng)
         low, high = (
             [rng.uniform(*span, a.shape[1:]).astype(a.dtype) for a in self.inputs.shapes(1)]
             for span in ((0.2, 0.9), (2.0, 9.0))
@@ -242,9 +242,9 @@ class Network:
     def _answers(self) -> np.ndarray:
         rng = np.random.default_rng(0)
         x = tuple(rng.uniform(0.2, 0.9, a.shape).astype(a.dtype) for a in self.inputs.shapes(2))
-        return self.outputs_of(self._shaken(rng), x)
+        return self.outputs_of(self._iterated_local_search(rng), x)
 
-    def _shaken(self, rng: np.random.Generator) -> Weights:
+    def _iterated_local_search(self, rng: np.random.Generator) -> Weights:
         """Starting weights with some noise, so that no zero among them hides anything."""
         params, state = self.start(0)
         params = jax.tree.map(lambda a: (a + rng.normal(0, 0.03, a.shape)).astype(a.dtype), params)

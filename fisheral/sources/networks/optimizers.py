@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fisheral.design.arrays import Array, PyTree
+from fisheral.arrays import Array, PyTree
 from fisheral.errors import InputError, optional
 from fisheral.messages import listing
 from fisheral.sources.networks.network import Network

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fisheral.sources.likelihoods.student_t import StudentT
+from fisheral.observations.likelihoods.student_t import StudentT
 from fisheral.sources.networks.trained import SMALL_TABLE, Pilot, Trained
 
 MEMORIES = 4.0, 10.0, 30.0, 100.0

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree
+from fisheral.arrays import Array, PyTree
 from fisheral.errors import InputError
-from fisheral.sources.binding import DOUBLE, SINGLE, bind
-from fisheral.sources.inputs import Inputs, Leaf
-from fisheral.sources.model import Model
+from fisheral.models.binding import DOUBLE, SINGLE, bind
+from fisheral.models.inputs import Inputs, Leaf
+from fisheral.models.model import Model
+from fisheral.models.parameters import Layout
 from fisheral.sources.networks.modules import adapt, batch_of, is_module, real
-from fisheral.sources.parameters import Layout
 from fisheral.tables.columns import Columns
 
 

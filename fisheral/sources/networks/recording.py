@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
-from fisheral.design.arrays import Array, PyTree
+from fisheral.arrays import Array, PyTree
+from fisheral.compat import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
 
 def recorded(function: Callable[..., Array], *shapes: PyTree) -> Callable[..., Array]:

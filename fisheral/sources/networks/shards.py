@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisheral.design.arrays import bucket
+from fisheral.arrays import bucket
 from fisheral.errors import InputError
 from fisheral.tables.columns import Columns, named_codes
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
-from fisheral.design.arrays import Array, PyTree
-from fisheral.sources.inputs import Leaves
+from fisheral.arrays import Array, PyTree
+from fisheral.compat import Literal
+from fisheral.models.inputs import Leaves
+from fisheral.models.rewriting import rewritten
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network
-from fisheral.sources.rewriting import rewritten
 
 
 class Sketch(NamedTuple):

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree
+from fisheral.arrays import Array, PyTree
 from fisheral.errors import InputError
+from fisheral.models.inputs import Inputs, Leaf
+from fisheral.observations.likelihoods.base import Likelihood
+from fisheral.observations.likelihoods.bernoulli import Bernoulli
+from fisheral.observations.likelihoods.categorical import Categorical
+from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.observations.likelihoods.poisson import Poisson
+from fisheral.observations.likelihoods.student_t import StudentT
 from fisheral.sources.base import Seen
-from fisheral.sources.inputs import Inputs, Leaf
-from fisheral.sources.likelihoods.base import Likelihood
-from fisheral.sources.likelihoods.bernoulli import Bernoulli
-from fisheral.sources.likelihoods.categorical import Categorical
-from fisheral.sources.likelihoods.gaussian import Gaussian
-from fisheral.sources.likelihoods.poisson import Poisson
-from fisheral.sources.likelihoods.student_t import StudentT
 from fisheral.sources.networks import archive
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.modules import Weights, is_module

@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.design.arrays import STATIC, Array, PyTree, pytree
-from fisheral.design.checkpoints import Checkpoint
-from fisheral.design.devices import on_cpu, side_by_side
-from fisheral.design.progress import progress_bar
+from fisheral.arrays import STATIC, Array, PyTree, pytree
 from fisheral.errors import InputError
-from fisheral.sources.candidates import ZERO_NOISE
-from fisheral.sources.inputs import Leaves
-from fisheral.sources.likelihoods.base import Likelihood, Scattered
-from fisheral.sources.likelihoods.bernoulli import Bernoulli
-from fisheral.sources.likelihoods.categorical import Categorical
+from fisheral.models.inputs import Leaves
+from fisheral.observations.candidates import ZERO_NOISE
+from fisheral.observations.likelihoods.base import Likelihood, Scattered
+from fisheral.observations.likelihoods.bernoulli import Bernoulli
+from fisheral.observations.likelihoods.categorical import Categorical
+from fisheral.runtime.checkpoints import Checkpoint
+from fisheral.runtime.devices import on_cpu, thread_map
+from fisheral.runtime.progress import progress_bar
 from fisheral.sources.networks import archive
 from fisheral.sources.networks.examples import Examples, has_no_units
 from fisheral.sources.networks.modules import Weights
@@ -269,7 +269,7 @@ class Trained:
             found = expected(self.network, self.recipe.likelihood, *fixed, rows)
             return which, np.asarray(found)[:, : which.stop - which.start]
 
-        return side_by_side(job, self.network.chunks(x, self.scaling, size))
+        return thread_map(job, self.network.chunks(x, self.scaling, size))
 
     def predict(self, x: Leaves) -> np.ndarray:
         """The expected labels, as (example, output)."""

@@ -11,21 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from fisheral.design.arrays import Array, PyTree, bucket, pad
-from fisheral.design.devices import (
+from fisheral.arrays import Array, PyTree, bucket, pad
+from fisheral.models.inputs import Leaves
+from fisheral.models.programs import Program
+from fisheral.observations.likelihoods.base import Likelihood
+from fisheral.runtime.devices import (
     WIDE_VECTORS,
     Devices,
     active,
     device_memory,
     on_cpu,
-    side_by_side,
+    thread_map,
 )
-from fisheral.sources.inputs import Leaves
-from fisheral.sources.likelihoods.base import Likelihood
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network
 from fisheral.sources.networks.optimizers import extras, needs
-from fisheral.sources.programs import Program
 
 _STEPS_A_CALL = 256
 _NUMBERS_A_CALL = 2**28
@@ -134,7 +134,7 @@ class Trainer:
             return jax.tree.map(lambda leaf: np.asarray(leaf)[: len(group)], carry[0])
 
         try:
-            yield from side_by_side(train, groups, job_bytes=32 * width * self.network.size)
+            yield from thread_map(train, groups, job_bytes=32 * width * self.network.size)
         finally:
             stop.set()
 

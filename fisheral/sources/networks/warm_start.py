@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fisheral.design.arrays import Array, PyTree
-from fisheral.design.information import Inverse, rank_tolerance
+from fisheral.arrays import Array, PyTree
 from fisheral.errors import ConvergenceError, FisheralError, InputError, checked_count
-from fisheral.sources.fitting import fit
-from fisheral.sources.inputs import Leaves
-from fisheral.sources.likelihoods.base import Likelihood, Scattered, check_likelihood
+from fisheral.linalg.factorization import Inverse, rank_tolerance
+from fisheral.models.inputs import Leaves
+from fisheral.observations.likelihoods.base import Likelihood, Scattered, check_likelihood
+from fisheral.sources.fits.fitting import fit
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.modules import Weights, is_module
 from fisheral.sources.networks.network import Network

@@ -1,1 +1,0 @@
-"""Arrays in, arrays out. Nothing here knows a model."""

@@ -1,1 +1,0 @@
-"""Batches under constraints, and the proof of how good a batch is."""

@@ -1,0 +1,1 @@
+"""Priors, posterior sampling, and what residuals tell of the noise and of the model."""

@@ -1,0 +1,106 @@
+"""The scatter that forecasts use, which allows for what the labels cannot rule out.
+
+The squared scatter v gets a posterior: the restricted likelihood of the residuals, times a prior
+that is flat in √v where the rows' errors dominate and flat in log v where they do not. Forecasts
+use the s for which ±1.96 s holds 95% of the scatter of a label to come. For Gaussian labels without
+errors that is Student's result: the estimate times t / 1.96, on the residual degrees of freedom.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from fisheral.arrays import Array, namespace
+from fisheral.errors import InputError
+
+_OUTSIDE = 0.05
+_QUANTILE = float(special.ndtri(1 - _OUTSIDE / 2))
+
+_GRID = np.linspace(-4.3, 4.3, 45)[:, None]
+"""The quadrature's nodes, whose hyperbolic sines are log v in units of its standard error."""
+
+_GROUPS, _GROUP_RATIO = 16, 3.0
+"""Rows whose precisions lie within this ratio are pooled, so more rows cost no more nodes."""
+
+
+class Residuals(NamedTuple):
+    """What the labels tell of the scatter, with each part as (row or group of rows, output).
+
+    Attributes:
+        precision: one over the label's variance at the estimate, or 0 for padding.
+        freedom: the residual's share of the degrees of freedom, which is one less its leverage.
+        squares: the squared standardised residual.
+    """
+
+    precision: Array
+    freedom: Array
+    squares: Array
+
+    def pooled(self) -> "Residuals":
+        """In a few groups, which keep the score and the information about the variance."""
+        xp, outputs = namespace(self), self.precision.shape[1]
+        tiny = xp.finfo(self.precision.dtype).tiny
+        peak = xp.maximum(self.precision.max(axis=0, keepdims=True), tiny)
+        share = self.precision / peak
+        level = -xp.log(xp.fmax(share, tiny)) / np.log(_GROUP_RATIO)
+        group = xp.clip(level, 0, _GROUPS - 1).astype(np.int32)
+        cell = (group * outputs + xp.arange(outputs, dtype=np.int32)[None]).ravel()
+
+        def total(values: Array) -> Array:
+            length = {"length" if xp is jnp else "minlength": _GROUPS * outputs}
+            return xp.bincount(cell, values.ravel(), **length).reshape(_GROUPS, outputs)
+
+        first, second = total(self.freedom * share), total(self.freedom * share**2)
+        typical = second / xp.maximum(first, tiny)
+        divisor = xp.where(typical > 0, typical, np.inf)
+        return Residuals(typical * peak, first / divisor, total(self.squares * share) / divisor)
+
+
+def forecast_variance(residuals: Residuals, estimate: Array, efficiency: float) -> Array:
+    """The squared scatter to forecast with, for each output. It is never below the `estimate`.
+
+    `efficiency` is what a label tells of its variance, relative to a Gaussian one.
+    """
+    xp, (precision, freedom, squares) = namespace(residuals), residuals.pooled()
+    grid = _GRID.astype(precision.dtype)
+    peak = xp.where(precision.max(axis=0) > 0, precision.max(axis=0), 1)
+    information = efficiency * (freedom * (precision / peak[None]) ** 2).sum(axis=0) / 2
+    stderr = 1 / (peak * xp.sqrt(xp.where(information > 0, information, 1)))
+    unit = estimate + stderr
+
+    # From here on, axes are (group, node, output) and variances are in that unit.
+    log_variance = xp.sinh(grid) * (stderr / unit)[None]
+    from_errors = xp.maximum(1 - precision * estimate[None], 0)[:, None]
+    from_scatter = (precision * unit[None])[:, None] * xp.exp(log_variance)[None]
+    ratio = from_errors + from_scatter  # of a label's variance to that at the estimate
+    freedom, squares = freedom[:, None], squares[:, None]
+    log_likelihood = -efficiency / 2 * (freedom * xp.log(ratio) + squares / ratio).sum(axis=0)
+    prior = (freedom * (from_scatter / ratio) ** 2).sum(axis=0) ** 0.25  # as a density of log v
+    mass = xp.exp(log_likelihood - log_likelihood.max(axis=0)[None]) * prior * xp.cosh(grid)
+    found = unit * _predictive_limit(log_variance, mass / mass.sum(axis=0)[None])
+    return xp.where(information > 0, xp.maximum(found, estimate), estimate)
+
+
+def require_freedom(freedom: float, name: str) -> None:
+    """Refuse `until` on two degrees of freedom or fewer, where a variance has no posterior mean."""
+    if freedom < 2.001:
+        raise InputError(
+            f"until needs to know the noise, and the {name} rests on {freedom:.2g} degree(s) of "
+            f"freedom. Label a few more rows first, or state it with {name}=."
+        )
+
+
+def _predictive_limit(log_variance: Array, mass: Array) -> Array:
+    """The variance whose 95% interval is that of a mixture of normals, by Newton's method."""
+    xp = namespace(log_variance, mass)
+    normal_cdf = jax.scipy.special.ndtr if xp is jnp else special.ndtr
+    log_limit = xp.log((mass * xp.exp(xp.minimum(log_variance, 1))).sum(axis=0))
+    for _ in range(5):
+        z = _QUANTILE * xp.exp((log_limit[None] - log_variance) / 2)
+        outside = 2 * (mass * normal_cdf(-z)).sum(axis=0)
+        fall = (mass * z * xp.exp(-(z**2) / 2)).sum(axis=0) / (2 * np.pi) ** 0.5
+        log_limit += xp.clip(xp.log(outside / _OUTSIDE) * outside / fall, -4, 4)
+    return xp.exp(log_limit)

@@ -1,0 +1,1 @@
+"""Dense linear algebra, written once for NumPy and JAX. Nothing here knows a design."""

@@ -1,0 +1,73 @@
+"""Linear algebra in a few dimensions, unrolled into arithmetic that XLA can fuse.
+
+Under `vmap`, a LAPACK call or a matrix product runs once per lane and costs a microsecond or so
+whatever its size. That is more than a whole simulated round of a small model should.
+"""
+
+from functools import reduce
+from operator import add
+
+import jax.numpy as jnp
+
+from fisheral.arrays import Array, identity_like, namespace
+
+LARGEST = 4
+
+
+def suits(array: Array, dimension: int) -> bool:
+    return 0 < dimension <= LARGEST and namespace(array) is jnp
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """`left @ right`."""
+    if not suits((left, right), left.shape[-1]):
+        return left @ right
+    return reduce(add, (left[..., k, None] * right[..., None, k, :] for k in range(left.shape[-1])))
+
+
+def triangular(stack: Array) -> Array:
+    """QR's R, by modified Gram-Schmidt, whose R is as stable as Householder's."""
+    columns = [stack[..., j] for j in range(stack.shape[-1])]
+    root = []
+    for i in range(len(columns)):
+        norm = jnp.sqrt(_dot(columns[i], columns[i]))
+        unit = columns[i] / jnp.where(norm > 0, norm, 1)[..., None]
+        row = [jnp.zeros_like(norm)] * i + [norm]
+        for j in range(i + 1, len(columns)):
+            row.append(_dot(unit, columns[j]))
+            columns[j] = columns[j] - row[-1][..., None] * unit
+        root.append(jnp.stack(row, axis=-1))
+    return jnp.stack(root, axis=-2)
+
+
+def invert(root: Array) -> Array:
+    """The inverse of an upper-triangular matrix, by back substitution."""
+    unit = identity_like(root)
+    rows: dict[int, Array] = {}
+    for i in reversed(range(root.shape[-1])):
+        rest = unit[..., i, :]
+        for k, row in rows.items():
+            rest = rest - root[..., i, k, None] * row
+        rows[i] = rest / root[..., i, i, None]
+    return jnp.stack([rows[i] for i in sorted(rows)], axis=-2)
+
+
+def spanning(columns: Array) -> Array:
+    """QR's complete Q, by Householder reflections."""
+    size = columns.shape[-2]
+    unit = identity_like(jnp.zeros((*columns.shape[:-1], size), columns.dtype))
+    basis = unit
+    for j in range(columns.shape[-1]):
+        below = jnp.where(unit[..., j:, :].any(axis=-2), matmul(basis.mT, columns)[..., j], 0)
+        norm = jnp.sqrt(_dot(below, below))
+        normal = below + jnp.where(below[..., j] < 0, -norm, norm)[..., None] * unit[..., j, :]
+        half = _dot(normal, normal) / 2
+        scaled = normal / jnp.where(half > 0, half, 1)[..., None]
+        basis = basis - matmul(basis, normal[..., None]) * scaled[..., None, :]
+    return basis
+
+
+def _dot(left: Array, right: Array) -> Array:
+    if left.shape[-1] > 2 * LARGEST:
+        return (left * right).sum(axis=-1)
+    return reduce(add, (left[..., k] * right[..., k] for k in range(left.shape[-1])))

@@ -1,0 +1,77 @@
+"""Keep a user's function as it was, when the variables that it refers to are later rebound."""
+
+import contextlib
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from fisheral.models.programs import Same
+
+
+class Pinned:
+    """A Python function with the values that its closure and its globals have now.
+
+    Functions of the same module that it calls are pinned too. Arrays and other objects are not
+    copied, so a change made in place still shows; a `Witness` refuses that.
+    """
+
+    def __init__(self, function: FunctionType, callers: tuple[FunctionType, ...] = ()) -> None:
+        code, callers = function.__code__, (*callers, function)
+        found = {
+            name: function.__globals__[name]
+            for name in _names(code)
+            if name in function.__globals__
+        }
+        self.function, self.cells = function, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # it has no value yet
+                self.cells[name] = cell.cell_contents
+
+        def pin(value: Any) -> Any:
+            helper = isinstance(value, FunctionType) and value.__globals__ is function.__globals__
+            return Pinned(value, callers) if helper and value not in callers else Same(value)
+
+        self.globals = {name: pin(value) for name, value in found.items()}
+        self.cells = {name: pin(value) for name, value in self.cells.items()}
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.restored()(*arguments)
+
+    def restored(self) -> FunctionType:
+        """The function itself while nothing has been rebound, and else a copy of what it was."""
+        own = self.function
+        if self == Pinned(own):
+            return own
+
+        def value(held: Any) -> Any:
+            return held.restored() if isinstance(held, Pinned) else held.item
+
+        cells = tuple(
+            CellType(value(self.cells[name])) if name in self.cells else cell
+            for name, cell in zip(own.__code__.co_freevars, own.__closure__ or (), strict=True)
+        )
+        names = own.__globals__ | {name: value(held) for name, held in self.globals.items()}
+        copy = FunctionType(own.__code__, names, own.__name__, own.__defaults__, cells)
+        copy.__kwdefaults__ = own.__kwdefaults__
+        return copy
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pinned) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return id(self.function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pinned, (self.restored(),)
+
+
+def pinned(function: Any) -> Any:
+    """`Pinned` for a plain Python function, and anything else as it is."""
+    return Pinned(function) if isinstance(function, FunctionType) else function
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

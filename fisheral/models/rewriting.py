@@ -1,0 +1,106 @@
+"""Convolutions, rewritten into the forms that XLA runs fast on a CPU.
+
+Inside a loop, XLA runs only convolutions with channels last at speed, so autodiff's make a step
+20 times slower. Its gradient of max pooling takes as long as the rest of a step.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fisheral.arrays import Array
+from fisheral.compat import ClosedJaxpr, Literal, bind
+from fisheral.runtime.devices import on_cpu
+
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
+
+
+def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with its calls inlined and those steps rewritten. Differentiate it first."""
+
+    def run(*arguments: Any) -> Any:
+        program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), _run(program, jax.tree.leaves(arguments))
+        )
+
+    return run
+
+
+def at_speed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`rewritten` on a CPU, and as it is elsewhere."""
+    return rewritten(function) if on_cpu() else function
+
+
+def _run(closed: ClosedJaxpr, arguments: list[Array]) -> list[Array]:
+    program = closed.jaxpr
+    known = dict(
+        zip([*program.constvars, *program.invars], [*closed.consts, *arguments], strict=True)
+    )
+
+    def read(variables: Any) -> list[Array]:
+        return [v.val if isinstance(v, Literal) else known[v] for v in variables]
+
+    for equation in program.eqns:
+        primitive, options, inputs = equation.primitive, equation.params, read(equation.invars)
+        if primitive.name in _CALLS:
+            outputs = _run(options.get("jaxpr") or options["call_jaxpr"], inputs)
+        elif primitive is lax.conv_general_dilated_p:
+            outputs = [_channels_last(*inputs, **options)]
+        elif primitive is lax.select_and_scatter_add_p and _is_plain_pooling(**options):
+            outputs = [_unpool(inputs[0], inputs[1], options["window_dimensions"])]
+        else:
+            outputs = bind(equation, inputs)
+        known.update(zip(equation.outvars, outputs, strict=True))
+    return read(program.outvars)
+
+
+def _channels_last(image: Array, kernel: Array, **options: Any) -> Array:
+    given, last = options.pop("dimension_numbers"), image.ndim - 1
+
+    def order(spec: tuple[int, ...]) -> tuple[int, ...]:
+        return spec[0], *spec[2:], spec[1]
+
+    own = (0, last, *range(1, last))
+    result = lax.conv_general_dilated_p.bind(
+        image.transpose(order(given.lhs_spec)),
+        kernel.transpose(*given.rhs_spec[2:], *given.rhs_spec[1::-1]),
+        dimension_numbers=lax.ConvDimensionNumbers(own, (last, last - 1, *range(last - 1)), own),
+        **options,
+    )
+    return result.transpose(np.argsort(order(given.out_spec)))
+
+
+def _is_plain_pooling(
+    select_prim: Any, window_dimensions: Any, window_strides: Any, padding: Any
+) -> bool:
+    return (
+        select_prim is lax.ge_p
+        and window_dimensions == window_strides
+        and np.prod(window_dimensions) <= 16
+        and not np.any(padding)
+    )
+
+
+def _unpool(slope: Array, image: Array, window: tuple[int, ...]) -> Array:
+    """Give each window's slope to its first maximum."""
+    covered = [count * size for count, size in zip(slope.shape, window, strict=True)]
+    tiles = image[tuple(map(slice, covered))].reshape(np.ravel([slope.shape, window], "F"))
+    inner = tuple(range(1, tiles.ndim, 2))
+    parts = [
+        tiles[tuple(part for i in corner for part in (slice(None), slice(i, i + 1)))]
+        for corner in itertools.product(*map(range, window))
+    ]
+    peak = reduce(jnp.maximum, parts)
+    first = jnp.int8(0)
+    for i in reversed(range(len(parts))):
+        first = jnp.where(parts[i] == peak, np.int8(i), first)
+    places = np.arange(len(parts), dtype=np.int8).reshape([n for w in window for n in (1, w)])
+    spread = jnp.where(first == places, jnp.expand_dims(slope, inner), 0).reshape(covered)
+    return jnp.pad(spread, [(0, a - b) for a, b in zip(image.shape, covered, strict=True)])

@@ -1,0 +1,61 @@
+"""Refuse a model that no longer computes what its estimates were made for."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from fisheral.arrays import Array, PyTree, precision
+from fisheral.errors import InputError
+from fisheral.models.model import Model
+from fisheral.tables.columns import Columns
+
+_ROWS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Witness:
+    """A model's outputs at some labelled rows, when it was fitted.
+
+    It is no part of a computation, so under `jit` all witnesses count as equal.
+    """
+
+    values: np.ndarray
+    rows: PyTree
+    outputs: np.ndarray
+    identity: Hashable
+
+    @classmethod
+    def of(cls, model: Model, values: np.ndarray, table: Columns, outputs: np.ndarray) -> "Witness":
+        """`values` are in the precision that f runs in, and `outputs` is (example, output)."""
+        some = np.linspace(0, table.size - 1, _ROWS).astype(int)
+        return cls(values, table.take(some, _ROWS), outputs[some], model.identity)
+
+    def check(self, model: Model) -> None:
+        """`model` is traced anew. The same program needs no test, unless it calls into Python."""
+        if model.identity == self.identity and not model.calls_back:
+            return
+        with precision(self.values.dtype):
+            require_same(self.outputs, np.asarray(_outputs(model, self.values, self.rows)), "f")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Witness)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def require_same(then: np.ndarray, now: np.ndarray, role: str) -> None:
+    slack = np.finfo(now.dtype).eps ** 0.5
+    spread = np.ptp(then) if np.isfinite(then).all() else 0
+    if then.shape != now.shape or not np.allclose(now, then, slack, slack * spread, True):
+        raise InputError(
+            f"{role} has changed since it was fitted: an array, dict or object that it reads was "
+            "modified, or it draws random numbers. Fit again, or give it its own copy."
+        )
+
+
+@jax.jit(static_argnums=0)
+def _outputs(model: Model, values: Array, rows: PyTree) -> Array:
+    return jax.vmap(lambda row: model.linearize(values, row)[0].ravel())(rows)

@@ -1,0 +1,1 @@
+"""What one label would tell: likelihoods, and the information rows of a table of candidates."""

@@ -1,0 +1,294 @@
+"""A checked table joined to a source's response, evaluated in compiled chunks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.arrays import Array, PyTree, precision
+from fisheral.errors import InputError
+from fisheral.models.binding import DOUBLE, bind
+from fisheral.models.codes import check_complete
+from fisheral.models.model import Model
+from fisheral.models.parameters import Layout
+from fisheral.observations.response import Measurement, Response
+from fisheral.pools.pool import Places, Pool, read_ahead, slices
+from fisheral.runtime.devices import Devices, on_cpu
+from fisheral.tables.columns import Columns, blocks, first_row, numbers, rows_of
+from fisheral.tables.spool import spooled
+
+Part: TypeAlias = Literal["rows", "factors", "gradient", "mean", "noise"]
+
+_CHUNK_NUMBERS = 2**18
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Examples with their errors.
+
+    Attributes:
+        error_shape: the shape of one row's errors, or `None` if the likelihood takes none.
+        plain: whether the factors are the mean's gradient.
+        place: if other processes hold some rows: where ours start, and how many there are in all.
+    """
+
+    response: Response
+    columns: Columns
+    dtype: np.dtype
+    error_shape: tuple[int, ...] | None
+    plain: bool
+    error: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    devices: Devices = field(default_factory=Devices)
+    place: tuple[int, int] | None = None
+
+    @property
+    def size(self) -> int:
+        return self.columns.size if self.place is None else self.place[1]
+
+    @property
+    def own(self) -> range:
+        """The rows in `columns`."""
+        start = 0 if self.place is None else self.place[0]
+        return range(start, start + self.columns.size)
+
+    def with_error(self, error: Any, x: Any) -> "Candidates":
+        """With `error`: a number, an array, a column's name or a function of one row of x."""
+        if error is None:
+            return self
+        table = replace(Columns.of(x, self.columns.name), levels=self.columns.levels)
+        return replace(self, error=checked_errors(error, table, self.error_shape))
+
+    def subset(self, positions: np.ndarray) -> "Candidates":
+        """Only these rows, in every process."""
+        arrays = [*self.columns.leaves, *[self.error] * bool(self.error.ndim)]
+        rows = self.devices.fetch(
+            positions, self.own, lambda mine: [array[mine - self.own.start] for array in arrays]
+        )
+        error = rows.pop() if self.error.ndim else self.error
+        columns = replace(self.columns, leaves=tuple(rows))
+        return replace(self, columns=columns, error=error, devices=Devices(), place=None)
+
+    def whole(self) -> "Candidates":
+        """With every process's rows, for a rule that holds them all."""
+        return self if self.place is None else self.subset(np.arange(self.size))
+
+    def example(self) -> PyTree:
+        """One row of x."""
+        return self.columns.example(0)
+
+    @cached_property
+    def shapes(self) -> Measurement:
+        """One candidate's measurement, as shapes and types."""
+        with precision(self.dtype):
+            return _measure_all.eval_shape(self._response, *self.inputs(slice(0, 1), 1))
+
+    def pool(self, part: Part, cache: bool = False) -> Pool:
+        """One part of each measurement, as rows for the design layer."""
+        blocks, height, width = getattr(self.shapes, "factors" if part == "rows" else part).shape[
+            1:
+        ]
+        shape = blocks, min(height, width) if part == "rows" else height, width
+        launch = partial(self._launch, Reader(part))
+        return Pool(launch, self.size, shape, self.dtype, self.own, self.devices, cache)
+
+    def collect(self, reader: Part | Callable[[Measurement], Array]) -> np.ndarray:
+        """A part of every measurement, or a function of it that is a pytree."""
+        launch = partial(self._launch, Reader(reader) if isinstance(reader, str) else reader)
+        numbers_read = sum(leaf[:1].size for leaf in self.columns.leaves if leaf.strides[0])
+        width, count = max(numbers_read, math.prod(self.shapes.gradient.shape)), self.devices.count
+        size = count * chunk_size(len(self.own) // count, width)
+
+        def own() -> np.ndarray:
+            result, start = np.empty(0), 0
+            for chunk in read_ahead(launch, slices(self.own, size), size, self.devices):
+                part = np.asarray(chunk.rows)[: chunk.used]
+                if not start:
+                    result = np.empty((len(self.own), *part.shape[1:]), part.dtype)
+                result[start : (start := start + chunk.used)] = part
+            return result
+
+        return self.devices.joined(own)
+
+    def inputs(self, which: Places, size: int) -> tuple[PyTree, np.ndarray]:
+        """x and error for some rows of `columns`, padded to `size`."""
+        return self.columns.take(which, size), rows_of(self.error, which, size).astype(
+            self.dtype, copy=False
+        )
+
+    @cached_property
+    def _response(self) -> Response:
+        with precision(self.dtype):
+            return jax.device_put(cast(self.response, self.dtype))
+
+    @cached_property
+    def _copies(self) -> Response:
+        with precision(self.dtype):
+            return self.devices.copy(self._response)
+
+    def _local(self, which: Places) -> Places:
+        start = self.own.start
+        if isinstance(which, slice):
+            return slice(which.start - start, which.stop - start)
+        return which - start
+
+    def _launch(
+        self, reader: Callable[[Measurement], Array], which: Places, size: int, devices: Devices
+    ) -> Callable[[], Array]:
+        which, response = self._local(which), self._copies if devices.mesh else self._response
+        with precision(self.dtype):
+            result, checksums = _measure(devices, response, reader, *self.inputs(which, size))
+
+        def checked() -> Array:
+            if not np.isfinite(checksums).all():
+                with precision(self.dtype):
+                    self._explain(result, which, size)
+            return result
+
+        return checked
+
+    def _explain(self, result: Array, which: Places, size: int) -> None:
+        """Name the first row that is not finite, unless only the checksum overflowed."""
+        found = jax.tree.map(np.asarray, _measure_all(self._response, *self.inputs(which, size)))
+        positions = range(self.columns.size)[which] if isinstance(which, slice) else which
+        name = self.columns.name
+        for faults, message in (
+            (
+                ~np.isfinite(found.mean),
+                "The model's prediction is not finite at row {} of {}. Drop that row or change "
+                "the model.",
+            ),
+            (
+                ~np.isfinite(found.gradient),
+                "The model's gradient is not finite at row {} of {}. " + GRADIENT_ADVICE,
+            ),
+            (~(found.noise > 0) & ~np.isfinite(np.asarray(result)).all(), ZERO_NOISE),
+            (
+                ~np.isfinite(np.asarray(result)),
+                "The information overflows at row {} of {}. Rescale it, or use dtype=float64.",
+            ),
+        ):
+            if faults.any():
+                raise InputError(message.format(positions[first_row(faults)], name))
+
+
+GRADIENT_ADVICE = (
+    "A root, logarithm or division at zero does this, even in a branch that jnp.where does not "
+    "take."
+)
+ZERO_NOISE = (
+    "Row {} of {} has zero error and the scatter is zero, so its label would hold infinite "
+    "information. Give it an error, or set a scatter."
+)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Reader:
+    part: Part
+
+    def __call__(self, measurement: Measurement) -> Array:
+        return getattr(measurement, self.part)
+
+
+@jax.jit(static_argnums=0)
+def _measure(
+    devices: Devices,
+    response: Response,
+    reader: Callable[[Measurement], Array],
+    x: PyTree,
+    error: Array,
+) -> tuple[Array, Array]:
+    def shard(response: Response, reader: Any, x: PyTree, error: Array) -> tuple[Array, Array]:
+        measurement = response.over(x, error)
+        result = reader(measurement)
+        # A row that may be picked needs a prediction too; a score needs only the gradient.
+        checksum = result.sum() + (measurement.mean.sum() if reader == Reader("rows") else 0)
+        return result, checksum[None]
+
+    axes = None, None, 0, 0 if error.ndim else None
+    return devices.split(shard, axes, 0)(response, reader, x, error)
+
+
+@jax.jit
+def _measure_all(response: Response, x: PyTree, error: Array) -> Measurement:
+    return response.over(x, error)
+
+
+def cast(tree: PyTree, dtype: np.dtype) -> PyTree:
+    """With every leaf a host array, and its floats in `dtype`."""
+    arrays = jax.tree.map(np.asarray, tree)
+    return jax.tree.map(
+        lambda array: array.astype(dtype) if array.dtype.kind == "f" else array, arrays
+    )
+
+
+def chunk_size(rows: int, width: int, small: int = 4096) -> int:
+    """One of a few sizes, so that a table that grows or shrinks keeps its compiled code."""
+    large = 2 ** int(np.log2(max(16, _CHUNK_NUMBERS // width)))
+    if not on_cpu() and rows > 64 * large:
+        return 64 * large
+    return large if rows > large else min(small, large)
+
+
+def checked_errors(error: Any, table: Columns, shape: tuple[int, ...] | None) -> np.ndarray:
+    """One number, one for each row, or `shape` of them for each row."""
+    if shape is None:
+        raise InputError("This likelihood has no measurement error, so it takes no error argument.")
+    values = per_row(error, table, "error")
+    if values.ndim and values.shape == shape != (table.size,):
+        values = np.broadcast_to(values, (table.size, *shape))
+    if values.ndim and len(values) != table.size:
+        raise InputError(f"error has {len(values)} rows but {table.name} has {table.size}.")
+    if math.prod(values.shape[1:]) == 1:
+        values = values.reshape(values.shape[:1])
+    elif values.shape[1:] != shape:
+        raise InputError(f"error has the shape {values.shape}; expected {(table.size, *shape)}.")
+    if any(block.min() < 0 for _, block in blocks(np.atleast_1d(values))):
+        row = first_row(values < 0)
+        raise InputError(
+            f"error is negative at row {row}: {np.atleast_1d(values)[row]}. It is a standard "
+            "deviation."
+        )
+    return values
+
+
+def per_row(value: Any, table: Columns, name: str) -> np.ndarray:
+    """Resolve a number, an array, a column's name or a function of one row into finite numbers."""
+    if isinstance(value, str):
+        return numbers(table.column(value), f"{name} column {value!r}")
+    if callable(value):
+        layout, nothing = Layout.of(0.0)
+        bound = bind(
+            Model.of(lambda _, x: value(x), layout),
+            nothing,
+            table,
+            table.levels,
+            DOUBLE,
+            role=f"The {name} function",
+        )
+        check_complete(
+            bound.model,
+            nothing.astype(bound.dtype),
+            table,
+            bound.columns,
+            table.levels,
+            f"the {name} function",
+        )
+        size = chunk_size(table.size, sum(leaf[:1].size for leaf in bound.columns.leaves))
+        with precision(bound.dtype):
+            values = spooled(
+                np.asarray(_values(bound.model, bound.columns.take(which, size)))
+                for which in slices(range(table.size), size)
+            )
+        return numbers(values[: table.size], name)
+    return numbers(value, name)
+
+
+@jax.jit(static_argnums=0)
+def _values(model: Model, x: PyTree) -> Array:
+    return jax.vmap(lambda row: model(jnp.zeros(1), row))(x)

@@ -1,0 +1,53 @@
+"""Labels that are one of several classes."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisheral.arrays import Array
+from fisheral.errors import InputError
+from fisheral.observations.likelihoods.base import Likelihood
+
+
+@dataclass(frozen=True)
+class Categorical(Likelihood):
+    """y is the class k with probability softmax(f)[k].
+
+    Hold one class's logit at zero, or only differences between classes are identified.
+    """
+
+    labels = "class numbers, from 0 to one less than the number of logits"
+
+    def log_prob(self, output: Array, y: Array, variance: Array) -> Array:
+        return jax.nn.log_softmax(output)[y.astype(jnp.int32)]
+
+    def fisher_root(self, output: Array) -> Array:
+        root = jnp.exp(jax.nn.log_softmax(output) / 2)
+        others = (1 - jnp.eye(len(output), dtype=output.dtype)) * root[None] ** 2
+        # diag(√p) - √p p', with 1 - p summed from the other classes so that it survives p → 1.
+        return root[:, None] * (jnp.diag(others.sum(axis=1)) - others)
+
+    def mean(self, output: Array) -> Array:
+        return jax.nn.softmax(output)
+
+    def label_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
+        if len(output_shape) != 1 or output_shape[0] < 2:
+            raise InputError(
+                "Categorical needs f to return one logit per class; it returns the shape "
+                f"{output_shape}."
+            )
+        return ()
+
+    def observed(self, output: Array, y: Array) -> Array:
+        return (jnp.arange(len(output), dtype=y.dtype) == y).astype(output.dtype)
+
+    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+        return jax.random.categorical(key, output).astype(output.dtype)
+
+    def support(self, outputs: int) -> np.ndarray:
+        return np.arange(outputs)
+
+    def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
+        return np.isin(y, np.arange(outputs))

@@ -1,0 +1,1 @@
+"""A pool's information rows, read in chunks, and which of its candidates may be picked."""

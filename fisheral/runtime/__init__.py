@@ -1,0 +1,1 @@
+"""Where and how work runs: devices, hosts, memory, threads, progress bars and checkpoints."""

@@ -1,0 +1,1 @@
+"""Greedy selection and Fedorov exchange on a pool. Nothing here knows a model."""

@@ -1,0 +1,1 @@
+"""A parametric model at a point estimate, and the search for that estimate."""
