@@ -1,7 +1,7 @@
 """Choosing and forecasting for a Gaussian process."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,21 +52,27 @@ class ProcessChooser:
         return Plan(batch._replace(gains=batch.gains * share), None)
 
     def forecast(self, positions: np.ndarray) -> Forecast:
-        (x, name, before), picked = self._now, self.sites.take(positions)
+        (x, name, before, inflation), picked = self._now, self.sites.take(positions)
         process = self.source.forecaster
-        after = np.sqrt([process.given(picked).moments(x, name)[1].mean()])
-        return Forecast(before, after, path=partial(process.variance_path, picked, x))
+        after = np.sqrt([inflation * process.given(picked).moments(x, name)[1].mean()])
+        return Forecast(before, after, path=lambda: inflation * process.variance_path(picked, x))
 
     def full_pool_forecast(self, eligible: Eligible) -> Forecast | None:
         return self.forecast(eligible.first()) if eligible.count <= 2000 else None
 
     @cached_property
-    def _now(self) -> tuple[Any, str, np.ndarray]:
-        """Where predictions matter, by which name, and their standard error before the batch."""
+    def _now(self) -> tuple[Any, str, np.ndarray, float]:
+        """Where predictions matter, by which name, and their standard error before the batch.
+
+        Last comes the factor by which a fitted kernel's doubt raises their variance, which is taken
+        to stay as it is.
+        """
         points = getattr(self.strategy, "points", None)
         x = self.sites.x if points is None else self.source.kernel.read(points, "points")
         name = "pool" if points is None else "points"
-        return x, name, np.sqrt([self.source.forecaster.moments(x, name)[1].mean()])
+        given, added = (part.mean() for part in self.source.error_parts(x, name))
+        inflation = 1.0 if self.source.plausible is None or not given else 1 + added / given
+        return x, name, np.sqrt([inflation * given]), inflation
 
     def _by_features(self, limits: Constraints) -> RowChooser:
         source = self.source

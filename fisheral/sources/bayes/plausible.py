@@ -16,7 +16,10 @@ from fisheral.sources.bayes.process import BLOCKS
 LABELS_A_VALUE = 30
 """With this many labels for each fitted value, their doubt hardly changes an error bar."""
 
-_STEPS, _TAPER = 200, 1.0
+_STEPS, _TAPER = 200, 2.0
+
+_STUCK = 8.0
+"""A chain whose log likelihood trails by this, beyond one for each value, has found no mode."""
 
 
 def plausible_draws(loss: Callable[[Array], Array], start: Array, estimate: Array) -> Array:
@@ -37,5 +40,10 @@ def plausible_draws(loss: Callable[[Array], Array], start: Array, estimate: Arra
         accept = found < losses + jax.random.exponential(keys[3], (BLOCKS,))
         return (jnp.where(accept[:, None], trials, points), jnp.where(accept, found, losses)), None
 
-    first = jnp.tile(estimate, (BLOCKS, 1)), jnp.full(BLOCKS, loss(estimate))
-    return jax.lax.scan(step, first, jax.random.split(jax.random.key(0), _STEPS))[0][0]
+    # Chains that all began at the estimate would seldom find another mode.
+    points = jnp.linspace(estimate, start, BLOCKS)
+    first = points, jnp.nan_to_num(jax.vmap(tapered)(points), nan=jnp.inf, posinf=jnp.inf)
+    points, losses = jax.lax.scan(step, first, jax.random.split(jax.random.key(0), _STEPS))[0]
+    return jnp.where(
+        (losses < loss(estimate) + _STUCK + len(start))[:, None], points, estimate[None]
+    )

@@ -149,10 +149,13 @@ class GaussianProcess(Source):
 
     def stderr(self, x: Any) -> np.ndarray:
         """The root of the expected squared error of `predict` for the function, without noise."""
-        rows = self.kernel.read(x, "x")
-        means, variances = self.forecaster.moments(rows, "x")
-        predicted = (means if self.plausible is None else self.moments(rows, "x")[0]).mean(axis=0)
-        return np.sqrt(np.mean(variances + (means - predicted) ** 2, axis=0))
+        return np.sqrt(sum(self.error_parts(self.kernel.read(x, "x"), "x")))
+
+    def error_parts(self, x: Leaves, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's variance given the hyperparameters, and what the doubt about those adds."""
+        means, variances = self.forecaster.moments(x, name)
+        predicted = (means if self.plausible is None else self.moments(x, name)[0]).mean(axis=0)
+        return variances.mean(axis=0), np.mean((means - predicted) ** 2, axis=0)
 
     def condition(self, x: Any, error: Any = None, x_error: Any = None) -> Self:
         return self.pending(self.sites(x, error, "x", x_error))
