@@ -12,7 +12,9 @@ TEST_XLA_FLAGS ?= $(call IF_KNOWN,$(OLD_EMITTERS)) --xla_backend_optimization_le
 WELLS := --formula "switch ~ distance + arsenic" --likelihood bernoulli --target distance
 PYTEST = OMP_NUM_THREADS=1 XLA_FLAGS='$(TEST_XLA_FLAGS)' $(BIN)/pytest
 # Between them, these use every dependency. The manual's snippets include the README's command.
-LOWEST_TESTS := cli docs fit libraries linearize models out_of_core planning process resources results saving tables
+LOWEST_TESTS := cli tables test_docs.py test_libraries.py models/test_models.py runtime/test_resources.py \
+	search/test_out_of_core.py search/test_planning.py selection/test_results.py sources/test_fit.py \
+	sources/test_process.py sources/networks/test_linearize.py sources/networks/test_saving.py
 
 .PHONY: demo test lowest bench
 
@@ -31,7 +33,7 @@ test: $(VENV)/.test
 lowest: BIN := $(LOWEST)/bin
 lowest: $(LOWEST)/.ready
 	$(BIN)/python -m experiments.wells
-	$(PYTEST) $(LOWEST_TESTS:%=tests/test_%.py)
+	$(PYTEST) $(LOWEST_TESTS:%=tests/%)
 
 bench: $(VENV)/.test $(PEERS)/.ready
 	$(BIN)/python -m experiments.benchmarks --peers $(PEERS)/bin/python

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, settings
 import fisheral as fal
 from fisheral.pools import pool
 from fisheral.search.screening import schedule
-from tests import networks
-from tests.models import line
+from tests.support import networks
+from tests.support.models import line
 
 jax.config.update("jax_num_cpu_devices", 8)
 gc.set_threshold(100_000)  # each collection walks all of JAX's caches

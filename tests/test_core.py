@@ -16,8 +16,8 @@ from fisheral.arrays import pytree
 from fisheral.core import Status
 from fisheral.information.criteria import DCriterion, DsCriterion, LCriterion
 from fisheral.information.woodbury import winner
-from tests import oracle
-from tests.models import LINE, decay, line, linear, product
+from tests.support import oracle
+from tests.support.models import LINE, decay, line, linear, product
 
 START = {"dose": 4.0, "rate": 2.0}
 

@@ -52,7 +52,9 @@ def test_links_lead_somewhere():
 def test_every_public_name_is_documented():
     text = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
     assert [name for name in fal.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
-    assert all(getattr(fal, name).__doc__ for name in fal.__all__)
+    # A dataclass without a docstring gets its signature as one.
+    docstrings = {name: getattr(fal, name).__doc__ or f"{name}(" for name in fal.__all__}
+    assert [name for name, text in docstrings.items() if text.startswith(f"{name}(")] == []
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)

@@ -18,7 +18,7 @@ from fisheral.inference.latent import Latent
 from fisheral.linalg import lapack
 from fisheral.sources.networks.network import Network
 from fisheral.sources.networks.probing import inputs_of
-from tests.models import linear
+from tests.support.models import linear
 
 X = np.random.default_rng(0).normal(size=(40, 2))
 
