@@ -1,4 +1,4 @@
-"""Join a model to a table: find what it reads, in which types, and check that much."""
+"""Bind a model to a table: find which columns it reads and in which types, and check those."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -16,14 +16,24 @@ SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class BoundModel(NamedTuple):
-    """A model and the columns it reads."""
+    """A traced model together with the checked columns that it reads.
+
+    Attributes:
+        model: the model, as traced on a row of this table.
+        columns: the table, with text replaced by integer codes.
+        levels: each text column's values, in the order of their codes.
+        output_shape: the shape of one example's output.
+        dtype: the precision in which the model runs.
+        single_input: whether the model reads floats, and all of them came as float32.
+        reads: for each leaf of x, whether the model uses it.
+    """
 
     model: Model
     columns: Columns
     levels: Levels
     output_shape: tuple[int, ...]
     dtype: np.dtype
-    single_input: bool  # every float that the model reads came as float32
+    single_input: bool
     reads: tuple[bool, ...]
 
 
@@ -35,19 +45,32 @@ def bind(
     dtype: np.dtype,
     role: str = "f",
 ) -> BoundModel:
-    """Bind in `dtype`, or in float32 for a model that holds its own state in it."""
+    """Trace the model on a row of a table, and check the columns that it reads.
+
+    Args:
+        model: the model to trace.
+        values: all its parameters, as one vector.
+        columns: the table.
+        levels: the codes that earlier tables gave to text values, which this one keeps.
+        dtype: the precision to run in. A model that holds float32 state runs in float32.
+        role: what error messages call the function.
+
+    Raises:
+        InputError: if the model fails on a row or misuses a code, or if a column that it reads is
+            not finite or is too finely spaced for float32.
+    """
     columns.require_rows()
-    firsts = columns.first_rows()
+    first_rows = columns.first_rows()
     try:
-        traced, dtypes = _trace(model, values, columns, firsts, dtype, role)
-        single = traced.output.dtype.itemsize < dtype.itemsize
+        traced, dtypes = _trace(model, values, columns, first_rows, dtype, role)
+        holds_float32 = traced.output.dtype.itemsize < dtype.itemsize
     except InputError as error:
         if "float32" not in str(error) or dtype == SINGLE:
             raise
-        single = True
-    if single:
+        holds_float32 = True
+    if holds_float32:
         dtype = SINGLE
-        traced, dtypes = _trace(model, values, columns, firsts, dtype, role)
+        traced, dtypes = _trace(model, values, columns, first_rows, dtype, role)
 
     read, levels = columns.read(traced.reads, dtypes, levels)
     floats = {
@@ -63,16 +86,19 @@ def bind(
         elif dtype == SINGLE and leaf.dtype.kind != "b":
             cause = (
                 "The model holds float32 arrays: make them NumPy float64."
-                if single
+                if holds_float32
                 else "Use dtype=float64."
             )
             check_resolution(leaf, read.label(i), f"{cause} Or subtract an offset.")
-    texts, values = [i for i, first in enumerate(firsts) if is_text(first)], values.astype(dtype)
+    texts, values = (
+        [i for i, first in enumerate(first_rows) if is_text(first)],
+        values.astype(dtype),
+    )
     if texts:
         check_comparisons(model, values, read, texts)
     for i, leaf in enumerate(read.leaves):
-        whole = leaf.dtype.kind in "iu" and (dtypes[i].kind == "i" or traced.plainly_indexes)
-        if traced.reads[i] and whole:
+        may_be_index = leaf.dtype.kind in "iu" and (dtypes[i].kind == "i" or traced.plainly_indexes)
+        if traced.reads[i] and may_be_index:
             check_range(traced.model, values, read, i, dict(levels).get(read.keys[i]))
     single_input = all_single(floats.values())
     return BoundModel(
@@ -81,7 +107,11 @@ def bind(
 
 
 def is_single(array: np.ndarray) -> bool:
-    """By size, since a FITS file's byte order makes its types unequal to ours."""
+    """Whether an array holds floats of at most 32 bits.
+
+    The size is compared, because the byte order of a FITS file makes its dtypes unequal to the
+    native ones.
+    """
     return array.dtype.kind == "f" and array.dtype.itemsize <= 4
 
 
@@ -91,7 +121,7 @@ def all_single(arrays: Iterable[np.ndarray]) -> bool:
 
 
 def checked_dtype(dtype: Any) -> np.dtype | None:
-    """The `dtype` argument."""
+    """Validate a user's `dtype` argument, which may be float32, float64 or `None`."""
     if dtype is None:
         return None
     for known in (SINGLE, DOUBLE):
@@ -104,26 +134,30 @@ def _trace(
     model: Model,
     values: np.ndarray,
     columns: Columns,
-    firsts: list[np.ndarray],
+    first_rows: list[np.ndarray],
     dtype: np.dtype,
     role: str,
 ) -> tuple[Traced, tuple[np.dtype, ...]]:
-    """Integers arrive as floats, so that x**-1 works, unless the model indexes with them."""
+    """Trace the model, and choose the dtype in which it gets each column.
 
-    def attempt(kept: set[int]) -> tuple[Traced, tuple[np.dtype, ...]]:
+    Integer columns become floats, so that x**-1 works. Those without which tracing fails stay
+    integers, as when the model indexes with them.
+    """
+
+    def attempt(as_integers: set[int]) -> tuple[Traced, tuple[np.dtype, ...]]:
         dtypes = tuple(
             np.dtype(np.int32)
             if is_text(first)
             else np.dtype(f"i{dtype.itemsize}")
-            if i in kept
+            if i in as_integers
             else first.dtype
             if first.dtype == bool
             else dtype
-            for i, first in enumerate(firsts)
+            for i, first in enumerate(first_rows)
         )
         shapes = [
-            jax.ShapeDtypeStruct(first.shape[1:], own)
-            for first, own in zip(firsts, dtypes, strict=True)
+            jax.ShapeDtypeStruct(first.shape[1:], column_dtype)
+            for first, column_dtype in zip(first_rows, dtypes, strict=True)
         ]
         try:
             with precision(dtype):
@@ -138,21 +172,22 @@ def _trace(
     try:
         return attempt(set())
     except InputError:
-        kept = {i for i, first in enumerate(firsts) if first.dtype.kind in "iu"}
-        if not kept:
+        as_integers = {i for i, first in enumerate(first_rows) if first.dtype.kind in "iu"}
+        if not as_integers:
             raise
-    best = attempt(kept)
-    kept = {i for i in kept if best[0].reads[i]}
-    for i in sorted(kept) if len(kept) > 1 else ():
+    best = attempt(as_integers)
+    as_integers = {i for i in as_integers if best[0].reads[i]}
+    for i in sorted(as_integers) if len(as_integers) > 1 else ():
         try:
-            best = attempt(kept - {i})
-            kept.remove(i)
+            best = attempt(as_integers - {i})
+            as_integers.remove(i)
         except InputError:
             continue
     return best
 
 
 def _explain(error: Exception, columns: Columns, role: str) -> str:
+    """Turn an exception from the user's function into a message with advice."""
     if isinstance(error, KeyError):
         return (
             f"{role} looks up {error}, which is neither a parameter nor a column of "

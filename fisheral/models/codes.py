@@ -1,4 +1,8 @@
-"""Guards on columns that a model uses as codes. JAX accepts each of these mistakes in silence."""
+"""Checks on the columns that a model uses as integer codes.
+
+JAX raises no error for an index out of range, for codes that refer to the wrong levels, or for a
+code that is compared with a string. Each of them would give a wrong answer.
+"""
 
 import contextlib
 import itertools
@@ -17,7 +21,11 @@ from fisheral.tables.columns import Columns, Levels, categories
 def check_range(
     model: Model, values: np.ndarray, columns: Columns, i: int, levels: tuple[str, ...] | None
 ) -> None:
-    """An index out of range is clamped, which would give one group another's parameter."""
+    """Refuse column `i` if its largest or smallest code makes f index out of range.
+
+    JAX clamps such an index, which would give one group another group's parameter. `levels` holds
+    the text of each code for the message, and is `None` for a column of integers.
+    """
     leaf = columns.leaves[i]
     for extreme in (np.argmax(leaf), np.argmin(leaf)):
         row, code = int(np.unravel_index(extreme, leaf.shape)[0]), int(leaf.flat[extreme])
@@ -38,10 +46,21 @@ def check_complete(
     role: str = "f",
     estimated: bool = False,
 ) -> None:
-    """Constants and guesses belong to particular levels, so codes must not shift between tables.
+    """Refuse a text column that lacks some levels, if it matters which level gets which code.
 
-    This checks the text columns that are new beyond `known`, and declare no categories. Where
-    the parameters are `estimated`, any code will do for a level that only picks its own parameters.
+    Codes are assigned to the values that occur, so a missing level shifts the later ones. Constants
+    and guessed parameters belong to particular levels, and would then be applied to the wrong ones.
+    Columns that declare their categories, or that an earlier table had, are not checked.
+
+    Args:
+        model: the traced model.
+        values: its parameters, in the precision that it runs in.
+        given: the table as the user gave it.
+        read: the same table with text replaced by codes.
+        known: the levels from earlier tables.
+        role: what the error message calls the function.
+        estimated: whether the parameters are fitted. Any code will then do for a level that only
+            selects its own parameters.
     """
     for key, levels in read.levels[len(known) :]:
         if categories(given.leaves[i := given.keys.index(key)]) is not None:
@@ -59,23 +78,26 @@ def check_complete(
 def _has_constants_by_code(
     model: Model, values: np.ndarray, read: Columns, i: int, count: int
 ) -> bool:
-    """Whether the codes index an array, and still matter once its parameters are all alike."""
+    """Whether the codes index an array, and still change f when each leaf's entries are equal."""
     if not _out_of_range(model, values, _with_code(read.example(0), i, 2**30)):
         return False
-    layout, alike = model.layout, values.copy()
+    layout, equalized = model.layout, values.copy()
     for start, stop in itertools.pairwise(layout.offsets):
         if np.isin(np.arange(start, stop), layout.free).any():
-            alike[start:stop] = values[start:stop].mean() or 0.7
+            equalized[start:stop] = values[start:stop].mean() or 0.7
     rows = read.take(np.linspace(0, read.size - 1, 8).astype(int), 8)
     with precision(values.dtype):
-        found = [_linearized(model, alike, _with_code(rows, i, code)) for code in range(count + 1)]
-    outputs, gradients = (np.array(part) for part in zip(*found, strict=True))
-    # A reference level has a parameter fewer than the others, and any level may serve as one.
+        by_code = [
+            _linearized(model, equalized, _with_code(rows, i, code)) for code in range(count + 1)
+        ]
+    outputs, gradients = (np.array(part) for part in zip(*by_code, strict=True))
+    # Skip code 0 if it has fewer parameters: it is a reference level, and any level can be one.
     first = int(np.count_nonzero(gradients[0]) < np.count_nonzero(gradients[-1]))
     return not np.allclose(outputs[first:], outputs[-1], 1e-5, 0, equal_nan=True)
 
 
 def _with_code(rows: PyTree, i: int, code: int) -> PyTree:
+    """Return the rows with leaf `i` set to `code` throughout."""
     leaves, structure = jax.tree.flatten(rows)
     leaves[i] = np.full_like(leaves[i], code)
     return jax.tree.unflatten(structure, leaves)
@@ -87,12 +109,15 @@ def _linearized(model: Model, values: Any, rows: PyTree) -> Any:
 
 
 def check_comparisons(model: Model, values: np.ndarray, columns: Columns, texts: list[int]) -> None:
-    """A code is never equal to a string, so `row["site"] == "west"` would always be false."""
+    """Refuse a model that compares one of the text columns `texts` with a string.
+
+    A code never equals a string, so `row["site"] == "west"` would always be false.
+    """
 
     def call(values: Any, leaves: list[Any]) -> None:
         for i in texts:
             leaves[i] = leaves[i] if leaves[i].ndim else _Code()
-        # Whatever else a plain integer cannot do is not the concern here.
+        # f may fail on a plain integer for other reasons, which do not matter here.
         with contextlib.suppress(Exception):
             model(values, columns.structure.unflatten(leaves))
         for i in texts:
@@ -107,6 +132,8 @@ def check_comparisons(model: Model, values: np.ndarray, columns: Columns, texts:
 
 
 class _Code(int):
+    """The code 0, which records any string that it is compared with."""
+
     compared_with: str | None = None
 
     def __eq__(self, other: object) -> Any:

@@ -1,8 +1,8 @@
-"""Slopes at points where autodiff gives NaN although the function is smooth in its parameters.
+"""Derivatives at points where autodiff gives NaN although f is smooth in its parameters.
 
-A Hill curve at dose 0 is such a point: the chain rule multiplies the infinite slope of a power by
-the zero slope of its base. So is a norm at distance 0. Central differences stand in there, and
-cost nothing while every slope is finite.
+A Hill curve at dose 0 is such a point: the chain rule multiplies the infinite derivative of a power
+by the zero derivative of its base. A norm at distance 0 is another. Central differences replace the
+derivatives there. They are not evaluated as long as every derivative is finite.
 """
 
 from collections.abc import Callable
@@ -14,57 +14,64 @@ from fisheral.arrays import Array, cond
 
 
 def mended(function: Callable[[Array], Array], point: Array, value: Array, slopes: Array) -> Array:
-    """Autodiff's `slopes` of `function` at `point`, with differences for those that are not finite.
+    """Replace the derivatives that are not finite by central differences.
 
-    A slope that is truly infinite stays so. The last axis of `slopes` is the parameter's.
+    A derivative stays non-finite if the value is not finite, or if the differences do not settle
+    because the derivative is truly infinite.
+
+    Args:
+        function: a function of the parameter vector.
+        point: where it was differentiated, as (parameter,).
+        value: its value there.
+        slopes: autodiff's derivatives, in the shape of `value` with a last axis for the parameter.
     """
-    lost = ~jnp.isfinite(slopes) & jnp.isfinite(value)[..., None]
+    undefined = ~jnp.isfinite(slopes) & jnp.isfinite(value)[..., None]
 
     def mend(slopes: Array) -> Array:
-        return jnp.where(lost, _differences(function, point).astype(slopes.dtype), slopes)
+        return jnp.where(undefined, _differences(function, point).astype(slopes.dtype), slopes)
 
-    return cond(lost.any(), mend, slopes)
+    return cond(undefined.any(), mend, slopes)
 
 
 def with_mended_slopes(loss: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """The scalar `loss` with a `mended` gradient, and differences of that as its Hessian."""
+    """Give a scalar `loss` a `mended` gradient, and central differences of that as its Hessian."""
 
     def evaluate(point: Array) -> tuple[Array, Array]:
-        value, slope = jax.value_and_grad(loss)(point)
-        return value, mended(loss, point, value, slope)
+        value, gradient = jax.value_and_grad(loss)(point)
+        return value, mended(loss, point, value, gradient)
 
     with_gradient, result = jax.custom_jvp(evaluate), jax.custom_jvp(loss)
 
     @with_gradient.defjvp
-    def _(points: tuple[Array], steps: tuple[Array]) -> tuple[Array, Array]:
-        value, slope = evaluate(*points)
-        curvature = _differences(lambda point: evaluate(point)[1], *points, checked=False)
-        return (value, slope), (slope @ steps[0], (curvature + curvature.T) / 2 @ steps[0])
+    def _(points: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        value, gradient = evaluate(*points)
+        hessian = _differences(lambda point: evaluate(point)[1], *points, checked=False)
+        return (value, gradient), (gradient @ tangents[0], (hessian + hessian.T) / 2 @ tangents[0])
 
     @result.defjvp
-    def _(points: tuple[Array], steps: tuple[Array]) -> tuple[Array, Array]:
-        value, slope = with_gradient(*points)
-        return value, slope @ steps[0]
+    def _(points: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        value, gradient = with_gradient(*points)
+        return value, gradient @ tangents[0]
 
     return result
 
 
 def _differences(function: Callable[[Array], Array], point: Array, checked: bool = True) -> Array:
-    """Central differences, by one parameter at a time.
+    """Differentiate by central differences, with the parameter on the last axis of the result.
 
-    If `checked`, they are NaN unless twice the step gives much the same.
+    If `checked`, a derivative is NaN unless a step of twice the size gives the same to about 10%.
     """
     epsilon = jnp.finfo(point.dtype).eps
     steps = epsilon ** (1 / 3) * jnp.where(point == 0, 1, jnp.abs(point))
     multiples = jnp.array([1, -1, 2, -2] if checked else [1, -1], point.dtype)
 
-    def by(i: Array) -> Array:
+    def derivative(i: Array) -> Array:
         values = jax.vmap(lambda m: function(point.at[i].add(m * steps[i])))(multiples)
         change = values[0] - values[1]
         if checked:
-            slack = 0.1 * jnp.abs(change) + epsilon**0.5 * jnp.abs(values[0])
-            agree = jnp.abs((values[2] - values[3]) / 2 - change) <= slack
+            tolerance = 0.1 * jnp.abs(change) + epsilon**0.5 * jnp.abs(values[0])
+            agree = jnp.abs((values[2] - values[3]) / 2 - change) <= tolerance
             change = jnp.where(agree, change, jnp.nan)
         return change / (2 * steps[i])
 
-    return jnp.moveaxis(jax.lax.map(by, jnp.arange(len(point), dtype=jnp.int32)), 0, -1)
+    return jnp.moveaxis(jax.lax.map(derivative, jnp.arange(len(point), dtype=jnp.int32)), 0, -1)

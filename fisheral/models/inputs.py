@@ -18,7 +18,14 @@ Leaves = tuple[Array, ...]
 
 
 class Leaf(NamedTuple):
-    """One leaf of x. `dtype` is float32, or int32 for codes."""
+    """A description of one leaf of x.
+
+    Attributes:
+        key: its path in the table.
+        shape: its shape for one example.
+        dtype: the name of the type in which the model gets it; int32 for codes.
+        read: whether the model uses it.
+    """
 
     key: str
     shape: tuple[int, ...]
@@ -31,6 +38,9 @@ class Inputs:
     """The form of the training table, which later tables must share.
 
     Attributes:
+        structure: the pytree structure of x.
+        fields: a description of each leaf of x.
+        levels: each text column's values, in the order of their codes.
         order: for a data frame that the network takes as one matrix, the order of its columns.
     """
 
@@ -41,22 +51,26 @@ class Inputs:
 
     @classmethod
     def bound(cls, table: Columns, bound: BoundModel, named: Callable[[np.dtype], str]) -> "Inputs":
-        """As a model was found to read the table."""
+        """Describe a table as the model `bound` reads it. `named` gives each dtype's name."""
         fields = zip(table.keys, table.first_rows(), bound.columns.dtypes, bound.reads, strict=True)
         return cls(
             table.structure,
-            tuple(Leaf(key, row.shape[1:], named(own), read) for key, row, own, read in fields),
+            tuple(Leaf(key, row.shape[1:], named(dtype), read) for key, row, dtype, read in fields),
             bound.levels,
         )
 
     @classmethod
     def as_matrix(cls, frame: Any, dtype: np.dtype, aside: tuple[Any, ...]) -> "Inputs":
-        """A data frame's columns side by side, with text one-hot.
+        """Describe a data frame as one matrix of its columns, with text in one-hot coding.
 
-        `aside` are the call's other arguments. A column that is one of those is no input.
+        `aside` holds the call's other arguments, such as the labels. A column that one of them
+        names or equals is left out of the inputs.
         """
-        taken = [one if isinstance(one, str) else _own_name(one, frame) for one in aside]
-        names = [name for name in frame.columns if name not in taken]
+        excluded = [
+            argument if isinstance(argument, str) else _name_in_frame(argument, frame)
+            for argument in aside
+        ]
+        names = [name for name in frame.columns if name not in excluded]
         table = Columns.of({name: frame[name] for name in names}, "x")
         kinds = ["int32" if is_text(row) else dtype.name for row in table.first_rows()]
         levels = table.read((True,) * len(kinds), tuple(map(np.dtype, kinds)), ())[1]
@@ -66,10 +80,15 @@ class Inputs:
 
     @property
     def used(self) -> list[Leaf]:
+        """The leaves that the model reads."""
         return [field for field in self.fields if field.read]
 
     def read(self, x: Any, name: str) -> Leaves:
-        """The checked columns of a table, in the units and precision that they came in."""
+        """Check a table against this form, and return the columns that the model reads.
+
+        They keep the units and the precision in which they came. `name` is the table's name in
+        error messages.
+        """
         table = Columns.of(x, name)
         table.require_rows()
         if self.order and table.keys == ("",):
@@ -86,26 +105,26 @@ class Inputs:
                     f"A row of {table.label(i)} has the shape {leaf.shape[1:]}, but a labelled "
                     f"row had {field.shape}."
                 )
-            known, found = (dict(each).get(field.key, ()) for each in (self.levels, levels))
-            if found and (new := leaf >= len(known)).any():
+            known, present = (dict(source).get(field.key, ()) for source in (self.levels, levels))
+            if present and (new := leaf >= len(known)).any():
                 raise InputError(
-                    f"{table.label(i)} is {found[leaf[new][0]]!r} at row {first_row(new)}, which "
+                    f"{table.label(i)} is {present[leaf[new][0]]!r} at row {first_row(new)}, which "
                     "the model does not know. Give the labelled rows that column as a pandas "
                     "category that lists every value."
                 )
-            if field.dtype == "int32" and (broken := leaf != np.round(leaf)).any():
+            if field.dtype == "int32" and (inexact := leaf != np.round(leaf)).any():
                 raise InputError(
-                    f"{table.label(i)} holds codes, but is not whole at row {first_row(broken)}."
+                    f"{table.label(i)} holds codes, but is not whole at row {first_row(inexact)}."
                 )
         return table.leaves
 
     def pick(self, x: PyTree) -> Leaves:
-        """`read` without checks, for traced arrays."""
-        found = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(x)}
-        return tuple(found[field.key] for field in self.used)
+        """Return the columns that the model reads without any check, as traced arrays require."""
+        by_key = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(x)}
+        return tuple(by_key[field.key] for field in self.used)
 
     def tree(self, leaves: Leaves) -> PyTree:
-        """What the network receives."""
+        """Assemble the network's input: a pytree with zeros for unread leaves, or one matrix."""
         if self.order is None:
             given, size = iter(leaves), len(leaves[0])
             return self.structure.unflatten(
@@ -124,9 +143,11 @@ class Inputs:
         return namespace(leaves).concatenate([parts[i] for i in self.order], axis=1)
 
     def shapes(self, size: int) -> Leaves:
+        """The shapes and types of the columns that the model reads, for `size` examples."""
         return tuple(jax.ShapeDtypeStruct((size, *f.shape), f.dtype) for f in self.used)
 
 
-def _own_name(column: Any, frame: Any) -> Any:
+def _name_in_frame(column: Any, frame: Any) -> Any:
+    """The name of `column` if it is one of the frame's columns, and otherwise `None`."""
     name = getattr(column, "name", None)
     return name if name in list(frame.columns) and np.array_equal(frame[name], column) else None

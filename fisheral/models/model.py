@@ -1,4 +1,4 @@
-"""A user's function of (parameters, one example), as a function of the flat vector."""
+"""A user's function f(params, x) as a function of the flat parameter vector, with its Jacobian."""
 
 import sys
 from collections.abc import Callable, Hashable
@@ -23,9 +23,18 @@ from fisheral.runtime.devices import on_cpu
 
 @dataclass(frozen=True)
 class Model:
-    """f with its parameters' layout. Models of equal `identity` share compiled code.
+    """The function f for one example, together with the layout of its parameters.
 
-    A complex output becomes its real and imaginary parts, on a last axis of length 2.
+    A complex output is split into its real and imaginary parts, on a last axis of length 2.
+
+    Attributes:
+        f: the function of a pytree of parameters and one example.
+        layout: where each parameter lies in the flat vector.
+        identity: what stands for f when models are compared. Equal models share compiled code.
+        convolves: whether f contains a convolution.
+        traits: what the traced program shows of f's derivatives.
+        is_complex: whether f returns complex numbers.
+        calls_back: whether f calls into Python while it runs.
     """
 
     f: Callable[[PyTree, PyTree], Array] = field(compare=False)
@@ -38,7 +47,7 @@ class Model:
 
     @classmethod
     def of(cls, f: Any, layout: Layout) -> "Model":
-        """From a function, a Linen module or an NNX module."""
+        """Wrap a function, a Flax Linen module or a Flax NNX module."""
         if not callable(f):
             raise InputError(
                 "The model must be a function f(params, x) or a Flax module; got "
@@ -48,10 +57,12 @@ class Model:
         if linen and isinstance(f, linen.Module):
             return cls(partial(_apply_linen, f), layout, Same(f))
         if nnx and isinstance(f, nnx.Module):
-            (settled := nnx.clone(f)).eval()  # no dropout
-            graph, _, rest = nnx.split(settled, nnx.Param, ...)
+            (for_evaluation := nnx.clone(f)).eval()  # no dropout
+            graph, _, other_state = nnx.split(for_evaluation, nnx.Param, ...)
             return cls(
-                lambda params, x: nnx.merge(graph, params, rest, copy=True)(x), layout, Same(f)
+                lambda params, x: nnx.merge(graph, params, other_state, copy=True)(x),
+                layout,
+                Same(f),
             )
         return cls(f, layout, f if isinstance(f, Pinned) else Same(f))
 
@@ -59,13 +70,21 @@ class Model:
         return as_real(jnp.asarray(self.f(self.layout.tree(values), x)))
 
     def linearize(self, values: Array, x: PyTree) -> tuple[Array, Array]:
-        """The output for one example, and its gradient as (output, free parameter)."""
+        """Evaluate f and its Jacobian with respect to the free parameters, for one example.
+
+        Args:
+            values: all parameters, frozen ones included, as one vector.
+            x: one example.
+
+        Returns:
+            The output in its own shape, and the Jacobian as (output, free parameter).
+        """
         if self.convolves and on_cpu():
             # Under `vmap`, the gradients would become one grouped convolution, which is far slower.
-            plain = rewritten(self._plain.linearize)
-            return sequential_vmap(plain)(values, x)
+            unbatched = rewritten(self._plain.linearize)
+            return sequential_vmap(unbatched)(values, x)
 
-        def moved(free: Array) -> tuple[Array, Array]:
+        def output_at(free: Array) -> tuple[Array, Array]:
             output = as_real(jnp.asarray(self.f(self.layout.merge(values, free), x)))
             output = (
                 output if jnp.issubdtype(output.dtype, jnp.floating) else output.astype(free.dtype)
@@ -74,36 +93,36 @@ class Model:
 
         free = values[self.layout.free] if self.layout.frozen else values
         try:
-            gradient, output = jax.jacrev(moved, has_aux=True)(free)
+            gradient, output = jax.jacrev(output_at, has_aux=True)(free)
         except ValueError:
-            # A loop of unknown length differentiates only forwards; most ODE solvers only
-            # backwards.
-            gradient, output = jax.jacfwd(moved, has_aux=True)(free)
+            # Most ODE solvers need reverse mode, but a loop of unknown length needs forward mode.
+            gradient, output = jax.jacfwd(output_at, has_aux=True)(free)
         if self.traits.singular:
             gradient = mended(
-                lambda free: moved(free)[0], jnp.asarray(free), output.ravel(), gradient
+                lambda free: output_at(free)[0], jnp.asarray(free), output.ravel(), gradient
             )
         return output, gradient
 
     def with_traits(self, values: Array, example: PyTree) -> "Model":
-        """The part of `trace` that the pure core needs."""
+        """Return the model with its `traits`, the only part of `trace` that the pure core needs."""
         program = jax.make_jaxpr(self._plain.linearize)(values, example)
         return replace(self, traits=Traits.of(program.jaxpr))
 
     def trace(self, values: Array, example: PyTree) -> "Traced":
-        """Run f on shapes alone.
+        """Trace f and its Jacobian on shapes alone, and record what the program does.
 
-        The identity becomes a digest of the program, so a lambda written anew compiles nothing, and
-        a function whose global constant has changed is never served from a stale cache.
+        The model's identity becomes a digest of the program. A lambda that is written anew
+        therefore needs no new compilation, and a function whose global constant has changed is
+        never served from a stale cache.
         """
-        kinds = set()
+        output_kinds = set()
 
-        def watched(params: PyTree, x: PyTree) -> Array:
+        def recording_kind(params: PyTree, x: PyTree) -> Array:
             output = jnp.asarray(self.f(params, x))
-            kinds.add(output.dtype.kind)
+            output_kinds.add(output.dtype.kind)
             return output
 
-        plain = replace(self._plain, f=watched)
+        plain = replace(self._plain, f=recording_kind)
         traced = jax.jit(lambda v, x: plain.linearize(v, x)).trace(values, example)
         reads = tuple(dce_jaxpr(traced.jaxpr.jaxpr, [True, True])[1][1:])
         program = Program.of(traced)
@@ -112,13 +131,13 @@ class Model:
             identity=(program, reads),
             convolves=program.convolves,
             traits=Traits.of(traced.jaxpr.jaxpr),
-            is_complex="c" in kinds,
+            is_complex="c" in output_kinds,
             calls_back=bool(program.callbacks),
         )
         return Traced(model, traced.out_info[0], reads, program.plainly_indexes)
 
     def as_given(self, outputs: Array) -> Array:
-        """Outputs in the type that f returns."""
+        """Undo `as_real` if f is complex, so that outputs have the type that f returns."""
         return outputs[..., 0] + 1j * outputs[..., 1] if self.is_complex else outputs
 
     @property
@@ -127,7 +146,14 @@ class Model:
 
 
 class Traced(NamedTuple):
-    """A model, its output's shape and dtype, which leaves of x it reads, and if it indexes."""
+    """The result of `Model.trace`.
+
+    Attributes:
+        model: the model, with its identity and traits taken from the program.
+        output: the shape and dtype of one example's output.
+        reads: for each leaf of x, whether the output or the Jacobian depends on it.
+        plainly_indexes: whether the program indexes an array and has no loop.
+    """
 
     model: Model
     output: Any
@@ -136,7 +162,7 @@ class Traced(NamedTuple):
 
 
 def as_real(array: Array) -> Array:
-    """A complex array as its two parts, on a new last axis."""
+    """Stack a complex array's real and imaginary parts on a new last axis. Keep a real one."""
     if array.dtype.kind != "c":
         return array
     return namespace(array).stack([array.real, array.imag], axis=-1)

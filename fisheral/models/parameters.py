@@ -20,7 +20,13 @@ from fisheral.messages import listing
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each parameter lies in the flat vector. `frozen` entries are not estimated."""
+    """Where each parameter of a pytree lies in the flat vector.
+
+    Attributes:
+        structure: the pytree's structure.
+        shapes: the shape of each leaf. The vector holds the flattened leaves end to end.
+        frozen: the positions in the vector that are held fixed and not estimated.
+    """
 
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
@@ -28,7 +34,7 @@ class Layout:
 
     @classmethod
     def of(cls, params: PyTree) -> tuple["Layout", Array]:
-        """The layout of `params`, and their vector. A list of numbers is an array."""
+        """Return the layout of `params` and their flat vector. A list of numbers is one array."""
         leaves, structure = jax.tree.flatten(params, is_leaf=_is_number_list)
         traced = is_traced(leaves)
         xp = namespace(leaves) if traced else np
@@ -48,10 +54,12 @@ class Layout:
 
     @cached_property
     def offsets(self) -> list[int]:
+        """The position at which each leaf starts, followed by the length of the vector."""
         return [0, *np.cumsum([math.prod(shape) for shape in self.shapes]).tolist()]
 
     @cached_property
     def free(self) -> np.ndarray:
+        """The positions of the parameters that are estimated, in increasing order."""
         return np.setdiff1d(np.arange(self.offsets[-1]), np.array(self.frozen, int))
 
     @cached_property
@@ -73,37 +81,38 @@ class Layout:
         ]
 
     def tree(self, vector: Array) -> PyTree:
-        """The pytree with these values."""
+        """Arrange a flat vector of all parameters as the user's pytree."""
         spans = zip(self.offsets, self.offsets[1:], self.shapes, strict=False)
         return self.structure.unflatten(
             [vector[a:b].reshape(shape) if shape else vector[a] for a, b, shape in spans]
         )
 
     def trees(self, vectors: Array) -> PyTree:
-        """`tree` for many vectors, which become each leaf's first axis."""
+        """Arrange a (vector, parameter) array as one pytree, with the vectors on the first axes."""
         spans = zip(self.offsets, self.offsets[1:], self.shapes, strict=False)
         return self.structure.unflatten([vectors[:, a:b].reshape(-1, *s) * 1 for a, b, s in spans])
 
     def merge(self, values: Array, free: Array) -> PyTree:
-        """The pytree of `values` with `free` in its free entries.
+        """Return the pytree of `values`, with its free entries replaced by `free`.
 
-        A leaf that is wholly frozen never touches `free`, so no derivative by it is computed.
+        A leaf that is wholly frozen does not depend on `free`, so autodiff computes no derivative
+        with respect to it.
         """
         cuts, leaves = np.searchsorted(self.free, self.offsets), []
         for i, shape in enumerate(self.shapes):
-            leaf, moving = (
+            leaf, free_part = (
                 values[self.offsets[i] : self.offsets[i + 1]],
                 free[cuts[i] : cuts[i + 1]],
             )
-            if len(moving) == len(leaf):
-                leaf = moving
-            elif len(moving):
-                leaf = leaf.at[self.free[cuts[i] : cuts[i + 1]] - self.offsets[i]].set(moving)
+            if len(free_part) == len(leaf):
+                leaf = free_part
+            elif len(free_part):
+                leaf = leaf.at[self.free[cuts[i] : cuts[i + 1]] - self.offsets[i]].set(free_part)
             leaves.append(leaf.reshape(shape))
         return self.structure.unflatten(leaves)
 
     def with_frozen(self, free_values: Array) -> Array:
-        """Values of the free entries, along the first axis, with zeros put in for the frozen."""
+        """Expand the first axis from the free parameters to all, with zeros for the frozen."""
         if not self.frozen:
             return free_values
         xp = namespace(free_values)
@@ -112,33 +121,42 @@ class Layout:
         return xp.concatenate([free_values, xp.zeros_like(free_values[:1])])[source]
 
     def find(self, name: Any, argument: str) -> np.ndarray:
-        """The entries that a name or path covers, in the shape they have in the pytree.
+        """Look up the positions in the flat vector that a name or path covers.
 
-        A list of names gives their entries in one vector.
+        Args:
+            name: a name such as `"layer.kernel[0]"`, a path as a tuple, or a list of those.
+            argument: the argument in which the user gave the name, for the error message.
+
+        Returns:
+            The positions, in the shape that they have in the pytree. A list, or a branch with
+            several leaves, gives one vector.
         """
         if isinstance(name, list):
             return np.concatenate(
-                [self.find(one, argument).ravel() for one in name] or [np.empty(0, int)]
+                [self.find(item, argument).ravel() for item in name] or [np.empty(0, int)]
             )
-        wanted, found = _tokens(name), []
+        wanted, matches = _tokens(name), []
         for path, shape, offset in zip(self.paths, self.shapes, self.offsets, strict=False):
-            own = _tokens(path)
+            leaf_tokens = _tokens(path)
             entries = np.arange(offset, offset + math.prod(shape)).reshape(shape)
             if path == name:
                 return entries
-            if own[: len(wanted)] == wanted:
-                found.append(entries)
-            elif wanted[: len(own)] == own and _is_index(wanted[len(own) :], shape):
-                found.append(entries[tuple(int(token) for token in wanted[len(own) :])])
-        if not found:
-            raise InputError(self._unknown(name, argument))
+            if leaf_tokens[: len(wanted)] == wanted:
+                matches.append(entries)
+            elif wanted[: len(leaf_tokens)] == leaf_tokens and _is_index(
+                wanted[len(leaf_tokens) :], shape
+            ):
+                matches.append(entries[tuple(int(token) for token in wanted[len(leaf_tokens) :])])
+        if not matches:
+            raise InputError(self._unknown_name_message(name, argument))
         return (
-            np.asarray(found[0])
-            if len(found) == 1
-            else np.concatenate([part.ravel() for part in found])
+            np.asarray(matches[0])
+            if len(matches) == 1
+            else np.concatenate([part.ravel() for part in matches])
         )
 
     def has(self, name: Any) -> bool:
+        """Whether `find` knows this name."""
         try:
             self.find(name, "")
         except InputError:
@@ -146,7 +164,7 @@ class Layout:
         return True
 
     def spans_a_dict(self, entries: np.ndarray) -> bool:
-        """Whether these entries lie under several keys of a dict, which JAX orders by alphabet."""
+        """Whether these entries lie under several keys of a dict, which JAX sorts by name."""
         tree = self.structure.unflatten(range(len(self.shapes)))
         leaves = np.searchsorted(self.offsets, entries.ravel(), "right") - 1
         keys = defaultdict(set)
@@ -157,13 +175,13 @@ class Layout:
         return any(len(siblings) > 1 for siblings in keys.values())
 
     def freeze(self, names: Any) -> "Layout":
-        """With the named parameters held at their given values."""
+        """Return the layout in which the named parameters are held at their given values."""
         layout = replace(self, frozen=tuple(np.unique(self.find(names, "frozen")).tolist()))
         if not len(layout.free):
             raise InputError("Every parameter is frozen, so there is nothing to estimate.")
         return layout
 
-    def _unknown(self, name: Any, argument: str) -> str:
+    def _unknown_name_message(self, name: Any, argument: str) -> str:
         close = difflib.get_close_matches(str(name), [*self.paths, *self.names[:1000]], n=1)
         advice = f" Did you mean {close[0]!r}?" if close else ""
         if isinstance(name, tuple):
@@ -175,6 +193,7 @@ class Layout:
 
 
 def _tokens(name: Any) -> list[str]:
+    """Split a name or a path into its keys and indices."""
     text = ".".join(map(str, name)) if isinstance(name, tuple) else str(name)
     return re.findall(r"""[^./\[\],'"\s]+""", text)
 

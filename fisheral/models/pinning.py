@@ -11,13 +11,14 @@ from fisheral.models.programs import Same
 class Pinned:
     """A Python function with the values that its closure and its globals have now.
 
-    Functions of the same module that it calls are pinned too. Arrays and other objects are not
-    copied, so a change made in place still shows; a `Witness` refuses that.
+    Functions of the same module that it refers to are pinned too. Arrays and other objects are not
+    copied, so a change made in place still affects the function. A `Witness` detects such a change
+    and refuses it.
     """
 
     def __init__(self, function: FunctionType, callers: tuple[FunctionType, ...] = ()) -> None:
         code, callers = function.__code__, (*callers, function)
-        found = {
+        used_globals = {
             name: function.__globals__[name]
             for name in _names(code)
             if name in function.__globals__
@@ -28,31 +29,39 @@ class Pinned:
                 self.cells[name] = cell.cell_contents
 
         def pin(value: Any) -> Any:
-            helper = isinstance(value, FunctionType) and value.__globals__ is function.__globals__
-            return Pinned(value, callers) if helper and value not in callers else Same(value)
+            is_helper = (
+                isinstance(value, FunctionType) and value.__globals__ is function.__globals__
+            )
+            return Pinned(value, callers) if is_helper and value not in callers else Same(value)
 
-        self.globals = {name: pin(value) for name, value in found.items()}
+        self.globals = {name: pin(value) for name, value in used_globals.items()}
         self.cells = {name: pin(value) for name, value in self.cells.items()}
 
     def __call__(self, *arguments: Any) -> Any:
         return self.restored()(*arguments)
 
     def restored(self) -> FunctionType:
-        """The function itself while nothing has been rebound, and else a copy of what it was."""
-        own = self.function
-        if self == Pinned(own):
-            return own
+        """Return a copy with the pinned values, or the function itself if none was rebound."""
+        original = self.function
+        if self == Pinned(original):
+            return original
 
-        def value(held: Any) -> Any:
+        def unpinned(held: Any) -> Any:
             return held.restored() if isinstance(held, Pinned) else held.item
 
         cells = tuple(
-            CellType(value(self.cells[name])) if name in self.cells else cell
-            for name, cell in zip(own.__code__.co_freevars, own.__closure__ or (), strict=True)
+            CellType(unpinned(self.cells[name])) if name in self.cells else cell
+            for name, cell in zip(
+                original.__code__.co_freevars, original.__closure__ or (), strict=True
+            )
         )
-        names = own.__globals__ | {name: value(held) for name, held in self.globals.items()}
-        copy = FunctionType(own.__code__, names, own.__name__, own.__defaults__, cells)
-        copy.__kwdefaults__ = own.__kwdefaults__
+        namespace = original.__globals__ | {
+            name: unpinned(held) for name, held in self.globals.items()
+        }
+        copy = FunctionType(
+            original.__code__, namespace, original.__name__, original.__defaults__, cells
+        )
+        copy.__kwdefaults__ = original.__kwdefaults__
         return copy
 
     def __eq__(self, other: object) -> bool:
@@ -66,11 +75,12 @@ class Pinned:
 
 
 def pinned(function: Any) -> Any:
-    """`Pinned` for a plain Python function, and anything else as it is."""
+    """Pin a plain Python function, and return any other callable unchanged."""
     return Pinned(function) if isinstance(function, FunctionType) else function
 
 
 def _names(code: CodeType) -> Iterator[str]:
+    """Yield the global and attribute names that this code and its nested functions use."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

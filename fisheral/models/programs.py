@@ -1,4 +1,4 @@
-"""What tells one compiled program from another, so that equal ones are compiled once."""
+"""Identify traced programs by their content, so that equal ones are compiled only once."""
 
 import hashlib
 from collections.abc import Hashable, Iterator
@@ -15,10 +15,13 @@ from fisheral.compat import Jaxpr, Literal, called_back, subjaxprs
 
 @dataclass(frozen=True)
 class Program:
-    """The digest of some traced functions, constants included.
+    """A fingerprint of some traced functions.
 
     Attributes:
-        callbacks: the Python functions that they call while running, which no digest can see.
+        digest: a hash of their operations and constants.
+        callbacks: the Python functions that they call while running, which the hash cannot cover.
+        convolves: whether they contain a convolution.
+        plainly_indexes: whether they index an array and have no loop.
     """
 
     digest: bytes
@@ -28,21 +31,25 @@ class Program:
 
     @classmethod
     def of(cls, *traced: Any) -> "Program":
-        text = "".join(one.lower().as_text() for one in traced)
+        """Take the fingerprint of results of `jax.jit(...).trace`."""
+        text = "".join(function.lower().as_text() for function in traced)
         digest = hashlib.blake2b(text.encode())
         if "jax.const" in text:  # newer versions of JAX leave arrays out of the text
-            for array in _constants([one.jaxpr for one in traced]):
+            for array in _constants([function.jaxpr for function in traced]):
                 is_key = jnp.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
                 digest.update(np.asarray(jax.random.key_data(array) if is_key else array).tobytes())
-        # Solvers index their own buffers out of range on purpose, so a loop hides the answer.
+        # Solvers index their own buffers out of range on purpose, so loops are not checked.
         indexes = ("gather" in text or "dynamic_slice" in text) and "while" not in text
-        programs = [one.jaxpr.jaxpr for one in traced] if "callback" in text else []
-        callbacks = tuple(found for one in programs for found in _callbacks(one))
+        programs = [function.jaxpr.jaxpr for function in traced] if "callback" in text else []
+        callbacks = tuple(callback for program in programs for callback in _callbacks(program))
         return cls(digest.digest(), callbacks, "convolution" in text, indexes)
 
 
 def _callbacks(program: Jaxpr) -> Iterator[Hashable]:
-    """Those of Equinox, and so of Diffrax, only raise errors, and are new at every trace."""
+    """Yield the Python callbacks in a program, except for those of Equinox.
+
+    Equinox's callbacks, which Diffrax uses, only raise errors and are new objects at every trace.
+    """
     for step in program.eqns:
         function = called_back(step)
         if function is not None and not str(getattr(function, "__module__", "")).startswith(
@@ -54,7 +61,7 @@ def _callbacks(program: Jaxpr) -> Iterator[Hashable]:
 
 
 def _constants(node: Any) -> Iterator[Any]:
-    """Of a jaxpr, and of all that are nested in it."""
+    """Yield the constants of a jaxpr and of every jaxpr that is nested in it."""
     if isinstance(node, list | tuple):
         for item in node:
             yield from _constants(item)
@@ -67,7 +74,7 @@ def _constants(node: Any) -> Iterator[Any]:
 
 
 class Same:
-    """Equal for the same object, whether or not that can be hashed."""
+    """A wrapper that compares and hashes by identity, so that any object can be a cache key."""
 
     def __init__(self, item: Any) -> None:
         self.item = item

@@ -1,7 +1,8 @@
-"""Convolutions, rewritten into the forms that XLA runs fast on a CPU.
+"""Rewrite convolutions and max pooling into the forms that XLA runs fast on a CPU.
 
-Inside a loop, XLA runs only convolutions with channels last at speed, so autodiff's make a step
-20 times slower. Its gradient of max pooling takes as long as the rest of a step.
+Inside a loop, XLA runs a convolution fast only if the channels are on the last axis. Those that
+autodiff produces have other layouts, and make a training step 20 times slower. XLA's gradient of
+max pooling takes as long as the rest of a step.
 """
 
 import itertools
@@ -22,7 +23,10 @@ _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 
 
 def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` with its calls inlined and those steps rewritten. Differentiate it first."""
+    """Return `function` with its calls inlined and its convolutions and pooling rewritten.
+
+    Differentiate before rewriting, since it is the operations of the gradient that are slow.
+    """
 
     def run(*arguments: Any) -> Any:
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
@@ -34,18 +38,19 @@ def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def at_speed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`rewritten` on a CPU, and as it is elsewhere."""
+    """Apply `rewritten` on a CPU, and leave the function unchanged on other devices."""
     return rewritten(function) if on_cpu() else function
 
 
 def _run(closed: ClosedJaxpr, arguments: list[Array]) -> list[Array]:
+    """Evaluate a jaxpr one equation at a time, with fast forms in place of the slow ones."""
     program = closed.jaxpr
-    known = dict(
+    environment = dict(
         zip([*program.constvars, *program.invars], [*closed.consts, *arguments], strict=True)
     )
 
     def read(variables: Any) -> list[Array]:
-        return [v.val if isinstance(v, Literal) else known[v] for v in variables]
+        return [v.val if isinstance(v, Literal) else environment[v] for v in variables]
 
     for equation in program.eqns:
         primitive, options, inputs = equation.primitive, equation.params, read(equation.invars)
@@ -57,21 +62,24 @@ def _run(closed: ClosedJaxpr, arguments: list[Array]) -> list[Array]:
             outputs = [_unpool(inputs[0], inputs[1], options["window_dimensions"])]
         else:
             outputs = bind(equation, inputs)
-        known.update(zip(equation.outvars, outputs, strict=True))
+        environment.update(zip(equation.outvars, outputs, strict=True))
     return read(program.outvars)
 
 
 def _channels_last(image: Array, kernel: Array, **options: Any) -> Array:
+    """Compute the same convolution with its operands transposed to put the channels last."""
     given, last = options.pop("dimension_numbers"), image.ndim - 1
 
     def order(spec: tuple[int, ...]) -> tuple[int, ...]:
         return spec[0], *spec[2:], spec[1]
 
-    own = (0, last, *range(1, last))
+    channels_last_spec = (0, last, *range(1, last))
     result = lax.conv_general_dilated_p.bind(
         image.transpose(order(given.lhs_spec)),
         kernel.transpose(*given.rhs_spec[2:], *given.rhs_spec[1::-1]),
-        dimension_numbers=lax.ConvDimensionNumbers(own, (last, last - 1, *range(last - 1)), own),
+        dimension_numbers=lax.ConvDimensionNumbers(
+            channels_last_spec, (last, last - 1, *range(last - 1)), channels_last_spec
+        ),
         **options,
     )
     return result.transpose(np.argsort(order(given.out_spec)))
@@ -80,6 +88,7 @@ def _channels_last(image: Array, kernel: Array, **options: Any) -> Array:
 def _is_plain_pooling(
     select_prim: Any, window_dimensions: Any, window_strides: Any, padding: Any
 ) -> bool:
+    """Whether this is max pooling without padding, over adjacent windows of at most 16 entries."""
     return (
         select_prim is lax.ge_p
         and window_dimensions == window_strides
@@ -88,19 +97,21 @@ def _is_plain_pooling(
     )
 
 
-def _unpool(slope: Array, image: Array, window: tuple[int, ...]) -> Array:
-    """Give each window's slope to its first maximum."""
-    covered = [count * size for count, size in zip(slope.shape, window, strict=True)]
-    tiles = image[tuple(map(slice, covered))].reshape(np.ravel([slope.shape, window], "F"))
+def _unpool(cotangent: Array, image: Array, window: tuple[int, ...]) -> Array:
+    """The gradient of max pooling: each window's cotangent goes to its first maximum."""
+    covered = [count * size for count, size in zip(cotangent.shape, window, strict=True)]
+    tiles = image[tuple(map(slice, covered))].reshape(np.ravel([cotangent.shape, window], "F"))
     inner = tuple(range(1, tiles.ndim, 2))
     parts = [
         tiles[tuple(part for i in corner for part in (slice(None), slice(i, i + 1)))]
         for corner in itertools.product(*map(range, window))
     ]
     peak = reduce(jnp.maximum, parts)
-    first = jnp.int8(0)
+    first_peak = jnp.int8(0)
     for i in reversed(range(len(parts))):
-        first = jnp.where(parts[i] == peak, np.int8(i), first)
+        first_peak = jnp.where(parts[i] == peak, np.int8(i), first_peak)
     places = np.arange(len(parts), dtype=np.int8).reshape([n for w in window for n in (1, w)])
-    spread = jnp.where(first == places, jnp.expand_dims(slope, inner), 0).reshape(covered)
-    return jnp.pad(spread, [(0, a - b) for a, b in zip(image.shape, covered, strict=True)])
+    gradient = jnp.where(first_peak == places, jnp.expand_dims(cotangent, inner), 0).reshape(
+        covered
+    )
+    return jnp.pad(gradient, [(0, a - b) for a, b in zip(image.shape, covered, strict=True)])

@@ -1,4 +1,4 @@
-"""What a model's traced program shows of its derivatives."""
+"""Properties of a model's derivatives that can be read from its traced program."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,12 +12,15 @@ _ROUNDINGS = {"floor", "ceil", "round", "sign", "rem", "stop_gradient"}
 
 
 class Traits(NamedTuple):
-    """Each is judged from the operations alone, so the last two mean "perhaps".
+    """What the operations in f imply for its derivatives.
+
+    No value is computed, so `singular` and `switches` only say that the problem is possible.
 
     Attributes:
-        linear: the gradient is computed without the parameters.
-        singular: at some x, autodiff may give NaN beside a finite prediction.
-        switches: a parameter reaches a comparison or a rounding, whose slope autodiff takes as 0.
+        linear: the Jacobian is computed without the parameters, so f is linear in them.
+        singular: at some x, autodiff may give a NaN derivative although the prediction is finite.
+        switches: a parameter enters a comparison or a rounding, whose derivative autodiff takes to
+            be 0.
     """
 
     linear: bool = False
@@ -26,41 +29,49 @@ class Traits(NamedTuple):
 
     @classmethod
     def of(cls, program: Jaxpr) -> "Traits":
-        """For a program from the parameters and the leaves of x to the output and its gradient."""
+        """Analyse a program that maps (parameters, leaves of x) to (output, Jacobian)."""
         linear = not dce_jaxpr(program, [False, True])[1][0]
         forward = dce_jaxpr(program, [True, False], instantiate=True)[0]
         values, *columns = forward.invars
-        singular = not linear and any(_is_singular(*step) for step in _reached(forward, columns))
+        singular = not linear and any(
+            _is_singular(*step) for step in _dependent_steps(forward, columns)
+        )
         return cls(
-            linear, singular, any(_is_switch(step) for step, _ in _reached(forward, [values]))
+            linear,
+            singular,
+            any(_is_switch(step) for step, _ in _dependent_steps(forward, [values])),
         )
 
 
-def _reached(program: Jaxpr, sources: list[Any]) -> Iterator[tuple[Any, list[bool]]]:
-    """The operations that depend on `sources`, each with the operands that do.
+def _dependent_steps(program: Jaxpr, sources: list[Any]) -> Iterator[tuple[Any, list[bool]]]:
+    """Yield each operation that depends on `sources`, with a flag for each operand that does.
 
-    Within a loop or a branch that depends on them, every input is taken to.
+    Inside a loop or a branch that depends on them, every input is assumed to depend on them.
     """
-    reached = set(sources)
+    dependent = set(sources)
     for step in program.eqns:
-        operands = [not isinstance(one, Literal) and one in reached for one in step.invars]
+        operands = [
+            not isinstance(operand, Literal) and operand in dependent for operand in step.invars
+        ]
         if any(operands):
-            reached.update(step.outvars)
+            dependent.update(step.outvars)
             yield step, operands
             for inner in jaxprs_in_params(step.params):
-                marks = operands if step.primitive.name == "jit" else [True] * len(inner.invars)
-                yield from _reached(
-                    inner, [v for v, on in zip(inner.invars, marks, strict=True) if on]
+                depends = operands if step.primitive.name == "jit" else [True] * len(inner.invars)
+                yield from _dependent_steps(
+                    inner, [v for v, flag in zip(inner.invars, depends, strict=True) if flag]
                 )
 
 
 def _is_singular(step: Any, operands: list[bool]) -> bool:
+    """Whether the operation's derivative can be infinite or undefined, as a root's is at 0."""
     name = step.primitive.name
     divides = (name == "div" and operands[1]) or (name == "integer_pow" and step.params["y"] < 0)
     return divides or name in _ROOTS_AND_LOGARITHMS | _INVERSE_ANGLES
 
 
 def _is_switch(step: Any) -> bool:
+    """Whether the operation compares or rounds, which includes casting a float to an integer."""
     if step.primitive.name == "convert_element_type":
         return step.invars[0].aval.dtype.kind == "f" and step.params["new_dtype"].kind in "iub"
     return step.primitive.name in _COMPARISONS | _ROUNDINGS

@@ -1,4 +1,4 @@
-"""Refuse a model that no longer computes what its estimates were made for."""
+"""Detect that a model no longer computes the function for which its parameters were estimated."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -16,9 +16,15 @@ _ROWS = 64
 
 @dataclass(frozen=True, eq=False)
 class Witness:
-    """A model's outputs at some labelled rows, when it was fitted.
+    """A record of a model's outputs at some labelled rows, made when it was fitted.
 
-    It is no part of a computation, so under `jit` all witnesses count as equal.
+    No computation depends on it, so all witnesses compare as equal and none makes `jit` retrace.
+
+    Attributes:
+        values: the parameters, in the precision that f runs in.
+        rows: 64 evenly spaced labelled rows, with repeats if there are fewer.
+        outputs: f at those rows, as (example, output).
+        identity: the model's identity at that time.
     """
 
     values: np.ndarray
@@ -28,12 +34,15 @@ class Witness:
 
     @classmethod
     def of(cls, model: Model, values: np.ndarray, table: Columns, outputs: np.ndarray) -> "Witness":
-        """`values` are in the precision that f runs in, and `outputs` is (example, output)."""
-        some = np.linspace(0, table.size - 1, _ROWS).astype(int)
-        return cls(values, table.take(some, _ROWS), outputs[some], model.identity)
+        """Keep a sample of the rows of `table` and of their `outputs`, (example, output)."""
+        sample = np.linspace(0, table.size - 1, _ROWS).astype(int)
+        return cls(values, table.take(sample, _ROWS), outputs[sample], model.identity)
 
     def check(self, model: Model) -> None:
-        """`model` is traced anew. The same program needs no test, unless it calls into Python."""
+        """Refuse a newly traced `model` whose outputs differ from the recorded ones.
+
+        An unchanged program is not evaluated again, unless it calls into Python.
+        """
         if model.identity == self.identity and not model.calls_back:
             return
         with precision(self.values.dtype):
@@ -47,9 +56,10 @@ class Witness:
 
 
 def require_same(then: np.ndarray, now: np.ndarray, role: str) -> None:
-    slack = np.finfo(now.dtype).eps ** 0.5
+    """Raise an `InputError` unless the outputs `then` and `now` agree up to rounding."""
+    tolerance = np.finfo(now.dtype).eps ** 0.5
     spread = np.ptp(then) if np.isfinite(then).all() else 0
-    if then.shape != now.shape or not np.allclose(now, then, slack, slack * spread, True):
+    if then.shape != now.shape or not np.allclose(now, then, tolerance, tolerance * spread, True):
         raise InputError(
             f"{role} has changed since it was fitted: an array, dict or object that it reads was "
             "modified, or it draws random numbers. Fit again, or give it its own copy."
