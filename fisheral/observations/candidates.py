@@ -1,4 +1,4 @@
-"""A checked table joined to a source's response, evaluated in compiled chunks."""
+"""A checked table of candidates, whose measurements are computed in compiled chunks."""
 
 import math
 from collections.abc import Callable
@@ -29,12 +29,18 @@ _CHUNK_NUMBERS = 2**18
 
 @dataclass(frozen=True)
 class Candidates:
-    """Examples with their errors.
+    """The rows of a table, with their errors and the response that measures them.
 
     Attributes:
+        response: the function from one row to its `Measurement`.
+        columns: the rows that this process holds.
+        dtype: the precision in which the response runs.
         error_shape: the shape of one row's errors, or `None` if the likelihood takes none.
-        plain: whether the factors are the mean's gradient.
-        place: if other processes hold some rows: where ours start, and how many there are in all.
+        plain: whether the information factors equal the gradient of the mean.
+        error: the known standard deviations, as one number or with one entry per row.
+        devices: the devices among which the rows are divided.
+        place: if other processes hold some rows, the position of this process's first row and the
+            number of rows in all.
     """
 
     response: Response
@@ -48,33 +54,34 @@ class Candidates:
 
     @property
     def size(self) -> int:
+        """The number of candidates in all processes together."""
         return self.columns.size if self.place is None else self.place[1]
 
     @property
     def own(self) -> range:
-        """The rows in `columns`."""
+        """The positions, in the whole table, of the rows that this process holds."""
         start = 0 if self.place is None else self.place[0]
         return range(start, start + self.columns.size)
 
     def with_error(self, error: Any, x: Any) -> "Candidates":
-        """With `error`: a number, an array, a column's name or a function of one row of x."""
+        """Attach `error`: a number, an array, a column's name or a function of one row of x."""
         if error is None:
             return self
         table = replace(Columns.of(x, self.columns.name), levels=self.columns.levels)
         return replace(self, error=checked_errors(error, table, self.error_shape))
 
     def subset(self, positions: np.ndarray) -> "Candidates":
-        """Only these rows, in every process."""
+        """Return the candidates at these positions, with a copy of them in every process."""
         arrays = [*self.columns.leaves, *[self.error] * bool(self.error.ndim)]
         rows = self.devices.fetch(
-            positions, self.own, lambda mine: [array[mine - self.own.start] for array in arrays]
+            positions, self.own, lambda held: [array[held - self.own.start] for array in arrays]
         )
         error = rows.pop() if self.error.ndim else self.error
         columns = replace(self.columns, leaves=tuple(rows))
         return replace(self, columns=columns, error=error, devices=Devices(), place=None)
 
     def whole(self) -> "Candidates":
-        """With every process's rows, for a rule that holds them all."""
+        """Gather the rows of all processes, for a strategy that needs them all at once."""
         return self if self.place is None else self.subset(np.arange(self.size))
 
     def example(self) -> PyTree:
@@ -83,12 +90,15 @@ class Candidates:
 
     @cached_property
     def shapes(self) -> Measurement:
-        """One candidate's measurement, as shapes and types."""
+        """The shapes and types of one candidate's measurement, with a leading axis of length 1."""
         with precision(self.dtype):
             return _measure_all.eval_shape(self._response, *self.inputs(slice(0, 1), 1))
 
     def pool(self, part: Part, cache: bool = False) -> Pool:
-        """One part of each measurement, as rows for the design layer."""
+        """Return one part of the measurements as a `Pool`, which computes it chunk by chunk.
+
+        The pool's rows have the axes (candidate, block, row, dimension).
+        """
         blocks, height, width = getattr(self.shapes, "factors" if part == "rows" else part).shape[
             1:
         ]
@@ -97,13 +107,18 @@ class Candidates:
         return Pool(launch, self.size, shape, self.dtype, self.own, self.devices, cache)
 
     def collect(self, reader: Part | Callable[[Measurement], Array]) -> np.ndarray:
-        """A part of every measurement, or a function of it that is a pytree."""
+        """Compute a part of every candidate's measurement, as one array on the host.
+
+        Args:
+            reader: the part's name, or a function of a chunk's `Measurement`. A function must
+                itself be a pytree, since it is passed through `jit`.
+        """
         launch = partial(self._launch, Reader(reader) if isinstance(reader, str) else reader)
         numbers_read = sum(leaf[:1].size for leaf in self.columns.leaves if leaf.strides[0])
         width, count = max(numbers_read, math.prod(self.shapes.gradient.shape)), self.devices.count
         size = count * chunk_size(len(self.own) // count, width)
 
-        def own() -> np.ndarray:
+        def collect_local() -> np.ndarray:
             result, start = np.empty(0), 0
             for chunk in read_ahead(launch, slices(self.own, size), size, self.devices):
                 part = np.asarray(chunk.rows)[: chunk.used]
@@ -112,10 +127,10 @@ class Candidates:
                 result[start : (start := start + chunk.used)] = part
             return result
 
-        return self.devices.joined(own)
+        return self.devices.joined(collect_local)
 
     def inputs(self, which: Places, size: int) -> tuple[PyTree, np.ndarray]:
-        """x and error for some rows of `columns`, padded to `size`."""
+        """Return x and the errors for some rows of `columns`, padded to `size` rows."""
         return self.columns.take(which, size), rows_of(self.error, which, size).astype(
             self.dtype, copy=False
         )
@@ -131,6 +146,7 @@ class Candidates:
             return self.devices.copy(self._response)
 
     def _local(self, which: Places) -> Places:
+        """Convert positions in the whole table to positions in `columns`."""
         start = self.own.start
         if isinstance(which, slice):
             return slice(which.start - start, which.stop - start)
@@ -139,6 +155,7 @@ class Candidates:
     def _launch(
         self, reader: Callable[[Measurement], Array], which: Places, size: int, devices: Devices
     ) -> Callable[[], Array]:
+        """Start to compute a chunk, and return a function that waits for it and checks it."""
         which, response = self._local(which), self._copies if devices.mesh else self._response
         with precision(self.dtype):
             result, checksums = _measure(devices, response, reader, *self.inputs(which, size))
@@ -152,21 +169,23 @@ class Candidates:
         return checked
 
     def _explain(self, result: Array, which: Places, size: int) -> None:
-        """Name the first row that is not finite, unless only the checksum overflowed."""
-        found = jax.tree.map(np.asarray, _measure_all(self._response, *self.inputs(which, size)))
+        """Raise an error naming the first non-finite row, unless only the checksum overflowed."""
+        measurement = jax.tree.map(
+            np.asarray, _measure_all(self._response, *self.inputs(which, size))
+        )
         positions = range(self.columns.size)[which] if isinstance(which, slice) else which
         name = self.columns.name
         for faults, message in (
             (
-                ~np.isfinite(found.mean),
+                ~np.isfinite(measurement.mean),
                 "The model's prediction is not finite at row {} of {}. Drop that row or change "
                 "the model.",
             ),
             (
-                ~np.isfinite(found.gradient),
+                ~np.isfinite(measurement.gradient),
                 "The model's gradient is not finite at row {} of {}. " + GRADIENT_ADVICE,
             ),
-            (~(found.noise > 0) & ~np.isfinite(np.asarray(result)).all(), ZERO_NOISE),
+            (~(measurement.noise > 0) & ~np.isfinite(np.asarray(result)).all(), ZERO_NOISE),
             (
                 ~np.isfinite(np.asarray(result)),
                 "The information overflows at row {} of {}. Rescale it, or use dtype=float64.",
@@ -189,6 +208,8 @@ ZERO_NOISE = (
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Reader:
+    """Selects one part of a `Measurement`. It is static under `jit`."""
+
     part: Part
 
     def __call__(self, measurement: Measurement) -> Array:
@@ -203,6 +224,8 @@ def _measure(
     x: PyTree,
     error: Array,
 ) -> tuple[Array, Array]:
+    """Apply `reader` to a chunk's measurements, with sums that reveal any non-finite value."""
+
     def shard(response: Response, reader: Any, x: PyTree, error: Array) -> tuple[Array, Array]:
         measurement = response.over(x, error)
         result = reader(measurement)
@@ -220,7 +243,7 @@ def _measure_all(response: Response, x: PyTree, error: Array) -> Measurement:
 
 
 def cast(tree: PyTree, dtype: np.dtype) -> PyTree:
-    """With every leaf a host array, and its floats in `dtype`."""
+    """Return the tree with every leaf as a NumPy array, and its floats in `dtype`."""
     arrays = jax.tree.map(np.asarray, tree)
     return jax.tree.map(
         lambda array: array.astype(dtype) if array.dtype.kind == "f" else array, arrays
@@ -228,7 +251,11 @@ def cast(tree: PyTree, dtype: np.dtype) -> PyTree:
 
 
 def chunk_size(rows: int, width: int, small: int = 4096) -> int:
-    """One of a few sizes, so that a table that grows or shrinks keeps its compiled code."""
+    """Choose how many of a table's `rows` to compute at once, if each has `width` numbers.
+
+    There are only a few possible sizes, so a table that grows or shrinks keeps its compiled code. A
+    table that fits into one chunk gets a size of at most `small`.
+    """
     large = 2 ** int(np.log2(max(16, _CHUNK_NUMBERS // width)))
     if not on_cpu() and rows > 64 * large:
         return 64 * large
@@ -236,7 +263,11 @@ def chunk_size(rows: int, width: int, small: int = 4096) -> int:
 
 
 def checked_errors(error: Any, table: Columns, shape: tuple[int, ...] | None) -> np.ndarray:
-    """One number, one for each row, or `shape` of them for each row."""
+    """Resolve and check a user's `error` argument, for a label of this `shape`.
+
+    Returns:
+        Standard deviations of the shape (), (example,) or (example, *shape).
+    """
     if shape is None:
         raise InputError("This likelihood has no measurement error, so it takes no error argument.")
     values = per_row(error, table, "error")
@@ -262,10 +293,10 @@ def per_row(value: Any, table: Columns, name: str) -> np.ndarray:
     if isinstance(value, str):
         return numbers(table.column(value), f"{name} column {value!r}")
     if callable(value):
-        layout, nothing = Layout.of(0.0)
+        layout, no_parameters = Layout.of(0.0)
         bound = bind(
             Model.of(lambda _, x: value(x), layout),
-            nothing,
+            no_parameters,
             table,
             table.levels,
             DOUBLE,
@@ -273,7 +304,7 @@ def per_row(value: Any, table: Columns, name: str) -> np.ndarray:
         )
         check_complete(
             bound.model,
-            nothing.astype(bound.dtype),
+            no_parameters.astype(bound.dtype),
             table,
             bound.columns,
             table.levels,

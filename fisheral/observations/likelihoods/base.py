@@ -30,8 +30,10 @@ class Likelihood(ABC):
         """The log probability of `y`. An array is summed."""
 
     def variance_score(self, output: Array, y: Array, variance: Array) -> Array:
-        """The slope of `log_prob` by each output's `variance`."""
-        return jax.grad(lambda own: self.log_prob(output, y, own).sum())(variance)
+        """The derivative of `log_prob` with respect to each output's `variance`."""
+        return jax.grad(lambda trial_variance: self.log_prob(output, y, trial_variance).sum())(
+            variance
+        )
 
     def fisher_root(self, output: Array) -> Array:
         """The root of the Fisher weight: a vector for independent outputs, else a matrix."""
@@ -64,14 +66,14 @@ class Likelihood(ABC):
         return y
 
     def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
-        """Which labels are possible."""
+        """Mark the labels in `y` that are possible, for a model with this number of outputs."""
         return np.ones(y.shape, bool)
 
     @property
     def is_plain(self) -> bool:
         """Whether f returns the mean itself, with unit Fisher weights."""
-        own = type(self)
-        return (own.fisher_root, own.mean) == (Likelihood.fisher_root, Likelihood.mean)
+        cls = type(self)
+        return (cls.fisher_root, cls.mean) == (Likelihood.fisher_root, Likelihood.mean)
 
     @property
     def estimates_dispersion(self) -> bool:
@@ -84,7 +86,11 @@ class Likelihood(ABC):
         return 1.0
 
     def split(self) -> tuple[Self, Any]:
-        """This likelihood without its scatter, and the scatter, which is data and not code."""
+        """Return this likelihood without its scatter, and the scatter itself.
+
+        The likelihood is static under `jit` while the scatter is traced, so a new scatter needs no
+        new compilation. The scatter is `None` if it is to be estimated, and 0 if there is none.
+        """
         return self, 0.0
 
 
@@ -106,14 +112,15 @@ class Scattered(Likelihood):
 
 
 def check_likelihood(likelihood: Any) -> None:
+    """Refuse anything but a `Likelihood` that defines its Fisher information."""
     if not isinstance(likelihood, Likelihood):
         raise InputError(
             f"likelihood must be an instance such as Gaussian() or Bernoulli(); got {likelihood!r}."
         )
-    own = type(likelihood)
-    if (own.fisher_root, own.noise) == (Likelihood.fisher_root, Likelihood.noise):
+    cls = type(likelihood)
+    if (cls.fisher_root, cls.noise) == (Likelihood.fisher_root, Likelihood.noise):
         raise InputError(
-            f"{own.__name__} must define fisher_root or noise, which set the error bars."
+            f"{cls.__name__} must define fisher_root or noise, which set the error bars."
         )
 
 

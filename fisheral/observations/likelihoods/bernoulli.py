@@ -1,4 +1,4 @@
-"""Yes-or-no labels."""
+"""The Bernoulli likelihood, for labels that are 0 or 1."""
 
 from dataclasses import dataclass
 

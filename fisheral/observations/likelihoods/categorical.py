@@ -25,9 +25,9 @@ class Categorical(Likelihood):
 
     def fisher_root(self, output: Array) -> Array:
         root = jnp.exp(jax.nn.log_softmax(output) / 2)
-        others = (1 - jnp.eye(len(output), dtype=output.dtype)) * root[None] ** 2
-        # diag(√p) - √p p', with 1 - p summed from the other classes so that it survives p → 1.
-        return root[:, None] * (jnp.diag(others.sum(axis=1)) - others)
+        other_probabilities = (1 - jnp.eye(len(output), dtype=output.dtype)) * root[None] ** 2
+        # diag(√p) - √p p', with 1 - p summed from the other classes to stay accurate as p → 1.
+        return root[:, None] * (jnp.diag(other_probabilities.sum(axis=1)) - other_probabilities)
 
     def mean(self, output: Array) -> Array:
         return jax.nn.softmax(output)

@@ -1,4 +1,4 @@
-"""Normal labels."""
+"""The Gaussian likelihood, for labels with normal noise."""
 
 from dataclasses import dataclass
 
@@ -25,20 +25,20 @@ class Gaussian(Scattered):
         check_spread(self.proportional, "proportional")
 
     def log_prob(self, output: Array, y: Array, variance: Array) -> Array:
-        variance = self._total(output, variance)
+        variance = self._total_variance(output, variance)
         return -((y - output) ** 2 / variance + jnp.log(2 * jnp.pi * variance)) / 2
 
     def noise(self, output: Array, variance: Array) -> Array:
-        variance = self._total(output, variance)
+        variance = self._total_variance(output, variance)
         if not self.proportional:
             return jnp.sqrt(variance)
-        # The size of the noise tells of the mean too.
+        # The variance depends on the mean, which adds to the Fisher information about the mean.
         return jnp.sqrt(variance / (1 + 2 * self.proportional**4 * output**2 / variance))
 
     def sample(self, key: Array, output: Array, variance: Array) -> Array:
-        return output + jnp.sqrt(self._total(output, variance)) * jax.random.normal(
+        return output + jnp.sqrt(self._total_variance(output, variance)) * jax.random.normal(
             key, output.shape, output.dtype
         )
 
-    def _total(self, output: Array, variance: Array) -> Array:
+    def _total_variance(self, output: Array, variance: Array) -> Array:
         return variance + (self.proportional * output) ** 2 if self.proportional else variance

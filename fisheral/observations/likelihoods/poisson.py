@@ -1,4 +1,4 @@
-"""Counts."""
+"""The Poisson likelihood for counts, with optional overdispersion."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from fisheral.errors import InputError
 from fisheral.observations.likelihoods.base import Likelihood
 
 LEAST_FREEDOM_FOR_DISPERSION = 0.999
-"""One residual degree of freedom, less rounding."""
+"""A dispersion is estimated only with one residual degree of freedom or more, up to rounding."""
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,17 @@ class Poisson(Likelihood):
         return self.dispersion is None
 
     def dispersion_at(self, variance: Array) -> Array:
-        """The labels' variance over their mean."""
+        """The dispersion φ = Var(y) / E(y), given the estimated excess `variance`."""
         return float(self.dispersion or 1) + variance
 
     def log_prob(self, output: Array, y: Array, variance: Array) -> Array:
         return (y * output - jnp.exp(output) - jax.lax.lgamma(y + 1)) / self.dispersion_at(variance)
 
     def variance_score(self, output: Array, y: Array, variance: Array) -> Array:
-        """That of a normal law for Pearson's residual, as a quasi-likelihood has none."""
+        """The score of the dispersion φ, with the Pearson residual r treated as N(0, φ).
+
+        A quasi-likelihood has no score for φ, so this is (r² / φ − 1) / 2φ.
+        """
         pearson = y * jnp.exp(-jnp.where(y > 0, output, 0) / 2) - jnp.exp(output / 2)
         dispersion = self.dispersion_at(variance)
         return (pearson**2 / dispersion - 1) / (2 * dispersion)
@@ -64,11 +67,13 @@ class Poisson(Likelihood):
         return jnp.exp(output)
 
     def sample(self, key: Array, output: Array, variance: Array) -> Array:
-        """Events come in clumps the size of the dispersion, rounded at random to a whole count."""
-        clump = self.dispersion_at(variance)
-        count = clump * jax.random.poisson(key, self.mean(output) / clump).astype(output.dtype)
-        chance = jax.random.uniform(jax.random.fold_in(key, 1), output.shape, output.dtype)
-        return jnp.floor(count) + (chance < count % 1).astype(output.dtype)
+        """Draw φ · Poisson(rate / φ) for the dispersion φ, rounded at random to a whole count."""
+        dispersion = self.dispersion_at(variance)
+        count = dispersion * jax.random.poisson(key, self.mean(output) / dispersion).astype(
+            output.dtype
+        )
+        uniform = jax.random.uniform(jax.random.fold_in(key, 1), output.shape, output.dtype)
+        return jnp.floor(count) + (uniform < count % 1).astype(output.dtype)
 
     def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
         return (y >= 0) & (y == np.round(y))

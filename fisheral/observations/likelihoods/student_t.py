@@ -1,4 +1,4 @@
-"""Labels with outliers."""
+"""Student's t likelihood, for labels with outliers."""
 
 import math
 from dataclasses import dataclass, field
