@@ -1,4 +1,4 @@
-"""The NumPyro distributions in a user's prior, with the names that they are given for."""
+"""Find the NumPyro distributions in a user's prior, and the parameter names that they are for."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from fisheral.errors import InputError
 
 
 class Joint(str):
-    """A dict's key that is a tuple of names, as text that JAX can sort among the other keys."""
+    """A joint prior's key: a tuple of names, held as text so that JAX can sort a dict's keys."""
 
     names: tuple[Any, ...]
 
@@ -22,7 +22,13 @@ class Joint(str):
 
 
 class Named(NamedTuple):
-    """A distribution and its path. If its own key is a tuple, `parts` has a path for each name."""
+    """One distribution of a prior.
+
+    Attributes:
+        name: its path in the prior's pytree.
+        distribution: the NumPyro distribution.
+        parts: if its key is a tuple of names, the full path of each name; otherwise empty.
+    """
 
     name: str
     distribution: Any
@@ -30,28 +36,30 @@ class Named(NamedTuple):
 
 
 def distributions_in(prior: PyTree) -> tuple[list[Named], Any]:
-    """Each distribution, and the structure that holds them."""
+    """Check a prior, and return its distributions and the pytree structure that holds them."""
     leaves, structure = jax.tree.flatten_with_path(_sortable(prior), _is_distribution)
-    found = []
-    for path, one in leaves:
+    named = []
+    for path, distribution in leaves:
         name, branch = (
             jax.tree_util.keystr(p, simple=True, separator=".") for p in (path, path[:-1])
         )
-        if not _is_distribution(one):
-            raise InputError(f"The prior of {name!r} must be a NumPyro distribution; got {one!r}.")
-        if _is_rounded(one):
+        if not _is_distribution(distribution):
+            raise InputError(
+                f"The prior of {name!r} must be a NumPyro distribution; got {distribution!r}."
+            )
+        if _is_rounded(distribution):
             raise InputError(
                 f"The prior of {name!r} holds its centre in float32, which is too coarse for its "
                 "width. Make it from NumPy float64 values under `with jax.enable_x64(True):`."
             )
         key = getattr(path[-1], "key", None) if path else None
         parts = key.names if isinstance(key, Joint) else ()
-        found.append(Named(name, one, [f"{branch}.{part}".lstrip(".") for part in parts]))
-    return found, structure
+        named.append(Named(name, distribution, [f"{branch}.{part}".lstrip(".") for part in parts]))
+    return named, structure
 
 
 def family(distribution: Any) -> Any:
-    """The distribution without the wrappers that only give it a shape."""
+    """Strip the wrappers that only give a distribution its shape, from `expand` or `to_event`."""
     while type(distribution).__name__ in ("ExpandedDistribution", "Independent"):
         distribution = distribution.base_dist
     return distribution
@@ -62,6 +70,8 @@ def _is_distribution(node: Any) -> bool:
 
 
 def _sortable(prior: PyTree) -> PyTree:
+    """Replace tuple keys by `Joint`, and their siblings by text, so that JAX can sort them."""
+
     def renamed(node: Any) -> Any:
         if type(node) is not dict:
             return node
@@ -77,11 +87,12 @@ def _sortable(prior: PyTree) -> PyTree:
 
 
 def _is_rounded(distribution: Any) -> bool:
-    own = vars(distribution)
-    centre, width = own.get("loc"), own.get("scale_tril", own.get("scale"))
+    """Whether the location is in float32, with a spacing of more than half the scale."""
+    attributes = vars(distribution)
+    centre, width = attributes.get("loc"), attributes.get("scale_tril", attributes.get("scale"))
     if width is None or getattr(centre, "dtype", None) != np.float32:
         return False
     if is_traced((centre, width)):
         return False
-    width = np.linalg.norm(width, axis=-1) if "scale_tril" in own else np.asarray(width)
+    width = np.linalg.norm(width, axis=-1) if "scale_tril" in attributes else np.asarray(width)
     return bool((np.spacing(np.abs(np.asarray(centre))) > width / 2).any())

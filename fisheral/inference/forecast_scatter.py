@@ -1,9 +1,10 @@
-"""The scatter that forecasts use, which allows for what the labels cannot rule out.
+"""The scatter that forecasts use, which allows for the uncertainty of its estimate.
 
-The squared scatter v gets a posterior: the restricted likelihood of the residuals, times a prior
-that is flat in √v where the rows' errors dominate and flat in log v where they do not. Forecasts
-use the s for which ±1.96 s holds 95% of the scatter of a label to come. For Gaussian labels without
-errors that is Student's result: the estimate times t / 1.96, on the residual degrees of freedom.
+The squared scatter v has a posterior distribution: the restricted likelihood of the residuals,
+times a prior that is flat in √v where the rows' errors dominate and flat in log v where they do
+not. Forecasts use the s for which ±1.96 s is the 95% posterior predictive interval of a new label's
+scatter. For Gaussian labels without errors, this is Student's result: the estimate times t / 1.96,
+where t is the 97.5% quantile on the residual degrees of freedom.
 """
 
 from typing import NamedTuple
@@ -16,22 +17,24 @@ from scipy import special
 from fisheral.arrays import Array, namespace
 from fisheral.errors import InputError
 
-_OUTSIDE = 0.05
-_QUANTILE = float(special.ndtri(1 - _OUTSIDE / 2))
+_TAIL_PROBABILITY = 0.05
+_QUANTILE = float(special.ndtri(1 - _TAIL_PROBABILITY / 2))
 
 _GRID = np.linspace(-4.3, 4.3, 45)[:, None]
-"""The quadrature's nodes, whose hyperbolic sines are log v in units of its standard error."""
+"""Quadrature nodes. Their hyperbolic sines are offsets of log v, in its standard errors."""
 
 _GROUPS, _GROUP_RATIO = 16, 3.0
-"""Rows whose precisions lie within this ratio are pooled, so more rows cost no more nodes."""
+"""Rows are pooled in bins of precision of this ratio, so the quadrature's cost is fixed."""
 
 
 class Residuals(NamedTuple):
-    """What the labels tell of the scatter, with each part as (row or group of rows, output).
+    """The statistics on which the restricted likelihood of the scatter depends.
+
+    Each has the shape (row or group of rows, output).
 
     Attributes:
         precision: one over the label's variance at the estimate, or 0 for padding.
-        freedom: the residual's share of the degrees of freedom, which is one less its leverage.
+        freedom: the residual's degrees of freedom, which are one less its leverage.
         squares: the squared standardised residual.
     """
 
@@ -40,12 +43,12 @@ class Residuals(NamedTuple):
     squares: Array
 
     def pooled(self) -> "Residuals":
-        """In a few groups, which keep the score and the information about the variance."""
+        """Pool the rows by precision, keeping the score and the information about the variance."""
         xp, outputs = namespace(self), self.precision.shape[1]
         tiny = xp.finfo(self.precision.dtype).tiny
         peak = xp.maximum(self.precision.max(axis=0, keepdims=True), tiny)
-        share = self.precision / peak
-        level = -xp.log(xp.fmax(share, tiny)) / np.log(_GROUP_RATIO)
+        relative_precision = self.precision / peak
+        level = -xp.log(xp.fmax(relative_precision, tiny)) / np.log(_GROUP_RATIO)
         group = xp.clip(level, 0, _GROUPS - 1).astype(np.int32)
         cell = (group * outputs + xp.arange(outputs, dtype=np.int32)[None]).ravel()
 
@@ -53,16 +56,29 @@ class Residuals(NamedTuple):
             length = {"length" if xp is jnp else "minlength": _GROUPS * outputs}
             return xp.bincount(cell, values.ravel(), **length).reshape(_GROUPS, outputs)
 
-        first, second = total(self.freedom * share), total(self.freedom * share**2)
-        typical = second / xp.maximum(first, tiny)
+        first_moment, second_moment = (
+            total(self.freedom * relative_precision),
+            total(self.freedom * relative_precision**2),
+        )
+        typical = second_moment / xp.maximum(first_moment, tiny)
         divisor = xp.where(typical > 0, typical, np.inf)
-        return Residuals(typical * peak, first / divisor, total(self.squares * share) / divisor)
+        return Residuals(
+            typical * peak,
+            first_moment / divisor,
+            total(self.squares * relative_precision) / divisor,
+        )
 
 
 def forecast_variance(residuals: Residuals, estimate: Array, efficiency: float) -> Array:
-    """The squared scatter to forecast with, for each output. It is never below the `estimate`.
+    """Compute the squared scatter s² that forecasts use, by quadrature over its posterior.
 
-    `efficiency` is what a label tells of its variance, relative to a Gaussian one.
+    Args:
+        residuals: the labelled rows' statistics at the estimate.
+        estimate: the restricted maximum likelihood estimate of the squared scatter, as (output,).
+        efficiency: a label's information about its variance, relative to a Gaussian label's.
+
+    Returns:
+        The squared scatter for each output, which is never below `estimate`.
     """
     xp, (precision, freedom, squares) = namespace(residuals), residuals.pooled()
     grid = _GRID.astype(precision.dtype)
@@ -80,8 +96,8 @@ def forecast_variance(residuals: Residuals, estimate: Array, efficiency: float) 
     log_likelihood = -efficiency / 2 * (freedom * xp.log(ratio) + squares / ratio).sum(axis=0)
     prior = (freedom * (from_scatter / ratio) ** 2).sum(axis=0) ** 0.25  # as a density of log v
     mass = xp.exp(log_likelihood - log_likelihood.max(axis=0)[None]) * prior * xp.cosh(grid)
-    found = unit * _predictive_limit(log_variance, mass / mass.sum(axis=0)[None])
-    return xp.where(information > 0, xp.maximum(found, estimate), estimate)
+    variance = unit * _predictive_limit(log_variance, mass / mass.sum(axis=0)[None])
+    return xp.where(information > 0, xp.maximum(variance, estimate), estimate)
 
 
 def require_freedom(freedom: float, name: str) -> None:
@@ -94,13 +110,19 @@ def require_freedom(freedom: float, name: str) -> None:
 
 
 def _predictive_limit(log_variance: Array, mass: Array) -> Array:
-    """The variance whose 95% interval is that of a mixture of normals, by Newton's method."""
+    """Find the variance of the normal that has the same 95% interval as a mixture of normals.
+
+    The components have mean 0, and their log variances and weights are given as (node, output).
+    Newton's method solves for the logarithm of the result.
+    """
     xp = namespace(log_variance, mass)
     normal_cdf = jax.scipy.special.ndtr if xp is jnp else special.ndtr
     log_limit = xp.log((mass * xp.exp(xp.minimum(log_variance, 1))).sum(axis=0))
     for _ in range(5):
         z = _QUANTILE * xp.exp((log_limit[None] - log_variance) / 2)
-        outside = 2 * (mass * normal_cdf(-z)).sum(axis=0)
-        fall = (mass * z * xp.exp(-(z**2) / 2)).sum(axis=0) / (2 * np.pi) ** 0.5
-        log_limit += xp.clip(xp.log(outside / _OUTSIDE) * outside / fall, -4, 4)
+        tail_probability = 2 * (mass * normal_cdf(-z)).sum(axis=0)
+        tail_decrease = (mass * z * xp.exp(-(z**2) / 2)).sum(axis=0) / (2 * np.pi) ** 0.5
+        log_limit += xp.clip(
+            xp.log(tail_probability / _TAIL_PROBABILITY) * tail_probability / tail_decrease, -4, 4
+        )
     return xp.exp(log_limit)

@@ -1,4 +1,4 @@
-"""Do the residuals look as the model says they should?"""
+"""Lack-of-fit tests, which ask whether the residuals are distributed as the model says."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from scipy import special
 
 from fisheral.linalg.factorization import Inverse, column_norms, triangular
 
-_ALARM = 0.0025
+_SIGNIFICANCE_LEVEL = 0.0025
 """Four tests at this level raise a false alarm on about one fit in a hundred."""
 
 
@@ -44,7 +44,20 @@ class LackOfFit(NamedTuple):
         normal: bool,
         errors: bool,
     ) -> "LackOfFit | None":
-        """From the labelled rows, with the arrays as in `Labelled`."""
+        """Run the tests on the labelled rows.
+
+        Args:
+            output: f at each row, as (example, output).
+            jacobian: its Jacobian, as (example, output, free parameter).
+            slope: the derivative of the negative log likelihood with respect to each output.
+            weight: the square root of the Fisher information about each output, or 0 to omit it.
+            leverage: each output's leverage. If `None`, the leverages sum to the Jacobian's rank.
+            normal: whether the likelihood is Gaussian.
+            errors: whether the rows had quoted errors.
+
+        Returns:
+            The tests, or `None` if the fit is exact or leaves less than one degree of freedom.
+        """
         used = weight.ravel() > 0
         if not used.any():
             return None
@@ -53,8 +66,10 @@ class LackOfFit(NamedTuple):
         residuals = -slope.ravel()[used] / weight[:, 0]
         whiten = _whiten(weight * jacobian)
         basis = weight * jacobian @ whiten
-        fitted = basis.shape[1] if leverage is None else float(leverage.sum(dtype=np.float64))
-        freedom = round(len(residuals) - fitted, 3)
+        effective_parameters = (
+            basis.shape[1] if leverage is None else float(leverage.sum(dtype=np.float64))
+        )
+        freedom = round(len(residuals) - effective_parameters, 3)
         # An exact fit leaves only rounding, which is not random.
         if freedom < 1 or np.abs(output.ravel()[used] * weight[:, 0]).max() > 1e12:
             return None
@@ -70,19 +85,21 @@ class LackOfFit(NamedTuple):
             p_outlier = 1.0
 
         centred = output - output.mean(axis=0)
-        level = (centred / column_norms(centred)).ravel()[used]
+        prediction = (centred / column_norms(centred)).ravel()[used]
         variance = ((jacobian @ whiten) ** 2).sum(axis=1)
-        bends = weight * np.column_stack([level**2, level**3, variance, variance * level])
+        trend_terms = weight * np.column_stack(
+            [prediction**2, prediction**3, variance, variance * prediction]
+        )
         precision = np.log(weight).reshape(-1, 1) - np.log(weight).mean()
-        varied = errors and np.ptp(precision) > 1e-6
-        tilts = weight * precision * np.column_stack([np.ones_like(level), level])
+        errors_vary = errors and np.ptp(precision) > 1e-6
+        error_terms = weight * precision * np.column_stack([np.ones_like(prediction), prediction])
         return cls(
             chi_square,
             freedom,
             float(p_spread),
-            _p_explained(residuals, basis, bends),
+            _p_explained(residuals, basis, trend_terms),
             float(p_outlier),
-            _p_explained(residuals, basis, tilts) if varied else 1.0,
+            _p_explained(residuals, basis, error_terms) if errors_vary else 1.0,
             normal,
         )
 
@@ -100,22 +117,38 @@ class LackOfFit(NamedTuple):
             (self.p_outlier, "there are outliers"),
             (self.p_errors, "the residuals follow the quoted errors"),
         ]
-        return [f"{text} (p = {p:.1g})" for p, text in tests if p < _ALARM]
+        return [f"{text} (p = {p:.1g})" for p, text in tests if p < _SIGNIFICANCE_LEVEL]
 
 
 def _whiten(matrix: np.ndarray) -> np.ndarray:
+    """Return H such that `matrix` @ H is an orthonormal basis of the column space."""
     inverse = Inverse.of(triangular(matrix), 1e-13)
     return inverse.whiten[:, : inverse.rank]
 
 
 def _p_explained(residuals: np.ndarray, basis: np.ndarray, extra: np.ndarray) -> float:
-    """The F test that `extra` explains nothing beyond the orthonormal `basis`."""
+    """The p-value of the F test that `extra` explains nothing beyond the orthonormal `basis`."""
     extra = extra / column_norms(extra)
-    directions, values, _ = np.linalg.svd(extra - basis @ (basis.T @ extra), full_matrices=False)
-    directions = directions[:, values > 1e-5]
-    added, left = directions.shape[1], len(residuals) - basis.shape[1] - directions.shape[1]
+    directions, singular_values, _ = np.linalg.svd(
+        extra - basis @ (basis.T @ extra), full_matrices=False
+    )
+    directions = directions[:, singular_values > 1e-5]
+    extra_freedom, residual_freedom = (
+        directions.shape[1],
+        len(residuals) - basis.shape[1] - directions.shape[1],
+    )
     explained = ((residuals @ directions) ** 2).sum()
-    rest = residuals @ residuals - ((residuals @ basis) ** 2).sum() - explained
-    if not added or left < 1:
+    unexplained = residuals @ residuals - ((residuals @ basis) ** 2).sum() - explained
+    if not extra_freedom or residual_freedom < 1:
         return 1.0
-    return float(special.fdtrc(added, left, explained * left / added / rest)) if rest > 0 else 0.0
+    return (
+        float(
+            special.fdtrc(
+                extra_freedom,
+                residual_freedom,
+                explained * residual_freedom / extra_freedom / unexplained,
+            )
+        )
+        if unexplained > 0
+        else 0.0
+    )

@@ -1,4 +1,8 @@
-"""A pytree of NumPyro distributions, as a density on unconstrained vectors."""
+"""A pytree of NumPyro distributions, as a density on an unconstrained vector.
+
+NumPyro maps each distribution's support to the whole real line, for instance by the logarithm. Here
+`values` are parameters on their own scale, and `free` is their unconstrained form.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -21,10 +25,13 @@ _DRAWS_FOR_WIDTHS = 256
 @pytree
 @dataclass(frozen=True)
 class Latent:
-    """The prior of a flat vector of values, in the order of `layout`.
+    """A proper prior on a flat vector of parameters, for samplers and for searches of its mode.
 
     Attributes:
-        order: where each of those values lies among the distributions' own, end to end.
+        distributions: the NumPyro distributions, which are independent of each other.
+        layout: the pytree of parameters that they define.
+        order: for each entry of the flat vector, its position among the distributions' values laid
+            end to end. The two orders can differ if the prior has a joint key.
     """
 
     distributions: tuple[Any, ...]
@@ -33,80 +40,108 @@ class Latent:
 
     @classmethod
     def of(cls, prior: PyTree) -> "Latent":
-        found, structure = distributions_in(prior)
-        if not found:
+        """Build it from a pytree that has a continuous, proper distribution for every parameter."""
+        named, structure = distributions_in(prior)
+        if not named:
             raise InputError("prior must give a NumPyro distribution for each parameter.")
-        places, start = [], 0
-        for name, one, parts in found:
-            if one.support.is_discrete or type(one).__name__ == "ImproperUniform":
+        positions, start = [], 0
+        for name, distribution, parts in named:
+            if distribution.support.is_discrete or type(distribution).__name__ == "ImproperUniform":
                 raise InputError(f"The prior of {name!r} must be continuous and proper.")
-            if parts and one.shape()[:1] != (len(parts),):
+            if parts and distribution.shape()[:1] != (len(parts),):
                 raise InputError(
-                    f"The prior of {name!r} has the shape {one.shape()}, and needs an entry for "
-                    f"each of those {len(parts)} names."
+                    f"The prior of {name!r} has the shape {distribution.shape()}, and needs an "
+                    f"entry for each of those {len(parts)} names."
                 )
-            size = math.prod(one.shape())
-            places.append(np.arange(start, start := start + size).reshape(one.shape()))
-        layout, order = Layout.of(_by_name(structure.unflatten(places)))
-        distributions = tuple(own.distribution for own in found)
+            size = math.prod(distribution.shape())
+            positions.append(np.arange(start, start := start + size).reshape(distribution.shape()))
+        layout, order = Layout.of(_by_name(structure.unflatten(positions)))
+        distributions = tuple(entry.distribution for entry in named)
         return cls(distributions, layout, tuple(order.astype(int).tolist()))
 
     @property
     def is_normal(self) -> bool:
+        """Whether every distribution is normal."""
         return all(
-            type(family(one)).__name__ in ("Normal", "MultivariateNormal")
-            for one in self.distributions
+            type(family(distribution)).__name__ in ("Normal", "MultivariateNormal")
+            for distribution in self.distributions
         )
 
     def plus(self, distribution: Any) -> "Latent":
-        """With more values at the end."""
+        """Append the values of one more distribution to the vector."""
         whole = Latent.of((*self.distributions, distribution))
         return replace(whole, order=self.order + whole.order[len(self.order) :])
 
     def constrain(self, free: Array) -> tuple[Array, Array]:
-        """The values, and the log density of `free`."""
-        values, density, start = [], 0.0, 0
-        for one, transform in zip(self.distributions, self._transforms, strict=True):
-            shape = transform.inverse_shape(one.shape())
-            own = free[start : (start := start + math.prod(shape))].reshape(shape)
-            values.append(value := transform(own))
-            density += one.log_prob(value).sum() + transform.log_abs_det_jacobian(own, value).sum()
-        return self._arranged(jnp.concatenate([value.ravel() for value in values])), density
+        """Map an unconstrained vector to the parameters.
+
+        Returns:
+            The parameters in the order of `layout`, and the log prior density of `free`, which
+            includes the log Jacobian of the map.
+        """
+        values, log_density, start = [], 0.0, 0
+        for distribution, transform in zip(self.distributions, self._transforms, strict=True):
+            shape = transform.inverse_shape(distribution.shape())
+            unconstrained = free[start : (start := start + math.prod(shape))].reshape(shape)
+            values.append(value := transform(unconstrained))
+            log_density += (
+                distribution.log_prob(value).sum()
+                + transform.log_abs_det_jacobian(unconstrained, value).sum()
+            )
+        return self._arranged(jnp.concatenate([value.ravel() for value in values])), log_density
 
     def release(self, values: Array) -> Array:
-        """The inverse of `constrain`."""
+        """Map parameters to the unconstrained vector, which inverts `constrain`."""
         pieces = jnp.split(values[np.argsort(self.order)], self._offsets[1:-1])
-        leaves = [a.reshape(one.shape()) for a, one in zip(pieces, self.distributions, strict=True)]
+        leaves = [
+            piece.reshape(distribution.shape())
+            for piece, distribution in zip(pieces, self.distributions, strict=True)
+        ]
         return jnp.concatenate(
             [t.inv(v).ravel() for t, v in zip(self._transforms, leaves, strict=True)]
         )
 
     def draw(self, key: Array, count: int) -> Array:
-        """(draw, value) from the prior."""
+        """Draw `count` vectors from the prior, as (draw, parameter)."""
         return self._arranged(self._draw(key, count))
 
     def _draw(self, key: Array, count: int) -> Array:
+        """Like `draw`, but with the parameters in the order of `distributions`."""
         keys = jax.random.split(key, len(self.distributions))
-        parts = [one.sample(k, (count,)) for one, k in zip(self.distributions, keys, strict=True)]
+        parts = [
+            distribution.sample(k, (count,))
+            for distribution, k in zip(self.distributions, keys, strict=True)
+        ]
         return jnp.concatenate([part.reshape(count, -1) for part in parts], axis=1).astype(float)
 
     def free_draws(self, key: Array) -> Array:
+        """Draw 256 unconstrained vectors from the prior, as (draw, dimension)."""
         return jax.vmap(self.release)(self.draw(key, _DRAWS_FOR_WIDTHS))
 
     @jax.jit
     def root(self) -> Array:
-        """The root of its information: one over its variance, which a bounded prior has too."""
+        """Return R such that R'R is the inverse of the prior's covariance.
+
+        This serves as the prior's information, since a uniform prior has a variance but no
+        curvature. Where the variance is infinite or unknown, it is estimated from the quartiles of
+        draws.
+        """
         draws, blocks = self._draw(jax.random.key(0), 16 * _DRAWS_FOR_WIDTHS), []
-        for one, start in zip(self.distributions, self._offsets, strict=False):
-            size = math.prod(one.shape())
-            if type(one).__name__.endswith("MultivariateNormal") and not one.batch_shape:
-                blocks.append(lapack.invert_triangular(one.scale_tril.T).T)
+        for distribution, start in zip(self.distributions, self._offsets, strict=False):
+            size = math.prod(distribution.shape())
+            if (
+                type(distribution).__name__.endswith("MultivariateNormal")
+                and not distribution.batch_shape
+            ):
+                blocks.append(lapack.invert_triangular(distribution.scale_tril.T).T)
                 continue
-            if family(one).event_shape:  # such as a simplex, whose sum is known exactly
+            if family(distribution).event_shape:  # such as a simplex, whose sum is known exactly
                 blocks.append(information_of(draws[:, start:][:, :size], 1e-6))
                 continue
             try:
-                spread = jnp.broadcast_to(one.variance, one.shape()).ravel() ** 0.5
+                spread = (
+                    jnp.broadcast_to(distribution.variance, distribution.shape()).ravel() ** 0.5
+                )
             except NotImplementedError:
                 spread = jnp.full(size, jnp.inf)
             usable = jnp.isfinite(spread) & (spread > 0)
@@ -115,24 +150,31 @@ class Latent:
             )
         return self._arranged(jax.scipy.linalg.block_diag(*blocks))
 
-    def _arranged(self, own: Array) -> Array:
-        """With the last axis in the order of `layout`."""
-        return own if self.order == tuple(sorted(self.order)) else own[..., np.array(self.order)]
+    def _arranged(self, array: Array) -> Array:
+        """Reorder the last axis from the order of `distributions` to that of `layout`."""
+        return (
+            array if self.order == tuple(sorted(self.order)) else array[..., np.array(self.order)]
+        )
 
     @property
     def _offsets(self) -> list[int]:
-        return [0, *np.cumsum([math.prod(one.shape()) for one in self.distributions]).tolist()]
+        return [
+            0,
+            *np.cumsum(
+                [math.prod(distribution.shape()) for distribution in self.distributions]
+            ).tolist(),
+        ]
 
     @property
     def _transforms(self) -> list[Any]:
         biject = optional("numpyro.distributions", "priors").biject_to
-        return [biject(one.support) for one in self.distributions]
+        return [biject(distribution.support) for distribution in self.distributions]
 
 
 def _by_name(tree: PyTree) -> PyTree:
-    """With the array under each tuple of names dealt out to those names."""
+    """Replace each joint key by its names, each with its own entry of the key's array."""
 
-    def dealt(node: Any) -> Any:
+    def expanded(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
         pairs = [
@@ -148,17 +190,24 @@ def _by_name(tree: PyTree) -> PyTree:
             raise InputError("prior gives one parameter two distributions.")
         return dict(pairs)
 
-    return jax.tree.map(dealt, tree, is_leaf=lambda node: type(node) is dict)
+    return jax.tree.map(expanded, tree, is_leaf=lambda node: type(node) is dict)
 
 
 def widths(draws: Array) -> Array:
-    """Standard deviations by the quartiles, which heavy tails do not upset."""
+    """Estimate each column's standard deviation as its interquartile range over 1.349.
+
+    This is consistent for normal draws, and robust to heavy tails.
+    """
     ordered, quarter = jnp.sort(draws, axis=0), len(draws) // 4
     return (ordered[-quarter - 1] - ordered[quarter]) / 1.349
 
 
 def information_of(draws: Array, floor: float = 0.0) -> Array:
-    """A root of their inverse covariance, with each spread at least `floor` of the largest."""
+    """Return R such that R'R is the inverse sample covariance of `draws`, (draw, parameter).
+
+    A ridge keeps the standard deviation in every direction at no less than `floor` times that of
+    the widest parameter.
+    """
     xp, centred = (
         namespace(draws),
         (draws - draws.mean(axis=0, keepdims=True)) / (len(draws) - 1) ** 0.5,

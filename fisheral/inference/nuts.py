@@ -1,4 +1,8 @@
-"""NumPyro's No-U-Turn sampler as a pure function, started and whitened at the posterior's modes."""
+"""NumPyro's No-U-Turn sampler (Hoffman and Gelman, 2014) as a pure function.
+
+Each chain starts near a mode of the posterior, and runs in coordinates that are whitened by the
+curvature there. With many parameters, the prior's widths take the place of the curvature.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,9 +23,9 @@ from fisheral.runtime.devices import Devices, using
 from fisheral.runtime.footprint import refusing_what_cannot_fit
 
 _MOST_FOR_NEWTON = 128
-_STARTS_A_CHAIN = 4
-_NEGLIGIBLE = 8.0
-"""How far a mode's log mass may trail the best one's and still get a chain."""
+_STARTS_PER_CHAIN = 4
+_MOST_LOG_DENSITY_GAP = 8.0
+"""How far a mode's log density may lie below the highest one's and still get a chain."""
 
 MOST_R_HAT, LEAST_EFFECTIVE, MOST_DIVERGING = 1.05, 100, 0.01
 
@@ -50,13 +54,19 @@ class Nuts:
 
 
 class Chains(NamedTuple):
-    """`values` is (chain, draw, value), and `divergences` counts each chain's."""
+    """The draws of several chains.
+
+    Attributes:
+        values: the draws, as (chain, draw, parameter).
+        divergences: the number of divergent transitions in each chain after its warmup.
+    """
 
     values: Array
     divergences: Array
 
     @property
     def flat(self) -> Array:
+        """The draws of all chains together, as (draw, parameter)."""
         return self.values.reshape(-1, self.values.shape[-1])
 
     @property
@@ -73,7 +83,7 @@ class Chains(NamedTuple):
 
 
 class Diagnostics(NamedTuple):
-    """R-hat and the effective sample size of each value, from ranks, and the divergent steps."""
+    """Each parameter's rank-normalised R-hat and effective sample size, and the divergences."""
 
     r_hat: Array
     effective_size: Array
@@ -91,16 +101,28 @@ def run(
     *,
     singular: bool,
 ) -> Chains:
-    """Sample all chains, or those with these `numbers`. Modes are sought from `start` if given.
+    """Sample the posterior, without checking convergence.
 
-    `singular` says that autodiff may give NaN where the likelihood is smooth.
+    Args:
+        log_likelihood: a function of the flat vector of parameters.
+        latent: the prior.
+        key: the random key of all chains together.
+        settings: the numbers of chains, warmup steps and draws.
+        acceptance: the acceptance rate that the step size is tuned to.
+        start: parameters from which to search for the mode. By default there are many random
+            starts.
+        numbers: which of the chains to run. By default all are run.
+        singular: whether autodiff may give NaN where the likelihood is smooth.
+
+    Returns:
+        The chains. One whose starting density is not finite holds NaN.
     """
 
-    def plain(free: Array) -> Array:
-        values, density = latent.constrain(free)
-        return -density - log_likelihood(values)
+    def negative_log_posterior(free: Array) -> Array:
+        values, log_prior = latent.constrain(free)
+        return -log_prior - log_likelihood(values)
 
-    potential = with_mended_slopes(plain) if singular else plain
+    potential = with_mended_slopes(negative_log_posterior) if singular else negative_log_posterior
 
     def chain(key: Array, mode: Mode) -> tuple[Array, Array]:
         def whitened(z: Array) -> Array:
@@ -110,11 +132,11 @@ def run(
                 else mode.point + mode.whiten * z
             )
 
-        begin, advance = optional("numpyro.infer.hmc", "priors").hmc(whitened, algo="NUTS")
-        place, own = jax.random.split(key)
-        z = jax.random.normal(place, mode.point.shape, mode.point.dtype)
+        initialize, advance = optional("numpyro.infer.hmc", "priors").hmc(whitened, algo="NUTS")
+        start_key, chain_key = jax.random.split(key)
+        z = jax.random.normal(start_key, mode.point.shape, mode.point.dtype)
         z = jnp.where(whitened(z) < mode.loss + 10 * len(z), z, 0)
-        state = begin(z, settings.warmup, target_accept_prob=acceptance, rng_key=own)
+        state = initialize(z, settings.warmup, target_accept_prob=acceptance, rng_key=chain_key)
 
         def step(state: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             state = advance(state)
@@ -130,25 +152,35 @@ def run(
             settings.warmup :
         ].sum()
 
-    search, sample = jax.random.split(key)
-    modes = _starts(potential, latent, search, settings.chains, start)
-    starts = jax.random.split(sample, settings.chains), modes
-    own = starts if numbers is None else jax.tree.map(lambda part: part[numbers], starts)
-    return Chains(*jax.vmap(chain)(*own))
+    search_key, sample_key = jax.random.split(key)
+    modes = _starts(potential, latent, search_key, settings.chains, start)
+    starts = jax.random.split(sample_key, settings.chains), modes
+    selected = starts if numbers is None else jax.tree.map(lambda part: part[numbers], starts)
+    return Chains(*jax.vmap(chain)(*selected))
 
 
 def converged(
     sample: Callable[..., Chains], arguments: PyTree, settings: Nuts, names: list[str], mesh: Any
 ) -> tuple[Chains, Diagnostics]:
-    """Sample, once more in smaller steps if need be, and refuse chains that did not converge.
+    """Sample until the diagnostics pass, with at most one more attempt in smaller steps.
 
-    `sample(*arguments, settings, acceptance, numbers)` is pure, and calls `run`.
+    Args:
+        sample: a pure function `sample(*arguments, settings, acceptance, numbers)` that calls
+            `run`.
+        arguments: its leading arguments.
+        settings: the settings of the sampler.
+        names: the name of each parameter, for the error message.
+        mesh: the devices among which the chains are divided.
+
+    Raises:
+        ConvergenceError: if the draws are not finite, the chains did not mix, or too many
+            transitions diverged.
     """
     from scipy import special, stats
 
     effective_size = optional("numpyro.diagnostics", "priors").effective_sample_size
     for acceptance in (settings.acceptance, max(0.98, (1 + settings.acceptance) / 2)):
-        chains = _shared_out(sample, arguments, settings, acceptance, Devices.of(mesh))
+        chains = _sample_on_devices(sample, arguments, settings, acceptance, Devices.of(mesh))
         if not np.isfinite(chains.values).all():
             raise ConvergenceError(
                 "The density or its gradient is not finite at any start. Check the model on the "
@@ -158,35 +190,41 @@ def converged(
         ranks = special.ndtri((stats.rankdata(chains.flat, axis=0) - 0.5) / count)
         ranked = chains._replace(values=ranks.reshape(chains.values.shape))
         with np.errstate(all="ignore"):
-            found = Diagnostics(
+            diagnostics = Diagnostics(
                 ranked.r_hat, effective_size(ranked.values), chains.divergences.sum()
             )
-        unmixed = ~((found.r_hat <= MOST_R_HAT) & (found.effective_size >= LEAST_EFFECTIVE))
-        if not unmixed.any() and found.divergences <= MOST_DIVERGING * count:
-            return chains, found
+        unmixed = ~(
+            (diagnostics.r_hat <= MOST_R_HAT) & (diagnostics.effective_size >= LEAST_EFFECTIVE)
+        )
+        if not unmixed.any() and diagnostics.divergences <= MOST_DIVERGING * count:
+            return chains, diagnostics
     if not unmixed.any():
         raise ConvergenceError(
-            f"{found.divergences} of {count} steps diverged, so the draws may be biased. Narrow "
-            "the prior, write a hierarchy in non-centred form, or check that the model is smooth."
+            f"{diagnostics.divergences} of {count} steps diverged, so the draws may be biased. "
+            "Narrow the prior, write a hierarchy in non-centred form, or check that the model is "
+            "smooth."
         )
     raise ConvergenceError(
         f"The chains did not converge in {listing(np.array(names)[unmixed])}: R-hat is up to "
-        f"{found.r_hat.max():.2f} (at most {MOST_R_HAT} will do) and the effective sample size "
-        f"down to {np.nan_to_num(found.effective_size).min():.0f} ({LEAST_EFFECTIVE} are needed). "
+        f"{diagnostics.r_hat.max():.2f} (at most {MOST_R_HAT} will do) and the effective sample "
+        f"size down to {np.nan_to_num(diagnostics.effective_size).min():.0f} "
+        f"({LEAST_EFFECTIVE} are needed). "
         "If the posterior has several modes, such as a sign or an order that the data cannot "
         "tell, choose one with the prior or start=. Else try sampler=Nuts(draws=4000, "
         "warmup=1000)."
     )
 
 
-def _shared_out(
+def _sample_on_devices(
     sample: Callable[..., Chains],
     arguments: PyTree,
     settings: Nuts,
     acceptance: float,
     devices: Devices,
 ) -> Chains:
-    def own() -> Chains:
+    """Run each process's share of the chains on its devices, and gather them all."""
+
+    def local_chains() -> Chains:
         share = devices.share(settings.chains)
         numbers = (share.start + np.arange(devices.padded(max(1, len(share))))) % settings.chains
         with using(devices):
@@ -194,7 +232,7 @@ def _shared_out(
         return jax.tree.map(lambda part: np.asarray(part)[: len(share)], chains)
 
     check_same_arguments(lambda: arguments, devices)
-    return devices.joined(own)
+    return devices.joined(local_chains)
 
 
 @refusing_what_cannot_fit("Sample with fewer labels or chains.")
@@ -215,11 +253,14 @@ def _starts(
     chains: int,
     start: Array | None,
 ) -> Mode:
-    """One mode for each chain. Modes that matter get different chains, so that R-hat sees them."""
+    """Choose a mode for each chain. Competing modes get different chains, so R-hat detects them.
+
+    With too many parameters for Newton's method, the best starting points stand in for modes.
+    """
     from_prior, near_zero = jax.random.split(key)
     draws = latent.free_draws(from_prior)
     if start is None:
-        count = _STARTS_A_CHAIN * chains // 2
+        count = _STARTS_PER_CHAIN * chains // 2
         small = jax.random.uniform(near_zero, (count, draws.shape[1]), draws.dtype, -2, 2)
         points = jnp.concatenate([draws[np.arange(count) % len(draws)], small])
     else:
@@ -230,8 +271,8 @@ def _starts(
         scales = jnp.broadcast_to(widths(draws), (chains, draws.shape[1]))
         return Mode(points[best], losses[best], scales, losses[best])
     modes = jax.vmap(lambda point: find_mode(potential, point, widths(draws), 0.01))(points)
-    # A search that stalled on a plateau would claim a large volume, so mass is judged by height.
-    kept = modes.loss <= modes.loss.min() + _NEGLIGIBLE
+    # Modes are compared by density, since a search that stalled on a plateau claims a large mass.
+    kept = modes.loss <= modes.loss.min() + _MOST_LOG_DENSITY_GAP
     order = jnp.argsort(
         jnp.where(
             kept, modes.point @ (1 / widths(draws) * np.cos(np.arange(draws.shape[1]))), jnp.inf

@@ -1,4 +1,4 @@
-"""Priors and bounds, on the flat vector of parameters."""
+"""The priors and bounds of a point estimate, on the flat vector of parameters."""
 
 import math
 from dataclasses import dataclass, field
@@ -18,7 +18,13 @@ from fisheral.models.parameters import Layout
 
 
 class PriorTerms(NamedTuple):
-    """Minus a prior's log density, its gradient, and a root of its positive curvature."""
+    """The prior's contribution to the objective of a fit.
+
+    Attributes:
+        loss: the negative log density.
+        gradient: its gradient, as (free parameter,).
+        root: R such that R'R is its Hessian without the directions of negative curvature.
+    """
 
     loss: Array
     gradient: Array
@@ -28,12 +34,18 @@ class PriorTerms(NamedTuple):
 @pytree
 @dataclass(frozen=True)
 class Prior:
-    """NumPyro distributions, each over some entries. Entries without one have a flat prior.
+    """NumPyro distributions, each over some parameters. The other parameters have a flat prior.
 
-    A mode is sought in NumPyro's unconstrained space: the logarithm of a parameter's distance from
-    the edge of its support, or the logit between two edges. The density there has the Jacobian
-    (θ − lower)(upper − θ), so a spike at an edge cannot attract the mode, and the curvature at the
-    mode is the Laplace approximation in that space. A uniform prior only sets bounds.
+    The mode is that of the density in NumPyro's unconstrained space: the logarithm of a parameter's
+    distance from the edge of its support, or the logit between two edges. That density includes the
+    Jacobian (θ − lower)(upper − θ), so a spike at an edge cannot attract the mode, and the
+    curvature at the mode gives the Laplace approximation in that space. A uniform prior only sets
+    bounds.
+
+    Attributes:
+        distributions: the NumPyro distributions.
+        entries: for each of them, the positions in the flat vector that it covers.
+        layout: the layout of the model's parameters.
     """
 
     distributions: tuple[Any, ...]
@@ -42,25 +54,28 @@ class Prior:
 
     @classmethod
     def of(cls, prior: PyTree, layout: Layout) -> "Prior | None":
-        """From a pytree like the parameters. A distribution at a branch covers all below it."""
-        found, entries = distributions_in(prior)[0], []
-        for own in found:
-            name, distribution = own.name, own.distribution
+        """Match a pytree of distributions to the parameters, or return `None` if it is empty.
+
+        A distribution at a branch covers every parameter below that branch.
+        """
+        all_named, entries = distributions_in(prior)[0], []
+        for named in all_named:
+            name, distribution = named.name, named.distribution
             support = getattr(distribution.support, "base_constraint", distribution.support)
-            box_like = hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
+            is_interval = hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
             if distribution.support.is_discrete or not (
-                box_like or type(support).__name__ == "_Real"
+                is_interval or type(support).__name__ == "_Real"
             ):
                 raise InputError(
                     f"The prior of {name!r} has the support {distribution.support}, and only "
                     "intervals can be kept. Fit free parameters and transform them inside f."
                 )
-            entries.append(_covered(own, layout))
-        distributions = tuple(own.distribution for own in found)
-        return cls(distributions, tuple(entries), layout) if found else None
+            entries.append(_covered(named, layout))
+        distributions = tuple(named.distribution for named in all_named)
+        return cls(distributions, tuple(entries), layout) if all_named else None
 
     def bounds(self) -> list[tuple[np.ndarray, Any, Any]]:
-        """(entries, lower, upper) from each distribution's support."""
+        """List (entries, lower, upper) for each distribution's support; `None` is an open side."""
         supports = [getattr(d.support, "base_constraint", d.support) for d in self.distributions]
         return [
             (entries, getattr(support, "lower_bound", None), getattr(support, "upper_bound", None))
@@ -69,10 +84,16 @@ class Prior:
 
     @jax.jit
     def edges(self, values: Array) -> tuple[Array, Array]:
-        """Each free parameter's lower and upper edge, in the type of `values`; infinite if none."""
+        """Return the lower and the upper edge of each free parameter's support.
+
+        An edge is infinite where there is none, and where the prior is uniform. `values` only gives
+        the length and the dtype of the vector.
+        """
         lower, upper = jnp.full_like(values, -jnp.inf), jnp.full_like(values, jnp.inf)
-        for one, (entries, low, high) in zip(self.distributions, self.bounds(), strict=True):
-            if type(family(one)).__name__ not in ("Uniform", "ImproperUniform"):
+        for distribution, (entries, low, high) in zip(
+            self.distributions, self.bounds(), strict=True
+        ):
+            if type(family(distribution)).__name__ not in ("Uniform", "ImproperUniform"):
                 lower = (
                     lower if low is None else lower.at[entries].max(jnp.asarray(low, lower.dtype))
                 )
@@ -83,23 +104,25 @@ class Prior:
 
     @jax.jit
     def inside(self, values: Array) -> Array:
-        """`values`, with any that lies on an edge moved a little way in."""
+        """Move any parameter that lies exactly on an edge a little way into the support."""
         (lower, upper), free = self.edges(values), values[self.layout.free]
         step = 1e-3 * jnp.minimum(upper - lower, 1 + jnp.abs(free))
         moved = jnp.where(free == lower, free + step, jnp.where(free == upper, free - step, free))
         return values.at[self.layout.free].set(moved)
 
     def off_the_edges(self, guess: np.ndarray) -> np.ndarray:
-        """The guess, but this prior's own mode where it has an edge.
+        """Return the guess, with the parameters whose support has an edge at the prior's mode.
 
-        That a guess lies near an edge, where the density curves most, is no knowledge.
+        The log density curves most near an edge, so a guess there would otherwise count as precise
+        knowledge.
         """
         with precision():
-            edged = np.isfinite(self.edges(guess)).any(axis=0)
-            return np.asarray(self._mode(self.inside(guess), edged)) if edged.any() else guess
+            has_edge = np.isfinite(self.edges(guess)).any(axis=0)
+            return np.asarray(self._mode(self.inside(guess), has_edge)) if has_edge.any() else guess
 
     @jax.jit
     def _mode(self, values: Array, moving: Array) -> Array:
+        """Maximise the density over the parameters marked `moving`, with the others held fixed."""
         start = values[self.layout.free]
 
         def loss(free: Array) -> Array:
@@ -110,16 +133,24 @@ class Prior:
         return values.at[self.layout.free].set(mode.point)
 
     def loss(self, values: Array, free: Array) -> Array:
-        """Minus the log density in the unconstrained space, with `free` put into `values`."""
+        """The negative log density in the unconstrained space, which includes the Jacobian.
+
+        Args:
+            values: all parameters, of which only the frozen ones matter.
+            free: the free parameters, on their own scale.
+        """
         (lower, upper), full = self.edges(values), values.at[self.layout.free].set(free)
         gaps = jnp.concatenate([free - lower, upper - free])
         log_jacobian = jnp.log(jnp.where(jnp.isinf(gaps), 1, gaps)).sum()
-        each = zip(self.distributions, self.entries, strict=True)
-        return -sum(one.log_prob(full[entries]).sum() for one, entries in each) - log_jacobian
+        pairs = zip(self.distributions, self.entries, strict=True)
+        return (
+            -sum(distribution.log_prob(full[entries]).sum() for distribution, entries in pairs)
+            - log_jacobian
+        )
 
     @jax.jit
     def terms(self, values: Array) -> PriorTerms:
-        """At a vector of all parameters, by the free ones."""
+        """Evaluate the loss at all parameters `values`, and differentiate it by the free ones."""
         loss, free = partial(self.loss, values), values[self.layout.free]
         hessian = jax.hessian(loss)(free)
         scale = jnp.sqrt(jnp.abs(jnp.diag(hessian)))
@@ -130,11 +161,11 @@ class Prior:
         return PriorTerms(*jax.value_and_grad(loss)(free), root)
 
 
-def _covered(own: Named, layout: Layout) -> np.ndarray:
-    """The entries that a distribution is for, in its own order and a shape that it fits."""
-    name, shape = own.name, own.distribution.shape()
-    if own.parts and not layout.has(name):  # a tuple may also be one parameter's path
-        groups = [layout.find(part, "prior") for part in own.parts]
+def _covered(named: Named, layout: Layout) -> np.ndarray:
+    """The positions that a distribution covers, in its order and a shape that it broadcasts to."""
+    name, shape = named.name, named.distribution.shape()
+    if named.parts and not layout.has(name):  # a tuple may also be one parameter's path
+        groups = [layout.find(part, "prior") for part in named.parts]
         entries = np.concatenate([group.ravel() for group in groups])
     else:
         groups = [entries := layout.find(name, "prior")]
@@ -155,7 +186,12 @@ def _covered(own: Named, layout: Layout) -> np.ndarray:
 
 
 def box(layout: Layout, bounds: Any, prior: Prior | None) -> tuple[np.ndarray, np.ndarray]:
-    """Every entry's lower and upper bound, from `bounds` and the priors' supports."""
+    """Intersect the user's `bounds` with the supports of the prior.
+
+    Returns:
+        The lower and the upper bound of every parameter, frozen ones included. An open side is
+        infinite.
+    """
     limits = [] if prior is None else prior.bounds()
     if bounds is not None and not isinstance(bounds, dict):
         raise InputError(f"bounds must be a dict such as {{'b': (0, None)}}; got {bounds!r}.")
