@@ -1,4 +1,4 @@
-"""The protocol of a source."""
+"""The protocol of a source: the information so far, and what each candidate would add to it."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ MOST_DIMENSIONS = 8192
 
 
 def check_dimensions(count: int, what: str) -> None:
-    """Refuse at once a covariance that would take hours to factor."""
+    """Refuse a covariance that would take hours to factor. `what` names its dimensions."""
     if count > MOST_DIMENSIONS:
         raise InputError(
             f"There are {count:,} {what}, and the limit is {MOST_DIMENSIONS:,}: one covariance "
@@ -32,7 +32,10 @@ def check_dimensions(count: int, what: str) -> None:
 
 
 def check_rows_fit(shape: tuple[int, ...], count: int) -> None:
-    """For `count` rows of this (block, row, dimension) shape at once, and their covariances."""
+    """Refuse if `count` examples' rows and their covariances would not fit into the host's memory.
+
+    `shape` is that of one example's rows, (block, row, dimension).
+    """
     blocks, height, width = shape
     check_memory(
         8 * blocks * width * (6 * width + 2 * height * count),
@@ -43,11 +46,17 @@ def check_rows_fit(shape: tuple[int, ...], count: int) -> None:
 
 
 class Seen(NamedTuple):
-    """The rows that are labelled or ordered, for rules that keep away from them."""
+    """The examples that are labelled or ordered, for strategies that keep away from them.
 
-    factors: Array  # (example, block, row, dimension)
+    Attributes:
+        factors: their information factors, as (example, block, row, dimension).
+        noise: the standard deviation that divides each row, as (example, block, row).
+        mask: false for the examples that are padding.
+    """
+
+    factors: Array
     noise: Array
-    mask: Array  # false for padding
+    mask: Array
 
     @classmethod
     def of(cls, candidates: Candidates) -> "Seen":
@@ -55,6 +64,7 @@ class Seen(NamedTuple):
         return cls(factors, noise, np.ones(candidates.size, bool))
 
     def joined(self, earlier: "Seen | None") -> "Seen":
+        """Append these examples to the `earlier` ones, if there are any."""
         return (
             self if earlier is None else Seen(*map(np.concatenate, zip(earlier, self, strict=True)))
         )
@@ -78,11 +88,21 @@ class Source(ABC):
     @property
     @abstractmethod
     def response(self) -> Response:
-        """The pure function from one candidate to its rows."""
+        """The pure function from one candidate to its prediction and information factors."""
 
     @abstractmethod
     def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
-        """Check a user's table. The source that comes back knows the table's text codes."""
+        """Check a user's table, and prepare its rows for measurement.
+
+        Args:
+            x: the table.
+            name: what error messages call it.
+            dtype: the precision to compute in. By default the source chooses it.
+
+        Returns:
+            The source, which now knows the codes of the table's text values, and the rows as
+            candidates whose measurement errors are not yet attached.
+        """
 
     @property
     def needs_errors(self) -> bool:
@@ -91,7 +111,7 @@ class Source(ABC):
 
     @property
     def block_weight(self) -> float:
-        """What each block counts for: 1 for outputs, which add, and less for draws."""
+        """Each block's weight in a criterion: 1 for outputs, which add, and less for draws."""
         return 1.0
 
     @property
@@ -101,13 +121,15 @@ class Source(ABC):
 
     @property
     def needs_x_errors(self) -> bool:
+        """Whether the labelled rows had errors on x, so that candidates must have them too."""
         return False
 
     def point_estimate(self) -> Any:
-        """The model at one set of parameters, whose slopes carry errors on x into the label."""
+        """The model at one set of parameters, whose derivatives propagate errors on x."""
         raise InputError(f"x_error needs a fit or a posterior; got {type(self).__name__}.")
 
     def require_errors(self, error: Any, name: str) -> None:
+        """Refuse the table `name` if it has no errors although the labelled rows had some."""
         if error is None and self.needs_errors:
             raise InputError(
                 f"The labelled rows had errors, so {name} needs them too. Pass error=, or error=0 "
@@ -115,13 +137,17 @@ class Source(ABC):
             )
 
     def target(self, target: Any, dtype: np.dtype | None = None) -> Target:
-        """Resolve a target: in `dtype` and checked, or for `None` as a pure function."""
+        """Linearize a user's target, which is a name, a list of names or a function.
+
+        With a `dtype`, the target is computed in that precision and checked. With `None` it is
+        computed by a pure function, which can be traced.
+        """
         raise InputError(
             f"{type(self).__name__} has no named parameters, so it takes no target; got {target!r}."
         )
 
     def calibrated(self, target: Target, variances: np.ndarray) -> np.ndarray:
-        """The targets' forecast variances, from those that `root` and more labels give."""
+        """Adjust the targets' variances that the information predicts. By default they are kept."""
         return variances
 
     def warnings(self) -> list[str]:
@@ -129,7 +155,7 @@ class Source(ABC):
         return []
 
     def check_batch(self, picks: int) -> None:  # noqa: B027
-        """Refuse a batch that it could not hold."""
+        """Refuse a batch of this many picks, if the source could not hold it."""
 
     def check_slopes(self, candidates: Candidates) -> None:  # noqa: B027
         """Refuse a model whose gradients at these rows miss some of its parameters' effects."""
@@ -142,11 +168,14 @@ class Source(ABC):
         return f"columns {np.flatnonzero(dimensions).tolist()}"
 
     def rank_tolerance(self, dtype: np.dtype) -> float:
-        """The tolerance for information that includes rows computed in `dtype`."""
+        """The relative singular value under which a direction is not estimable.
+
+        `dtype` is the precision in which the rows of the information were computed.
+        """
         return rank_tolerance(np.float64)
 
     def information(self, shape: tuple[int, ...]) -> Array:
-        """The root, for candidates whose rows have this (block, row, dimension) shape."""
+        """Return `root`, or the identity, checked against rows of shape (block, row, dimension)."""
         blocks, _, width = shape
         if self.root is None:
             return np.broadcast_to(np.eye(width), (blocks, width, width))
@@ -160,7 +189,7 @@ class Source(ABC):
     def candidates(
         self, x: Any, error: Any, name: str, dtype: np.dtype | None = None, x_error: Any = None
     ) -> tuple[Self, Candidates]:
-        """`read`, with each row's measurement error."""
+        """`read` a table, and attach each row's error, including what `x_error` adds to it."""
         self.require_errors(error, name)
         if x_error is None and self.needs_x_errors:
             raise InputError(
@@ -210,7 +239,7 @@ class Source(ABC):
         return source.ordered(candidates)
 
     def ordered(self, candidates: Candidates) -> Self:
-        """`condition`, for checked candidates."""
+        """`condition` on candidates that are already checked, by a QR update of the root."""
         pool = candidates.pool("rows")
         root = self.information(pool.shape)
         for chunk in pool.chunks():

@@ -1,4 +1,4 @@
-"""A pool that is already a matrix of factors."""
+"""The source for a pool that is already an array of information factors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -68,14 +68,17 @@ class Factors(Source):
 
 
 class _GivenCandidates(Candidates):
-    """With one noise for all, the rows need no trip to the device and back."""
+    """Candidates whose rows are computed on the host if they all have the same noise.
+
+    Such rows need only one division, which saves the transfer to the device and back.
+    """
 
     def pool(self, part: Part, cache: bool = False) -> Pool:
         return replace(super().pool(part, cache), compiles=self._noise is None)
 
     @cached_property
     def _noise(self) -> Any:
-        """`None` if the rows do need that trip."""
+        """The noise that all rows share, or `None` if the rows must be computed on the device."""
         noise = np.hypot(self.response.scatter, self.error) if not self.error.ndim else 0  # type: ignore[attr-defined]
         height, width = self.shapes.factors.shape[2:]
         return self.dtype.type(noise) if 1e-12 < noise < 1e12 and height <= width else None
@@ -98,6 +101,8 @@ class _GivenCandidates(Candidates):
 @pytree
 @dataclass(frozen=True)
 class _Given(Response):
+    """The response that takes a candidate as its own factors, and predicts 0."""
+
     scatter: Array
 
     def __call__(self, x: Array, error: Array) -> Measurement:

@@ -1,4 +1,4 @@
-"""Any pool as this process's part of a table: arrays, Parquet files or an iterable of chunks."""
+"""Divide a pool among processes, whether it is arrays, Parquet files or an iterable of chunks."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -19,9 +19,14 @@ from fisheral.tables.parquet import Parquet
 
 
 class Parts(NamedTuple):
-    """A pool as tables: this process's rows, where those lie, and all rows.
+    """A pool as a table, with the part of it that this process reads.
 
     Columns from a file or from chunks are read on demand.
+
+    Attributes:
+        own: the rows of this process.
+        span: their positions in the whole pool.
+        whole: all rows.
     """
 
     own: Any
@@ -30,6 +35,7 @@ class Parts(NamedTuple):
 
     @classmethod
     def of(cls, pool: Any, devices: Devices) -> "Parts":
+        """Open a user's pool, and find this process's share of its rows."""
         if isinstance(pool, str | os.PathLike):
             pool = devices.together(partial(Parquet.at, Path(pool)))
         elif isinstance(pool, list) and pool and hasattr(pool[0], "columns"):
@@ -43,28 +49,32 @@ class Parts(NamedTuple):
             return cls(pool, range(table.size), pool)
         span = devices.share(table.size)
         rows = slice(span.start, span.stop)
-        own = getattr(pool, "iloc", pool)[rows] if hasattr(pool, "columns") else table.part(rows)
-        return cls(own, span, pool)
+        local_rows = (
+            getattr(pool, "iloc", pool)[rows] if hasattr(pool, "columns") else table.part(rows)
+        )
+        return cls(local_rows, span, pool)
 
     def candidates(
         self, source: Source, error: Any, dtype: np.dtype | None, x_error: Any = None
     ) -> tuple[Source, Candidates]:
-        """`Source.candidates`, with each process reading its own rows."""
+        """Call `Source.candidates` on each process's rows, and check that all read them alike."""
         devices, span, size = active(), self.span, Columns.of(self.whole, "pool").size
         if len(span) == size:
             source, rows = source.candidates(self.own, error, "pool", dtype, x_error)
             return source, replace(rows, devices=devices.alone)
 
-        def mine(given: Any) -> Any:
+        def local_part(given: Any) -> Any:
             if isinstance(given, Mapping):
-                return {key: mine(value) for key, value in given.items()}
+                return {key: local_part(value) for key, value in given.items()}
             if isinstance(given, str) or not np.ndim(given) or len(given) != size:
                 return given
             return getattr(given, "iloc", given)[span.start : span.stop]
 
         name = f"pool[{span.start}:{span.stop}]"
         source, rows = devices.together(
-            partial(source.candidates, self.own, mine(error), name, dtype, mine(x_error))
+            partial(
+                source.candidates, self.own, local_part(error), name, dtype, local_part(x_error)
+            )
         )
         reading = f"{rows.dtype} with the text values {dict(source.codes)}"
         if len(readings := set(devices.gather(lambda: reading))) > 1:

@@ -1,4 +1,4 @@
-"""The quantities that a batch should pin down."""
+"""Targets: the parameters, or functions of them, that a batch should estimate precisely."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,12 +22,15 @@ from fisheral.tables.columns import Columns
 @pytree
 @dataclass(frozen=True)
 class Target:
-    """Targets, linearised.
+    """The targets, linearized at the current parameters.
+
+    By the delta method, their covariance is L'M⁻¹L for the information M.
 
     Attributes:
         jacobian: L, as (block, dimension, target).
         layout: the pytree in which results go back to the user.
-        columns: the dimensions, if the targets are parameters and not a function of them.
+        names: the name of each scalar target.
+        columns: their dimensions, if the targets are parameters and not a function of them.
         draws: their values at each of a posterior's draws, as (draw, target).
     """
 
@@ -39,22 +42,26 @@ class Target:
 
     @property
     def may_depend(self) -> bool:
-        """Whether one target could be a combination of the others."""
+        """Whether one target could be a linear combination of the others."""
         return len(self.names) > (1 if self.columns is None else len(set(self.columns)))
 
     def describe(self, which: Array | None = None) -> str:
+        """List the targets' names for a message: all of them, or those that `which` selects."""
         return listing(self.names if which is None else np.array(self.names)[which])
 
 
 def named(layout: Layout, target: Any) -> Target:
-    """Parameters by name, path or a list of them."""
+    """Make a target of the parameters that a name, a path or a list of them covers.
+
+    Frozen parameters are left out, unless all are frozen, which is an error.
+    """
     if isinstance(target, list) and any(map(callable, target)):
         raise InputError(
             "A list of targets holds names. For several functions, pass one that returns a dict."
         )
     entries = layout.find(target, "target")
-    if (moving := np.isin(entries, layout.free)).any() and not moving.all():
-        entries = entries[moving]  # as for a factor whose reference level is frozen
+    if (is_free := np.isin(entries, layout.free)).any() and not is_free.all():
+        entries = entries[is_free]  # as for a factor whose reference level is frozen
     if not entries.size:
         raise InputError("target is empty. Name at least one parameter, or leave it out.")
     if frozen := [layout.names[i] for i in np.intersect1d(entries, layout.frozen).astype(int)]:
@@ -76,17 +83,23 @@ def derived(
     dtype: np.dtype | None,
     draws: Array | None = None,
 ) -> Target:
-    """A function of the parameters, at each block's `values`.
+    """Make a target of a function of the parameters, linearized in each block.
 
-    It is compiled and checked in `dtype`, or for `None` traced.
+    Args:
+        layout: the layout of the parameters.
+        values: where to linearize, as (block, parameter).
+        function: maps the pytree of parameters to a pytree of real numbers.
+        dtype: the precision in which the function is compiled and checked. With `None` it is only
+            traced, as the pure core requires.
+        draws: a posterior's draws at which to evaluate it too, as (draw, parameter).
     """
-    results = []
+    result_layouts = []
 
     def flat(params: PyTree, _: Any) -> Array:
         leaves, structure = jax.tree.flatten(function(params))
         if any(map(jnp.iscomplexobj, leaves)):
             raise InputError("The target is complex. Return its real and imaginary parts.")
-        results.append(Layout(structure, tuple(jnp.shape(leaf) for leaf in leaves)))
+        result_layouts.append(Layout(structure, tuple(jnp.shape(leaf) for leaf in leaves)))
         return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
 
     model = Model.of(flat, layout)
@@ -104,15 +117,16 @@ def derived(
         if draws is None:  # draws show the spread that a gradient misses
             check_switches(bound.model, values[0], bound.columns, bound.dtype, "the target")
         with precision(bound.dtype):
-            found = _compiled(bound.model, *cast((values, draws), bound.dtype))
-        gradient, draws = cast(found, DOUBLE)
-    result = results[-1]
+            evaluated = _compiled(bound.model, *cast((values, draws), bound.dtype))
+        gradient, draws = cast(evaluated, DOUBLE)
+    result_layout = result_layouts[-1]
     title = getattr(function, "__name__", "<lambda>").replace("<lambda>", "target")
-    plain = result.paths == [""] and result.shapes == ((),)
+    is_scalar = result_layout.paths == [""] and result_layout.shapes == ((),)
     names = tuple(
-        title if plain else title + ("" if name[0] == "[" else ".") + name for name in result.names
+        title if is_scalar else title + ("" if name[0] == "[" else ".") + name
+        for name in result_layout.names
     )
-    target = Target(gradient.mT, result, names, None, draws)
+    target = Target(gradient.mT, result_layout, names, None, draws)
     if dtype is not None and (faults := ~np.isfinite(gradient).all(axis=(0, 2))).any():
         raise InputError(
             f"The gradient of {target.describe(faults)} is not finite at the current parameters."
@@ -121,8 +135,9 @@ def derived(
 
 
 def _evaluate(model: Model, values: Array, draws: Array | None) -> tuple[Array, Array | None]:
-    gradient = jax.vmap(lambda own: model.linearize(own, None)[1])(values)
-    return gradient, None if draws is None else jax.vmap(lambda own: model(own, None))(draws)
+    """The Jacobians at `values` as (block, target, dimension), and the targets at any `draws`."""
+    gradient = jax.vmap(lambda point: model.linearize(point, None)[1])(values)
+    return gradient, None if draws is None else jax.vmap(lambda point: model(point, None))(draws)
 
 
 _compiled = jax.jit(_evaluate, static_argnums=0)

@@ -1,4 +1,7 @@
-"""A fit as one problem, which the host solves chunk by chunk and the core inside `jit`."""
+"""The estimation problem of a fit, shared by `fit` on the host and the pure `core.fit`.
+
+The host evaluates the labelled rows in chunks, and the core evaluates them all inside `jit`.
+"""
 
 import math
 from collections.abc import Callable
@@ -23,11 +26,14 @@ from fisheral.sources.fits.objective import Local, Terms, examine, masked_terms
 
 @dataclass(frozen=True)
 class Estimation:
-    """A model, its labels and what else is known.
+    """The problem of estimating a model's parameters and scatter from labelled rows.
 
     Attributes:
-        terms: the labelled rows' terms at a point, with padding zeroed.
-        prior: the prior's terms at a vector of all parameters.
+        start: the model at the starting values of the parameters and the squared scatter.
+        terms: computes the labelled rows' terms at a point, with zeros for padding.
+        prior: computes the prior's terms at a vector of all parameters, or `None` without one.
+        settings: the bounds and the other constants of the search.
+        mask: false for the rows that are padding.
     """
 
     start: Linearization
@@ -52,24 +58,42 @@ class Estimation:
         output_shape: tuple[int, ...],
         dtype: Any,
     ) -> "Estimation":
+        """Set up the problem, and choose the squared scatter to start from.
+
+        Args:
+            model: the model.
+            values: the starting values of all parameters.
+            likelihood: the labels' distribution. A scatter of `None` is estimated.
+            terms: as the attribute.
+            prior: as the attribute.
+            limits: the lower and the upper bounds of all parameters.
+            y: the labels, with the example on the first axis.
+            error: their known standard deviations, as one number or by example.
+            mask: false for the rows that are padding.
+            output_shape: the shape of f's output for one example.
+            dtype: the precision in which f runs.
+        """
         xp = namespace(values, y)
         epsilon = float(np.finfo(dtype).eps)
         likelihood, scatter = likelihood.split()
-        least = None
+        least_variance = None
         if scatter is None:
-            variance, least = _variance_range(y.reshape(len(y), -1), error, mask, epsilon)
+            variance, least_variance = _variance_range(y.reshape(len(y), -1), error, mask, epsilon)
         elif likelihood.estimates_dispersion:
-            variance = least = xp.zeros(math.prod(output_shape), values.dtype)
+            variance = least_variance = xp.zeros(math.prod(output_shape), values.dtype)
         else:
             variance = xp.asarray(scatter, values.dtype) ** 2
         variance = xp.broadcast_to(
-            variance.reshape(output_shape) if least is not None else variance, output_shape
+            variance.reshape(output_shape) if least_variance is not None else variance, output_shape
         )
         lower, upper = (xp.asarray(limit[model.layout.free], values.dtype) for limit in limits)
-        settings = Settings(lower, upper, least, not isinstance(likelihood, Scattered), epsilon)
+        settings = Settings(
+            lower, upper, least_variance, not isinstance(likelihood, Scattered), epsilon
+        )
         return cls(Linearization(values, variance, model, likelihood), terms, prior, settings, mask)
 
     def at(self, free: Array, variance: Array) -> Linearization:
+        """Return the model at these free parameters and this squared scatter."""
         layout = self.start.model.layout
         frozen = ~np.isin(np.arange(len(self.start.values)), layout.free)
         values = namespace(free).where(frozen, self.start.values, layout.with_frozen(free))
@@ -78,6 +102,7 @@ class Estimation:
         )
 
     def evaluate(self, free: Array, variance: Array) -> Local:
+        """Compute the objective and its scoring steps at these free parameters and variance."""
         point, settings = self.at(free, variance), self.settings
         return examine(
             self.terms(point),
@@ -91,6 +116,7 @@ class Estimation:
     def solve(
         self, free: Array | None = None, initial_radius: float = 100.0
     ) -> tuple[Search, Array]:
+        """Search from `free`, by default the starting values. Return the end and its `Status`."""
         free = self.start.values[self.start.model.layout.free] if free is None else free
         free = namespace(free).clip(free, self.settings.lower, self.settings.upper)
         return solve(
@@ -101,7 +127,11 @@ class Estimation:
         )
 
     def result(self, search: Search) -> Fit:
-        """The fit at the end of a search, with the scatter and the information to forecast with."""
+        """Build the `Fit` at the end of a search.
+
+        If the scatter or dispersion was estimated, the information is computed a second time at the
+        wider value that forecasts use.
+        """
         point, local = self.at(search.free, search.variance), search.local
         terms = self.terms(point)
         fit = terms.fit(point, local.root, self.mask, local.leverage)
@@ -141,13 +171,13 @@ def fit(
     """The pure fit; see `fisheral.core.fit`."""
     layout, values = Layout.of(params)
     layout = layout if frozen is None else layout.freeze(frozen)
-    model, own_prior = Model.of(f, layout), Prior.of(prior, layout)
+    model, parsed_prior = Model.of(f, layout), Prior.of(prior, layout)
     x, y = jax.tree.map(jnp.asarray, x), as_real(jnp.asarray(y))
     dtype = jnp.result_type(
         1.0, *(a.dtype for a in (y, *jax.tree.leaves(x)) if jnp.issubdtype(a.dtype, jnp.floating))
     )
     values, error = jnp.asarray(values, dtype), jnp.asarray(0.0 if error is None else error, dtype)
-    values = values if own_prior is None else own_prior.inside(values)
+    values = values if parsed_prior is None else parsed_prior.inside(values)
     mask = jnp.ones(len(y), bool) if mask is None else jnp.asarray(mask)
     example = jax.tree.map(lambda leaf: leaf[0], x)
     model = model.with_traits(values, example)
@@ -159,8 +189,8 @@ def fit(
         values,
         likelihood,
         lambda point: masked_terms(point, x, error, y, mask),
-        lambda values: None if own_prior is None else own_prior.terms(values),
-        limits=box(layout, bounds, own_prior),
+        lambda values: None if parsed_prior is None else parsed_prior.terms(values),
+        limits=box(layout, bounds, parsed_prior),
         y=y,
         error=error,
         mask=mask,
@@ -181,13 +211,19 @@ def fit(
 
 
 def _variance_range(y: Array, error: Array, mask: Array, epsilon: float) -> tuple[Array, Array]:
-    """Per output, the squared scatter to start from and the least that rounding can resolve."""
+    """Return each output's starting value and lower limit for the squared scatter.
+
+    The start is the labels' variance. The limit is 0 if every row has an error, and otherwise the
+    least variance that rounding can resolve.
+    """
     xp = namespace(y, error, mask)
     used, count = mask[:, None], mask.sum().astype(y.dtype)
     y = xp.where(used, y, 0)
-    size = (y**2).sum(axis=0) / count
-    size = xp.where(size > 0, size, 1)
-    spread = (xp.where(used, y - y.sum(axis=0, keepdims=True) / count, 0) ** 2).sum(axis=0) / count
+    mean_square = (y**2).sum(axis=0) / count
+    mean_square = xp.where(mean_square > 0, mean_square, 1)
+    variance = (xp.where(used, y - y.sum(axis=0, keepdims=True) / count, 0) ** 2).sum(
+        axis=0
+    ) / count
     error = error.reshape(len(y), -1) if error.ndim else error.reshape(1, 1)
-    least = xp.where(((error > 0) | ~used).all(axis=0), 0, epsilon**2 * size)
-    return xp.where(spread > epsilon**2 * size, spread, size), least
+    least = xp.where(((error > 0) | ~used).all(axis=0), 0, epsilon**2 * mean_square)
+    return xp.where(variance > epsilon**2 * mean_square, variance, mean_square), least

@@ -28,27 +28,30 @@ from fisheral.tables.columns import Columns, Levels
 
 
 class Labelled(NamedTuple):
-    """The labelled rows at the fitted parameters. Rows where `mask` is false are padding."""
+    """The labelled rows at the fitted parameters, with the fields as in `Terms`.
+
+    `leverage` allows for the prior and for active bounds. `mask` is false for padding.
+    """
 
     output: Array  # (example, output)
     jacobian: Array  # (example, output, free parameter)
     residuals: Array
-    slope: Array  # of the loss, by the output
+    slope: Array  # the derivative of the negative log likelihood by each output
     weight: Array  # the root of the information about each output; 0 if they are not independent
-    leverage: Array | None  # (example, output), with the prior and any bound counted
+    leverage: Array | None  # (example, output)
     mask: Array
 
 
 class Conventions(NamedTuple):
-    """What later tables must share with the labelled one."""
+    """The static facts of a fit, most of which later tables must share with the labelled one."""
 
     dtype: np.dtype = DOUBLE
     dtype_is_forced: bool = False
     had_errors: bool = False
     levels: Levels = ()
-    guessed: bool = False
+    guessed: bool = False  # whether the parameters come from `assume`
     had_x_errors: bool = False
-    at_bounds: tuple[int, ...] = ()
+    at_bounds: tuple[int, ...] = ()  # the parameters that ended at an active bound
     witness: Witness | None = None
 
 
@@ -83,19 +86,21 @@ class Fit(Source):
         Raises:
             UnidentifiedError: if the data leave a direction free. Under `jit` those are infinite.
         """
-        whiten, free = self._whiten()
+        whiten, unidentified = self._whiten()
         xp = namespace(whiten)
         layout = self.linearization.model.layout
         return layout.tree(
-            self._result(layout.with_frozen(xp.where(free, xp.inf, xp.linalg.norm(whiten, axis=1))))
+            self._result(
+                layout.with_frozen(xp.where(unidentified, xp.inf, xp.linalg.norm(whiten, axis=1)))
+            )
         )
 
     @property
     def covariance(self) -> Array:
         """The estimates' covariance matrix, in the order of `names`. It raises as `stderr` does."""
-        whiten, free = self._whiten()
+        whiten, unidentified = self._whiten()
         whiten = self.linearization.model.layout.with_frozen(
-            namespace(whiten).where(free[:, None], np.nan, whiten)
+            namespace(whiten).where(unidentified[:, None], np.nan, whiten)
         )
         with jax.default_matmul_precision("highest"):
             return self._result(whiten @ whiten.T)
@@ -131,7 +136,7 @@ class Fit(Source):
 
     @property
     def forecast_scatter(self) -> Array:
-        """The scatter that forecasts use. It exceeds an estimate by what the labels leave open."""
+        """The scatter that forecasts use: an estimate is widened to allow for its uncertainty."""
         return None if self.scatter is None else self._result(self.response.variance**0.5)
 
     @property
@@ -184,7 +189,7 @@ class Fit(Source):
         return self.root if self.root_at_estimate is None else self.root_at_estimate
 
     def at_estimate(self) -> Self:
-        """With an estimated scatter taken as known, as in a textbook's formulas."""
+        """Return the fit with its estimated scatter taken as known, as in textbook formulas."""
         return replace(
             self, root=self.estimates_root, forecast_variance=None, root_at_estimate=None
         )
@@ -272,7 +277,7 @@ class Fit(Source):
         return targets.named(layout, target)
 
     def witnessed(self, rows: Candidates) -> Self:
-        """With a record of what f gave for `rows`, which are the labelled ones."""
+        """Record what f gave for the labelled `rows`, so that a later change of f is detected."""
         assert self.labelled is not None
         point = self.linearization
         values = point.values.astype(rows.dtype)
@@ -286,19 +291,19 @@ class Fit(Source):
     def check_until(self) -> None:
         if self.forecast_variance is None or self.labelled is None:
             return
-        spare = 1 - np.asarray(self.labelled.leverage)[np.asarray(self.labelled.mask)]
-        freedom = spare.sum(axis=0).min()
+        residual_freedom = 1 - np.asarray(self.labelled.leverage)[np.asarray(self.labelled.mask)]
+        freedom = residual_freedom.sum(axis=0).min()
         if self.scatter is not None:
             require_freedom(freedom, "scatter")
         elif freedom >= LEAST_FREEDOM_FOR_DISPERSION:
             require_freedom(freedom, "dispersion")
 
     def warnings(self) -> list[str]:
-        found = []
-        if (verdict := self.lack_of_fit) and verdict.findings:
-            found.append(f"lack of fit, so distrust forecasts: {'; '.join(verdict.findings)}")
+        messages = []
+        if (tests := self.lack_of_fit) and tests.findings:
+            messages.append(f"lack of fit, so distrust forecasts: {'; '.join(tests.findings)}")
         if bounded := [self.names[i] for i in self.conventions.at_bounds]:
-            found.append(
+            messages.append(
                 f"at a bound, which standard errors take no account of: {listing(bounded)}"
             )
         for name, estimate, used in (
@@ -306,8 +311,8 @@ class Fit(Source):
             ("dispersion", self.dispersion, self._dispersion(self.response)),
         ):
             if estimate is not None and np.any(used > 1.1 * estimate):
-                found.append(f"the {name} is uncertain, so forecasts allow for {_figures(used)}")
-        return found
+                messages.append(f"the {name} is uncertain, so forecasts allow for {_figures(used)}")
+        return messages
 
     def describe(self, dimensions: np.ndarray) -> str:
         layout = self.linearization.model.layout
@@ -344,7 +349,7 @@ class Fit(Source):
             lines.append(f"  scatter {_figures(self.scatter)}")
         if self.dispersion is not None:
             lines.append(f"  dispersion {_figures(self.dispersion)}")
-        return "\n".join([*lines, *(f"  {doubt}" for doubt in self.warnings())])
+        return "\n".join([*lines, *(f"  {warning}" for warning in self.warnings())])
 
     @property
     def _tolerance(self) -> float:
@@ -355,15 +360,16 @@ class Fit(Source):
         return Inverse.of(self.estimates_root, self._tolerance)
 
     def _whiten(self) -> tuple[Array, Array]:
+        """Return H with HH' the covariance, and a mask of the parameters that are not estimable."""
         inverse = self._inverse()
-        free = inverse.involved(self._tolerance)
-        if not is_traced(free) and free.any():
+        unidentified = inverse.involved(self._tolerance)
+        if not is_traced(unidentified) and unidentified.any():
             raise UnidentifiedError(
                 f"The data do not determine {listing(self.unidentified)}: a combination of them "
                 "changes no prediction. Freeze one, add a prior that curves downward at these "
                 "values, or label more rows. A target that is determined still works."
             )
-        return inverse.whiten[0], free
+        return inverse.whiten[0], unidentified
 
     def _dispersion(self, point: Linearization) -> Array:
         if not isinstance(point.likelihood, Poisson):

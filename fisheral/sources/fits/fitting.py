@@ -71,20 +71,20 @@ def fit(
     Raises:
         ConvergenceError: if no optimum was found.
     """
-    forced = checked_dtype(dtype)
-    start, own_prior = unfitted(f, params, likelihood, prior, frozen, forced)
-    free = len(start.linearization.model.layout.free)
-    check_rows_fit((1, 1, free), 2 * Columns.of(x, "x").size)
-    source, candidates = start.read(x, "x", DOUBLE if forced is None else forced)
+    forced_dtype = checked_dtype(dtype)
+    start, parsed_prior = unfitted(f, params, likelihood, prior, frozen, forced_dtype)
+    free_count = len(start.linearization.model.layout.free)
+    check_rows_fit((1, 1, free_count), 2 * Columns.of(x, "x").size)
+    source, candidates = start.read(x, "x", DOUBLE if forced_dtype is None else forced_dtype)
     candidates = candidates.with_error(error, x)
     output_shape = candidates.shapes.mean.shape[1:]
     labels = checked_labels(y, x, likelihood, output_shape)
     assert isinstance(candidates.response, Linearization)
-    model, limits = candidates.response.model, _box(start.linearization, bounds, own_prior)
-    first = start.linearization.values
-    if own_prior is not None:
+    model, limits = candidates.response.model, _box(start.linearization, bounds, parsed_prior)
+    initial_values = start.linearization.values
+    if parsed_prior is not None:
         with precision():
-            first = np.asarray(own_prior.inside(first))
+            initial_values = np.asarray(parsed_prior.inside(initial_values))
 
     def solved(rows: Candidates, labels: np.ndarray, values: np.ndarray) -> tuple[Fit, Search]:
         estimation = Estimation.of(
@@ -92,7 +92,7 @@ def fit(
             values,
             likelihood,
             lambda point: labelled_terms(point, rows, labels),
-            lambda values: _prior_terms(own_prior, values),
+            lambda values: _prior_terms(parsed_prior, values),
             limits=limits,
             y=labels,
             error=rows.error,
@@ -112,22 +112,22 @@ def fit(
             return estimation.result(search).witnessed(rows), search
 
     variances = {} if x_error is None else x_variances(x_error, x, candidates)
-    if had_x_errors := any(own.any() for own in variances.values()):
-        at_first = replace(candidates, response=replace(candidates.response, values=first))
-        result, search = fit_with_x_errors(solved, at_first, labels, variances)
+    if had_x_errors := any(variance.any() for variance in variances.values()):
+        at_start = replace(candidates, response=replace(candidates.response, values=initial_values))
+        result, search = fit_with_x_errors(solved, at_start, labels, variances)
     else:
-        result, search = solved(candidates, labels, first)
-    single = candidates.dtype == SINGLE
-    if forced is None and not single and _is_single(candidates, y):
-        own = SINGLE if _survives_float32(search) else DOUBLE
+        result, search = solved(candidates, labels, initial_values)
+    runs_in_float32 = candidates.dtype == SINGLE
+    if forced_dtype is None and not runs_in_float32 and _is_single(candidates, y):
+        result_dtype = SINGLE if _survives_float32(search) else DOUBLE
     else:
-        own = candidates.dtype
+        result_dtype = candidates.dtype
     had_errors = bool(np.any(candidates.error))
     return replace(
         result,
         conventions=Conventions(
-            own,
-            single or forced is not None,
+            result_dtype,
+            runs_in_float32 or forced_dtype is not None,
             had_errors,
             source.conventions.levels,
             had_x_errors=had_x_errors,
@@ -150,17 +150,17 @@ def assume(
 
     The arguments are those of `fit`, but the likelihood's scatter must be given.
     """
-    source, own_prior = unfitted(f, params, likelihood, prior, frozen, checked_dtype(dtype))
+    source, parsed_prior = unfitted(f, params, likelihood, prior, frozen, checked_dtype(dtype))
     if likelihood.split()[1] is None:
         raise InputError(
             "With no labels the scatter cannot be estimated. Pass "
             f"{type(likelihood).__name__}(scatter=...)."
         )
-    _box(source.linearization, None, own_prior)
+    _box(source.linearization, None, parsed_prior)
     source = replace(source, conventions=source.conventions._replace(guessed=True))
-    if own_prior is None:
+    if parsed_prior is None:
         return source
-    terms = _prior_terms(own_prior, own_prior.off_the_edges(source.linearization.values))
+    terms = _prior_terms(parsed_prior, parsed_prior.off_the_edges(source.linearization.values))
     if not all(np.isfinite(term).all() for term in terms):
         raise InputError("The prior's density is zero or not smooth at the assumed parameters.")
     return replace(source, root=triangular(terms.root)[None])
@@ -169,7 +169,11 @@ def assume(
 def unfitted(
     f: Any, params: PyTree, likelihood: Any, prior: PyTree, frozen: Any, dtype: np.dtype | None
 ) -> tuple[Fit, Prior | None]:
-    """The model at its starting values, with no information."""
+    """Check the arguments that `fit` and `assume` share.
+
+    Returns:
+        A `Fit` at the starting values whose information is zero, and the prior if there is one.
+    """
     check_likelihood(likelihood)
     layout, values = Layout.of(params)
     layout = layout if frozen is None else layout.freeze(frozen)
@@ -178,12 +182,12 @@ def unfitted(
         raise InputError(
             f"The parameter {layout.names[first_row(~np.isfinite(values))]} is not finite."
         )
-    code, scatter = likelihood.split()
+    without_scatter, scatter = likelihood.split()
     point = Linearization(
         values,
         np.asarray(1.0 if scatter is None else scatter, float) ** 2,
         Model.of(pinned(f), layout),
-        code,
+        without_scatter,
     )
     conventions = Conventions() if dtype is None else Conventions(dtype, dtype_is_forced=True)
     return Fit(
@@ -194,6 +198,10 @@ def unfitted(
 def checked_labels(
     y: Any, x: Any, likelihood: Likelihood, output_shape: tuple[int, ...]
 ) -> np.ndarray:
+    """Check that `y` suits x and the likelihood, and return it as float64 (example, *label shape).
+
+    `y` may be the name of a column of x. Complex labels are split into their two parts.
+    """
     count = (table := Columns.of(x, "x")).size
     y = as_array(table.column(y) if isinstance(y, str) else y, "y")
     labels = np.atleast_1d(numbers(as_real(y) if output_shape[-1:] == (2,) else y, "y"))
@@ -216,6 +224,7 @@ def checked_labels(
 
 
 def _box(point: Linearization, bounds: Any, prior: Prior | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the bounds of all parameters, and refuse starting values outside them."""
     lower, upper = box(point.model.layout, bounds, prior)
     if (outside := (point.values < lower) | (point.values > upper)).any():
         i = first_row(outside)
@@ -227,7 +236,10 @@ def _box(point: Linearization, bounds: Any, prior: Prior | None) -> tuple[np.nda
 
 
 def labelled_terms(point: Linearization, candidates: Candidates, labels: np.ndarray) -> Terms:
-    """In chunks of one size, so that more labels compile nothing."""
+    """Compute the labelled rows' terms at `point`, as float64 arrays on the host.
+
+    The rows are evaluated in chunks of a fixed size, so that more labels need no new compilation.
+    """
     size = chunk_size(len(labels), math.prod(candidates.shapes.gradient.shape), small=256)
     point, parts = cast(point, candidates.dtype), []
     with precision(candidates.dtype):
@@ -248,27 +260,31 @@ def _prior_terms(prior: Prior | None, values: Array) -> Any:
 
 
 def _solve(estimation: Estimation) -> tuple[Search, int]:
-    """Search boldly, then if need be in small steps, then from beside a saddle."""
+    """Run Fisher scoring, and retry if it fails or may have stopped at a saddle point.
+
+    A search that fails is repeated with smaller initial trust regions. One that ends with a
+    singular information is repeated from a nearby point.
+    """
     search, status = estimation.solve()
     for initial_radius in (1.0, 0.01):
         if status in (Status.NOT_CONVERGED, Status.NO_OPTIMUM):
-            again, outcome = estimation.solve(initial_radius=initial_radius)
-            if outcome == Status.OK and _excess(estimation, again, search) < 1e-3:
-                search, status = again, outcome
+            retry, retry_status = estimation.solve(initial_radius=initial_radius)
+            if retry_status == Status.OK and _excess(estimation, retry, search) < 1e-3:
+                search, status = retry, retry_status
     if status == Status.OK and search.local.rank < search.local.movable.sum():
         # a·b·x at a = b = 0 has no gradient, and is not a minimum.
-        stuck = _inverse(estimation, search).involved(rank_tolerance(DOUBLE))
-        nudge = np.random.default_rng(0).uniform(0.05, 0.15, len(stuck)) * np.where(
+        unidentified = _inverse(estimation, search).involved(rank_tolerance(DOUBLE))
+        nudge = np.random.default_rng(0).uniform(0.05, 0.15, len(unidentified)) * np.where(
             search.free, search.free, 1
         )
-        again, outcome = estimation.solve(search.free + stuck * nudge)
-        if _excess(estimation, again, search) < -1e-3 - 10 * search.local.loss_rounding:
-            search, status = again, outcome
+        retry, retry_status = estimation.solve(search.free + unidentified * nudge)
+        if _excess(estimation, retry, search) < -1e-3 - 10 * search.local.loss_rounding:
+            search, status = retry, retry_status
     return search, int(status)
 
 
 def _excess(estimation: Estimation, search: Search, other: Search) -> float:
-    """How much worse one end point is than another, at the other's scatter."""
+    """The loss at the end of `search` less that of `other`, both at the scatter of `other`."""
     return float(estimation.evaluate(search.free, other.variance).loss - other.local.loss)
 
 
@@ -280,6 +296,7 @@ def _inverse(estimation: Estimation, search: Search) -> Inverse:
 
 
 def _failure(estimation: Estimation, search: Search, status: Status) -> Exception:
+    """Build the error that explains why a search ended with this status."""
     layout = estimation.start.model.layout
     names = np.array(layout.names)[layout.free]
     if status == Status.TOO_FEW_LABELS:
@@ -292,8 +309,10 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
         return InputError(
             _not_finite(estimation.terms(estimation.at(search.free, search.variance)), names)
         )
-    lost = running_off(search) | _inverse(estimation, search).involved(rank_tolerance(DOUBLE))
-    where = listing(f"{name} = {value:.6g}" for name, value in zip(names, search.free, strict=True))
+    diverging = running_off(search) | _inverse(estimation, search).involved(rank_tolerance(DOUBLE))
+    end_point = listing(
+        f"{name} = {value:.6g}" for name, value in zip(names, search.free, strict=True)
+    )
     if status == Status.NO_OPTIMUM:
         cause = (
             "The labels may be perfectly separated or all equal. "
@@ -302,17 +321,19 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
         )
         return ConvergenceError(
             "The likelihood has no finite maximum in "
-            f"{listing(names[lost] if lost.any() else names)} from this start; the search ended "
-            f"at {where}. {cause}Add a prior (prior=) or bounds, or start elsewhere."
+            f"{listing(names[diverging] if diverging.any() else names)} from this start; the "
+            f"search ended at {end_point}. {cause}Add a prior (prior=) or bounds, or start "
+            "elsewhere."
         )
     return ConvergenceError(
-        f"The fit did not converge: it ended at {where}, {search.local.distance:.2g} standard "
+        f"The fit did not converge: it ended at {end_point}, {search.local.distance:.2g} standard "
         "errors from the next optimum. Try other starting values, bounds or a prior, and check "
         "that f and any prior are smooth there (a Laplace prior is not)."
     )
 
 
 def _not_finite(terms: Terms, names: np.ndarray) -> str:
+    """Say which quantity is not finite, and at which row."""
     advice = "Check that row and the starting values."
     if (faults := ~np.isfinite(terms.output)).any():
         return f"f is not finite at row {first_row(faults)} of x. {advice}"
@@ -339,8 +360,12 @@ def _is_single(candidates: Candidates, y: Any) -> bool:
 
 
 def _survives_float32(search: Search) -> bool:
-    """Whether rounding the estimates and gradients to float32 changes nothing that matters."""
+    """Whether the fit is well enough conditioned for its results to be given in float32.
+
+    The root's condition number on unit-norm columns must be under 1,000, and rounding must move the
+    estimates by less than 0.01 standard errors.
+    """
     root = search.local.root
-    values = np.linalg.svd(root / column_norms(root), compute_uv=False)
+    singular_values = np.linalg.svd(root / column_norms(root), compute_uv=False)
     shift = search.local.root @ (search.free * np.finfo(SINGLE).eps)
-    return bool(values[-1] > 1e-3 * values[0] and np.linalg.norm(shift) < 0.01)
+    return bool(singular_values[-1] > 1e-3 * singular_values[0] and np.linalg.norm(shift) < 0.01)

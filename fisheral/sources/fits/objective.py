@@ -1,4 +1,4 @@
-"""The negative log posterior of a fit, and all that one step of Fisher scoring needs of it."""
+"""The negative log posterior of a fit, and the quantities that a step of Fisher scoring needs."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,21 @@ from fisheral.sources.fits.fit import Fit, Labelled
 
 
 class Terms(NamedTuple):
-    """What each labelled row contributes. All have the example on the first axis."""
+    """What each labelled row contributes. Every array has the example on its first axis.
+
+    Attributes:
+        loss: the negative log likelihood.
+        output: f, as (example, output).
+        jacobian: its Jacobian, as (example, output, free parameter).
+        residuals: the label less its expectation, in the shape of f's output.
+        factors: the information factors, as (example, row, free parameter).
+        noise: the standard deviation that divides each row of the factors, as (example, row).
+        weight: the square root of the Fisher information about each output, or 0 if the outputs are
+            not independent.
+        slope: the derivative of the loss with respect to each output.
+        variance_slope: the derivative of the loss with respect to each output's variance.
+        noise_slope: the derivative of the log noise with respect to each output's variance.
+    """
 
     loss: Array
     output: Array
@@ -24,17 +38,18 @@ class Terms(NamedTuple):
     residuals: Array
     factors: Array
     noise: Array
-    weight: Array  # the root of the information about each output, if outputs are independent
-    slope: Array  # of the loss, by the output
-    variance_slope: Array  # of the loss, by the variance
-    noise_slope: Array  # of the log noise, by the variance
+    weight: Array
+    slope: Array
+    variance_slope: Array
+    noise_slope: Array
 
     @property
     def rows(self) -> Array:
+        """The factors divided by the noise, whose cross product is the Fisher information."""
         return self.factors / namespace(self).where(self.noise == 0, 1, self.noise)[..., None]
 
     def root(self, prior: PriorTerms | None) -> Array:
-        """The root of the information in these rows and the prior."""
+        """The triangular R for which R'R is the information of these rows and the prior."""
         rows = self.rows.reshape(-1, self.factors.shape[-1])
         return triangular(rows) if prior is None else join(rows, prior.root)
 
@@ -42,14 +57,14 @@ class Terms(NamedTuple):
         return Seen(self.factors[:, None], self.noise[:, None], mask)
 
     def about_scatter(self, leverage: Array) -> Residuals:
-        """What the rows tell of the scatter."""
+        """Collect the statistics of the scatter's restricted likelihood, given the leverages."""
         xp, used = namespace(self), self.noise_slope != 0
         squares = 1 - self.variance_slope / xp.where(used, self.noise_slope, 1)
         freedom, squares = (xp.where(used, xp.maximum(a, 0), 0) for a in (1 - leverage, squares))
         return Residuals(2 * self.noise_slope, freedom, squares)
 
     def fit(self, point: Linearization, root: Array, mask: Array, leverage: Array = None) -> Fit:
-        """The fit at the point where these terms were taken."""
+        """Build the `Fit` at the `point` where these terms were computed."""
         labelled = Labelled(
             self.output, self.jacobian, self.residuals, self.slope, self.weight, leverage, mask
         )
@@ -58,10 +73,10 @@ class Terms(NamedTuple):
 
 @jax.jit
 def row_terms(linearization: Linearization, x: PyTree, error: Array, y: Array) -> Terms:
-    """The only part of a fit that runs the model."""
+    """Compute each labelled row's `Terms`, the only part of Fisher scoring that runs f."""
     likelihood = linearization.likelihood
 
-    def one(x: PyTree, error: Array, y: Array) -> Terms:
+    def of_row(x: PyTree, error: Array, y: Array) -> Terms:
         output, jacobian = linearization.model.linearize(linearization.values, x)
         measurement = linearization.measure(output, jacobian, error)
         flat = output.ravel()
@@ -85,7 +100,7 @@ def row_terms(linearization: Linearization, x: PyTree, error: Array, y: Array) -
             noise_slope,
         )
 
-    return jax.vmap(one, in_axes=(0, 0 if error.ndim else None, 0))(x, error, y)
+    return jax.vmap(of_row, in_axes=(0, 0 if error.ndim else None, 0))(x, error, y)
 
 
 def masked_terms(point: Linearization, x: PyTree, error: Array, y: Array, mask: Array) -> Terms:
@@ -94,22 +109,39 @@ def masked_terms(point: Linearization, x: PyTree, error: Array, y: Array, mask: 
 
 
 class Local(NamedTuple):
-    """The objective around one point. A distance "in errors" is measured in standard errors."""
+    """The quadratic approximation of the objective at one point, and the steps that it implies.
+
+    Attributes:
+        loss: the negative log posterior, or infinity if it or its derivatives are not finite.
+        gradient: its gradient, with zeros for the parameters at an active bound.
+        root: the triangular R for which R'R is the information, the prior's included.
+        movable: false for the parameters at an active bound.
+        newton: the full Fisher scoring step.
+        distance: the length of that step in standard errors, which is the Newton decrement.
+        rank: the rank of the information about the movable parameters.
+        reach: the norm of each column of the Jacobian, or how far a parameter moves the outputs.
+        loss_rounding: the rounding error to expect in `loss`.
+        distance_rounding: the rounding error to expect in `distance`.
+        variance_step: the scoring step of the restricted likelihood for each output's variance.
+        variance_precision: one over the standard error of that variance.
+        freedom: the residual degrees of freedom of each output.
+        leverage: the diagonal of the hat matrix, as (example, output).
+    """
 
     loss: Array
-    gradient: Array  # zero where a bound holds
-    root: Array  # of the information
-    movable: Array  # false where a bound holds
-    newton: Array  # the full scoring step
-    distance: Array  # its length, in errors
+    gradient: Array
+    root: Array
+    movable: Array
+    newton: Array
+    distance: Array
     rank: Array
-    reach: Array  # how far each parameter moves the outputs
+    reach: Array
     loss_rounding: Array
     distance_rounding: Array
-    variance_step: Array  # the scoring step of the restricted likelihood, per output
-    variance_precision: Array  # one over its standard error
-    freedom: Array  # the residual degrees of freedom, per output
-    leverage: Array  # (example, output)
+    variance_step: Array
+    variance_precision: Array
+    freedom: Array
+    leverage: Array
 
 
 def examine(
@@ -120,7 +152,18 @@ def examine(
     at_upper: Array,
     epsilon: float,
 ) -> Local:
-    """Sum the rows. Padding must be zeroed, and `epsilon` is the precision that f ran in."""
+    """Sum the rows and the prior into the quadratic approximation of the objective.
+
+    A bound is active if the parameter lies on it and the descent direction points outward.
+
+    Args:
+        terms: the labelled rows' terms, with zeros for padding.
+        prior: the prior's terms, if there is a prior.
+        free: the free parameters at which both were computed.
+        at_lower: which of them lie on their lower bound.
+        at_upper: which of them lie on their upper bound.
+        epsilon: the machine epsilon of the precision in which f ran.
+    """
     xp = namespace(terms)
     width = len(free)
     rows, jacobian = terms.rows.reshape(-1, width), terms.jacobian.reshape(-1, width)
@@ -142,17 +185,19 @@ def examine(
         * epsilon
         * (xp.abs(terms.loss).sum() + xp.abs(terms.slope).ravel() @ sizes + xp.abs(loss))
     )
-    reach = column_norms(jacobian, 0.0)
-    weight = (column_norms(rows, 0.0) / xp.where(reach > 0, reach, 1)).max()
+    sensitivity = column_norms(jacobian, 0.0)
+    weight = (column_norms(rows, 0.0) / xp.where(sensitivity > 0, sensitivity, 1)).max()
     distance_rounding = epsilon * weight * xp.sqrt((sizes**2).mean() * width)
 
     leverage = (matmul(terms.rows, whiten[None]) ** 2).sum(axis=2)
     if leverage.shape != terms.noise_slope.shape:
         leverage = xp.zeros_like(terms.noise_slope)
-    spare = (terms.noise_slope != 0) * (1 - leverage)
+    residual_freedom = (terms.noise_slope != 0) * (1 - leverage)
     # Scaled by its peak, since the fourth power of the noise may leave the range of floats.
     peak = xp.maximum(xp.abs(terms.noise_slope).max(axis=0), xp.finfo(root.dtype).tiny)
-    curvature = xp.maximum(2 * ((terms.noise_slope / peak[None]) ** 2 * spare).sum(axis=0), epsilon)
+    curvature = xp.maximum(
+        2 * ((terms.noise_slope / peak[None]) ** 2 * residual_freedom).sum(axis=0), epsilon
+    )
     score = (leverage * terms.noise_slope - terms.variance_slope).sum(axis=0) / peak
     return Local(
         xp.where(finite, loss, xp.inf),
@@ -162,11 +207,11 @@ def examine(
         -whiten @ whitened,
         xp.linalg.norm(whitened),
         inverse.rank,
-        reach,
+        sensitivity,
         loss_rounding,
         distance_rounding,
         score / curvature / peak,
         peak * xp.sqrt(curvature),
-        spare.sum(axis=0),
+        residual_freedom.sum(axis=0),
         leverage,
     )

@@ -1,8 +1,9 @@
-"""Other starting values for a nonlinear fit that explains little, and may be at a wrong optimum.
+"""Restarts for a nonlinear fit that explains little, and so may have ended at a local optimum.
 
-A scan tries each parameter from a fifth to five times its starting value, and then all of them at
-random. It scores a start by the sum of squares that one Gauss-Newton step from there would leave,
-which lets amplitudes and phases be anything. Only the most promising starts are searched from.
+Candidate starts vary each parameter in turn from a fifth to five times its starting value, and then
+all parameters at random. A start is scored by the residual sum of squares that one Gauss-Newton
+step from it would leave, so its amplitudes and phases need not be right. A full search is run only
+from the most promising starts.
 """
 
 import jax
@@ -18,16 +19,25 @@ from fisheral.sources.fits.estimation import Estimation
 from fisheral.sources.fits.fisher_scoring import Search
 from fisheral.sources.fits.objective import Terms
 
-_MOST_PARAMETERS, _STARTS_A_SCAN, _RANGE, _SCANNED_NUMBERS, _SEARCHES = 16, 128, 5.0, 64, 4
+_MOST_PARAMETERS, _STARTS_PER_SCAN, _RANGE, _SCANNED_NUMBERS, _SEARCHES = 16, 128, 5.0, 64, 4
 
 _DECISIVE = 20.0
-"""Twice a gain in log likelihood that the best of a thousand starts seldom finds in noise."""
+"""A likelihood ratio statistic that the best of a thousand starts seldom reaches in pure noise."""
 
 _AS_GOOD = -4.0
+"""The likelihood ratio statistic above which another optimum is about as good as the first."""
 
 
 def best_optimum(estimation: Estimation, search: Search, rows: Candidates) -> Search:
-    """`search`, or one from another start that ends decisively better.
+    """Return `search`, or a search from another start that ends decisively better.
+
+    Other starts are tried only for a nonlinear model of up to 16 free parameters, and only if it
+    explains under half of the labels' variance or its χ² is well over twice its degrees of freedom.
+
+    Args:
+        estimation: the problem.
+        search: the converged search from the user's starting values.
+        rows: the labelled rows.
 
     Raises:
         ConvergenceError: if the fit is no better than a constant, and a distant one is as good.
@@ -37,102 +47,120 @@ def best_optimum(estimation: Estimation, search: Search, rows: Candidates) -> Se
         return search
     terms = estimation.terms(estimation.at(search.free, search.variance))
     weight = np.where(terms.weight > 0, terms.weight, np.inf)
-    working = terms.output - terms.slope / weight**2  # the labels, on the scale of the outputs
-    level = np.sum(terms.weight**2 * working, axis=0) / np.sum(terms.weight**2, axis=0)
-    left, total = (np.sum((terms.weight * (working - m)) ** 2) for m in (terms.output, level))
+    working = terms.output - terms.slope / weight**2  # the working response, as in a GLM
+    weighted_mean = np.sum(terms.weight**2 * working, axis=0) / np.sum(terms.weight**2, axis=0)
+    chi_square, null_chi_square = (
+        np.sum((terms.weight * (working - prediction)) ** 2)
+        for prediction in (terms.output, weighted_mean)
+    )
     freedom = np.count_nonzero(terms.weight) - search.local.leverage.sum()
-    if not (left > total / 2 or left > 2 * freedom + _DECISIVE):
+    if not (chi_square > null_chi_square / 2 or chi_square > 2 * freedom + _DECISIVE):
         return search
 
-    def evidence(fall: Array) -> Array:
-        """Twice the log likelihood ratio of a fall in χ², measured at the better fit's noise."""
+    def likelihood_ratio(decrease: Array) -> Array:
+        """The likelihood ratio statistic for a decrease in χ², at the better fit's noise level."""
         known = estimation.settings.least_variance is None or freedom < 1
-        return fall if known else freedom * np.log(np.maximum(1 + fall / freedom, 1e-9))
+        return decrease if known else freedom * np.log(np.maximum(1 + decrease / freedom, 1e-9))
 
-    explains_nothing = evidence(total - left) < _DECISIVE
+    explains_nothing = likelihood_ratio(null_chi_square - chi_square) < _DECISIVE
     starts, shares = _scan(estimation, rows, terms, working)
-    best, most, rival = search, _DECISIVE, None
+    best, best_gain, rival = search, _DECISIVE, None
     for start, share in zip(starts, shares, strict=True):
-        if not explains_nothing and evidence(freedom * (1 / share - 1)) < _DECISIVE:
+        if not explains_nothing and likelihood_ratio(freedom * (1 / share - 1)) < _DECISIVE:
             break
         other, status = estimation.solve(start, initial_radius=1.0)
         if status != Status.OK:
             continue
-        gain = evidence(
+        gain = likelihood_ratio(
             2 * (estimation.evaluate(search.free, other.variance).loss - other.local.loss)
         )
-        if gain > most + 1e-3:
-            best, most = other, gain
+        if gain > best_gain + 1e-3:
+            best, best_gain = other, gain
         elif gain > _AS_GOOD and _is_another_curve(estimation, search, other, terms):
             rival = other
     if best is search and explains_nothing and rival is not None:
         names = np.array(model.layout.names)[model.layout.free]
-        one, another = (
-            listing(f"{name} = {value:.4g}" for name, value in zip(names, own.free, strict=True))
-            for own in (search, rival)
+        first_optimum, second_optimum = (
+            listing(
+                f"{name} = {value:.4g}" for name, value in zip(names, optimum.free, strict=True)
+            )
+            for optimum in (search, rival)
         )
         raise ConvergenceError(
-            f"The fit explains no more than a constant does, and has several optima: at {one}, "
-            f"and about as good at {another}. Start nearer the truth, add bounds or a prior, label "
-            "more rows, or use sample_posterior."
+            "The fit explains no more than a constant does, and has several optima: at "
+            f"{first_optimum}, and about as good at {second_optimum}. Start nearer the truth, add "
+            "bounds or a prior, label more rows, or use sample_posterior."
         )
     return best
 
 
 def _is_another_curve(estimation: Estimation, search: Search, other: Search, terms: Terms) -> bool:
-    """Whether each lies far outside the other's error bars, and not by a mere symmetry of f."""
-    apart = min(
-        np.linalg.norm(own.local.root @ (other.free - search.free)) for own in (search, other)
+    """Whether two optima are over 5 standard errors apart, and not merely by a symmetry of f."""
+    distance = min(
+        np.linalg.norm(optimum.local.root @ (other.free - search.free))
+        for optimum in (search, other)
     )
     outputs = estimation.terms(estimation.at(other.free, search.variance)).output
-    return bool(apart > 5 and np.linalg.norm(terms.weight * (outputs - terms.output)) > 1)
+    return bool(distance > 5 and np.linalg.norm(terms.weight * (outputs - terms.output)) > 1)
 
 
 def _scan(
     estimation: Estimation, rows: Candidates, terms: Terms, working: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The best few starts, each with the share of the sum of squares that it promises to leave."""
+    """Score many starts on a random subset of the rows, and return the best few.
+
+    Returns:
+        The starts as (start, free parameter), best first, and the sum of squares that each is
+        predicted to leave, as a share of the current one.
+    """
     model, settings, values = estimation.start.model, estimation.settings, estimation.start.values
-    rng, count, first = np.random.default_rng(0), len(model.layout.free), values[model.layout.free]
-    alone = np.eye(count)[:, None] * np.linspace(-1, 1, _STARTS_A_SCAN)[:, None]
-    exponents = np.concatenate([alone, rng.uniform(-1, 1, (1, _STARTS_A_SCAN, count))])
-    unbounded = np.where(first == 0, _RANGE * exponents, first * _RANGE**exponents)
+    rng, count, initial = (
+        np.random.default_rng(0),
+        len(model.layout.free),
+        values[model.layout.free],
+    )
+    one_at_a_time = np.eye(count)[:, None] * np.linspace(-1, 1, _STARTS_PER_SCAN)[:, None]
+    exponents = np.concatenate([one_at_a_time, rng.uniform(-1, 1, (1, _STARTS_PER_SCAN, count))])
+    unbounded = np.where(initial == 0, _RANGE * exponents, initial * _RANGE**exponents)
     starts = np.clip(unbounded, settings.lower, settings.upper)  # (scan, start, parameter)
 
     size = max(4, _SCANNED_NUMBERS // working.shape[1])
-    some = np.sort(rng.permutation(len(working))[:size])
-    x, weight = rows.inputs(some, size)[0], terms.weight[some].ravel()
+    subset = np.sort(rng.permutation(len(working))[:size])
+    x, weight = rows.inputs(subset, size)[0], terms.weight[subset].ravel()
 
-    def promised(scan: np.ndarray) -> np.ndarray:
+    def predicted_squares(scan: np.ndarray) -> np.ndarray:
         points = np.tile(values, (len(scan), 1))
         points[:, model.layout.free] = scan
         with precision(rows.dtype):
             outputs, slopes = (
-                np.asarray(part)[:, : len(some)].reshape(len(scan), len(weight), -1)
+                np.asarray(part)[:, : len(subset)].reshape(len(scan), len(weight), -1)
                 for part in _at_each(model, points.astype(rows.dtype), x)
             )
-        columns = np.concatenate([slopes, working[some].reshape(-1, 1) - outputs], axis=2)
-        return _least_squares(weight[:, None] * columns)
+        columns = np.concatenate([slopes, working[subset].reshape(-1, 1) - outputs], axis=2)
+        return _residual_squares(weight[:, None] * columns)
 
-    left = np.array([promised(scan) for scan in starts])
-    # Only the bottom of each valley along a scan, so that the searches end in different places.
-    beside = np.pad(left[:-1], ((0, 0), (1, 1)), constant_values=np.inf)
-    left[:-1][left[:-1] >= np.minimum(beside[:, :-2], beside[:, 2:]) * (1 - 1e-9)] = np.inf
-    order = np.argsort(left, axis=None)[:_SEARCHES]
-    order = order[np.isfinite(left.flat[order])]
-    now = np.sum((weight * (working - terms.output)[some].ravel()) ** 2)
-    return starts.reshape(-1, count)[order], left.flat[order] / now
+    squares = np.array([predicted_squares(scan) for scan in starts])
+    # Keep only the local minima along each scan, so that the searches end in different places.
+    padded = np.pad(squares[:-1], ((0, 0), (1, 1)), constant_values=np.inf)
+    squares[:-1][squares[:-1] >= np.minimum(padded[:, :-2], padded[:, 2:]) * (1 - 1e-9)] = np.inf
+    order = np.argsort(squares, axis=None)[:_SEARCHES]
+    order = order[np.isfinite(squares.flat[order])]
+    current_squares = np.sum((weight * (working - terms.output)[subset].ravel()) ** 2)
+    return starts.reshape(-1, count)[order], squares.flat[order] / current_squares
 
 
-def _least_squares(columns: np.ndarray) -> np.ndarray:
-    """For each matrix, roughly what its other columns leave unexplained of the last."""
+def _residual_squares(columns: np.ndarray) -> np.ndarray:
+    """The residual sum of squares of each matrix's last column, regressed on its other columns.
+
+    A small ridge makes it approximate. It is infinite for a matrix that is not finite.
+    """
     scale = column_norms(columns)
     unit = np.nan_to_num(columns / scale[:, None])
     gram = unit.mT @ unit
     ridge = 1e-10 * np.eye(gram.shape[1] - 1)
     explained = gram[:, -1:, :-1] @ np.linalg.solve(gram[:, :-1, :-1] + ridge, gram[:, :-1, -1:])
-    left = np.maximum(1 - explained[:, 0, 0], 1e-12) * scale[:, -1] ** 2
-    return np.where(np.isfinite(columns).all(axis=(1, 2)), left, np.inf)
+    residual_squares = np.maximum(1 - explained[:, 0, 0], 1e-12) * scale[:, -1] ** 2
+    return np.where(np.isfinite(columns).all(axis=(1, 2)), residual_squares, np.inf)
 
 
 @jax.jit(static_argnums=0)
