@@ -1,7 +1,8 @@
-"""One body of algebra for two places: NumPy on the host, JAX under a trace.
+"""Array helpers that let one function run in NumPy on the host and in JAX under a trace.
 
-The host runs the small dense steps in float64 with nothing to compile. The core runs the same
-functions inside `jit`.
+The checked calls run the small dense steps of a selection in NumPy, in float64 and with nothing to
+compile. The pure core runs the same functions inside `jit`. Such a function asks `namespace` for
+its array library, and uses `cond` and `while_loop` for control flow.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,95 +24,105 @@ State = TypeVar("State")
 Node = TypeVar("Node")
 
 STATIC = {"static": True}
-"""The metadata of a dataclass field that is no array."""
+"""The metadata that marks a dataclass field as static: it holds a setting and not arrays."""
 
 
 def pytree(cls: type[Node]) -> type[Node]:
-    """Register a dataclass with JAX. Fields marked `STATIC` are no leaves.
+    """Register a dataclass as a JAX pytree whose children are the fields not marked `STATIC`.
 
-    JAX's `register_dataclass` takes two classes with like fields for equal, so now and then `jit`
-    runs the program of one for the other.
+    This replaces JAX's `register_dataclass`, which treats two classes with like fields as equal, so
+    that `jit` occasionally runs the program compiled for one class on the other.
     """
-    own = fields(cls)  # type: ignore[arg-type]
-    static = [field.name for field in own if field.metadata == STATIC]
-    arrays = [field.name for field in own if field.name not in static]
+    all_fields = fields(cls)  # type: ignore[arg-type]
+    static = [field.name for field in all_fields if field.metadata == STATIC]
+    arrays = [field.name for field in all_fields if field.name not in static]
 
     def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
         return [getattr(node, n) for n in arrays], tuple(getattr(node, n) for n in static)
 
-    def unflatten(fixed: tuple[Any, ...], children: Any) -> Node:
-        return cls(**dict(zip(arrays + static, (*children, *fixed), strict=True)))
+    def unflatten(static_values: tuple[Any, ...], children: Any) -> Node:
+        return cls(**dict(zip(arrays + static, (*children, *static_values), strict=True)))
 
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
     return cls
 
 
 def namespace(*trees: PyTree) -> Any:
-    """`jax.numpy` if any leaf is a JAX array, else `numpy`."""
+    """Return `jax.numpy` if any leaf of the arguments is a JAX array, and `numpy` otherwise."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
 
 
 def while_loop(
-    going: Callable[[State], Array], step: Callable[[State], State], state: State
+    should_continue: Callable[[State], Array], step: Callable[[State], State], state: State
 ) -> State:
-    """`lax.while_loop`, or a Python loop for a state on the host."""
+    """Apply `step` to the state for as long as `should_continue` holds, and return the result.
+
+    This is `lax.while_loop` if the state holds a JAX array, and a Python loop otherwise.
+    """
     if namespace(state) is jnp:
-        return jax.lax.while_loop(going, step, state)
-    while going(state):
+        return jax.lax.while_loop(should_continue, step, state)
+    while should_continue(state):
         state = step(state)
     return state
 
 
 def cond(condition: Array, change: Callable[[State], State], state: State) -> State:
-    """Apply `change` if `condition` holds.
+    """Return `change(state)` if `condition` holds, and `state` otherwise.
 
-    Under `vmap`, a plain `lax.cond` always runs both branches. This runs only if a lane needs it.
+    Under `vmap`, a plain `lax.cond` always runs both branches. This version runs `change` only if
+    at least one element of the mapped axis needs it.
     """
     if namespace(condition, state) is np:
         return change(state) if condition else state
     return jax.lax.cond(
-        _in_any_lane(condition), lambda: tree_where(condition, change(state), state), lambda: state
+        _any_under_vmap(condition),
+        lambda: tree_where(condition, change(state), state),
+        lambda: state,
     )
 
 
 @custom_vmap
-def _in_any_lane(condition: Array) -> Array:
+def _any_under_vmap(condition: Array) -> Array:
+    """Return `condition`, or under `vmap` whether it holds anywhere along the mapped axis."""
     return condition
 
 
-_in_any_lane.def_vmap(lambda size, batched, condition: (_in_any_lane(condition.any()), False))
+_any_under_vmap.def_vmap(lambda size, batched, condition: (_any_under_vmap(condition.any()), False))
 
 
 def tree_where(condition: Array, first: State, second: State) -> State:
-    """`first` if `condition` holds, else `second`, for whole pytrees."""
+    """Return the pytree `first` if the scalar `condition` holds, and `second` otherwise."""
     if namespace(condition) is np:
         return first if condition else second
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
 
 def identity_like(matrices: Array) -> Array:
-    """Identity matrices that match a stack of square ones."""
+    """Return identity matrices with the shape and dtype of a stack of square matrices."""
     xp = namespace(matrices)
     return xp.broadcast_to(xp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
 
 
 def keep_rows(mask: Array, array: Array, fill: float = 0) -> Array:
-    """`array` with `fill` in the rows that `mask` leaves out."""
+    """Return `array` with `fill` wherever `mask`, which runs along the first axis, is false."""
     return namespace(mask, array).where(mask.reshape(-1, *(1,) * (array.ndim - 1)), array, fill)
 
 
 def bucket(size: int, least: int) -> int:
-    """The power of two to pad `size` to, so that nearby sizes share compiled code."""
+    """Round `size` up to a power of two, and to at least `least`.
+
+    Arrays are padded to this length so that nearby sizes share compiled code.
+    """
     return max(least, 2 ** (size - 1).bit_length())
 
 
 def parts(array: Array, size: int) -> list[Array]:
-    """`array` in pieces of `size` rows; the last may be shorter."""
+    """Split `array` into consecutive pieces of `size` rows, of which the last may be shorter."""
     return [array[start : start + size] for start in range(0, len(array), size)]
 
 
 def pad(array: Array, size: int) -> Array:
-    """Repeat the last row up to `size` rows, so that padding is as valid as the data."""
+    """Extend `array` to `size` rows by repeating the last, so that the padding is valid data."""
     missing = size - len(array)
     return np.concatenate([array, np.repeat(array[-1:], missing, axis=0)]) if missing else array
 

@@ -1,1 +1,4 @@
-"""Dense linear algebra, written once for NumPy and JAX. Nothing here knows a design."""
+"""Dense linear algebra, mostly written once for both NumPy and JAX.
+
+The design criteria and the searches are built on it, but nothing here refers to them.
+"""

@@ -1,55 +1,75 @@
-"""I + GΣG' factored for every candidate at once, unrolled over a candidate's few rows.
+"""Cholesky elimination of I + GΣG' for all candidates at once.
 
-Candidates lie on the last axis, so each step is vector arithmetic and not a tiny LAPACK call.
-Both routines return the pivots less one, which keeps log1p exact for small gains.
+A candidate that has several rows G, such as one for each output, is scored through this small
+matrix. The loops run over those few rows and the candidates lie on the last axis, so each step is
+vector arithmetic and not one tiny LAPACK call per candidate.
+
+Both routines return the excess pivots, which are the squared diagonal of the Cholesky factor minus
+one. The log determinant is the sum of their `log1p`, which stays accurate for small gains.
 """
 
 from fisheral.arrays import Array, namespace
 
 
 def eliminate_rows(rows: Array, carried: Array) -> tuple[Array, Array]:
-    """With I + rows·rows' = CC', the excess pivots and C⁻¹·carried, as sums of squares.
+    """Factor I + rows·rows' = CC' without forming the product, and solve with C.
 
-    Both arguments are (block, row, dimension, candidate). This is Gram-Schmidt on [rows, I], which
-    stays exact for dependent rows at any signal-to-noise ratio.
+    This is Gram-Schmidt on [rows, I]. The pivots are sums of squares, so they stay accurate for
+    linearly dependent rows at any signal-to-noise ratio.
+
+    Args:
+        rows: whitened rows, as (block, row, dimension, candidate).
+        carried: the right-hand side, with the same axes.
+
+    Returns:
+        The excess pivots, as (block, row, candidate), and C⁻¹·carried.
     """
     xp = namespace(rows)
     blocks, height, width, count = rows.shape
-    unit = xp.eye(height, dtype=rows.dtype)[None, :, :, None]
-    rows = xp.concatenate([rows, xp.broadcast_to(unit, (blocks, height, height, count))], axis=2)
+    identity = xp.eye(height, dtype=rows.dtype)[None, :, :, None]
+    rows = xp.concatenate(
+        [rows, xp.broadcast_to(identity, (blocks, height, height, count))], axis=2
+    )
     excesses, solved = [], []
     for i in range(height):
-        head, rows = rows[:, :1], rows[:, 1:]
-        lead, carried = carried[:, :1], carried[:, 1:]
-        excess = (head[:, :, : width + i] ** 2).sum(axis=2, keepdims=True)
-        ratio = (rows * head).sum(axis=2, keepdims=True) / (1 + excess)
-        rows, carried = rows - ratio * head, carried - ratio * lead
+        pivot_row, rows = rows[:, :1], rows[:, 1:]
+        pivot_carried, carried = carried[:, :1], carried[:, 1:]
+        excess = (pivot_row[:, :, : width + i] ** 2).sum(axis=2, keepdims=True)
+        multiplier = (rows * pivot_row).sum(axis=2, keepdims=True) / (1 + excess)
+        rows, carried = rows - multiplier * pivot_row, carried - multiplier * pivot_carried
         excesses.append(excess[:, :, 0])
-        solved.append(lead / xp.sqrt(1 + excess))
+        solved.append(pivot_carried / xp.sqrt(1 + excess))
     return xp.concatenate(excesses, axis=1), xp.concatenate(solved, axis=1)
 
 
 def eliminate_form(form: Array, carried: Array) -> tuple[Array, Array]:
-    """With I + form = CC', the excess pivots and C⁻¹·carried·C⁻ᵀ.
+    """Factor I + form = CC', and apply C⁻¹ to both sides of `carried`.
 
-    Both arguments are (block, row, row, candidate).
+    Args:
+        form: positive semi-definite matrices such as GΣG', as (block, row, row, candidate).
+        carried: symmetric matrices with the same axes.
+
+    Returns:
+        The excess pivots, as (block, row, candidate), and C⁻¹·carried·C⁻ᵀ.
     """
     xp = namespace(form)
     height = form.shape[1]
     if height == 1:
         excess = xp.maximum(form[:, 0], 0)
         return excess, carried / (1 + excess[:, None])
-    order = xp.arange(height)[None, :, None]
+    row_numbers = xp.arange(height)[None, :, None]
     for i in range(height - 1):
-        ratio = xp.where(order > i, form[:, :, i] / (1 + xp.maximum(form[:, i, i, None], 0)), 0)
-        form = form - ratio[:, :, None] * form[:, None, i]
-        carried = carried - ratio[:, :, None] * carried[:, None, i]
-        carried = carried - carried[:, :, i, None] * ratio[:, None]
+        multiplier = xp.where(
+            row_numbers > i, form[:, :, i] / (1 + xp.maximum(form[:, i, i, None], 0)), 0
+        )
+        form = form - multiplier[:, :, None] * form[:, None, i]
+        carried = carried - multiplier[:, :, None] * carried[:, None, i]
+        carried = carried - carried[:, :, i, None] * multiplier[:, None]
     excess = xp.maximum(diagonal(form), 0)
     scale = 1 / xp.sqrt(1 + excess)
     return excess, carried * scale[:, :, None] * scale[:, None]
 
 
 def diagonal(form: Array) -> Array:
-    """(block, row, row, candidate) to (block, row, candidate)."""
+    """Return the diagonals of (block, row, row, candidate) as (block, row, candidate)."""
     return namespace(form).stack([form[:, i, i] for i in range(form.shape[1])], axis=1)

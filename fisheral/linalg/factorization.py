@@ -1,7 +1,15 @@
-"""Information held as a root R, with R'R the information, never as normal equations.
+"""The information matrix in square-root form: QR updates, inversion, rank and estimability.
 
-A root has the axes (block, dimension, dimension). Rows have (candidate, block, row, dimension).
-Targets are the columns of L, with the axes (block, dimension, target).
+An information matrix M is held as an upper-triangular information factor R with R'R = M, which the
+code calls `root`. Forming M itself, as the normal equations do, would square the condition number.
+A selection starts from the factor of the labelled data and updates it with each pick.
+
+M is block diagonal, for example with one block for each posterior draw. The axes are:
+
+    root: (block, dimension, dimension), where a dimension is a parameter.
+    rows: (candidate, block, row, dimension). Labelling a candidate with rows G adds G'G to M.
+    targets: (block, dimension, target). The columns of this matrix L are the gradients of the
+        quantities of interest, whose covariance is L'M⁻¹L.
 """
 
 from typing import Any, NamedTuple
@@ -14,15 +22,19 @@ from fisheral.linalg.unrolled import matmul
 
 
 def rank_tolerance(dtype: Any) -> float:
-    """The singular-value ratio, on unit-norm columns, below which a direction is rounding.
+    """Return the ratio of singular values below which a direction counts as rounding error.
 
-    In float64, NIST's Filip has 2e-10 and is identified, while a·b·x has 6e-17.
+    It applies once the columns are scaled to unit norm. In float64, NIST's Filip problem has a
+    ratio of 2e-10 and is identified, while the overparameterised model a·b·x has 6e-17.
     """
     return 1e-13 if np.dtype(dtype) == np.float64 else 2e-6
 
 
 def triangular(stack: Array) -> Array:
-    """The square upper-triangular root of stack'stack."""
+    """Return the square upper-triangular R with R'R = stack'stack, by QR decomposition.
+
+    `stack` is (..., height, width) with any height, and R is (..., width, width).
+    """
     xp = namespace(stack)
     *blocks, height, width = stack.shape
     if unrolled.suits(stack, width):
@@ -34,84 +46,105 @@ def triangular(stack: Array) -> Array:
 
 
 def spanning(columns: Array) -> Array:
-    """An orthonormal basis of the whole space whose first vectors span `columns`."""
+    """Return an orthonormal basis of the whole space whose first vectors span `columns`.
+
+    This is the Q of a complete QR decomposition, as (..., dimension, dimension).
+    """
     if unrolled.suits(columns, columns.shape[-2]):
         return unrolled.spanning(columns)
     return lapack.qr(columns, "complete")[0]
 
 
 def stacked(rows: Array) -> Array:
-    """Every candidate's rows as one matrix per block."""
+    """Stack all candidates' rows into one matrix per block: (block, candidate·row, dimension)."""
     count, blocks, height, width = rows.shape
     return rows.swapaxes(0, 1).reshape(blocks, count * height, width)
 
 
 def join(*roots: Array) -> Array:
-    """The root of the summed information."""
+    """Return the information factor of the sum of the information matrices with these factors."""
     return triangular(namespace(roots).concatenate(roots, axis=-2))
 
 
 def qr_update(root: Array, rows: Array) -> Array:
-    """The root once these candidates are labelled too."""
+    """Return the factor of R'R + sum of G'G: the information once `rows` are labelled too."""
     updated = lapack.updated_root(root, stacked(rows))
     return join(root, stacked(rows)) if updated is None else updated
 
 
 def invert(root: Array) -> Array:
-    """H = R⁻¹, so that the covariance is HH'."""
+    """Return the whitening matrix H = R⁻¹ of a nonsingular factor. The covariance is HH'."""
     if unrolled.suits(root, root.shape[-1]):
         return unrolled.invert(root)
     return lapack.invert_triangular(root)
 
 
 def is_identity(root: np.ndarray) -> bool:
+    """Return whether every block of `root` is exactly the identity matrix."""
     ones = np.diagonal(root, axis1=1, axis2=2) == 1
     return bool(ones.all() and np.count_nonzero(root) == ones.size)
 
 
 def column_norms(matrix: Array, otherwise: Array = 1.0) -> Array:
-    """Each column's norm, or `otherwise` for a zero column."""
+    """Return the Euclidean norm of each column, with `otherwise` in place of a norm of zero."""
     xp = namespace(matrix)
     # Dividing by the peak first keeps the squares of tiny and huge columns in range.
     peak = xp.abs(matrix).max(axis=-2)
-    unit = matrix / xp.where(peak > 0, peak, 1)[..., None, :]
-    return xp.where(peak > 0, peak * xp.sqrt((unit**2).sum(axis=-2)), otherwise)
+    scaled = matrix / xp.where(peak > 0, peak, 1)[..., None, :]
+    return xp.where(peak > 0, peak * xp.sqrt((scaled**2).sum(axis=-2)), otherwise)
 
 
 def conditioning(root: Array, whiten: Array) -> Array:
-    """How much whitening amplifies rounding: the root of the summed variance inflation factors."""
+    """Estimate by how much whitening with `whiten` = R⁻¹ amplifies rounding errors.
+
+    This is the square root of the sum of the variance inflation factors, in the worst block.
+    """
     xp = namespace(root)
     return xp.sqrt(((column_norms(root)[..., None] * whiten) ** 2).sum(axis=(-2, -1))).max()
 
 
 def surely_full_rank(root: Array, whiten: Array, tolerance: float) -> Array:
-    """Whether no singular value can be under the tolerance, judged without an SVD."""
+    """Test without an SVD that no ratio of singular values can be below `tolerance`.
+
+    The test is sufficient but not necessary, so a false result leaves the rank undecided.
+    """
     return conditioning(root, whiten) * root.shape[-1] ** 0.5 * tolerance < 1
 
 
 class Inverse(NamedTuple):
-    """A root's pseudo-inverse. Rank is decided on unit-norm columns, so units do not matter."""
+    """A generalised inverse of an information matrix that may be singular, and its null space.
 
-    whiten: Array  # H, with HH' a pseudo-inverse of the information; zero columns come last
-    scale: Array  # the columns' norms
-    null_space: (
-        Array  # the unidentified directions as rows, on that scale, with zero rows for the rest
-    )
+    The rank is decided on columns scaled to unit norm, so the parameters' units do not affect it.
+
+    Attributes:
+        whiten: H such that HH' is the generalised inverse, as (block, dimension, dimension). Its
+            zero columns come last.
+        scale: the norms of the factor's columns, as (block, dimension).
+        null_space: an orthonormal basis of the unidentified directions in the scaled coordinates,
+            one in each row, filled up with zero rows to the shape of `whiten`.
+    """
+
+    whiten: Array
+    scale: Array
+    null_space: Array
 
     @classmethod
     def of(cls, root: Array, tolerance: float) -> "Inverse":
-        """For a triangular root. This takes an SVD only if the rank is in doubt."""
+        """Invert a triangular information factor, with an SVD only if its rank is in doubt."""
         xp = namespace(root)
         scale = column_norms(root)
-        regular = (xp.abs(xp.diagonal(root, axis1=-2, axis2=-1)) > tolerance * scale).all()
-        whiten = invert(xp.where(regular, root, identity_like(root)))
-        clear = regular & surely_full_rank(root, whiten, tolerance)
-        plain = cls(whiten, scale, xp.zeros_like(root))
-        return cond(~clear, lambda _: cls.by_svd(root, tolerance), plain)
+        nonzero_diagonal = (xp.abs(xp.diagonal(root, axis1=-2, axis2=-1)) > tolerance * scale).all()
+        whiten = invert(xp.where(nonzero_diagonal, root, identity_like(root)))
+        full_rank = nonzero_diagonal & surely_full_rank(root, whiten, tolerance)
+        ordinary_inverse = cls(whiten, scale, xp.zeros_like(root))
+        return cond(~full_rank, lambda _: cls.by_svd(root, tolerance), ordinary_inverse)
 
     @classmethod
     def by_svd(cls, matrix: Array, tolerance: float, fallback_scale: Array = 1.0) -> "Inverse":
-        """For any matrix. `fallback_scale` stands in for the norm of a zero column."""
+        """Invert a factor that need not be triangular, by its singular value decomposition.
+
+        `fallback_scale` stands in for the norm of a column that is zero.
+        """
         xp = namespace(matrix)
         scale = column_norms(matrix, fallback_scale)
         _, values, directions = lapack.svd(matrix / scale[..., None, :], full=False)
@@ -122,39 +155,56 @@ class Inverse(NamedTuple):
 
     @property
     def rank(self) -> Array:
+        """The rank of each block."""
         return (self.null_space == 0).all(axis=-1).sum(axis=-1)
 
     def not_estimable(self, targets: Array, tolerance: float, jointly: bool = False) -> Array:
-        """Which targets depend on an unidentified direction.
+        """Find the targets that have a component in the null space, and so are not estimable.
 
-        The root of a sum over predictions is judged `jointly`: some of its columns are rounding.
+        Args:
+            targets: L, as (block, dimension, target).
+            tolerance: see `rank_tolerance`.
+            jointly: whether to measure each column against the largest and not against itself. This
+                suits the factor of a sum over predictions, some of whose columns are only rounding
+                error.
+
+        Returns:
+            A boolean for each target, which is true if it is not estimable in some block.
         """
         xp, scaled = namespace(self, targets), targets / self.scale[..., None]
         norms = column_norms(scaled, 0.0 if jointly else 1.0)
         if jointly:
             norms = xp.maximum(norms.max(axis=-1, keepdims=True), xp.finfo(norms.dtype).tiny)
-        leak = (matmul(self.null_space, scaled / norms[..., None, :]) ** 2).sum(axis=-2)
-        return (leak > (max(1e-16, (100 * tolerance) ** 2) if jointly else 10 * tolerance)).any(
-            axis=0
-        )
+        null_share = (matmul(self.null_space, scaled / norms[..., None, :]) ** 2).sum(axis=-2)
+        return (
+            null_share > (max(1e-16, (100 * tolerance) ** 2) if jointly else 10 * tolerance)
+        ).any(axis=0)
 
     def involved(self, tolerance: float) -> Array:
-        """Which coordinates take part in an unidentified direction."""
+        """Return a boolean for each parameter: whether an unidentified direction involves it."""
         return ((self.null_space**2).sum(axis=-2) > 10 * tolerance).any(axis=0)
 
     def variances(self, targets: Array, tolerance: float, jointly: bool = False) -> Array:
-        """Each target's variance, summed over blocks; infinite if it is not determined."""
-        known = (matmul(self.whiten.mT, targets) ** 2).sum(axis=(0, 1))
-        return namespace(known).where(
-            self.not_estimable(targets, tolerance, jointly), np.inf, known
+        """Return the diagonal of L'HH'L summed over blocks, with infinity where not estimable."""
+        if_estimable = (matmul(self.whiten.mT, targets) ** 2).sum(axis=(0, 1))
+        return namespace(if_estimable).where(
+            self.not_estimable(targets, tolerance, jointly), np.inf, if_estimable
         )
 
 
 class NullSpaceRegularization(NamedTuple):
-    """Where selection starts when the labels leave directions unidentified.
+    """A nonsingular starting point for selection when the information so far is singular.
 
-    `regularization` is one average candidate's information on those directions alone. `known` adds
-    unit information where the pool is blind too, which no candidate's gain can notice.
+    The gains need a covariance, so a little of the pool's own information is added on the null
+    space. That choice does not depend on the parameters' units, and exchange later shrinks it.
+
+    Attributes:
+        known: the factor of the information so far, plus unit information on the directions that no
+            candidate measures either. No candidate's gain depends on that addition.
+        regularization: a factor of one average candidate's information, restricted to the
+            directions that the labels leave unidentified.
+        reach: the inverse for the labels and the pool together, which tells what any batch could
+            make estimable.
     """
 
     known: Array
@@ -163,16 +213,17 @@ class NullSpaceRegularization(NamedTuple):
 
     @classmethod
     def of(cls, root: Array, average: Array, tolerance: float) -> "NullSpaceRegularization":
+        """Build it from the labels' factor and the factor of the pool's mean information."""
         xp = namespace(root, average)
         reach = Inverse.by_svd(join(root, average), tolerance)
         labelled = Inverse.by_svd(root, tolerance, reach.scale)
-        seen_null_space = average @ (labelled.null_space / labelled.scale[..., None, :]).mT
-        basis = lapack.svd(seen_null_space)[0]
-        missing = reach.rank - labelled.rank
-        keep = xp.arange(root.shape[-1])[None] < missing[:, None]
+        average_on_null_space = average @ (labelled.null_space / labelled.scale[..., None, :]).mT
+        basis = lapack.svd(average_on_null_space)[0]
+        missing_rank = reach.rank - labelled.rank
+        keep = xp.arange(root.shape[-1])[None] < missing_rank[:, None]
         known = join(root, reach.null_space * reach.scale[..., None, :])
         return cls(known, (basis.mT @ average) * keep[..., None], reach)
 
     def root(self, share: float = 1.0) -> Array:
-        """The known information plus a share of the borrowed."""
+        """Return the factor of the known information plus `share` times the regularization."""
         return join(self.known, share**0.5 * self.regularization)

@@ -1,7 +1,8 @@
-"""Linear algebra in a few dimensions, unrolled into arithmetic that XLA can fuse.
+"""Linear algebra in a few dimensions, unrolled into elementwise arithmetic that XLA can fuse.
 
-Under `vmap`, a LAPACK call or a matrix product runs once per lane and costs a microsecond or so
-whatever its size. That is more than a whole simulated round of a small model should.
+Under `vmap`, a LAPACK call or a matrix product runs once for each element of the mapped axis, and
+costs a microsecond or so whatever its size. That is more than a whole simulated round of a small
+model should take, so such models use these versions.
 """
 
 from functools import reduce
@@ -12,21 +13,26 @@ import jax.numpy as jnp
 from fisheral.arrays import Array, identity_like, namespace
 
 LARGEST = 4
+"""The largest dimension that is unrolled."""
 
 
 def suits(array: Array, dimension: int) -> bool:
+    """Return whether to unroll: the arrays must be JAX's, and the dimension small."""
     return 0 < dimension <= LARGEST and namespace(array) is jnp
 
 
 def matmul(left: Array, right: Array) -> Array:
-    """`left @ right`."""
+    """Return `left @ right`, as a sum of outer products if the inner dimension is small."""
     if not suits((left, right), left.shape[-1]):
         return left @ right
     return reduce(add, (left[..., k, None] * right[..., None, k, :] for k in range(left.shape[-1])))
 
 
 def triangular(stack: Array) -> Array:
-    """QR's R, by modified Gram-Schmidt, whose R is as stable as Householder's."""
+    """Return the R of a QR decomposition, by modified Gram-Schmidt.
+
+    That method's R is as stable as the one from Householder reflections.
+    """
     columns = [stack[..., j] for j in range(stack.shape[-1])]
     root = []
     for i in range(len(columns)):
@@ -41,11 +47,11 @@ def triangular(stack: Array) -> Array:
 
 
 def invert(root: Array) -> Array:
-    """The inverse of an upper-triangular matrix, by back substitution."""
-    unit = identity_like(root)
+    """Return the inverse of an upper-triangular matrix, by back substitution."""
+    identity = identity_like(root)
     rows: dict[int, Array] = {}
     for i in reversed(range(root.shape[-1])):
-        rest = unit[..., i, :]
+        rest = identity[..., i, :]
         for k, row in rows.items():
             rest = rest - root[..., i, k, None] * row
         rows[i] = rest / root[..., i, i, None]
@@ -53,16 +59,16 @@ def invert(root: Array) -> Array:
 
 
 def spanning(columns: Array) -> Array:
-    """QR's complete Q, by Householder reflections."""
+    """Return the square Q of a complete QR decomposition, by Householder reflections."""
     size = columns.shape[-2]
-    unit = identity_like(jnp.zeros((*columns.shape[:-1], size), columns.dtype))
-    basis = unit
+    identity = identity_like(jnp.zeros((*columns.shape[:-1], size), columns.dtype))
+    basis = identity
     for j in range(columns.shape[-1]):
-        below = jnp.where(unit[..., j:, :].any(axis=-2), matmul(basis.mT, columns)[..., j], 0)
+        below = jnp.where(identity[..., j:, :].any(axis=-2), matmul(basis.mT, columns)[..., j], 0)
         norm = jnp.sqrt(_dot(below, below))
-        normal = below + jnp.where(below[..., j] < 0, -norm, norm)[..., None] * unit[..., j, :]
-        half = _dot(normal, normal) / 2
-        scaled = normal / jnp.where(half > 0, half, 1)[..., None]
+        normal = below + jnp.where(below[..., j] < 0, -norm, norm)[..., None] * identity[..., j, :]
+        half_squared_norm = _dot(normal, normal) / 2
+        scaled = normal / jnp.where(half_squared_norm > 0, half_squared_norm, 1)[..., None]
         basis = basis - matmul(basis, normal[..., None]) * scaled[..., None, :]
     return basis
 
