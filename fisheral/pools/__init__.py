@@ -1,1 +1,1 @@
-"""A pool's information rows, read in chunks, and which of its candidates may be picked."""
+"""The candidate pool as a search sees it: rows read in chunks, and which may be picked."""

@@ -1,4 +1,8 @@
-"""The mean information of a pool's candidates, as a root."""
+"""The mean information matrix of a pool's candidates, as an information factor.
+
+It gives the weight matrix of the I-criterion, and the regularization with which a selection starts
+when the labels leave some directions unidentified.
+"""
 
 import jax
 import numpy as np
@@ -12,39 +16,51 @@ from fisheral.runtime.devices import sharded, thread_map
 
 
 def average_root(pool: Pool, eligible: Eligible | None = None, exact: bool = True) -> np.ndarray:
-    """The root of the mean of GG' over the eligible candidates.
+    """Compute the factor R for which R'R is the mean of G'G over the candidates' rows G.
 
-    A Gram matrix is many times faster than QR, and as good if it is well conditioned. If it is
-    not, it whitens the rows for another pass. Unless `exact`, five digits will do.
+    A small pool is factored by QR. For a large one the Gram matrix is many times faster, and as
+    accurate if it is well conditioned. If it is not, it is used to whiten the rows for another
+    pass, as in the repeated Cholesky QR algorithm.
+
+    Args:
+        pool: the candidates.
+        eligible: which of them to average over; by default all.
+        exact: if false, about five correct digits are enough, which may save time.
+
+    Returns:
+        An upper-triangular float64 array, as (block, dimension, dimension).
     """
     eligible = eligible or Eligible(pool.size)
     count = eligible.count
     if pool.size <= pool.shortlist_size:
         rows = pool.take(eligible.first())
         return triangular(stacked(rows.astype(np.float64))) / np.sqrt(count)
-    whiten = undo = unit = identity_like(np.empty((pool.shape[0], pool.shape[2], pool.shape[2])))
+    whiten = unwhiten = identity = identity_like(
+        np.empty((pool.shape[0], pool.shape[2], pool.shape[2]))
+    )
     double = np.dtype(np.float64)
     attempts = [(double, 1e-6 if exact else 1e-10), (double, 1e-6)]
     if not exact and pool.dtype != double:
         attempts.insert(0, (pool.dtype, 1e-2))
-    for dtype, least in attempts:
-        plain = whiten is unit
-        gram = _gram(pool, eligible, None if plain else whiten, dtype)
+    for dtype, least_eigenvalue in attempts:
+        unwhitened = whiten is identity
+        gram = _gram(pool, eligible, None if unwhitened else whiten, dtype)
         scale = np.sqrt(np.diagonal(gram, axis1=1, axis2=2))[:, None]
         if dtype != double and not (np.isfinite(gram).all() and scale.min() > 1e-10):
             continue
-        # Scaling again would blow a null direction's rounding up into every other.
-        scale = np.where((scale > 0) & plain, scale, 1)
+        # Scale only unwhitened rows. Scaling again would magnify the rounding error in a null
+        # direction and spread it to all the others.
+        scale = np.where((scale > 0) & unwhitened, scale, 1)
         gram = gram / scale / scale.mT
-        if _is_definite(gram - least * unit):
+        if _is_definite(gram - least_eigenvalue * identity):
             root = np.linalg.cholesky(gram).mT * scale
-            return (root if plain else triangular(root @ undo)) / np.sqrt(count)
+            return (root if unwhitened else triangular(root @ unwhiten)) / np.sqrt(count)
         if dtype == double:
             values, vectors = np.linalg.eigh(gram)
-            back = (vectors.mT * scale) @ undo
-            root = np.sqrt(np.maximum(values, 0))[..., None] * back
+            rotated_back = (vectors.mT * scale) @ unwhiten
+            root = np.sqrt(np.maximum(values, 0))[..., None] * rotated_back
             stretch = np.sqrt(np.maximum(values, 100 * np.finfo(dtype).eps))[..., None]
-            whiten, undo = whiten @ (vectors.mT / scale / stretch).mT, stretch * back
+            whiten, unwhiten = whiten @ (vectors.mT / scale / stretch).mT, stretch * rotated_back
     return triangular(root) / np.sqrt(count)
 
 
@@ -57,6 +73,7 @@ def _is_definite(matrices: np.ndarray) -> bool:
 
 
 def _gram(pool: Pool, eligible: Eligible, whiten: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+    """Sum the Gram matrices of the eligible rows in one pass, after whitening them if asked."""
     blocks, _, width = pool.shape
 
     def arguments(chunk: Chunk) -> tuple[Array, ...]:
@@ -65,22 +82,23 @@ def _gram(pool: Pool, eligible: Eligible, whiten: np.ndarray | None, dtype: np.d
 
     def by_host(chunk: Chunk) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return _product(np.asarray(chunk.rows), *arguments(chunk))
+            return _chunk_gram(np.asarray(chunk.rows), *arguments(chunk))
 
-    def own() -> np.ndarray:
+    def local_gram() -> np.ndarray:
         gram: Array = np.zeros((pool.devices.count, blocks, width, width))
         if pool.devices.is_host:  # BLAS uses the symmetry, and XLA does not
             with one_host_thread():
                 return sum(thread_map(by_host, pool.chunks()), gram)
         for chunk in pool.chunks():
             earlier, gram = gram, _added(pool.devices, gram, chunk.rows, *arguments(chunk))
-            jax.block_until_ready(earlier)  # or unread chunks would pile up
+            jax.block_until_ready(earlier)  # or else chunks would queue up in memory
         return np.asarray(gram)
 
-    return pool.devices.joined(own).sum(axis=0)
+    return pool.devices.joined(local_gram).sum(axis=0)
 
 
-def _product(rows: Array, mask: Array | None, whiten: Array | None, like: Array) -> Array:
+def _chunk_gram(rows: Array, mask: Array | None, whiten: Array | None, like: Array) -> Array:
+    """Return one chunk's Gram matrix in the dtype of `like`, with a leading axis for devices."""
     rows = rows.astype(like.dtype, copy=False)
     stack = stacked(rows if mask is None else keep_rows(mask, rows))
     stack = stack if whiten is None else stack @ whiten
@@ -89,4 +107,4 @@ def _product(rows: Array, mask: Array | None, whiten: Array | None, like: Array)
 
 @sharded((0, 0, 0, None, None), 0)
 def _added(gram: Array, *arguments: Array) -> Array:
-    return gram + _product(*arguments)
+    return gram + _chunk_gram(*arguments)

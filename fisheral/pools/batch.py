@@ -1,4 +1,4 @@
-"""What every way of choosing returns."""
+"""The result that every search returns."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,12 @@ import numpy as np
 
 
 class Batch(NamedTuple):
-    """Positions in a pool, and what each adds to those before it."""
+    """The picked candidates, in order.
+
+    Attributes:
+        positions: their positions in the pool, as (pick,).
+        gains: what each pick adds, given the picks before it, as (pick,).
+    """
 
     positions: np.ndarray
     gains: np.ndarray

@@ -1,4 +1,9 @@
-"""A pool's rows, read in chunks of one shape so that no pool size ever recompiles."""
+"""The candidates' rows, computed on demand and read in chunks.
+
+A source describes each candidate by rows G, such that labelling it adds G'G to the information
+matrix. Searches read them through a `Pool`, either in a pass over all chunks or by position for a
+shortlist. Chunks are padded to one shape, so that a new pool size needs no new compilation.
+"""
 
 import math
 from collections import deque
@@ -21,14 +26,20 @@ CACHE_BYTES = 2**30
 _ALIGNMENT = 64
 
 _CHUNKS_IN_MEMORY = 256
-"""An accelerator's chunk is this small a part of its memory, which leaves room to replay it."""
+"""How many chunks must fit an accelerator's memory. This leaves room to verify picks on one."""
 
 Places = slice | np.ndarray
 Launch = Callable[[Places, int, Devices], Callable[[], Array]]
 
 
 class Chunk(NamedTuple):
-    """The `used` candidates at `where`, and their rows with padding."""
+    """A part of a pool, padded to a fixed number of candidates.
+
+    Attributes:
+        where: the candidates' positions in the pool, as a slice or an ascending array.
+        used: how many candidates there are before the padding.
+        rows: their rows with the padding, as (candidate, block, row, dimension).
+    """
 
     where: Places
     used: int
@@ -36,17 +47,17 @@ class Chunk(NamedTuple):
 
     @property
     def span(self) -> range:
-        """`where`, for a chunk of a pass over everyone."""
+        """The positions as a range. Only a chunk from a pass over the whole pool has one."""
         assert isinstance(self.where, slice)
         return range(self.where.start, self.where.stop)
 
     def positions(self, members: np.ndarray) -> np.ndarray:
-        """Where some of its rows lie in the pool."""
+        """Convert indices within the chunk to positions in the pool."""
         where = self.where
         return where.start + members if isinstance(where, slice) else where[members]
 
     def before(self, positions: np.ndarray) -> np.ndarray:
-        """How many of its rows come before each of `positions`."""
+        """Count the chunk's candidates that come before each of `positions` in the pool."""
         if isinstance(self.where, slice):
             return np.clip(positions - self.where.start, 0, self.used)
         return self.where.searchsorted(positions)
@@ -54,11 +65,21 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Pool:
-    """Candidates' rows on demand, with the axes (candidate, block, row, dimension).
+    """The rows of all candidates, with the axes (candidate, block, row, dimension).
 
-    `launch(which, size, devices)` starts on the rows at a slice or at positions, padded to `size`
-    by repeating the last, and returns what waits for them. This process has only the rows in
-    `own`, and all processes must make the same calls.
+    If several processes share a pool, they must all make the same calls on it.
+
+    Attributes:
+        launch: `launch(which, size, devices)` starts to compute the rows at a slice or an array of
+            positions, padded to `size` by repeating the last. It returns a function that waits for
+            the rows and returns them.
+        size: the number of candidates.
+        shape: the shape of one candidate's rows, (block, row, dimension).
+        dtype: the precision of the rows.
+        own: the positions that this process can read.
+        devices: where chunks are processed.
+        cache: whether to keep the chunks from one pass to the next, if memory allows.
+        compiles: whether `launch` compiles for each new size. If not, any size is free.
     """
 
     launch: Launch
@@ -68,12 +89,12 @@ class Pool:
     own: range
     devices: Devices = field(default_factory=Devices)
     cache: bool = False
-    compiles: bool = True  # if not, `launch` takes any size at no cost
+    compiles: bool = True
     _kept: list[Chunk] = field(default_factory=list, init=False)
 
     @classmethod
     def of(cls, rows: np.ndarray) -> "Pool":
-        """A pool over rows in memory."""
+        """Wrap an array of rows that is already in memory."""
         return cls(
             lambda which, size, _: lambda: pad(rows[which], size),
             len(rows),
@@ -84,7 +105,7 @@ class Pool:
         )
 
     def among(self, positions: np.ndarray) -> "Pool":
-        """A part of it, in ascending order."""
+        """Return the pool of only the candidates at `positions`, which must be ascending."""
         if len(positions) <= 4 * self.shortlist_size:
             return Pool.of(self.take(positions))
         return replace(
@@ -95,7 +116,7 @@ class Pool:
         )
 
     def squarable(self) -> "Pool":
-        """In float64, if the squares of its rows would leave the range of float32."""
+        """Return the pool in float64 if a sample of rows is too large or small to square."""
         if self.dtype == np.float64:
             return self
         peak = np.abs(self.take(np.arange(0, self.size, max(1, self.size // 64)))).max()
@@ -110,43 +131,58 @@ class Pool:
 
     @property
     def terms(self) -> int:
-        """Blocks times rows."""
+        """The number of rows that one candidate has, over all blocks."""
         return self.shape[0] * self.shape[1]
 
     @property
     def shortlist_size(self) -> int:
+        """The number of this pool's candidates that a shortlist holds."""
         return shortlist_size(math.prod(self.shape) * self.shape[1])
 
     @cached_property
     def chunk_size(self) -> int:
-        """A cache's worth for each core, or on an accelerator a share of its memory."""
-        count, small = self.devices.count, self.shortlist_size
+        """The number of candidates in a chunk, over all of this process's devices.
+
+        Each device gets what fits a CPU's cache, or a small share of an accelerator's memory.
+        """
+        device_count, small = self.devices.count, self.shortlist_size
         size = small * CHUNK_ROWS // SHORTLIST_ROWS
-        rows = self.size // self.devices.hosts // count
+        per_device = self.size // self.devices.hosts // device_count
         if not on_cpu():
-            # A replay holds some 64 numbers for each pair of a candidate's rows.
+            # Verification holds some 64 numbers for each pair of a candidate's rows.
             row_bytes = 8 * self.terms * (self.shape[2] + 64 * self.shape[1])
-            while 8 * size <= min(rows, device_memory() // _CHUNKS_IN_MEMORY // row_bytes):
+            while 8 * size <= min(per_device, device_memory() // _CHUNKS_IN_MEMORY // row_bytes):
                 size *= 8
-            return count * (size if rows > size else small)
-        cached = size * math.prod(self.shape) <= SHORTLIST_NUMBERS
-        return count * (size if rows > 4 * size and cached else small)
+            return device_count * (size if per_device > size else small)
+        fits_cache = size * math.prod(self.shape) <= SHORTLIST_NUMBERS
+        return device_count * (size if per_device > 4 * size and fits_cache else small)
 
     def chunks(self, positions: Iterable[np.ndarray] | None = None) -> Iterator[Chunk]:
-        """This process's rows: all, or those at some runs of ascending positions."""
-        size, own = self.chunk_size, self.own
+        """Iterate over this process's candidates in chunks, in order of position.
+
+        Args:
+            positions: arrays of positions that ascend throughout, to read only those candidates.
+        """
+        size, local = self.chunk_size, self.own
         if positions is not None:
             return read_ahead(self.launch, _regrouped(positions, size), size, self.devices)
         if self._kept:
             return iter(self._kept)
-        chunks = read_ahead(self.launch, slices(own, size), size, self.devices)
-        needed = -(-len(own) // size) * size * math.prod(self.shape) * self.dtype.itemsize
-        return self._keeping(chunks, needed) if self.cache and self._has_room(needed) else chunks
+        chunks = read_ahead(self.launch, slices(local, size), size, self.devices)
+        needed_bytes = -(-len(local) // size) * size * math.prod(self.shape) * self.dtype.itemsize
+        return (
+            self._caching(chunks, needed_bytes)
+            if self.cache and self._has_room(needed_bytes)
+            else chunks
+        )
 
     def scan(
         self, work: Callable[[Chunk], PyTree], positions: Iterable[np.ndarray] | None = None
     ) -> Iterator[tuple[Chunk, PyTree]]:
-        """Each of `chunks` with its result, which is fetched while later ones are computed."""
+        """Yield each of `chunks(positions)` together with `work(chunk)` as NumPy arrays.
+
+        A result is fetched to the host while the devices compute the following ones.
+        """
         waiting: deque[tuple[Chunk, PyTree]] = deque()
         for chunk in self.chunks(positions):
             waiting.append((chunk, work(chunk)))
@@ -155,47 +191,53 @@ class Pool:
         yield from (_fetched(*each) for each in waiting)
 
     def each(self, work: Callable[[Chunk], PyTree]) -> PyTree:
-        """A result for every candidate, in every process."""
+        """Apply `work` to every chunk, and concatenate the results without their padding.
 
-        def own() -> list[PyTree]:
+        Every process receives the result for the whole pool, with the candidate as first axis.
+        """
+
+        def local_results() -> list[PyTree]:
             return [
-                jax.tree.map(lambda leaf, count=chunk.used: leaf[:count], found)
-                for chunk, found in self.scan(work)
+                jax.tree.map(lambda leaf, count=chunk.used: leaf[:count], results)
+                for chunk, results in self.scan(work)
             ]
 
-        found = (part for host in self.devices.gather(own) for part in host)
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces), *found)
+        results = (part for host in self.devices.gather(local_results) for part in host)
+        return jax.tree.map(lambda *pieces: np.concatenate(pieces), *results)
 
     def check(self) -> None:
         """Compute every row once, so that a bad one is reported whether or not it is picked."""
         self.devices.gather(lambda: deque(self.chunks(), 0))
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        """Some candidates' rows, on the host of every process."""
+        """Return the rows at `positions` as a NumPy array, in every process."""
         if self.compiles and self.size <= self.chunk_size and self.devices == Devices():
             return np.asarray(next(self.chunks()).rows)[positions]
         size = self.shortlist_size
 
-        def rows(mine: np.ndarray) -> np.ndarray:
-            found = [
+        def read(local_positions: np.ndarray) -> np.ndarray:
+            pieces = [
                 np.asarray(self.launch(part, size if self.compiles else len(part), Devices())())[
                     : len(part)
                 ]
-                for part in parts(mine, size)
+                for part in parts(local_positions, size)
             ]
-            nothing = np.empty((0, *self.shape), self.dtype)
-            return found[0] if len(found) == 1 else np.concatenate([nothing, *found])
+            no_rows = np.empty((0, *self.shape), self.dtype)
+            return pieces[0] if len(pieces) == 1 else np.concatenate([no_rows, *pieces])
 
-        return self.devices.fetch(positions, self.own, rows)
+        return self.devices.fetch(positions, self.own, read)
 
     def _has_room(self, needed: int) -> bool:
-        """Whether rows of `needed` bytes may be kept from one pass to the next."""
+        """Return whether rows of `needed` bytes may be kept from one pass to the next."""
         if not on_cpu():
             return needed <= 0.6 * self.devices.count * device_memory(free=True)
         return needed <= min(CACHE_BYTES, NEGLIGIBLE_BYTES) or needed <= cache_room(CACHE_BYTES)
 
-    def _keeping(self, chunks: Iterator[Chunk], capacity: int) -> Iterator[Chunk]:
-        """On a CPU, use one NumPy buffer: XLA's own would fault in a small page at a time."""
+    def _caching(self, chunks: Iterator[Chunk], capacity: int) -> Iterator[Chunk]:
+        """Yield the chunks, and cache them once the pass is complete.
+
+        On a CPU they share one NumPy buffer, as XLA's own would fault in a small page at a time.
+        """
         buffered = self.devices.is_host and len(self.own) > self.chunk_size
         buffer = np.empty(capacity * buffered + _ALIGNMENT, np.uint8)
         buffer, kept = buffer[-buffer.ctypes.data % _ALIGNMENT :], []
@@ -214,18 +256,22 @@ class Pool:
 
 
 def shortlist_size(width: int) -> int:
-    """How many candidates of `width` numbers are handled at once: a power of two."""
+    """Return the power of two of candidates to handle at once, if each takes `width` numbers."""
     return min(SHORTLIST_ROWS, max(512, 2 ** int(np.log2(max(1, SHORTLIST_NUMBERS // width)))))
 
 
 def slices(span: range, size: int) -> Iterator[slice]:
+    """Cut a range into consecutive slices of `size`, of which the last may be shorter."""
     return (slice(start, min(start + size, span.stop)) for start in span[::size])
 
 
 def read_ahead(
     launch: Launch, places: Iterable[Places], size: int, devices: Devices
 ) -> Iterator[Chunk]:
-    """The host reads the next chunk while the devices work on this one."""
+    """Yield a chunk for each of `places`, padded to `size`.
+
+    Each is launched one step early, so the host reads the next while the devices work on this one.
+    """
     ahead = None
     for where in places:
         count = where.stop - where.start if isinstance(where, slice) else len(where)
@@ -236,14 +282,15 @@ def read_ahead(
         yield ahead._replace(rows=ahead.rows())
 
 
-def _fetched(chunk: Chunk, found: PyTree) -> tuple[Chunk, PyTree]:
-    return chunk, jax.tree.map(np.asarray, found)
+def _fetched(chunk: Chunk, result: PyTree) -> tuple[Chunk, PyTree]:
+    return chunk, jax.tree.map(np.asarray, result)
 
 
-def _regrouped(runs: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+def _regrouped(groups: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """Regroup arrays of positions into arrays of `size`, of which the last may be shorter."""
     waiting = np.empty(0, np.int64)
-    for run in runs:
-        waiting = np.append(waiting, run)
+    for group in groups:
+        waiting = np.append(waiting, group)
         while len(waiting) >= size:
             yield waiting[:size]
             waiting = waiting[size:]
