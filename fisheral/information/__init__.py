@@ -1,1 +1,1 @@
-"""Design criteria, and how a pick changes every candidate's gain under them."""
+"""Design criteria, and how adding or removing a candidate changes all gains under them."""

@@ -1,6 +1,8 @@
-"""Greedy picks from a covariance that is known only by its diagonal and by columns on demand.
+"""A Gaussian process's posterior covariance over a pool, for greedy picks and exchange.
 
-It is held as the prior's less S'S, where S has a row for each labelled and each picked candidate.
+The full matrix is never formed. Only its diagonal is stored, and a column is computed when its
+candidate is picked, as in a pivoted Cholesky decomposition. The covariance is held as the prior
+covariance minus S'S, where S has a row for each labelled and each picked candidate.
 """
 
 from collections.abc import Callable
@@ -16,24 +18,29 @@ from fisheral.errors import InputError
 from fisheral.runtime.devices import check_memory
 
 RESOLUTION = 1e-12
-"""The share of its prior variance below which a variance is rounding."""
+"""A variance below this share of the prior variance counts as rounding error."""
 
 _PIECE = 4096
-"""For how many candidates at a time the kernel is evaluated."""
+"""The number of candidates for which the kernel is evaluated at a time."""
 
 _WORKING_PIECES, _WORKING_ROWS, _WORKING_MATRICES = 4, 8, 8
-"""What is held besides a result: while a piece is built, a pick made, and a matrix factored."""
+"""Working memory besides the result: to build a piece, to make a pick and to factor a matrix."""
 
 _BYTES_TO_COMPILE = 2**27
 
 
 class KernelCovariance(NamedTuple):
-    """Every array has the block first, and all but `cross` the candidate last.
+    """The posterior covariance of the candidates, given the labels and the picks so far.
 
     Attributes:
-        stack: S, whose first `count` rows are in use.
-        signs: -1 for a row of S that took a pick back, else 1.
-        cross: the candidates' covariance with some points, if their variance is the goal.
+        prior: the prior variances, as (block, candidate).
+        variance: the posterior variances, as (block, candidate).
+        noise: the labels' noise variances, as (block, candidate).
+        stack: S, as (block, row, candidate).
+        signs: for each row of S, -1 if it removed an earlier pick and 1 otherwise.
+        count: the number of rows of S that are in use.
+        cross: the posterior covariance with the prediction points, as (block, candidate, point), or
+            `None` unless the goal is to lower the variance at such points.
     """
 
     prior: Array
@@ -45,27 +52,39 @@ class KernelCovariance(NamedTuple):
     cross: Array | None
 
     def uncertainty(self) -> Array:
+        """Return each candidate's posterior variance, summed over blocks."""
         return self.variance.sum(axis=0)
 
     def information(self) -> Array:
-        """The rise in log det(I + N⁻¹K) that each candidate would bring."""
+        """Return each candidate's D-criterion gain, log(1 + variance / noise), over all blocks.
+
+        It is the rise in log det(I + N⁻¹K), for the batch's noise N and covariance K.
+        """
         return jnp.log1p(self.variance / self.noise).sum(axis=0)
 
     def reach(self) -> Array:
-        """The mean squared covariance with the points, for each block."""
+        """Return the mean squared covariance with the prediction points, as (block, candidate)."""
         assert self.cross is not None
         return (self.cross[..., None, :] @ self.cross[..., None])[..., 0, 0] / self.cross.shape[-1]
 
     def integrated(self) -> Array:
-        """The fall in the points' mean variance."""
+        """Return each candidate's I-criterion gain, the fall in the points' mean variance."""
         return (self.reach() * self._inverse(self.variance, self.noise, self.prior)).sum(axis=0)
 
     def step(
         self, index: Array, prior_column: Array, sign: Array = 1.0
     ) -> tuple[Array, Array | None]:
-        """By how much a pick (sign 1) or its removal (-1) moves the candidates and the points.
+        """Compute the rank-one update of the covariance for a pick or its removal.
 
-        `prior_column` is the pick's prior covariance, as (block, 1, candidate).
+        Args:
+            index: the candidate.
+            prior_column: its prior covariance with all candidates, as (block, 1, candidate).
+            sign: 1 for a pick, or -1 for a removal.
+
+        Returns:
+            The update vector at the candidates, as (block, candidate), and at the prediction
+            points, as (block, point) or `None`. For a pick, it is the posterior covariance with the
+            candidate divided by the standard deviation of its label.
         """
         explained = (self.stack[:, :, index] * self.signs[None])[:, None] @ self.stack
         variance, *rest = (part[:, index, None] for part in (self.variance, self.noise, self.prior))
@@ -74,7 +93,10 @@ class KernelCovariance(NamedTuple):
         return (prior_column - explained)[:, 0] * scale, points
 
     def after(self, step: Array, points: Array | None, sign: Array = 1.0) -> "KernelCovariance":
-        """Apart from `step`, so that when compiled alone it can write in place."""
+        """Return the covariance after the update that `step` computed.
+
+        The two are separate so that this one, when compiled alone, can write in place.
+        """
         return self._replace(
             variance=jnp.maximum(self.variance - sign * step**2, 0),
             stack=self.stack.at[:, self.count].set(step),
@@ -87,7 +109,7 @@ class KernelCovariance(NamedTuple):
 
     @staticmethod
     def _inverse(variance: Array, noise: Array, prior: Array) -> Array:
-        """One over a label's variance, or 0 if the label is known already."""
+        """Return the reciprocal of a label's variance, or 0 if the label is already determined."""
         floor = max(RESOLUTION, 10 * float(jnp.finfo(prior.dtype).eps)) * prior
         return jnp.where(variance + noise > floor, 1 / jnp.maximum(variance + noise, floor), 0)
 
@@ -99,11 +121,19 @@ def assembled(
     blocks: int,
     rows: int,
 ) -> KernelCovariance:
-    """The field `build(x, error)` of a whole pool, or a refusal if memory cannot hold it.
+    """Compute `build(x, error)` for a whole pool, a piece at a time and in place.
 
-    Each candidate has `rows` numbers in each block. The field is filled in place, a piece at a
-    time. Building it at once would take up to four times its size, and more if the kernel has
-    large intermediate steps.
+    Building it at once would take up to four times its size, and more if the kernel has large
+    intermediate results.
+
+    Args:
+        build: returns the covariance for some candidates' inputs and errors.
+        x, error: the pool's inputs and label errors, with the candidate as the first axis.
+        blocks: the number of blocks.
+        rows: how many numbers each candidate has in each block.
+
+    Raises:
+        InputError: if memory cannot hold the result.
     """
     size = len(error)
     numbers = (rows + _WORKING_ROWS) * size + _WORKING_PIECES * rows * min(size, _PIECE)
@@ -119,44 +149,52 @@ def assembled(
     def piece(start: int) -> KernelCovariance:
         return build(*jax.tree.map(lambda leaf: leaf[start : start + _PIECE], (x, error)))
 
-    field = _widened(piece(0), size)
+    covariance = _widened(piece(0), size)
     for start in range(_PIECE, size, _PIECE):
         start = min(start, size - _PIECE)  # the last piece overlaps, so that all have one shape
         # Without the wait, pieces would pile up faster than they are written.
-        field = _written(jax.block_until_ready(field), piece(start), start)
-    return field
+        covariance = _written(jax.block_until_ready(covariance), piece(start), start)
+    return covariance
 
 
 @partial(jax.jit, static_argnums=1)
 def _widened(first: KernelCovariance, size: int) -> KernelCovariance:
-    """With room for `size` candidates."""
+    """Pad the first piece with zeros to make room for `size` candidates."""
 
     def widen(name: str, axis: int) -> Array:
         array = getattr(first, name)
-        return jnp.pad(array, [(0, (size - _PIECE) * (own == axis)) for own in range(array.ndim)])
+        return jnp.pad(
+            array, [(0, (size - _PIECE) * (other == axis)) for other in range(array.ndim)]
+        )
 
-    return _changed(first, widen)
+    return _map_candidate_arrays(first, widen)
 
 
 @partial(jax.jit, donate_argnums=0)
-def _written(field: KernelCovariance, piece: KernelCovariance, start: Array) -> KernelCovariance:
+def _written(
+    covariance: KernelCovariance, piece: KernelCovariance, start: Array
+) -> KernelCovariance:
+    """Write `piece` into the covariance in place, from the candidate `start` on."""
+
     def write(name: str, axis: int) -> Array:
-        whole, part = getattr(field, name), getattr(piece, name)
+        whole, part = getattr(covariance, name), getattr(piece, name)
         return jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis)
 
-    return _changed(field, write)
+    return _map_candidate_arrays(covariance, write)
 
 
-def _changed(field: KernelCovariance, change: Callable[[str, int], Array]) -> KernelCovariance:
-    """With `change(name, axis)` for each array that has the candidates along an axis."""
+def _map_candidate_arrays(
+    covariance: KernelCovariance, change: Callable[[str, int], Array]
+) -> KernelCovariance:
+    """Replace each array that has a candidate axis by `change(name, axis)`."""
     axes = {"prior": 1, "variance": 1, "noise": 1, "stack": 2}
-    if field.cross is not None:
+    if covariance.cross is not None:
         axes["cross"] = 1
-    return field._replace(**{name: change(name, axis) for name, axis in axes.items()})
+    return covariance._replace(**{name: change(name, axis) for name, axis in axes.items()})
 
 
 def check_conditioning(blocks: int, rows: int) -> None:
-    """Refuse at once if there is no room to factor a kernel matrix and keep one a block."""
+    """Raise `InputError` unless a kernel matrix of `rows` can be factored and kept per block."""
     check_memory(
         8 * (blocks + _WORKING_MATRICES) * rows**2,
         f"A Gaussian process factors a matrix of {rows:,} rows, labelled or picked. Use fewer.",
@@ -166,18 +204,30 @@ def check_conditioning(blocks: int, rows: int) -> None:
 
 
 def pivoted_whitening(covariance: np.ndarray) -> np.ndarray:
-    """W with W'W a generalised inverse. It leaves out rows that the others determine."""
+    """Compute a square W such that W'W is a generalised inverse of `covariance`.
+
+    A pivoted Cholesky decomposition leaves out the variables that the others determine, so the rows
+    of W beyond the rank are zero.
+
+    Raises:
+        InputError: if the matrix is not symmetric and positive semi-definite.
+    """
     from scipy.linalg import lapack, solve_triangular
 
     whiten, diagonal = np.zeros_like(covariance), np.diag(covariance)
     if not (diagonal > 0).any() and not (diagonal < 0).any():
         return whiten
     scale = np.sqrt(np.where(diagonal > 0, diagonal, 1))
-    unit = covariance / scale / scale[:, None]
-    factor, order, rank, _ = lapack.dpstrf(unit, RESOLUTION, lower=True)
+    correlation = covariance / scale / scale[:, None]
+    factor, order, rank, _ = lapack.dpstrf(correlation, RESOLUTION, lower=True)
     factor, order = np.tril(factor)[:, :rank], order - 1
-    rest = unit[np.ix_(order[rank:], order[rank:])] - factor[rank:] @ factor[rank:].T
-    if not np.allclose(unit, unit.T, atol=1e-6) or (abs(rest) > 1e7 * RESOLUTION).any():
+    schur_complement = (
+        correlation[np.ix_(order[rank:], order[rank:])] - factor[rank:] @ factor[rank:].T
+    )
+    if (
+        not np.allclose(correlation, correlation.T, atol=1e-6)
+        or (abs(schur_complement) > 1e7 * RESOLUTION).any()
+    ):
         raise InputError(
             "The kernel is not symmetric and positive semi-definite on these rows. tinygp's Matérn "
             "kernels need distance=L2Distance() for that in more than one dimension."

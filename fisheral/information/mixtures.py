@@ -1,6 +1,8 @@
-"""The information in labels about which of many draws is true, jointly over a batch.
+"""The mutual information between a batch's labels and the index of a posterior draw.
 
-A channel is (outcome, draw): each draw's probabilities for one candidate's label.
+This is the quantity that BatchBALD maximises (Kirsch, van Amersfoort and Gal, 2019). The posterior
+is a set of equally likely draws and a label has finitely many outcomes. A candidate is described by
+its `channel`: the probability of each outcome under each draw, as (outcome, draw).
 """
 
 import math
@@ -14,11 +16,13 @@ from fisheral.arrays import Array
 
 
 class Scenarios(NamedTuple):
-    """Ways that the batch so far may turn out: all of them while they fit, and then a sample.
+    """The joint outcomes that the labels of the batch so far may have.
+
+    They are enumerated while they fit a fixed number of slots, and sampled after that.
 
     Attributes:
         weights: each scenario's posterior over the draws, as (scenario, draw).
-        shares: its probability.
+        shares: each scenario's probability, as (scenario,).
     """
 
     weights: Array
@@ -26,42 +30,66 @@ class Scenarios(NamedTuple):
 
     @classmethod
     def start(cls, count: int, draws: int, dtype: jnp.dtype) -> "Scenarios":
+        """Return `count` slots for an empty batch, whose one scenario has uniform weights."""
         return cls(jnp.full((count, draws), 1 / draws, dtype), jnp.eye(count, dtype=dtype)[0])
 
     def gains(self, channel: Array, groups: int | None) -> Array:
-        """What one more label tells of the draw's group, and of the draw. A group is a run."""
-        total = self.shares @ entr(self.weights @ channel.T).sum(axis=1)
-        whole = total - (self.shares @ self.weights) @ entr(channel).sum(axis=0)
+        """Compute the information in one more label, given the labels of the batch so far.
+
+        Args:
+            channel: the candidate's outcome probabilities, as (outcome, draw).
+            groups: the number of equal groups of consecutive draws, each of which stands for one
+                value of the targets. With `None`, each draw is its own group.
+
+        Returns:
+            Two mutual informations in nats: with the draw's group, and with the draw itself.
+        """
+        label_entropy = self.shares @ entr(self.weights @ channel.T).sum(axis=1)
+        about_draw = label_entropy - (self.shares @ self.weights) @ entr(channel).sum(axis=0)
         if groups is None:
-            return jnp.stack([whole, whole])
+            return jnp.stack([about_draw, about_draw])
         weights, rows = (
             a.reshape(len(a), groups, -1).swapaxes(0, 1) for a in (self.weights, channel)
         )
-        within = entr(weights @ rows.mT).sum(axis=2) - entr(weights.sum(axis=2))
-        return jnp.stack([total - within.sum(axis=0) @ self.shares, whole])
+        entropy_given_group = entr(weights @ rows.mT).sum(axis=2) - entr(weights.sum(axis=2))
+        return jnp.stack(
+            [label_entropy - entropy_given_group.sum(axis=0) @ self.shares, about_draw]
+        )
 
     def after(self, channel: Array) -> "Scenarios":
-        """With one more label in the batch."""
+        """Return the scenarios once the candidate with this channel has joined the batch.
+
+        Each scenario splits by the new label's outcome. If the possible ones no longer fit the
+        slots, they are thinned by systematic resampling.
+        """
         count, outcomes = len(self.shares), len(channel)
-        children = (self.shares[:, None] * (self.weights @ channel.T)).ravel()
-        everyone = jax.lax.top_k(children, count)[1]
-        marks = (jnp.arange(count, dtype=children.dtype) + 0.5) / count * children.sum()
-        sample = jnp.searchsorted(jnp.cumsum(children), marks).astype(everyone.dtype)
-        fits = (children > 0).sum() <= count
-        kept = jnp.where(fits, everyone, sample)
+        joint = (self.shares[:, None] * (self.weights @ channel.T)).ravel()
+        likeliest = jax.lax.top_k(joint, count)[1]
+        quantiles = (jnp.arange(count, dtype=joint.dtype) + 0.5) / count * joint.sum()
+        sample = jnp.searchsorted(jnp.cumsum(joint), quantiles).astype(likeliest.dtype)
+        fits = (joint > 0).sum() <= count
+        kept = jnp.where(fits, likeliest, sample)
         weights = self.weights[kept // outcomes] * channel[kept % outcomes]
         sums = weights.sum(axis=1, keepdims=True)
-        shares = jnp.where(fits, children[kept], 1 / count)
+        shares = jnp.where(fits, joint[kept], 1 / count)
         return Scenarios(weights / jnp.where(sums > 0, sums, 1), shares)
 
 
 def resolvable(draws: float) -> float:
-    """The most nats that an estimate from this many draws is trusted for. It stops at their log."""
+    """Return the most nats for which an estimate from this many draws is trusted.
+
+    The estimate cannot exceed the logarithm of the number of draws, however much the labels tell.
+    """
     return 0.55 * math.log(draws)
 
 
 def grouped(values: Array, bins: int) -> Array:
-    """An order in which consecutive groups of draws are close in every column of (draw, column)."""
+    """Order the draws so that consecutive groups of them have similar values in every column.
+
+    The draws are cut into `bins` quantile bins by the first column of `values`, which is (draw,
+    column). Each bin is then cut by the second column, and so on. The number of draws must be a
+    multiple of the number of groups, `bins` to the power of the number of columns.
+    """
     order = jnp.arange(len(values))[None]
     for column in values.T:
         ranks = jnp.argsort(column[order], axis=1)

@@ -1,16 +1,23 @@
-"""How variances fall as a batch's labels arrive, one by one."""
+"""The targets' variances after each label of a batch, which make up a selection's forecast."""
 
 import numpy as np
 
 from fisheral.linalg.factorization import Inverse, qr_update
 
 _STRIDE = 64
+"""The most picks that are handled by one Cholesky factorization."""
 
 
 def explained(covariance: np.ndarray, cross: np.ndarray) -> np.ndarray:
-    """What each label tells of each target, beyond those before it: the square roots of variances.
+    """Compute how much of each target's variance each label explains beyond the earlier labels.
 
-    `covariance` is the labels', with their noise, and `cross` is theirs with the targets.
+    Args:
+        covariance: the labels' covariance with their noise, as (..., label, label).
+        cross: their covariance with the targets, as (..., label, target).
+
+    Returns:
+        C⁻¹·cross, with C the lower Cholesky factor of `covariance`. The square of an entry is the
+        fall in that target's variance when that label arrives.
     """
     return np.linalg.solve(np.linalg.cholesky(covariance), cross)
 
@@ -18,26 +25,40 @@ def explained(covariance: np.ndarray, cross: np.ndarray) -> np.ndarray:
 def variance_path(
     root: np.ndarray, rows: np.ndarray, targets: np.ndarray, tolerance: float, jointly: bool
 ) -> np.ndarray:
-    """The targets' variances before the first of `rows` and after each, as (pick, target)."""
-    (count, blocks, height, width), found = rows.shape, list[np.ndarray]()
-    while len(found) <= count:
-        inverse, start = Inverse.of(root, tolerance), len(found)
-        found.append(before := inverse.variances(targets, tolerance, jointly))
+    """Compute the targets' variances before the first pick and after each one.
+
+    Args:
+        root: the information factor before the picks, which may be singular.
+        rows: the picks' rows in order, as (pick, block, row, dimension).
+        targets: L, as (block, dimension, target).
+        tolerance, jointly: see `Inverse.not_estimable`.
+
+    Returns:
+        Variances summed over blocks, as (1 + pick, target). They are infinite while a target is not
+        estimable.
+    """
+    (count, blocks, height, width), path = rows.shape, list[np.ndarray]()
+    while len(path) <= count:
+        inverse, start = Inverse.of(root, tolerance), len(path)
+        path.append(before := inverse.variances(targets, tolerance, jointly))
         part = rows[start : start + _STRIDE].astype(np.float64)
-        # Differences serve up to a pick that opens a new direction, or that would cost digits.
-        unit = part / inverse.scale[None, :, None]
-        leak = np.square(unit @ inverse.null_space.mT).sum(axis=(1, 2, 3))
-        seen = part @ inverse.whiten
-        plain = (leak <= tolerance**2 * np.square(unit).sum(axis=(1, 2, 3))) & (
-            np.square(seen).sum(axis=(1, 2, 3)).cumsum() < 1e6
+        # Subtracting explained variance works up to the first pick that raises the rank or is so
+        # informative that digits would cancel. From there the factor is inverted again.
+        scaled = part / inverse.scale[None, :, None]
+        in_null_space = np.square(scaled @ inverse.null_space.mT).sum(axis=(1, 2, 3))
+        whitened = part @ inverse.whiten
+        safe = (in_null_space <= tolerance**2 * np.square(scaled).sum(axis=(1, 2, 3))) & (
+            np.square(whitened).sum(axis=(1, 2, 3)).cumsum() < 1e6
         )
-        steps = int(plain.cumprod().sum())
-        seen = seen[:steps].swapaxes(0, 1).reshape(blocks, steps * height, width)
-        falls = explained(
-            np.eye(steps * height) + seen @ seen.mT, seen @ inverse.whiten.mT @ targets
+        steps = int(safe.cumprod().sum())
+        whitened = whitened[:steps].swapaxes(0, 1).reshape(blocks, steps * height, width)
+        reductions = explained(
+            np.eye(steps * height) + whitened @ whitened.mT, whitened @ inverse.whiten.mT @ targets
         )
-        falls = np.square(falls).reshape(blocks, steps, height, len(before)).sum(axis=(0, 2))
-        found += list(before - falls.cumsum(axis=0))
-        if len(found) <= count:
-            root = qr_update(root, rows[start : len(found)])
-    return np.array(found)
+        reductions = (
+            np.square(reductions).reshape(blocks, steps, height, len(before)).sum(axis=(0, 2))
+        )
+        path += list(before - reductions.cumsum(axis=0))
+        if len(path) <= count:
+            root = qr_update(root, rows[start : len(path)])
+    return np.array(path)
