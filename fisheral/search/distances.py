@@ -1,4 +1,8 @@
-"""Squared distances from candidates to their nearest centre, in the space of their factors."""
+"""Squared Euclidean distances from candidates to their nearest centre.
+
+The geometric strategies, `CoreSet` and `LCMD`, treat a candidate's flattened rows as a point, and
+the labelled and picked candidates as centres. Every distance in this module is squared.
+"""
 
 from functools import reduce
 
@@ -11,26 +15,38 @@ from fisheral.pools.pool import Chunk, Pool
 from fisheral.runtime.devices import Devices, sharded
 from fisheral.search.ranking import evenly_spaced
 
-FLAGS = 24  # as many as a float32 sum holds exactly
+FLAGS = 24  # centres that are tested at once: a float32 holds this many bits exactly
 _CENTRES_PER_PRODUCT = 64
 
 
 def flat(rows: Array) -> Array:
-    """One vector per candidate."""
+    """Flatten each candidate's rows into one vector, as (candidate, coordinate)."""
     return rows.reshape(len(rows), int(np.prod(rows.shape[1:])))
 
 
 def squared(points: Array, centres: Array) -> Array:
-    """From each point to its own centre, or to one for all. A twin is at exactly 0."""
+    """Return the squared distance from each point to its own centre, or to one common centre.
+
+    It is computed from differences, so a duplicate of the centre is at exactly 0.
+    """
     if namespace(points, centres) is jnp:
         return ((points - centres) ** 2).sum(axis=1)
-    gaps = points.astype(np.result_type(points, centres))  # mixed types would be slower
-    gaps -= centres
-    return np.vecdot(gaps, gaps)
+    differences = points.astype(np.result_type(points, centres))  # mixed types would be slower
+    differences -= centres
+    return np.vecdot(differences, differences)
 
 
 def nearest(points: Array, centres: Array, mask: Array) -> tuple[Array, Array]:
-    """Each point's distance to the nearest centre in `mask`, or infinity, and which that is."""
+    """Find the nearest centre of each point.
+
+    Args:
+        points: as (point, coordinate).
+        centres: as (centre, coordinate).
+        mask: which centres count.
+
+    Returns:
+        The squared distances, which are infinite if no centre counts, and the centres' indices.
+    """
     xp = namespace(points, centres)
     if not len(centres):
         return xp.full(len(points), xp.inf, points.dtype), xp.zeros(len(points), xp.int32)
@@ -44,26 +60,30 @@ def nearest(points: Array, centres: Array, mask: Array) -> tuple[Array, Array]:
 
 
 def farness(points: Array, distances: Array) -> Array:
-    """The distances, or before there is any centre, the points' own squared lengths."""
+    """Return `distances`, with a point's squared norm wherever it has no centre yet."""
     return namespace(points).where(distances == np.inf, squared(points, 0), distances)
 
 
 def nearest_on_host(points: np.ndarray, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`nearest` in float64, with a bounded number of centres at a time."""
+    """Compute `nearest` in NumPy and float64, with a bounded number of centres at a time."""
     points = flat(points).astype(np.float64)
     distances, owners = nearest(points, centres[:0], np.ones(0, bool))
     for start in range(0, len(centres), 1024):
         part = centres[start : start + 1024]
-        found, local = nearest(points, part, np.ones(len(part), bool))
+        part_distances, part_owners = nearest(points, part, np.ones(len(part), bool))
         distances, owners = (
-            np.minimum(distances, found),
-            np.where(found < distances, start + local, owners),
+            np.minimum(distances, part_distances),
+            np.where(part_distances < distances, start + part_owners, owners),
         )
     return distances, owners
 
 
 class DistanceBounds:
-    """Bounds on distances for a whole pool, from matrix products in the pool's own precision."""
+    """Bounds on the squared distances of a whole pool, from matrix products in its own precision.
+
+    They expand |x - c|² into |x|² - 2x·c + |c|² around a central origin, with a margin for
+    rounding.
+    """
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -73,42 +93,56 @@ class DistanceBounds:
         self.lengths: dict[int, Array] = {}
 
     def upper(self, centres: np.ndarray) -> np.ndarray:
-        """An upper bound on each candidate's distance to the nearest of `centres`."""
+        """Return an upper bound on each candidate's squared distance to the nearest centre."""
         size = _CENTRES_PER_PRODUCT if len(centres) > FLAGS else FLAGS
         groups = [self._terms(pad(part, size), 1) for part in parts(centres, size)]
 
         def closest(chunk: Chunk) -> list[Array]:
-            own = self._of(chunk._replace(rows=self.pool.devices.shard(chunk.rows)))
-            return [_closest(*own, terms) for terms in groups]
+            arguments = self._chunk_arguments(
+                chunk._replace(rows=self.pool.devices.shard(chunk.rows))
+            )
+            return [_closest(*arguments, terms) for terms in groups]
 
         return np.fmin(reduce(np.fmin, self.pool.each(closest)), np.inf)
 
     def within(self, centres: np.ndarray, distances: np.ndarray) -> np.ndarray:
-        """Per candidate, a bit for each of `FLAGS` centres that may be nearer than `distances`."""
+        """Flag the centres that may be nearer to a candidate than its entry of `distances`.
+
+        Args:
+            centres: at most `FLAGS` centres, as (centre, coordinate).
+            distances: each candidate's squared distance so far.
+
+        Returns:
+            An integer for each candidate, in which bit i is set unless centre i is ruled out.
+        """
         terms = self._terms(pad(centres, FLAGS), -1)
 
         def flags(chunk: Chunk) -> Array:
-            limits = pad(distances[chunk.where], len(chunk.rows))
-            return _flags(*self._of(chunk), terms, limits)
+            chunk_distances = pad(distances[chunk.where], len(chunk.rows))
+            return _flags(*self._chunk_arguments(chunk), terms, chunk_distances)
 
         return self.pool.each(flags)
 
-    def _of(self, chunk: Chunk) -> tuple[Devices, Array, Array]:
+    def _chunk_arguments(self, chunk: Chunk) -> tuple[Devices, Array, Array]:
+        """Return the devices, a chunk's rows, and their squared distances from the origin."""
         devices, start = self.pool.devices, chunk.span.start
         if start not in self.lengths:
             self.lengths[start] = _lengths(devices, chunk.rows, self.origin)
         return devices, chunk.rows, self.lengths[start]
 
     def _terms(self, centres: np.ndarray, side: int) -> tuple[Array, ...]:
-        """What turns rows and their lengths into upper (`side` 1) or lower (-1) bounds."""
+        """Return (a, b, c) such that a·x + b + c·|x - origin|² bounds x's distance to each centre.
+
+        The bound is from above if `side` is 1, and from below if it is -1.
+        """
         shifted = centres - self.origin
-        size = (shifted**2).sum(axis=1)
-        # The rows are not shifted, which would cost a copy, so their product rounds at their own
-        # size.
-        slack = self.margin * (2 * size + 4 * np.abs(shifted) @ np.abs(self.origin))
+        squared_norms = (shifted**2).sum(axis=1)
+        # Shifting the rows would cost a copy, so the margin must cover the rounding of products
+        # with the unshifted rows.
+        slack = self.margin * (2 * squared_norms + 4 * np.abs(shifted) @ np.abs(self.origin))
         terms = (
             -2 * shifted,
-            size + 2 * shifted @ self.origin + side * slack,
+            squared_norms + 2 * shifted @ self.origin + side * slack,
             1 + 2 * side * self.margin,
         )
         return self.pool.devices.copy(tuple(np.asarray(term, self.pool.dtype) for term in terms))
@@ -119,25 +153,26 @@ def _lengths(rows: Array, origin: Array) -> Array:
     return squared(flat(rows), origin[None])
 
 
-def _products(rows: Array, pulls: Array) -> Array:
-    return jax.lax.dot_general(pulls, flat(rows), (((1,), (1,)), ((), ())))
+def _products(rows: Array, coefficients: Array) -> Array:
+    return jax.lax.dot_general(coefficients, flat(rows), (((1,), (1,)), ((), ())))
 
 
 @sharded((0, 0, None), 0)
 def _closest(rows: Array, lengths: Array, terms: tuple[Array, ...]) -> Array:
-    pulls, offsets, stretch = terms
-    products = _products(rows, pulls)
+    coefficients, offsets, length_factor = terms
+    products = _products(rows, coefficients)
     return (
-        reduce(jnp.minimum, (products[i] + offsets[i] for i in range(len(pulls))))
-        + stretch * lengths
+        reduce(jnp.minimum, (products[i] + offsets[i] for i in range(len(coefficients))))
+        + length_factor * lengths
     )
 
 
 @sharded((0, 0, None, 0), 0)
-def _flags(rows: Array, lengths: Array, terms: tuple[Array, ...], limits: Array) -> Array:
-    pulls, offsets, stretch = terms
-    products, bars = _products(rows, pulls), limits - stretch * lengths
+def _flags(rows: Array, lengths: Array, terms: tuple[Array, ...], distances: Array) -> Array:
+    coefficients, offsets, length_factor = terms
+    products, thresholds = _products(rows, coefficients), distances - length_factor * lengths
     bits = (
-        jnp.where(products[i] + offsets[i] >= bars, 0, np.float32(1 << i)) for i in range(FLAGS)
+        jnp.where(products[i] + offsets[i] >= thresholds, 0, np.float32(1 << i))
+        for i in range(FLAGS)
     )
-    return jnp.where(limits > 0, sum(bits), 0).astype(jnp.int32)
+    return jnp.where(distances > 0, sum(bits), 0).astype(jnp.int32)

@@ -1,4 +1,8 @@
-"""Improve a batch by swapping its members for better candidates."""
+"""Fedorov exchange: improve a greedy batch by swapping its members for better candidates.
+
+This is the second stage of a selection without constraints. The swaps run in `shortlist.py`, and
+this module chooses which members and which outside candidates take part.
+"""
 
 from collections.abc import Sequence
 
@@ -27,9 +31,20 @@ def refine(
     batch: Batch,
     replicates: bool,
 ) -> Batch:
-    """A batch that is no worse at the last of `roots`, most useful first.
+    """Improve a batch by exchange.
 
-    The exchange runs at each root in turn, so that borrowed information can be withdrawn by stages.
+    Args:
+        criterion: what to minimise.
+        roots: information factors without the batch. The exchange runs at each in turn, so that the
+            regularization of a singular start can be withdrawn in stages.
+        pool: the candidates' rows.
+        eligible: the candidates that may be in the batch, with its present members.
+        batch: the batch to start from.
+        replicates: whether a candidate may be picked more than once.
+
+    Returns:
+        `batch` itself, unless the new one is better at the last of `roots`. A new batch comes in
+        greedy order, with its gains at the first of `roots`.
     """
     positions = batch.positions
     rounds = 1 if len(positions) <= SLOTS and eligible.count <= pool.shortlist_size else _ROUNDS
@@ -64,27 +79,33 @@ def _exchange(
     positions: np.ndarray,
     replicates: bool,
 ) -> np.ndarray:
-    """One round: the weakest members against the strongest outsiders."""
+    """Run one round of exchange on a shortlist, and return the batch's new positions.
+
+    If not all fit, the shortlist holds the members with the lowest scores, the outside candidates
+    with the highest, and some from all over the pool.
+    """
     size = pool.shortlist_size
     rows = pool.take(positions)
-    final = qr_update(root, rows)
+    with_batch = qr_update(root, rows)
     movable = np.arange(len(positions))
     if len(positions) > min(SLOTS, size // 2):
         movable = best_positions(
-            -exact_scores(criterion, final, Pool.of(rows), movable), min(SLOTS, size // 2)
+            -exact_scores(criterion, with_batch, Pool.of(rows), movable), min(SLOTS, size // 2)
         )
     outside = eligible.after(positions, replicates)
     if eligible.count <= size:
         listed = eligible.first()
     else:
-        best = top_scorers(criterion, final, pool, outside, size - len(movable) - size // 4)[0]
+        best = top_scorers(criterion, with_batch, pool, outside, size - len(movable) - size // 4)[0]
         listed = merged(
             size, eligible, positions[movable], best, evenly_spaced(pool.size, size // 4)
         )
     shortlist = Shortlist.of(listed, pool.take(listed), size)
-    fixed = qr_update(root, np.delete(rows, movable, axis=0))
+    without_movable = qr_update(root, np.delete(rows, movable, axis=0))
     members = np.searchsorted(listed, positions[movable])
-    members = shortlist.exchange(criterion, fixed, outside[listed], members, replicates, _SWEEPS)
+    members = shortlist.exchange(
+        criterion, without_movable, outside[listed], members, replicates, _SWEEPS
+    )
     positions = positions.copy()
     positions[movable] = listed[members]
     return positions

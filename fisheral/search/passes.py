@@ -1,4 +1,9 @@
-"""One pass over a pool: every candidate's score, or only who has the highest."""
+"""Single passes that score a whole pool, chunk by chunk, at one information matrix.
+
+A pass returns either every score or only the best candidates, in which case its memory does not
+grow with the pool. Most passes run in the pool's own precision, and `exact_scores` then decides
+between close candidates in float64.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,7 +22,12 @@ from fisheral.search.ranking import Scored, TopK, top_k
 
 
 class RoundedBasis(NamedTuple):
-    """A frame in the precision of a pass, and how much that amplifies rounding."""
+    """A whitening basis on the devices, in the precision in which a pass will run.
+
+    Attributes:
+        whitening: the basis.
+        amplification: an estimate, on the high side, of how much whitening magnifies rounding.
+    """
 
     whitening: WhiteningBasis
     amplification: float
@@ -26,7 +36,7 @@ class RoundedBasis(NamedTuple):
     def of(
         cls, whitening: WhiteningBasis, root: Array, devices: Devices, dtype: Any
     ) -> "RoundedBasis":
-        """In `dtype` if the rows can be whitened in it, else in float64."""
+        """Round the basis to `dtype` if `root` is conditioned well enough, and else to float64."""
         amplification = 16 * (1 + float(conditioning(root, whitening.whiten)))
         dtype = dtype if amplification * np.finfo(dtype).eps < 3e-3 else np.float64
         return cls(
@@ -39,12 +49,19 @@ class RoundedBasis(NamedTuple):
 
     @property
     def rounding(self) -> float:
-        """The error of a form, relative to the candidate's leverage."""
+        """The rounding error to allow for in a quadratic form, relative to the leverage."""
         return self.amplification * float(np.finfo(self.dtype).eps)
 
 
 class Scores(NamedTuple):
-    """A chunk's forms, scores, numerators from above, and the three rows of a `Summary`."""
+    """The result of scoring one chunk.
+
+    Attributes:
+        forms: the candidates' quadratic forms.
+        scores: their scores, as (candidate,).
+        numerators: the sensitivity function tr(GNG'), raised by a margin for rounding.
+        summary: the three fields of a `cached_scores.Summary`, as (3, candidate).
+    """
 
     forms: QuadraticForms
     scores: Array
@@ -53,8 +70,11 @@ class Scores(NamedTuple):
 
 
 def scorer(criterion: Criterion, rounded: RoundedBasis, pool: Pool) -> Callable[[Chunk], Scores]:
-    fixed = pool.devices.copy((criterion, rounded.whitening, rounded.dtype.type(rounded.rounding)))
-    return lambda chunk: _score(pool.devices, *fixed, chunk.rows)
+    """Return a function that scores a chunk of `pool` in the basis `rounded`."""
+    on_devices = pool.devices.copy(
+        (criterion, rounded.whitening, rounded.dtype.type(rounded.rounding))
+    )
+    return lambda chunk: _score(pool.devices, *on_devices, chunk.rows)
 
 
 def _field_scorer(
@@ -68,7 +88,12 @@ def _field_scorer(
 def score_all(
     criterion: Criterion, root: np.ndarray, pool: Pool, field: str = "scores"
 ) -> np.ndarray:
-    """Every candidate's `scores` or `numerators`, in float64."""
+    """Score every candidate at the information factor `root`.
+
+    Returns:
+        The `field` of `Scores`, which is "scores" or "numerators", as (candidate,). It is computed
+        in the pool's precision where that is safe, and returned in float64 with infinity for NaN.
+    """
     score = _field_scorer(criterion, root, pool, field)
     return np.fmin(pool.each(score), np.inf, dtype=np.float64)
 
@@ -81,22 +106,26 @@ def top_scorers(
     count: int,
     field: str = "scores",
 ) -> Scored:
-    """The highest `count` of a `score_all`, without holding the rest."""
+    """Find the `count` eligible candidates that `score_all` ranks highest, in bounded memory.
+
+    Returns:
+        Their positions in ascending order, and their scores.
+    """
     score = _field_scorer(criterion, root, pool, field)
 
-    def own() -> Scored:
+    def local_best() -> Scored:
         best = TopK(count, eligible)
-        for chunk, found in pool.scan(score):
-            best.offer(chunk, found)
-        return best.own()
+        for chunk, scores in pool.scan(score):
+            best.offer(chunk, scores)
+        return best.result()
 
-    return top_k(pool.devices.joined(own), count)
+    return top_k(pool.devices.joined(local_best), count)
 
 
 def exact_scores(
     criterion: Criterion, root: np.ndarray, pool: Pool, positions: np.ndarray
 ) -> np.ndarray:
-    """Some candidates' scores in float64, on the host."""
+    """Score the candidates at `positions` on the host, in float64 and as sums of squares."""
     whitening = criterion.whitening(root)
     return np.concatenate(
         [
@@ -107,37 +136,39 @@ def exact_scores(
 
 
 def tie_set(criterion: Criterion, root: np.ndarray, pool: Pool, eligible: Eligible) -> np.ndarray:
-    """A few candidates among whom is the winner in float64, however many tie.
+    """Find a few positions that include the best eligible candidate, in one float64 pass.
 
-    The lowest position wins a tie, so only one who beats all before them can.
+    The lowest position wins a tie, so the winner must score higher than every candidate before it.
+    Only such records are kept, and only those close to the best score, so the set stays small
+    however many candidates tie.
     """
     whitening, devices = criterion.whitening(root), pool.devices
-    by_host = devices.is_host and pool.terms == 1  # which spares a copy of the rows
-    fixed = devices.copy((criterion, whitening))
+    in_numpy = devices.is_host and pool.terms == 1  # which spares a copy of the rows
+    on_devices = devices.copy((criterion, whitening))
 
     def score(chunk: Chunk) -> tuple[Chunk, Array]:
-        found = (
+        chunk_scores = (
             criterion.exact_score(whitening, whitening.rotate(np.asarray(chunk.rows, np.float64)))
-            if by_host
-            else _exact(devices, *fixed, chunk.rows)
+            if in_numpy
+            else _exact(devices, *on_devices, chunk.rows)
         )
-        return chunk._replace(rows=None), found
+        return chunk._replace(rows=None), chunk_scores
 
-    def own() -> np.ndarray:
+    def local_records() -> np.ndarray:
         positions, records = np.empty(0, np.int64), np.empty(0)
         for chunk, scores in thread_map(score, pool.chunks(), x64=True):
             if scores.max() <= records.max(initial=-1):
                 continue
             scores = np.where(eligible[chunk.where], scores[: chunk.used], -1)
-            so_far = np.maximum.accumulate(np.append(records.max(initial=-1), scores))
-            new = np.flatnonzero(scores > so_far[:-1])
+            running_max = np.maximum.accumulate(np.append(records.max(initial=-1), scores))
+            new = np.flatnonzero(scores > running_max[:-1])
             positions = np.append(positions, chunk.positions(new))
             records = np.append(records, scores[new])
-            close = records >= tie_edge(criterion, max(0, so_far[-1]), pool.terms, -2 * TIE)
+            close = records >= tie_edge(criterion, max(0, running_max[-1]), pool.terms, -2 * TIE)
             positions, records = positions[close], records[close]
         return positions
 
-    return pool.devices.joined(own)
+    return pool.devices.joined(local_records)
 
 
 @sharded((None, None, 0), 0)
@@ -146,6 +177,7 @@ def _exact(criterion: Criterion, whitening: WhiteningBasis, rows: Array) -> Arra
 
 
 def forms_of(whitening: WhiteningBasis, rows: Array) -> QuadraticForms:
+    """Compute the quadratic forms of `rows`, in the precision of the basis."""
     return whitening.forms(whitening.rotate(rows.astype(whitening.whiten.dtype)))
 
 

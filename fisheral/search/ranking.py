@@ -1,4 +1,8 @@
-"""Who gets on a shortlist. These choices affect a greedy selection's speed, never its picks."""
+"""Partial sorting of scores, and the heuristics that decide which candidates are shortlisted.
+
+A shortlist is the part of a large pool on which a search works in float64. Its contents affect the
+speed of a greedy selection, but never the picks.
+"""
 
 import numpy as np
 
@@ -12,26 +16,29 @@ Scored = tuple[np.ndarray, np.ndarray]
 
 
 def best_positions(scores: np.ndarray, count: int) -> np.ndarray:
-    """Where the `count` highest scores are, in order of position. Low positions win ties."""
+    """Return the indices of the `count` highest scores, ascending. Low indices win exact ties."""
     if count >= len(scores):
         return np.arange(len(scores))
-    bar = np.partition(scores, -count)[-count]
-    found = np.flatnonzero(scores >= bar)
-    tied = scores[found] == bar
-    return found[~tied | (np.cumsum(tied) <= count - (~tied).sum())]
+    threshold = np.partition(scores, -count)[-count]
+    reaching = np.flatnonzero(scores >= threshold)
+    tied = scores[reaching] == threshold
+    return reaching[~tied | (np.cumsum(tied) <= count - (~tied).sum())]
 
 
 def ranked(scores: np.ndarray, count: int) -> np.ndarray:
-    """Where the `count` highest non-negative scores are, best first, by the rule for ties."""
+    """Return the indices of the `count` highest scores, best first. None may be negative.
+
+    Scores within `TIE` of each other are ordered by index.
+    """
     tie_set = np.flatnonzero(scores >= np.partition(scores, -count)[-count] * (1 - TIE))
     order = tie_set[np.argsort(-scores[tie_set], kind="stable")]
-    falling = scores[order]
-    groups = np.cumsum(np.concatenate([[False], falling[1:] < falling[:-1] * (1 - TIE)]))
-    return order[np.lexsort((order, groups))][:count]
+    descending = scores[order]
+    tie_groups = np.cumsum(np.concatenate([[False], descending[1:] < descending[:-1] * (1 - TIE)]))
+    return order[np.lexsort((order, tie_groups))][:count]
 
 
 def ranks_within(codes: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Each candidate's place among those with its code, from 0 for the highest score."""
+    """Rank each candidate among those with the same group code, from 0 for the highest score."""
     order = np.lexsort((-scores, codes))
     ranks = np.empty(len(order), np.int64)
     ranks[order] = np.arange(len(order)) - codes[order].searchsorted(codes[order])
@@ -39,42 +46,55 @@ def ranks_within(codes: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 
 class TopK:
-    """The `count` eligible candidates with the highest scores from `floor` up, over a pass."""
+    """Collects the `count` highest-scoring eligible candidates during a pass over a pool.
+
+    Scores below `floor` are ignored. The memory that it takes does not grow with the pool.
+    """
 
     def __init__(self, count: int, eligible: Eligible, floor: float = -np.inf) -> None:
-        self.count, self.eligible, self.bar = count, eligible, floor
+        self.count, self.eligible, self.threshold = count, eligible, floor
         self.positions, self.scores, self.held = [np.empty(0, np.int64)], [np.empty(0)], 0
 
     def offer(self, chunk: Chunk, scores: np.ndarray) -> None:
-        """Chunks come in order of position. A score that overflowed to NaN is a high one."""
-        members = np.flatnonzero(~(scores[: chunk.used] < self.bar))
+        """Consider a chunk's scores. Chunks must arrive in order of position.
+
+        A score that has overflowed to NaN counts as infinite.
+        """
+        members = np.flatnonzero(~(scores[: chunk.used] < self.threshold))
         members = members[self.eligible[chunk.positions(members)]]
         self.positions.append(chunk.positions(members))
         self.scores.append(np.fmin(scores[members], np.inf))
         self.held += len(members)
         if self.held > 2 * self.count:
-            positions, scores = self.own()
+            positions, scores = self.result()
             self.positions, self.scores, self.held = [positions], [scores], len(scores)
-            self.bar = float(scores.min())
+            self.threshold = float(scores.min())
 
-    def own(self) -> Scored:
-        """This process's leaders, in order of position."""
+    def result(self) -> Scored:
+        """Return the best candidates that this process has seen, in order of position."""
         return top_k((np.concatenate(self.positions), np.concatenate(self.scores)), self.count)
 
 
 def top_k(scored: Scored, count: int) -> Scored:
+    """Keep the `count` candidates with the highest scores, still in order of position."""
     positions, scores = scored
     best = best_positions(scores, count)
     return positions[best], scores[best]
 
 
 def evenly_spaced(size: int, count: int) -> np.ndarray:
-    """Positions from all over a pool. On a dense grid the best scores share one neighbourhood."""
+    """Return `count` positions spread evenly over a pool of `size`.
+
+    Shortlists include them because on a dense grid the best scores all lie in one neighbourhood.
+    """
     return np.linspace(0, size - 1, count).astype(np.int64)
 
 
 def around(positions: np.ndarray, size: int, count: int) -> np.ndarray:
-    """`positions` and about `count` neighbours, ever farther apart with the distance."""
+    """Return `positions` and about `count` neighbours, at geometrically growing distances.
+
+    The result may hold repeats, and is clipped to a pool of `size`.
+    """
     steps = np.geomspace(1, max(1, size // 256), max(1, count // 2 // len(positions))).astype(
         np.int64
     )
@@ -83,21 +103,37 @@ def around(positions: np.ndarray, size: int, count: int) -> np.ndarray:
 
 
 def merged(size: int, eligible: Eligible, *groups: np.ndarray) -> np.ndarray:
-    """Up to `size` distinct eligible positions in ascending order. Earlier groups get in first."""
+    """Merge groups of positions into at most `size` distinct eligible ones, in ascending order.
+
+    If there are too many, earlier groups and earlier entries take precedence.
+    """
     positions = np.concatenate(groups)
     positions = positions[eligible[positions]]
     return np.sort(positions[np.sort(np.unique(positions, return_index=True)[1])[:size]])
 
 
-def earlier_twins(
+def has_earlier_duplicate(
     rows: np.ndarray, positions: np.ndarray, others: np.ndarray, other_positions: np.ndarray
 ) -> np.ndarray:
-    """Which rows equal one of `others`, in order of position, that lies before them."""
+    """Find the candidates whose rows exactly duplicate those of one at a lower position.
+
+    Such a candidate loses every tie to the earlier one. Rows are matched by a random projection and
+    then compared in full.
+
+    Args:
+        rows, positions: the candidates to test.
+        others, other_positions: the candidates to compare with, in order of position.
+
+    Returns:
+        A boolean for each of `rows`.
+    """
     if not len(others):
         return np.zeros(len(rows), bool)
     rows, others = rows.reshape(len(rows), -1), others.reshape(len(others), -1)
-    mix = np.random.default_rng(0).normal(size=rows.shape[1]) / column_norms(others[:64])
-    mix = mix.astype(rows.dtype)
-    keys, first = np.unique(np.einsum("ij,j->i", others, mix), return_index=True)
-    match = first[np.searchsorted(keys, np.einsum("ij,j->i", rows, mix)).clip(max=len(keys) - 1)]
+    hash_weights = np.random.default_rng(0).normal(size=rows.shape[1]) / column_norms(others[:64])
+    hash_weights = hash_weights.astype(rows.dtype)
+    keys, first = np.unique(np.einsum("ij,j->i", others, hash_weights), return_index=True)
+    match = first[
+        np.searchsorted(keys, np.einsum("ij,j->i", rows, hash_weights)).clip(max=len(keys) - 1)
+    ]
     return (other_positions[match] < positions) & (others[match] == rows).all(axis=1)

@@ -1,1 +1,5 @@
-"""Batches under constraints, and the bound on how much better any batch could be."""
+"""Exact designs under constraints, and a bound on how much better any batch could be.
+
+`plan.plan` is the entry point. It works on a `problem.DesignProblem`, so that the same searches
+serve parametric models and Gaussian processes.
+"""

@@ -1,11 +1,18 @@
-"""The most precision that any batch could reach.
+"""An upper bound on the precision that any batch can reach, which gives a batch's efficiency.
 
-Let candidates count by weights w. Precision φ is concave in them, so with d the slopes of log φ at
-any w, no batch v exceeds φ(w)·(1 + d·v − d·w). The largest d·v that the count and the budget allow
-is a sum of top slopes. Other constraints only remove batches, so the bound holds under them too.
+Relax the batch to an approximate design, in which candidates have fractional weights w. The
+precision φ is concave in w. So if d is the sensitivity function, the gradient of log φ at any w, no
+batch with counts v has a precision above
 
-Where each label nearly settles a direction, small weights do too well and that bound is loose.
-But n labels take no more from a summed variance than its n largest eigenvalues, which is a second.
+    φ(w)·(1 + d·v − d·w).
+
+This is the inequality behind the general equivalence theorem of Kiefer and Wolfowitz, and it is
+tight at the optimal w. The largest d·v for n picks is the sum of the n highest sensitivities, and
+under a budget it is a fractional knapsack problem. Other constraints only remove batches, so the
+bound holds under them too.
+
+Where one label nearly determines a direction, small weights do too well and that bound is loose. A
+second one then helps: n labels can lower a summed variance by at most its n largest eigenvalues.
 """
 
 from typing import NamedTuple
@@ -16,190 +23,243 @@ from fisheral.search.planning.constraints import Constraints
 from fisheral.search.planning.problem import DesignProblem
 from fisheral.search.ranking import best_positions, evenly_spaced, merged
 
-_WORKING = 96
-_DUST = 0.01
-_TIGHT = 1e-3
-"""A bound this close to the relaxation's own optimum is not worth improving."""
+_WORKING_SET_SIZE = 96
+"""The number of candidates whose weights are optimised at a time."""
 
-_OPERATIONS = 4e9
-"""About what the relaxation may spend. A large problem gets fewer rounds, and a looser bound."""
+_NEGLIGIBLE_WEIGHT = 0.01
+_GAP_TOLERANCE = 1e-3
+"""A bound within this relative gap of the relaxation's optimum is not worth improving."""
+
+_MOST_OPERATIONS = 4e9
+"""About how many operations the relaxation may take. A large problem gets a looser bound."""
 
 
 class DualityBound(NamedTuple):
-    """The bound on precision, and the fractional batch that gave it."""
+    """An upper bound on the precision, and the approximate design that gave it.
+
+    Attributes:
+        precision: the bound.
+        support: the positions that have weight, ascending.
+        weights: their weights.
+        is_relaxed: whether the weights are near the relaxation's optimum, and not merely the counts
+            of the batch that the search started from.
+    """
 
     precision: float
     support: np.ndarray
     weights: np.ndarray
-    is_relaxed: (
-        bool  # whether the weights are near the relaxation's optimum, and not the batch's own
-    )
+    is_relaxed: bool
 
 
 class _Margins(NamedTuple):
-    """How much each candidate's slope exceeds its price, and by how much φ could yet rise."""
+    """The optimality conditions of the relaxation at some weights.
+
+    Attributes:
+        margins: by how much each candidate's sensitivity exceeds the shadow price of its place in
+            the batch and of its cost. Weight should move to where this is positive.
+        gap: the duality gap, max d·v − d·w, which bounds the relative rise that is left in φ.
+    """
 
     margins: np.ndarray
     gap: float
 
 
 def duality_bound(
-    problem: DesignProblem, limits: Constraints, members: np.ndarray
+    problem: DesignProblem, constraints: Constraints, members: np.ndarray
 ) -> DualityBound | None:
-    """The lower of the two bounds, if there is one. The search starts from a batch."""
-    found = _by_weights(problem, limits, members)
-    if found is not None and found.precision < 1.05 * problem.precision(problem.loss(members)):
-        return found
-    most = limits.count or int((limits.budget or 0) / limits.offers.min() + 1e-6)
-    if not (least := problem.least_loss(most)) > 0:
-        return found
-    found = found or DualityBound(np.inf, members[:0], np.empty(0), False)
-    return found._replace(precision=min(found.precision, problem.precision(least)))
+    """Bound the precision of every feasible batch, starting the relaxation from `members`.
+
+    Returns:
+        The lower of the relaxation's bound and the eigenvalue bound, or `None` if there is neither.
+        The second is computed only if the first is missing or loose.
+    """
+    bound = _relaxation_bound(problem, constraints, members)
+    if bound is not None and bound.precision < 1.05 * problem.precision(problem.loss(members)):
+        return bound
+    most_picks = constraints.count or int(
+        (constraints.budget or 0) / constraints.offers.min() + 1e-6
+    )
+    if not (least_loss := problem.least_loss(most_picks)) > 0:
+        return bound
+    bound = bound or DualityBound(np.inf, members[:0], np.empty(0), False)
+    return bound._replace(precision=min(bound.precision, problem.precision(least_loss)))
 
 
-def _by_weights(
-    problem: DesignProblem, limits: Constraints, members: np.ndarray
+def _relaxation_bound(
+    problem: DesignProblem, constraints: Constraints, members: np.ndarray
 ) -> DualityBound | None:
-    """Solve the relaxation on a shortlist, and check it against the pool."""
+    """Alternate between solving the relaxation on a shortlist and checking it against the pool."""
     support, counts = np.unique(members, return_counts=True)
-    best = DualityBound(np.inf, support, own := counts.astype(np.float64), False)
+    best = DualityBound(np.inf, support, support_weights := counts.astype(np.float64), False)
     for passes_left in reversed(range(problem.passes + 1)):
-        field, scattered = (
-            _steepest_outsiders(problem, limits, support, own),
-            evenly_spaced(limits.eligible.size, problem.size),
+        considered, scattered = (
+            _steepest_outsiders(problem, constraints, support, support_weights),
+            evenly_spaced(constraints.eligible.size, problem.size),
         )
-        if field is None:
-            field, near, within = np.arange(limits.eligible.size), problem, limits
+        if considered is None:
+            considered, subproblem, subconstraints = (
+                np.arange(constraints.eligible.size),
+                problem,
+                constraints,
+            )
         else:
-            field = np.unique(np.concatenate([field, support, scattered]))
-            near, within = problem.among(field), limits.among(field)
-        weights, places = np.zeros(len(field)), field.searchsorted(support)
-        weights[places] = own
-        if (found := near.slopes(weights)) is None:
+            considered = np.unique(np.concatenate([considered, support, scattered]))
+            subproblem, subconstraints = problem.among(considered), constraints.among(considered)
+        weights, places = np.zeros(len(considered)), considered.searchsorted(support)
+        weights[places] = support_weights
+        if (evaluated := subproblem.slopes(weights)) is None:
             return None
-        margins, gap = _price(within, weights, found[1])
+        margins, gap = _duality_gap(subconstraints, weights, evaluated[1])
         relaxed = passes_left < problem.passes and gap < 0.1
         best = min(
             best,
-            DualityBound(found[0] * (1 + gap), support, own, relaxed),
-            key=lambda c: c.precision,
+            DualityBound(evaluated[0] * (1 + gap), support, support_weights, relaxed),
+            key=lambda bound: bound.precision,
         )
-        if gap < 3 * _TIGHT or not passes_left or len(support) > 16 * problem.size:
+        if gap < 3 * _GAP_TOLERANCE or not passes_left or len(support) > 16 * problem.size:
             break
-        size = min(problem.size, len(field))
-        # The weakest members and the strongest outsiders, and a few from all over.
+        size = min(problem.size, len(considered))
+        # Shortlist the support points with the lowest margins, the other candidates with the
+        # highest, and a few from all over the pool.
         movable = places[best_positions(-margins[places], size // 2)]
         outside = best_positions(np.where(weights > 0, -np.inf, margins), size // 3)
-        listed = merged(size, within.eligible, movable, outside, field.searchsorted(scattered))
+        listed = merged(
+            size, subconstraints.eligible, movable, outside, considered.searchsorted(scattered)
+        )
         part = np.union1d(listed, places)
-        improved = _descend(near.among(part), within.among(part), weights[part], found[1][part])
+        improved = _improve_weights(
+            subproblem.among(part), subconstraints.among(part), weights[part], evaluated[1][part]
+        )
         if improved is None:
             break
-        support, own = field[part[improved > 0]], improved[improved > 0]
+        support, support_weights = considered[part[improved > 0]], improved[improved > 0]
     return best
 
 
 def _steepest_outsiders(
-    problem: DesignProblem, limits: Constraints, support: np.ndarray, weights: np.ndarray
+    problem: DesignProblem, constraints: Constraints, support: np.ndarray, weights: np.ndarray
 ) -> np.ndarray | None:
-    """The outsiders who can bear on the bound. Under a budget anyone may, by being cheap."""
-    if limits.budget is not None or limits.count is None or not len(support):
+    """Return the candidates outside the support that can affect the bound, or `None` for all.
+
+    Under a budget any candidate can, if it is cheap enough.
+    """
+    if constraints.budget is not None or constraints.count is None or not len(support):
         return None
-    count = max(limits.count, problem.size // 3)
-    return problem.steepest(support, weights, limits.eligible.after(support), count)
+    count = max(constraints.count, problem.size // 3)
+    return problem.steepest(support, weights, constraints.eligible.after(support), count)
 
 
-def _descend(
-    problem: DesignProblem, limits: Constraints, weights: np.ndarray, slopes: np.ndarray
+def _improve_weights(
+    problem: DesignProblem, constraints: Constraints, weights: np.ndarray, sensitivities: np.ndarray
 ) -> np.ndarray | None:
-    """Better weights, a few candidates at a time; `None` if no round can be afforded."""
-    forced = np.bincount(limits.forced, minlength=len(weights))
-    everyone, rng, spent = np.arange(len(weights)), np.random.default_rng(0), 0.0
-    usage = np.array([np.ones(len(weights)), limits.prices(everyone)])
-    totals = np.array([limits.count or np.nan, limits.budget or np.nan])
+    """Improve the weights by solving the relaxation on one small working set after another.
+
+    Returns the weights with the lowest bound, or `None` if not even one round was affordable.
+    """
+    forced = np.bincount(constraints.forced, minlength=len(weights))
+    all_positions, rng, spent = np.arange(len(weights)), np.random.default_rng(0), 0.0
+    usage = np.array([np.ones(len(weights)), constraints.prices(all_positions)])
+    totals = np.array([constraints.count or np.nan, constraints.budget or np.nan])
     usage, totals = usage[~np.isnan(totals)], totals[~np.isnan(totals)]
-    most = (totals[:, None] / usage).min(axis=0) if limits.replicates else 1.0 - forced
-    best, least = None, np.inf
+    most = (totals[:, None] / usage).min(axis=0) if constraints.replicates else 1.0 - forced
+    best, best_bound = None, np.inf
     for _ in range(problem.rounds):
-        margins, gap = _price(limits, weights, slopes)
-        if gap < _TIGHT:
+        margins, gap = _duality_gap(constraints, weights, sensitivities)
+        if gap < _GAP_TOLERANCE:
             return weights
         free = weights - forced
-        room = np.where(limits.eligible.mask, most - free, 0)
-        # What each could add to the gap by rising or falling; fractions must stay in play too.
+        room = np.where(constraints.eligible.mask, most - free, 0)
+        # The working set draws on those that add most to the gap by being too low or too high, and
+        # on the fractional weights, which must stay free to adjust.
         rising = np.where(margins > 0, margins, 0) * np.minimum(room, 1)
         falling = np.where(margins < 0, -margins, 0) * free
-        inside = np.minimum(free, room) > _DUST
+        fractional = np.minimum(free, room) > _NEGLIGIBLE_WEIGHT
         queues = [
-            np.argsort(-own)[: np.count_nonzero(own)] for own in (rising, falling, inside * free)
+            np.argsort(-priority)[: np.count_nonzero(priority)]
+            for priority in (rising, falling, fractional * free)
         ]
-        negligible = np.flatnonzero((free > 0) & (free < _DUST))
+        negligible = np.flatnonzero((free > 0) & (free < _NEGLIGIBLE_WEIGHT))
         queues.append(negligible[np.argsort(-margins[negligible])])
         queues.append(rng.permutation(queues[0]))  # on a grid, the best are all neighbours
-        places = np.concatenate(
+        turns = np.concatenate(
             [
                 np.arange(len(queue)) * pace
                 for queue, pace in zip(queues, (3, 2, 1, 2, 3), strict=True)
             ]
         )
         working = merged(
-            _WORKING, limits.eligible, np.concatenate(queues)[np.argsort(places, kind="stable")]
+            _WORKING_SET_SIZE,
+            constraints.eligible,
+            np.concatenate(queues)[np.argsort(turns, kind="stable")],
         )
         if not len(working):
             break
-        # Dust outside the working set would skew a singular design's slopes for good.
-        weights = np.where(free < _DUST, forced, weights)
+        # Drop negligible weights. Outside the working set they are never updated, and would bias
+        # the sensitivities of a singular design.
+        weights = np.where(free < _NEGLIGIBLE_WEIGHT, forced, weights)
         weights[working] = forced[working]
         relaxed = problem.relaxed(weights, working)
         _, blocks, height, width = relaxed.rows.shape
         rows = height * len(working)
         spent += 16 * blocks * width * (width + rows) ** 2
-        if spent > _OPERATIONS:
+        if spent > _MOST_OPERATIONS:
             break
-        left = totals - usage @ weights
-        found = relaxed.solve(free[working], most[working], usage[:, working], left)
-        weights[working] += found
-        precision, slopes = problem.slopes(weights)  # type: ignore[misc]
-        if (bound := precision * (1 + _price(limits, weights, slopes).gap)) < least:
-            best, least = weights, bound
+        remaining = totals - usage @ weights
+        added = relaxed.solve(free[working], most[working], usage[:, working], remaining)
+        weights[working] += added
+        precision, sensitivities = problem.slopes(weights)  # type: ignore[misc]
+        if (
+            bound := precision * (1 + _duality_gap(constraints, weights, sensitivities).gap)
+        ) < best_bound:
+            best, best_bound = weights, bound
     return best
 
 
-def _price(limits: Constraints, weights: np.ndarray, slopes: np.ndarray) -> _Margins:
-    """The largest d·v, from above: any price on the budget bounds it, and the best is sought."""
-    forced, positions = limits.forced, limits.open.first()
-    values, costs = slopes[positions], limits.prices(positions)
-    count = None if limits.count is None else limits.count - len(forced)
-    budget = 0.0 if limits.budget is None else limits.budget - limits.prices(forced).sum()
+def _duality_gap(
+    constraints: Constraints, weights: np.ndarray, sensitivities: np.ndarray
+) -> _Margins:
+    """Compute the duality gap and the margins at `weights`.
 
-    def total(price: float) -> tuple[float, float, float]:
-        """The bound at this price, the price of a place, and what the best v spends."""
+    Any Lagrange multiplier on the budget, its price, gives an upper bound on the largest d·v.
+    Bisection seeks the price that gives the lowest.
+    """
+    forced, positions = constraints.forced, constraints.open.first()
+    values, costs = sensitivities[positions], constraints.prices(positions)
+    count = None if constraints.count is None else constraints.count - len(forced)
+    budget = (
+        0.0 if constraints.budget is None else constraints.budget - constraints.prices(forced).sum()
+    )
+
+    def lagrangian(price: float) -> tuple[float, float, float]:
+        """Return the bound at this price, the shadow price of a pick, and what the best v costs."""
         net = values - price * costs
         if count is None:
             return price * budget + net[net > 0].sum(), 0.0, costs[net > 0].sum()
         top = (
             np.repeat(net.argmax(), count)
-            if limits.replicates
+            if constraints.replicates
             else np.argpartition(net, -count)[-count:]
         )
         return price * budget + net[top].sum(), net[top].min(), costs[top].sum()
 
-    price = most = place = 0.0
+    price = upper_bound = slot_price = 0.0
     if len(positions) and count != 0:
-        if limits.budget is not None:
+        if constraints.budget is not None:
             low, price = 0.0, float((values / costs).max())
             while (
                 count is not None
-                and total(price)[2] > budget
+                and lagrangian(price)[2] > budget
                 and price < 1e6 * (values / costs).max()
             ):
                 low, price = price, 4 * price
-            for _ in range(0 if limits.replicates and count is None else 32):
+            for _ in range(0 if constraints.replicates and count is None else 32):
                 middle = (low + price) / 2
-                low, price = (middle, price) if total(middle)[2] > budget else (low, middle)
-        most, place, _ = total(price)
-    charges = place + price * limits.prices(np.arange(len(slopes)))
-    if limits.replicates and charges @ weights > 0:  # the top slope sets those, and none exceeds it
-        charges *= slopes @ weights / (charges @ weights)
-    margins = np.where(limits.eligible.mask, slopes - charges, -np.inf)
-    return _Margins(margins, most + slopes[forced].sum() - slopes @ weights)
+                low, price = (middle, price) if lagrangian(middle)[2] > budget else (low, middle)
+        upper_bound, slot_price, _ = lagrangian(price)
+    shadow_costs = slot_price + price * constraints.prices(np.arange(len(sensitivities)))
+    # With replicates the highest sensitivity sets the prices and no margin would be positive, so
+    # scale them to the design's own sensitivities.
+    if constraints.replicates and shadow_costs @ weights > 0:
+        shadow_costs *= sensitivities @ weights / (shadow_costs @ weights)
+    margins = np.where(constraints.eligible.mask, sensitivities - shadow_costs, -np.inf)
+    return _Margins(margins, upper_bound + sensitivities[forced].sum() - sensitivities @ weights)

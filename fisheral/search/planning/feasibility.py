@@ -1,4 +1,7 @@
-"""A way out where greedy picks ran into a dead end, or else the limits that clash."""
+"""Find a feasible batch by integer programming, or else name the constraints that conflict.
+
+Planning falls back on this when every greedy start has run into a dead end.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -14,30 +17,42 @@ _MOST_SPACED = 2000
 _MOST_PAIRS = 200_000
 
 
-def feasible(limits: Constraints, near: np.ndarray) -> np.ndarray:
-    """A batch that shares as much as it can with `near`, by integer programming."""
-    found, proven = _solve(limits, near)
-    if found is not None:
-        return found
-    nothing, names = np.empty(0, np.int64), []
+def feasible(constraints: Constraints, near: np.ndarray) -> np.ndarray:
+    """Find a batch that meets the constraints, with few picks from outside the batch `near`.
+
+    Raises:
+        InfeasibleError: if none is found. The message names a set of conflicting constraints, found
+            by dropping in turn each one without which the rest are still infeasible.
+    """
+    batch, proven = _solve(constraints, near)
+    if batch is not None:
+        return batch
+    no_positions, names = np.empty(0, np.int64), []
     removals: list[tuple[str, Any]] = [
-        (f"the budget of {limits.budget or 0:g}", lambda own: replace(own, budget=None)),
-        ("the included rows", lambda own: replace(own, forced=nothing)),
-        *((q.name, lambda own, q=q: _without(own, "quotas", q)) for q in limits.quotas),
-        *((g.name, lambda own, g=g: _without(own, "gaps", g)) for g in limits.gaps),
-        (f"n = {limits.count}", lambda own: replace(own, count=None)),
+        (
+            f"the budget of {constraints.budget or 0:g}",
+            lambda current: replace(current, budget=None),
+        ),
+        ("the included rows", lambda current: replace(current, forced=no_positions)),
+        *(
+            (q.name, lambda current, q=q: _without(current, "quotas", q))
+            for q in constraints.quotas
+        ),
+        *((g.name, lambda current, g=g: _without(current, "gaps", g)) for g in constraints.gaps),
+        (f"n = {constraints.count}", lambda current: replace(current, count=None)),
     ]
     absent = [
-        limits.budget is None,
-        not len(limits.forced),
+        constraints.budget is None,
+        not len(constraints.forced),
         *[False] * (len(removals) - 3),
-        limits.count is None,
+        constraints.count is None,
     ]
     for (name, remove), skip in zip(removals, absent, strict=True):
         if skip:
             continue
-        if _solve(remove(limits), nothing)[0] is None:  # they clash without it too
-            limits = remove(limits)
+        # The others conflict even without this constraint.
+        if _solve(remove(constraints), no_positions)[0] is None:
+            constraints = remove(constraints)
         else:
             names.append(name)
     start = "No batch from this pool meets" if proven else "No batch was found that meets"
@@ -46,39 +61,49 @@ def feasible(limits: Constraints, near: np.ndarray) -> np.ndarray:
     )
 
 
-def _without(limits: Constraints, kind: str, item: Any) -> Constraints:
-    return replace(limits, **{kind: tuple(one for one in getattr(limits, kind) if one is not item)})  # type: ignore[arg-type]
+def _without(constraints: Constraints, kind: str, item: Any) -> Constraints:
+    return replace(
+        constraints,
+        **{kind: tuple(one for one in getattr(constraints, kind) if one is not item)},  # type: ignore[arg-type]
+    )
 
 
-def _solve(limits: Constraints, near: np.ndarray) -> tuple[np.ndarray | None, bool]:
-    """The batch, or else whether it is proven that there is none."""
+def _solve(constraints: Constraints, near: np.ndarray) -> tuple[np.ndarray | None, bool]:
+    """Return a feasible batch or `None`, and whether it is proven that none exists."""
     from scipy import optimize, sparse
 
-    listed, complete = _contenders(limits, near)
+    listed, complete = _contenders(constraints, near)
     if not len(listed):
         return None, True
-    own, size = limits.among(listed), len(listed)
-    rows: list[Any] = [(np.ones((1, size)), limits.count or 1, limits.count or np.inf)]
-    if limits.budget is not None:
+    local, size = constraints.among(listed), len(listed)
+    rows: list[Any] = [(np.ones((1, size)), constraints.count or 1, constraints.count or np.inf)]
+    if constraints.budget is not None:
         rows.append(
-            (limits.prices(listed)[None] / (limits.budget or 1), 0, bool(limits.budget) + SLACK)
+            (
+                constraints.prices(listed)[None] / (constraints.budget or 1),
+                0,
+                bool(constraints.budget) + SLACK,
+            )
         )
-    for quota in own.quotas:
-        members = sparse.coo_array(
+    for quota in local.quotas:
+        membership = sparse.coo_array(
             (np.ones(size), (quota.codes, np.arange(size))), (len(quota.least), size)
         )
-        rows.append((members, quota.least, quota.most))
-    for gap in own.gaps:
-        sets = _cliques(gap.points)
-        if len(sets) > _MOST_PAIRS:
+        rows.append((membership, quota.least, quota.most))
+    for gap in local.gaps:
+        cliques = _cliques(gap.points)
+        if len(cliques) > _MOST_PAIRS:
             return None, False
-        if len(sets):
-            places = np.repeat(np.arange(len(sets)), list(map(len, sets))), np.concatenate(sets)
-            rows.append(
-                (sparse.coo_array((np.ones(len(places[0])), places), (len(sets), size)), 0, 1)
+        if len(cliques):
+            places = (
+                np.repeat(np.arange(len(cliques)), list(map(len, cliques))),
+                np.concatenate(cliques),
             )
-    least = np.bincount(own.forced, minlength=size)
-    most = np.inf if limits.replicates and not limits.gaps else 1
+            rows.append(
+                (sparse.coo_array((np.ones(len(places[0])), places), (len(cliques), size)), 0, 1)
+            )
+    least = np.bincount(local.forced, minlength=size)
+    most = np.inf if constraints.replicates and not constraints.gaps else 1
     result = optimize.milp(
         1.0 - np.isin(listed, near) if len(near) else np.zeros(size),
         integrality=1,
@@ -86,31 +111,39 @@ def _solve(limits: Constraints, near: np.ndarray) -> tuple[np.ndarray | None, bo
         constraints=[optimize.LinearConstraint(*row) for row in rows],
         options={"time_limit": _SECONDS, "mip_rel_gap": 0.2},
     )
-    found = None if result.x is None else np.repeat(listed, np.round(result.x).astype(int))
-    if found is not None and limits.hold(found):
-        return found, False
+    batch = None if result.x is None else np.repeat(listed, np.round(result.x).astype(int))
+    if batch is not None and constraints.hold(batch):
+        return batch, False
     return None, complete and result.status == 2
 
 
-def _contenders(limits: Constraints, near: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Few enough candidates to solve for, and whether leaving out the rest loses nothing."""
-    positions = limits.eligible.first()
-    if limits.gaps:
+def _contenders(constraints: Constraints, near: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Choose few enough candidates to solve for, and say whether they represent the whole pool.
+
+    If they do, infeasibility among them proves infeasibility.
+    """
+    positions = constraints.eligible.first()
+    if constraints.gaps:
         kept = np.random.default_rng(0).permutation(positions)[:_MOST_SPACED]
-    else:  # of those that are alike in every group, the cheapest will do
+    else:  # among candidates that share all their groups, only the cheapest are needed
         cells = np.zeros(len(positions), np.int64)
-        for quota in limits.quotas:
+        for quota in constraints.quotas:
             cells = np.unique(
                 cells * len(quota.least) + quota.codes[positions], return_inverse=True
             )[1]
-        enough = limits.count or 1 + sum(int(quota.least.max()) for quota in limits.quotas)
-        kept = positions[ranks_within(cells, -limits.prices(positions)) < enough]
-    complete = not limits.gaps or len(kept) == len(positions)
-    return np.unique(np.concatenate([kept, near, limits.forced])), complete
+        enough = constraints.count or 1 + sum(
+            int(quota.least.max()) for quota in constraints.quotas
+        )
+        kept = positions[ranks_within(cells, -constraints.prices(positions)) < enough]
+    complete = not constraints.gaps or len(kept) == len(positions)
+    return np.unique(np.concatenate([kept, near, constraints.forced])), complete
 
 
 def _cliques(points: np.ndarray) -> Any:
-    """Sets that may hold one pick at most. On a line, windows say it more strongly than pairs."""
+    """Return sets of candidates that are too close together to hold more than one pick.
+
+    On a line these are windows, which give a tighter integer program than pairs do.
+    """
     from scipy.spatial import KDTree
 
     if points.shape[1] > 1:

@@ -1,4 +1,9 @@
-"""One batch under any limits, with its proven efficiency."""
+"""The entry point of planning: find one batch under any constraints, and bound its efficiency.
+
+A batch comes from greedy selection and exchange, with or without constraints. The continuous
+relaxation then bounds the precision of all batches. If the batch falls short of that bound, the
+rounded relaxation is tried as well. Any secondary objective is pursued last.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,20 +15,22 @@ from fisheral.information.woodbury import TIE
 from fisheral.pools.batch import Batch
 from fisheral.search.planning.constraints import Constraints
 from fisheral.search.planning.duality import duality_bound
-from fisheral.search.planning.local_search import rounded, searched
+from fisheral.search.planning.local_search import constrained_search, rounded
 from fisheral.search.planning.problem import DesignProblem
-from fisheral.search.planning.value import valuable
+from fisheral.search.planning.value import maximise_value
 
 _GOOD_ENOUGH = 0.995
+"""From this proven efficiency on, rounding the relaxation is not tried."""
 
 
 @dataclass(frozen=True)
 class Preferences:
-    """What is asked beyond `Constraints`.
+    """What is asked of a batch beyond its `Constraints`.
 
     Attributes:
-        levels: the name of that rule, and each candidate's level, of which a batch has one.
-        values: what is to be made the most of, while the share `keep` of the information stays.
+        levels: if all picks must share one level of a factor, its name and each candidate's level.
+        values: each candidate's value, if the batch's total value is to be maximised.
+        keep: the share of the best batch's gain in precision that must remain when doing so.
     """
 
     levels: tuple[str, np.ndarray] | None = None
@@ -32,82 +39,113 @@ class Preferences:
 
 
 class Plan(NamedTuple):
+    """A batch, and a lower bound on its precision relative to the best batch's, if one is known."""
+
     batch: Batch
     efficiency: float | None
 
 
 class _Option(NamedTuple):
-    """The best batch from a part of the pool, in that part's own positions."""
+    """The best batch found in one part of the pool, such as one level of a factor.
+
+    `positions` locates that part in the pool, and is `None` for all of it. The other fields number
+    the candidates within the part.
+    """
 
     positions: np.ndarray | None
     design_problem: DesignProblem
-    limits: Constraints
+    constraints: Constraints
     members: np.ndarray
     batch: Batch | None  # if its order and gains are known
     precision: float
     duality_bound: float | None = None
 
 
-def plan(problem: DesignProblem, limits: Constraints, preferences: Preferences, swap: bool) -> Plan:
-    """The batch is empty if nobody gains anything. `swap` asks for exchange and the bound."""
-    if is_simple(limits, preferences) and limits.count:
-        proven = limits.count == len(problem.stages) == 1  # the best single pick is the greedy one
+def plan(
+    problem: DesignProblem, constraints: Constraints, preferences: Preferences, swap: bool
+) -> Plan:
+    """Choose a batch.
+
+    Args:
+        problem: the criterion and the pool.
+        constraints: what the batch must satisfy.
+        preferences: a common level and a secondary objective, if any.
+        swap: whether to improve the greedy batch by exchange and to bound its efficiency.
+
+    Returns:
+        The batch, which is empty if no candidate gains anything, and its efficiency bound.
+
+    Raises:
+        InfeasibleError: if no batch is found that meets the constraints.
+    """
+    if is_simple(constraints, preferences) and constraints.count:
+        # With a single pick and no regularization, the greedy batch is optimal.
+        proven = constraints.count == len(problem.stages) == 1
         if proven or not swap:
             batch = problem.plain(
-                limits.forced, limits.eligible, limits.count, limits.replicates, False
+                constraints.forced,
+                constraints.eligible,
+                constraints.count,
+                constraints.replicates,
+                False,
             )
             return Plan(batch, 1.0 if swap else None)
-    options = _options(problem, limits, preferences, swap)
+    options = _options(problem, constraints, preferences, swap)
     best = max(options, key=lambda option: option.precision)
     if not len(best.members):
         return Plan(Batch.empty(), None)
     if preferences.values is not None:
-        known = problem.precision(problem.loss(best.members[:0]))
-        least = known + preferences.keep * (best.precision - known) * (1 - 1e-12)
-        found = [
-            _with_value(option, preferences.values, least)
+        without_batch = problem.precision(problem.loss(best.members[:0]))
+        least_precision = without_batch + preferences.keep * (best.precision - without_batch) * (
+            1 - 1e-12
+        )
+        valued = [
+            _with_value(option, preferences.values, least_precision)
             for option in options
-            if option.precision >= least
+            if option.precision >= least_precision
         ]
-        best = max(found, key=lambda option: preferences.values[_placed(option)].sum())  # type: ignore[index]
-    ceilings = [option.duality_bound for option in options if option.duality_bound is not None]
-    efficiency = min(1.0, float(best.precision / max(ceilings))) if ceilings else None
+        best = max(valued, key=lambda option: preferences.values[_pool_positions(option)].sum())  # type: ignore[index]
+    upper_bounds = [option.duality_bound for option in options if option.duality_bound is not None]
+    efficiency = min(1.0, float(best.precision / max(upper_bounds))) if upper_bounds else None
     batch = best.batch or best.design_problem.ordered(best.members)
-    return Plan(Batch(_placed(best._replace(members=batch.positions)), batch.gains), efficiency)
+    return Plan(
+        Batch(_pool_positions(best._replace(members=batch.positions)), batch.gains), efficiency
+    )
 
 
-def is_simple(limits: Constraints, preferences: Preferences) -> bool:
-    """Whether nothing is asked but a number of picks."""
+def is_simple(constraints: Constraints, preferences: Preferences) -> bool:
+    """Return whether the request is only for a number of picks, with no other condition."""
     return (
-        limits.are_plain
-        and not len(limits.forced)
+        constraints.are_plain
+        and not len(constraints.forced)
         and not preferences.levels
         and preferences.values is None
     )
 
 
 def _options(
-    problem: DesignProblem, limits: Constraints, preferences: Preferences, swap: bool
+    problem: DesignProblem, constraints: Constraints, preferences: Preferences, swap: bool
 ) -> list[_Option]:
+    """Find the best batch within each level that can hold one, or else in the whole pool."""
     if preferences.levels is None:
-        return [_best(None, problem, limits, swap)]
+        return [_best(None, problem, constraints, swap)]
     (name, codes), options, reason = (
         preferences.levels,
         [],
         "the included rows are of different levels.",
     )
-    order = limits.eligible.first()
+    order = constraints.eligible.first()
     order = order[np.argsort(codes[order], kind="stable")]
     levels = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
     for positions in sorted(levels, key=len):
-        if not np.isin(limits.forced, positions).all():
+        if not np.isin(constraints.forced, positions).all():
             continue
-        if not limits.replicates and len(positions) < (limits.count or 0):
-            reason = f"the largest has {len(positions)} candidates, and n is {limits.count}."
+        if not constraints.replicates and len(positions) < (constraints.count or 0):
+            reason = f"the largest has {len(positions)} candidates, and n is {constraints.count}."
             continue
         try:
             options.append(
-                _best(positions, problem.among(positions), limits.among(positions), swap)
+                _best(positions, problem.among(positions), constraints.among(positions), swap)
             )
         except InfeasibleError as error:
             reason = f"within the largest, n{str(error)[1:]}"
@@ -117,43 +155,62 @@ def _options(
 
 
 def _best(
-    positions: np.ndarray | None, problem: DesignProblem, limits: Constraints, swap: bool
+    positions: np.ndarray | None, problem: DesignProblem, constraints: Constraints, swap: bool
 ) -> _Option:
+    """Search one part of the pool and, if `swap`, bound the precision of its batches."""
     batch = None
-    if limits.are_plain and limits.count is not None and limits.count > len(limits.forced):
+    if (
+        constraints.are_plain
+        and constraints.count is not None
+        and constraints.count > len(constraints.forced)
+    ):
         batch = problem.plain(
-            limits.forced, limits.open, limits.count - len(limits.forced), limits.replicates, swap
+            constraints.forced,
+            constraints.open,
+            constraints.count - len(constraints.forced),
+            constraints.replicates,
+            swap,
         )
         members = batch.positions
-        if len(limits.forced) and len(members):
-            members, batch = np.append(limits.forced, members), None
+        if len(constraints.forced) and len(members):
+            members, batch = np.append(constraints.forced, members), None
     else:
-        members = searched(problem, limits, swap)
+        members = constrained_search(problem, constraints, swap)
     best = _Option(
-        positions, problem, limits, members, batch, problem.precision(problem.loss(members))
+        positions, problem, constraints, members, batch, problem.precision(problem.loss(members))
     )
-    if not swap or not len(members) or (top := duality_bound(problem, limits, members)) is None:
+    if (
+        not swap
+        or not len(members)
+        or (bound := duality_bound(problem, constraints, members)) is None
+    ):
         return best
-    if top.is_relaxed and best.precision < _GOOD_ENOUGH * top.precision:
-        other = rounded(problem, limits, top.support, top.weights)
-        own = 0.0 if other is None else problem.precision(problem.loss(other))
-        if other is not None and own > best.precision * (1 + TIE):
-            best = best._replace(members=other, batch=None, precision=own)
-    return best._replace(duality_bound=top.precision)
+    if bound.is_relaxed and best.precision < _GOOD_ENOUGH * bound.precision:
+        other = rounded(problem, constraints, bound.support, bound.weights)
+        other_precision = 0.0 if other is None else problem.precision(problem.loss(other))
+        if other is not None and other_precision > best.precision * (1 + TIE):
+            best = best._replace(members=other, batch=None, precision=other_precision)
+    return best._replace(duality_bound=bound.precision)
 
 
-def _with_value(option: _Option, values: np.ndarray, least: float) -> _Option:
-    problem, own = (
+def _with_value(option: _Option, values: np.ndarray, least_precision: float) -> _Option:
+    """Trade the option's precision for value, down to `least_precision`."""
+    problem, local_values = (
         option.design_problem,
         values if option.positions is None else values[option.positions],
     )
-    members = valuable(
-        problem, replace(option.limits, count=len(option.members)), option.members, own, least
+    members = maximise_value(
+        problem,
+        replace(option.constraints, count=len(option.members)),
+        option.members,
+        local_values,
+        least_precision,
     )
     return option._replace(
         members=members, batch=None, precision=problem.precision(problem.loss(members))
     )
 
 
-def _placed(option: _Option) -> np.ndarray:
+def _pool_positions(option: _Option) -> np.ndarray:
+    """Return the option's members as positions in the whole pool."""
     return option.members if option.positions is None else option.positions[option.members]

@@ -1,4 +1,8 @@
-"""What planning needs of a source, and the case of factor rows."""
+"""The interface through which planning sees a design problem, and its form for a pool of rows.
+
+Constrained search, exchange and the efficiency bound are written once against `DesignProblem`.
+`DenseProblem` implements it with an information factor, and a Gaussian process with its kernel.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -24,43 +28,59 @@ from fisheral.search.planning.relaxation import Relaxed
 
 
 class IncrementalGains(Protocol):
-    """The gains of some listed candidates, kept current."""
+    """The gains of some listed candidates, kept up to date as the batch changes."""
 
     def gains(self) -> np.ndarray:
-        """What each would take off the loss."""
+        """Return by how much each listed candidate would lower the loss if it were added."""
 
     def move(self, index: int, sign: int) -> None:
-        """Add one to the batch (sign 1), or take it out (-1)."""
+        """Add the listed candidate `index` to the batch (`sign` 1), or remove it (-1)."""
 
 
 class DesignProblem(ABC):
-    """A criterion on a pool. `size` candidates fit a board, and `members` are positions."""
+    """An exact design problem over a finite pool.
+
+    It provides the criterion, the candidates' gains, and the continuous relaxation in which each
+    candidate has a fractional weight. Throughout, `members` holds a batch's positions in the pool,
+    and `forced` the positions that every batch must include.
+
+    Attributes:
+        size: the most candidates that `incremental` can list.
+    """
 
     size: int
     passes, rounds = 3, 10
-    """How often the bound checks the whole pool, and how many working sets it solves each time."""
+    """The effort that the efficiency bound may spend.
+
+    It improves its weights and checks them against the whole pool up to `passes` times, and solves
+    up to `rounds` working sets each time.
+    """
 
     @property
     def stages(self) -> Sequence[Self]:
-        """Easier problems that lead to this one, which comes last."""
+        """Ever less regularised problems for a search to follow. The last has this one's loss."""
         return [self]
 
     @abstractmethod
     def among(self, positions: np.ndarray) -> Self:
-        """For a part of the pool."""
+        """Return the problem for only the candidates at these ascending positions."""
 
     @abstractmethod
     def loss(self, members: np.ndarray) -> float:
-        """The criterion once they are labelled."""
+        """Return the criterion once `members` are labelled."""
 
     @abstractmethod
     def precision(self, loss: Array) -> Array:
-        """The loss as information: twice as much takes twice the labels, if there are no others."""
+        """Convert a loss to the scale on which a ratio is an efficiency; higher is better.
+
+        With no other information, twice the precision takes twice as many labels.
+        """
 
     @abstractmethod
     def score_all(self, members: np.ndarray) -> np.ndarray:
-        """Every candidate's gain."""
+        """Return every candidate's gain once `members` are labelled, as (candidate,)."""
 
+    # Start tracking the gains of the ascending positions `listed`, given the batch `members`.
     @abstractmethod
     def incremental(self, listed: np.ndarray, members: np.ndarray) -> IncrementalGains: ...
 
@@ -68,47 +88,68 @@ class DesignProblem(ABC):
     def plain(
         self, forced: np.ndarray, eligible: Eligible, count: int, replicates: bool, swap: bool
     ) -> Batch:
-        """`count` more greedy picks, improved by exchange if `swap`. None if nobody gains."""
+        """Make `count` greedy picks beyond `forced`, with exchange afterwards if `swap`.
+
+        No constraints apply. The batch leaves out `forced`, and is empty if no candidate gains.
+        """
 
     def polished(
         self, forced: np.ndarray, eligible: Eligible, members: np.ndarray, replicates: bool
     ) -> np.ndarray | None:
-        """`members` after a plain exchange, if there is a faster one than through boards."""
+        """Improve `members` by unconstrained exchange, if there is a specialised way to do so.
+
+        `None` tells the caller to use the general exchange, which goes through `incremental`.
+        """
         return None
 
     @abstractmethod
     def ordered(self, members: np.ndarray) -> Batch:
-        """Most useful first, with their gains."""
+        """Return `members` in greedy order, most useful first, with their gains."""
 
     @abstractmethod
     def slopes(self, weights: np.ndarray) -> tuple[float, np.ndarray] | None:
-        """The precision if each candidate counts by its weight, and the slopes of its logarithm.
+        """Evaluate the approximate design that gives each candidate its entry of `weights`.
 
-        Those without weight may err high. `None` if the criterion has no such relaxation.
+        Returns:
+            The precision and the sensitivity function, which is the derivative of the log precision
+            by each weight. It may be overestimated where the weight is zero. The result is `None`
+            if the problem has no such relaxation.
         """
 
     def steepest(
         self, support: np.ndarray, weights: np.ndarray, eligible: Eligible, count: int
     ) -> np.ndarray | None:
-        """The `count` eligible candidates of the highest slopes; `None` to have all considered."""
+        """Find the `count` eligible candidates with the highest sensitivity.
+
+        The design has `weights` at the positions `support`. The result is their positions, or
+        `None` if the caller should consider the whole pool.
+        """
         return None
 
     @abstractmethod
     def least_loss(self, count: int) -> float:
-        """What no `count` labels can get a summed variance under, by its eigenvalues; else 0."""
+        """Return a lower bound on the loss after any `count` labels, or 0 if none is known.
+
+        For a summed variance, k rows can remove at most the k largest eigenvalues of the targets'
+        covariance, so the sum of the others is a bound.
+        """
 
     @abstractmethod
     def relaxed(self, weights: np.ndarray, working: np.ndarray) -> Relaxed:
-        """The problem of what weights to add for the `working` candidates."""
+        """Return the problem of adding weight to the `working` candidates, on top of `weights`."""
 
 
 @dataclass(frozen=True)
 class DenseProblem(DesignProblem):
-    """A pool of factor rows.
+    """The design problem for candidates that are given by their information rows.
 
     Attributes:
-        roots: what is known, with ever less borrowed information; see `exchange.refine`.
-        rank: how many dimensions a log determinant spans, over all blocks.
+        criterion: what to minimise.
+        roots: the information factor before the batch. If that is singular, there are several with
+            ever less regularization; see `exchange.refine`. The last one defines the loss.
+        pool: the candidates' rows.
+        rank: how many dimensions a log determinant spans, over all blocks. The precision is
+            proportional to exp(-loss / rank).
     """
 
     criterion: Criterion
@@ -155,7 +196,7 @@ class DenseProblem(DesignProblem):
     def plain(
         self, forced: np.ndarray, eligible: Eligible, count: int, replicates: bool, swap: bool
     ) -> Batch:
-        roots = self._with(forced)
+        roots = self._roots_with(forced)
         batch = greedy(self.criterion, roots[0], self.pool, eligible, count, replicates)
         if not swap or not len(batch.positions):
             return batch
@@ -164,15 +205,17 @@ class DenseProblem(DesignProblem):
     def polished(
         self, forced: np.ndarray, eligible: Eligible, members: np.ndarray, replicates: bool
     ) -> np.ndarray:
-        roots, batch = self._with(forced), Batch(members, np.zeros(len(members)))
+        roots, batch = self._roots_with(forced), Batch(members, np.zeros(len(members)))
         return refine(
             self.criterion, roots[3::3] or roots, self.pool, eligible, batch, replicates
         ).positions
 
     def ordered(self, members: np.ndarray) -> Batch:
         members, root = np.sort(members), self.roots[0]
-        own = Pool.of(self.pool.take(members))
-        order, gains = greedy(self.criterion, root, own, Eligible(own.size), own.size, False)
+        member_pool = Pool.of(self.pool.take(members))
+        order, gains = greedy(
+            self.criterion, root, member_pool, Eligible(member_pool.size), member_pool.size, False
+        )
         return (
             Batch(members[order], gains)
             if len(order)
@@ -205,8 +248,10 @@ class DenseProblem(DesignProblem):
     def least_loss(self, count: int) -> float:
         if not isinstance(self.criterion, LCriterion):
             return 0.0
-        sizes = np.linalg.svd(self.criterion.toward(invert(self.roots[-1])), compute_uv=False)
-        return float(np.square(sizes[:, count * self.pool.shape[1] :]).sum())
+        singular_values = np.linalg.svd(
+            self.criterion.toward(invert(self.roots[-1])), compute_uv=False
+        )
+        return float(np.square(singular_values[:, count * self.pool.shape[1] :]).sum())
 
     def relaxed(self, weights: np.ndarray, working: np.ndarray) -> Relaxed:
         return Relaxed(
@@ -225,9 +270,11 @@ class DenseProblem(DesignProblem):
 
     @cached_property
     def _reference(self) -> float:
+        """The loss without a batch, relative to which a determinant's precision is measured."""
         return float(self.criterion.value(self.roots[0]))
 
-    def _with(self, forced: np.ndarray) -> Sequence[np.ndarray]:
+    def _roots_with(self, forced: np.ndarray) -> Sequence[np.ndarray]:
+        """Return each of `roots` with the forced candidates added."""
         rows = self.pool.take(forced) if len(forced) else None
         return self.roots if rows is None else [qr_update(root, rows) for root in self.roots]
 
@@ -237,7 +284,11 @@ class DenseProblem(DesignProblem):
         )
 
     def _weighted(self, weights: np.ndarray) -> np.ndarray:
-        """Borrowed information keeps a singular design's slopes finite, and the bound true."""
+        """Return the information factor of the approximate design with these weights.
+
+        It includes some regularization. That keeps a singular design's sensitivities finite, and
+        the bound stays valid because more information only raises the precision.
+        """
         support = np.flatnonzero(weights)
         rows = self._rows[support] if self._is_small else self.pool.take(support)
         stage = int(np.clip(3.5 - np.log10(max(1, weights.sum())), 0, len(self.roots) - 1))
@@ -245,6 +296,8 @@ class DenseProblem(DesignProblem):
 
 
 class _IncrementalGains:
+    """`IncrementalGains` by Woodbury updates, with a restart before rounding errors build up."""
+
     running: woodbury.Running
     moves: int
 
@@ -253,7 +306,7 @@ class _IncrementalGains:
         self, criterion: Criterion, root: Array, rows: Array, members: Array, size: int
     ) -> None:
         self.criterion, self.root, self.rows, self.members = criterion, root, rows, list(members)
-        self.fixed = jax.device_put((criterion, pad(rows, size)))
+        self.on_device = jax.device_put((criterion, pad(rows, size)))
         self._restart()
 
     def gains(self) -> np.ndarray:
@@ -263,7 +316,7 @@ class _IncrementalGains:
     @on_host()
     def move(self, index: int, sign: int) -> None:
         self.members.append(index) if sign > 0 else self.members.remove(index)
-        self.running = _update(self.fixed[0], self.basis, self.running, index, float(sign))
+        self.running = _update(self.on_device[0], self.basis, self.running, index, float(sign))
         self.moves += 1
         if self.moves > 512 or self.running.stale:
             self._restart()
@@ -271,7 +324,7 @@ class _IncrementalGains:
     def _restart(self) -> None:
         root = qr_update(self.root, self.rows[np.array(self.members, int)])
         self.basis, self.running = _scored(
-            self.fixed[0], self.criterion.whitening(root), self.fixed[1]
+            self.on_device[0], self.criterion.whitening(root), self.on_device[1]
         )
         self.moves = 0
 

@@ -1,6 +1,8 @@
-"""The best fractional weights for a few candidates, by a primal-dual interior point method.
+"""The optimal approximate design on a few candidates, by a primal-dual interior point method.
 
-Any weights give a true bound, so this affects only how tight the bound is.
+The continuous relaxation gives each candidate a fractional weight, which makes the problem convex.
+`duality.py` solves it on small working sets. Any weights give a valid efficiency bound, so the
+accuracy here affects only how tight that bound is.
 """
 
 from typing import NamedTuple
@@ -14,7 +16,13 @@ _STEPS = 48
 
 
 class Relaxed(NamedTuple):
-    """Minimise the criterion at the information of `root` plus weighted `rows`."""
+    """The problem of choosing weights w to minimise the criterion at R'R + sum of w·G'G.
+
+    Attributes:
+        criterion: what to minimise.
+        root: the factor R of the information that is held fixed.
+        rows: the candidates' rows G, as (candidate, block, row, dimension).
+    """
 
     criterion: Criterion
     root: np.ndarray
@@ -23,59 +31,88 @@ class Relaxed(NamedTuple):
     def solve(
         self, weights: np.ndarray, most: np.ndarray, usage: np.ndarray, totals: np.ndarray
     ) -> np.ndarray:
-        """Weights within 0 and `most` that keep `usage @ weights` at or below `totals`."""
+        """Minimise the criterion subject to 0 ≤ w ≤ `most` and `usage` @ w ≤ `totals`.
+
+        Args:
+            weights: the weights to start from, as (candidate,).
+            most: their upper bounds, as (candidate,).
+            usage: how much of each resource a unit of weight takes, as (resource, candidate). The
+                resources are the number of picks and the budget.
+            totals: how much there is of each resource, as (resource,).
+
+        Returns:
+            The improved weights, as (candidate,).
+        """
         from scipy.linalg import lapack
 
         size, scale = len(weights), np.maximum(totals, 1e-9 * usage.max(axis=1))
-        usage = np.hstack([usage / scale[:, None], np.eye(len(usage))])  # with a slack for each
-        even = np.minimum(most / 2, 1 / usage[:, :size].sum(axis=1).max())
+        usage = np.hstack([usage / scale[:, None], np.eye(len(usage))])  # adds slack variables
+        uniform = np.minimum(most / 2, 1 / usage[:, :size].sum(axis=1).max())
         w, most = (
-            np.append(0.85 * weights + 0.1 * even, np.full(len(usage), 0.05)),
+            np.append(0.85 * weights + 0.1 * uniform, np.full(len(usage), 0.05)),
             np.append(most, [2] * len(usage)),
         )
-        local = _Whitened(self, w[:size])
-        slopes, curvature = local.derivatives(w[:size])
-        stake = slopes @ w[:size]
-        if not stake > 0:
+        whitened = _Whitened(self, w[:size])
+        sensitivities, hessian = whitened.derivatives(w[:size])
+        total_sensitivity = sensitivities @ w[:size]
+        if not total_sensitivity > 0:
             return weights
-        gap = stake / len(w) / 8
-        below, above, surprise = gap / w, gap / (most - w), 0.0
+        gap = total_sensitivity / len(w) / 8
+        lower_duals, upper_duals, model_error = gap / w, gap / (most - w), 0.0
         for _ in range(_STEPS):
             room = most - w
-            gap = (below @ w + above @ room) / (2 * len(w))
-            if 2 * len(w) * (gap + surprise) < 5e-4 * stake:
+            gap = (lower_duals @ w + upper_duals @ room) / (2 * len(w))
+            if 2 * len(w) * (gap + model_error) < 5e-4 * total_sensitivity:
                 break
-            # The barrier falls no faster than Newton's model stays true, or slopes would lag
-            # behind.
-            aim, system = np.clip(surprise, 0.15 * gap, gap), np.diag(below / w + above / room)
-            system[:size, :size] += curvature
-            pull = np.append(slopes, np.zeros(len(usage))) + aim / w - aim / room
-            _, solved, failed = lapack.dposv(system, np.column_stack([pull, usage.T]))
+            # Lower the barrier only as far as Newton's quadratic model has been accurate, or the
+            # sensitivities would lag behind it.
+            barrier, system = (
+                np.clip(model_error, 0.15 * gap, gap),
+                np.diag(lower_duals / w + upper_duals / room),
+            )
+            system[:size, :size] += hessian
+            right_side = (
+                np.append(sensitivities, np.zeros(len(usage))) + barrier / w - barrier / room
+            )
+            _, solved, failed = lapack.dposv(system, np.column_stack([right_side, usage.T]))
             if failed:
                 break
-            prices = np.linalg.solve(usage @ solved[:, 1:], usage @ (solved[:, 0] + w) - 1)
-            step = solved[:, 0] - solved[:, 1:] @ prices
-            changes = (aim - below * step) / w - below, (aim + above * step) / room - above
-            step *= _reach(np.append(step / w, -step / room), 0.9)
-            w, foreseen = w + step, slopes - curvature @ step[:size]
-            length = _reach(np.append(changes[0] / below, changes[1] / above), 0.99)
-            below, above = below + length * changes[0], above + length * changes[1]
+            multipliers = np.linalg.solve(usage @ solved[:, 1:], usage @ (solved[:, 0] + w) - 1)
+            step = solved[:, 0] - solved[:, 1:] @ multipliers
+            dual_steps = (
+                (barrier - lower_duals * step) / w - lower_duals,
+                (barrier + upper_duals * step) / room - upper_duals,
+            )
+            step *= _step_length(np.append(step / w, -step / room), 0.9)
+            w, predicted = w + step, sensitivities - hessian @ step[:size]
+            length = _step_length(
+                np.append(dual_steps[0] / lower_duals, dual_steps[1] / upper_duals), 0.99
+            )
+            lower_duals, upper_duals = (
+                lower_duals + length * dual_steps[0],
+                upper_duals + length * dual_steps[1],
+            )
             try:
-                slopes, curvature = local.derivatives(w[:size])
+                sensitivities, hessian = whitened.derivatives(w[:size])
             except np.linalg.LinAlgError:
                 break
-            stake, surprise = slopes @ w[:size], abs(slopes - foreseen).max() * w[:size].mean() / 8
+            total_sensitivity, model_error = (
+                sensitivities @ w[:size],
+                abs(sensitivities - predicted).max() * w[:size].mean() / 8,
+            )
         return w[:size]
 
 
-def _reach(shares: np.ndarray, caution: float) -> float:
-    """The length of a step that takes no value more than `caution` of its way to zero."""
-    return caution / max(caution, -shares.min())
+def _step_length(relative_changes: np.ndarray, fraction: float) -> float:
+    """Return the step length, up to 1, that takes no value over `fraction` of its way to zero."""
+    return fraction / max(fraction, -relative_changes.min())
 
 
 class _Whitened:
-    """The problem in coordinates where the information starts as the identity, so that normal
-    equations are safe."""
+    """The relaxation in coordinates where the information at the starting weights is the identity.
+
+    The information is well conditioned there, so it is safe to form the normal equations.
+    """
 
     def __init__(self, problem: Relaxed, weights: np.ndarray) -> None:
         criterion, root, rows = problem
@@ -85,19 +122,22 @@ class _Whitened:
         self.whiten = whiten
 
     def derivatives(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Minus the criterion's gradient, and its Hessian."""
+        """Return minus the criterion's gradient by the weights, and its Hessian."""
         weighted = self.rows.mT * np.repeat(weights, self.height)
         whiten = np.linalg.inv(np.linalg.cholesky(self.known + weighted @ self.rows))
         rows = self.rows @ whiten.mT
-        whole = aimed = rows @ rows.mT
-        trace = isinstance(self.criterion, LCriterion)
+        covariance_form = numerator_form = rows @ rows.mT
+        is_linear = isinstance(self.criterion, LCriterion)
         if not isinstance(self.criterion, DCriterion):
             rows = rows @ self.criterion.toward(self.whiten @ whiten.mT)
-            aimed = rows @ rows.mT
-        curvature = (aimed * (2 * whole if trace else 2 * whole - aimed)).sum(axis=0)
-        size, slopes = len(weights), np.einsum("bii->i", aimed)
+            numerator_form = rows @ rows.mT
+        hessian = (
+            numerator_form
+            * (2 * covariance_form if is_linear else 2 * covariance_form - numerator_form)
+        ).sum(axis=0)
+        size, sensitivities = len(weights), np.einsum("bii->i", numerator_form)
         if self.height == 1:
-            return slopes, curvature
-        return slopes.reshape(size, -1).sum(axis=1), curvature.reshape(
+            return sensitivities, hessian
+        return sensitivities.reshape(size, -1).sum(axis=1), hessian.reshape(
             size, self.height, size, -1
         ).sum(axis=(1, 3))

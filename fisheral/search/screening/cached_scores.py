@@ -1,8 +1,13 @@
-"""One scoring of the whole pool, and the bound that lets later picks reuse it.
+"""One scoring of the whole pool, and the bound that lets later picks reuse it for screening.
 
-If N ⪯ κ(N₀ + εΣ₀) and D ⪰ μD₀ at some later pick, a candidate's score there is at most
-κ(n₀ + εh₀) / (1 + μd₀), where n₀, d₀ and h₀ are its stored forms and leverage. The term in ε
-covers a numerator of low rank, as with a single target, and the rounding of the stored values.
+A candidate's score is g'Ng / (1 + g'Dg); see `information.criteria`. Let N₀, D₀ and Σ₀ be the
+matrices when the pool was scored, and n₀, d₀ and h₀ the candidate's quadratic forms in them.
+If N ⪯ κ(N₀ + εΣ₀) and D ⪰ μD₀ at a later pick, then its score there is at most
+
+    κ(n₀ + εh₀) / (1 + μd₀).
+
+The constants κ and μ come from small eigenvalue problems, so the bound needs no rows of the pool.
+The term in ε covers an N₀ of low rank, as with a single target, and the rounding of stored values.
 """
 
 from collections.abc import Iterator
@@ -22,40 +27,47 @@ from fisheral.search.passes import RoundedBasis, scorer
 from fisheral.search.ranking import TopK, top_k
 
 SUMMARY_BYTES = 2**28
-"""What a process may keep of its candidates. Past that, neighbours share their worst case."""
+"""The memory for a process's summaries. Beyond it, neighbours share one worst-case entry."""
 
 _SAMPLE = 8192
 
 
 class Cutoff(NamedTuple):
-    """A candidate can matter only if n₀ + εh₀ ≥ bar·(1 + μd₀)."""
+    """A screening rule: a candidate can beat a pick only if n₀ + εh₀ ≥ threshold·(1 + μd₀)."""
 
     epsilon: float
     mu: float
-    bar: float
+    threshold: float
 
 
 class Summary(NamedTuple):
-    """Per candidate: n₀, a lower bound on d₀, and h₀."""
+    """The three numbers that are kept for each candidate: n₀, a lower bound on d₀, and h₀."""
 
     numerator: Array
     denominator: Array
     leverage: Array
 
-    def passes(self, limit: Cutoff) -> np.ndarray:
-        reach = self.numerator + limit.epsilon * self.leverage
-        return ~(reach < limit.bar + (limit.bar * limit.mu) * self.denominator)
+    def passes(self, cutoff: Cutoff) -> np.ndarray:
+        """Return a mask of the candidates that `cutoff` cannot rule out, including any with NaN."""
+        numerator_bound = self.numerator + cutoff.epsilon * self.leverage
+        return ~(
+            numerator_bound < cutoff.threshold + (cutoff.threshold * cutoff.mu) * self.denominator
+        )
 
 
 @dataclass(frozen=True)
 class CachedScores:
-    """The pool as it scores at one root.
+    """What is kept from scoring the whole pool at one information factor.
 
     Attributes:
-        best: the eligible candidates with the highest scores.
-        forms: those of this process's chunks by their first position, if there is room.
-        summaries: for each such chunk, with one entry for every `grain` candidates.
-        sample: entries from all over the pool.
+        root: that factor.
+        whitening: the criterion's basis there.
+        rounded: the same basis in the precision of the pass.
+        best: the positions of the eligible candidates with the highest scores.
+        forms: the quadratic forms of this process's chunks, by first position, if memory allows.
+        summaries: the positions and the summary of each of those chunks.
+        grain: the number of neighbouring candidates that share one entry of a summary.
+        sample: entries from all over the pool, to estimate how much a cutoff screens out.
     """
 
     root: np.ndarray
@@ -71,41 +83,44 @@ class CachedScores:
     def of(
         cls, criterion: Criterion, root: np.ndarray, pool: Pool, eligible: Eligible, count: int
     ) -> "CachedScores":
+        """Score the whole pool in one pass, and note its `count` best eligible candidates."""
         whitening = criterion.whitening(root)
         rounded = RoundedBasis.of(whitening, root, pool.devices, pool.dtype)
         score, forms, summaries = scorer(criterion, rounded, pool), {}, []
-        column = pool.size // pool.devices.hosts * rounded.dtype.itemsize
+        column_bytes = pool.size // pool.devices.hosts * rounded.dtype.itemsize
         room = cache_room(SUMMARY_BYTES)
-        keeps_forms = column * criterion.form_count * pool.terms * pool.shape[1] <= room
-        grain = min(bucket(-(-3 * column // room), 1), pool.shortlist_size)
+        keeps_forms = column_bytes * criterion.form_count * pool.terms * pool.shape[1] <= room
+        grain = min(bucket(-(-3 * column_bytes // room), 1), pool.shortlist_size)
 
         def work(chunk: Chunk) -> tuple[Array, Array]:
-            found = score(chunk)
+            result = score(chunk)
             if keeps_forms:
-                forms[chunk.span.start] = found.forms
-            return found.scores, found.summary if grain == 1 else _worst(found.summary, grain)
+                forms[chunk.span.start] = result.forms
+            return result.scores, result.summary if grain == 1 else _worst_case(
+                result.summary, grain
+            )
 
-        def scanned() -> tuple[np.ndarray, ...]:
+        def local_pass() -> tuple[np.ndarray, ...]:
             best, sample = TopK(count, eligible), [np.empty((0, 3), rounded.dtype)]
-            stride, seen = max(1, pool.size // grain // _SAMPLE), 0
+            stride, entries_seen = max(1, pool.size // grain // _SAMPLE), 0
             for chunk, (scores, table) in pool.scan(work):
                 best.offer(chunk, scores)
                 table = table[:, : -(-chunk.used // grain)]
                 summaries.append((chunk.span, Summary(*table)))
-                sample.append(table.T[-seen % stride :: stride])
-                seen += table.shape[1]
-            return *best.own(), np.concatenate(sample)
+                sample.append(table.T[-entries_seen % stride :: stride])
+                entries_seen += table.shape[1]
+            return *best.result(), np.concatenate(sample)
 
-        positions, scores, sample = pool.devices.joined(scanned)
+        positions, scores, sample = pool.devices.joined(local_pass)
         best = top_k((positions, scores), count)[0]
         return cls(
             root, whitening, rounded, best, forms, summaries, grain, Summary(*sample.T.copy())
         )
 
-    def unscreened(self, limit: Cutoff) -> Iterator[np.ndarray]:
-        """This process's candidates whom the limit does not clear, a chunk at a time."""
+    def unscreened(self, cutoff: Cutoff) -> Iterator[np.ndarray]:
+        """Yield the positions of this process's candidates that pass `cutoff`, chunk by chunk."""
         for span, summary in self.summaries:
-            members = np.flatnonzero(summary.passes(limit))
+            members = np.flatnonzero(summary.passes(cutoff))
             if self.grain > 1:
                 members = (self.grain * members[:, None] + np.arange(self.grain)).ravel()
             yield span.start + members[members < len(span)]
@@ -115,12 +130,21 @@ class CachedScores:
         criterion: Criterion,
         whitening: WhiteningBasis,
         steps: UpdateVectors,
-        bars: np.ndarray,
+        thresholds: np.ndarray,
         ends: np.ndarray,
     ) -> list[tuple[Cutoff, float]]:
-        """For the picks before each of `ends`: a limit, and about what share of the pool passes it.
+        """Compute screening cutoffs for prefixes of a run of speculative picks.
 
-        The picks start at `whitening`, have these `steps`, and are beaten by a score of `bars`.
+        Args:
+            criterion: what the picks minimise.
+            whitening: the criterion's basis before the first pick of the run.
+            steps: the picks' update vectors, each as (pick, block, row, dimension).
+            thresholds: for each pick, the lowest score that could beat it.
+            ends: the lengths of the prefixes, ascending.
+
+        Returns:
+            For each prefix, a cutoff that holds at all of its picks, and the estimated share of the
+            pool that passes it.
         """
         to_cached = (self.root @ self.whitening.whiten).mT @ self.root
         basis = to_cached @ whitening.whiten
@@ -134,8 +158,12 @@ class CachedScores:
 
         mu = 0.0
         if terms == 1 and steps[1:]:
-            last = matrices[1] - steps[1].mT @ steps[1] + np.diag(1 - self.whitening.weights[1, 0])
-            mu = max(0.0, float(np.linalg.eigvalsh(last).min()) - 10 * self.rounded.rounding)
+            final_denominator = (
+                matrices[1] - steps[1].mT @ steps[1] + np.diag(1 - self.whitening.weights[1, 0])
+            )
+            mu = max(
+                0.0, float(np.linalg.eigvalsh(final_denominator).min()) - 10 * self.rounded.rounding
+            )
 
         starts = np.concatenate([[0], ends[:-1]])
         numerators, spans = (
@@ -145,41 +173,49 @@ class CachedScores:
         for span in spans[:-1]:
             change = p[:, span].mT @ q[:, span]
             numerators.append(numerators[-1] - change - change.mT)
-        noise = 1e-14 * self.rounded.amplification * np.abs(matrices[0]).max()
+        rounding_error = 1e-14 * self.rounded.amplification * np.abs(matrices[0]).max()
 
-        def limit(segment: int, epsilon: float) -> Cutoff:
+        def segment_cutoff(segment: int, epsilon: float) -> Cutoff:
             span = spans[segment]
             reference = self.whitening.weights[0] + epsilon
             kappa = (
                 _largest_ratio(numerators[segment], p[:, span], q[:, span], reference)
-                + noise / reference.min()
+                + rounding_error / reference.min()
             )
-            bar = (
+            threshold = (
                 terms
-                * bars[starts[segment] : ends[segment]].min()
+                * thresholds[starts[segment] : ends[segment]].min()
                 / (kappa * (1 + 10 * self.rounded.rounding))
             )
-            return Cutoff(epsilon + self.rounded.rounding * peak, mu, float(bar))
+            return Cutoff(epsilon + self.rounded.rounding * largest_weight, mu, float(threshold))
 
-        peak, sample = float(self.whitening.weights[0].max()), self.sample
+        largest_weight, sample = float(self.whitening.weights[0].max()), self.sample
         middle = len(ends) // 2
-        shares = (0.0 if self.whitening.weights[0].min() > 0.01 * peak else 0.003, 0.1, 3.0)
-        epsilon = peak * min(shares, key=lambda s: sample.passes(limit(middle, s * peak)).sum())
+        epsilon_choices = (
+            0.0 if self.whitening.weights[0].min() > 0.01 * largest_weight else 0.003,
+            0.1,
+            3.0,
+        )
+        epsilon = largest_weight * min(
+            epsilon_choices,
+            key=lambda s: sample.passes(segment_cutoff(middle, s * largest_weight)).sum(),
+        )
 
-        found, bar = [], np.inf
+        cutoffs, threshold = [], np.inf
         for segment in range(len(ends)):
-            latest = limit(segment, epsilon)
-            bar = min(bar, latest.bar)
-            so_far = latest._replace(bar=bar)
-            found.append((so_far, float(sample.passes(so_far).mean())))
-        return found
+            latest = segment_cutoff(segment, epsilon)
+            threshold = min(threshold, latest.threshold)
+            so_far = latest._replace(threshold=threshold)
+            cutoffs.append((so_far, float(sample.passes(so_far).mean())))
+        return cutoffs
 
 
 def _largest_ratio(start: Array, p: Array, q: Array, reference: Array) -> float:
-    """κ with N ⪯ κ·diag(reference) at every pick of a run that lowers `start` by each pq' + qp'.
+    """Return a κ such that N ⪯ κ·diag(reference) at every pick of a run.
 
-    Each change has one positive eigenvalue. Adding those alone bounds all the run's matrices, so a
-    run costs one eigenvalue problem and not one per pick.
+    N begins as `start`, and each pick lowers it by pq' + qp'. Each such change has at most one
+    positive eigenvalue. Adding only those parts to `start` bounds every N of the run, so a run
+    takes one eigenvalue problem and not one for each pick.
     """
     scale = reference[:, None] ** -0.5
     p, q = p * scale, q * scale
@@ -191,7 +227,7 @@ def _largest_ratio(start: Array, p: Array, q: Array, reference: Array) -> float:
 
 
 @jax.jit(static_argnums=1)
-def _worst(summary: Array, grain: int) -> Array:
-    """The entry that passes any limit that one of `grain` neighbours would."""
+def _worst_case(summary: Array, grain: int) -> Array:
+    """Merge each `grain` neighbours into one entry that passes a cutoff if any of them would."""
     sign = jnp.array([[1], [-1], [1]], summary.dtype)
     return sign * (sign * summary).reshape(3, -1, grain).max(axis=2)

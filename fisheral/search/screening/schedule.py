@@ -1,4 +1,7 @@
-"""When to score the whole pool again, and how many picks to check at once."""
+"""A cost model for screening: when to score the pool again, and how many picks to verify at once.
+
+Its decisions affect the speed of a selection, and never the picks.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +13,8 @@ from fisheral.search.screening.cached_scores import Cutoff
 from fisheral.search.screening.verification import STRIDE
 from fisheral.search.shortlist import SLOTS
 
-# Costs in multiply-adds, fitted on a CPU.
+# Costs in multiply-adds, fitted on a CPU. In order, they are per shortlisted candidate in a run,
+# per cubed dimension for the bound, per verified candidate, and per number read by position.
 PER_LISTED = 2.5e5
 PER_BOUND_CUBED = 800
 _PER_CANDIDATE = 600
@@ -20,16 +24,29 @@ _CACHED_NUMBERS = 2**16
 
 
 class Check(NamedTuple):
-    """Check `length` picks against those who pass `limit`, or with none against everyone."""
+    """One way to verify a run of speculative picks.
+
+    Attributes:
+        length: how many of the run's picks to verify.
+        cutoff: the bound that screens out candidates, or `None` to verify against the whole pool.
+        cost: the estimated multiply-adds.
+    """
 
     length: int
-    limit: Cutoff | None
+    cutoff: Cutoff | None
     cost: float
 
 
 @dataclass
 class Schedule:
-    """What has been spent on replays, and how many picks made, since the last anchor."""
+    """The costs of one selection since the pool was last scored in full.
+
+    Attributes:
+        pool: the candidates.
+        forms: the number of quadratic forms that the criterion has.
+        spent: the cost of verification since then.
+        picked: the number of picks since then.
+    """
 
     pool: Pool
     forms: int
@@ -37,7 +54,11 @@ class Schedule:
     picked: int = 0
 
     def shortlist_size(self) -> int:
-        """A long shortlist makes runs stand. That is worth its slower picks if passes are dear."""
+        """Choose the length of the shortlist.
+
+        A longer one makes more speculative picks correct, but each slower. That pays only if passes
+        over the pool are expensive.
+        """
         size = self.pool.shortlist_size
         cheap_passes = (
             self.pool.size <= 16 * size and size * np.prod(self.pool.shape) > _CACHED_NUMBERS
@@ -45,37 +66,56 @@ class Schedule:
         return size // (4 if self.pool.terms == 1 else 2) if cheap_passes else size
 
     def first_length(self) -> int:
-        """Of the first run. In many dimensions picks hardly affect each other, so runs stand."""
+        """Choose the number of picks in the first run.
+
+        In many dimensions picks hardly affect each other, so a longer run is likely to be correct.
+        """
         usual = STRIDE if self.bound_pays(STRIDE) else 4 * STRIDE
         return max(usual, min(SLOTS, self.pool.shape[2] // 8 // STRIDE * STRIDE))
 
     def rescored(self) -> None:
+        """Record that the whole pool has just been scored."""
         self.spent, self.picked = 0.0, 0
 
-    def done(self, plan: Check, picked: int) -> None:
-        self.spent, self.picked = self.spent + plan.cost - self._overhead, self.picked + picked
+    def done(self, check: Check, picked: int) -> None:
+        """Record that `check` was carried out and gave `picked` picks."""
+        self.spent, self.picked = self.spent + check.cost - self._overhead, self.picked + picked
 
-    def everyone(self, count: int) -> Check:
+    def full_check(self, count: int) -> Check:
+        """Return the check of `count` picks against the whole pool, without screening."""
         return Check(count, None, self._cost(1.0, count, scored=not self.picked, gathered=False))
 
     def bound_pays(self, count: int) -> bool:
+        """Return whether verifying against the whole pool costs enough to justify the bound."""
         blocks, _, width = self.pool.shape
-        return self.everyone(count).cost > 4 * self._overhead + PER_BOUND_CUBED * blocks * width**3
+        return (
+            self.full_check(count).cost > 4 * self._overhead + PER_BOUND_CUBED * blocks * width**3
+        )
 
-    def best(self, ends: np.ndarray, limits: list[tuple[Cutoff, float]]) -> Check:
-        plans = [
-            Check(int(end), limit, self._cost(share, end, scored=False, gathered=True))
-            for end, (limit, share) in zip(ends, limits, strict=True)
+    def best(self, ends: np.ndarray, cutoffs: list[tuple[Cutoff, float]]) -> Check:
+        """Choose the check with the lowest cost per pick, counted from the last full scoring.
+
+        Args:
+            ends: the possible numbers of picks to verify.
+            cutoffs: for each, its cutoff and the share of the pool that it fails to screen out.
+        """
+        checks = [
+            Check(int(end), cutoff, self._cost(share, end, scored=False, gathered=True))
+            for end, (cutoff, share) in zip(ends, cutoffs, strict=True)
         ]
-        plans.append(self.everyone(int(ends[-1])))
+        checks.append(self.full_check(int(ends[-1])))
         overhead = self._rescoring_cost() + self.spent
-        return min(plans, key=lambda plan: (overhead + plan.cost) / (self.picked + plan.length))
+        return min(checks, key=lambda check: (overhead + check.cost) / (self.picked + check.length))
 
-    def wants_rescoring(self, plan: Check, last: bool) -> bool:
-        """Anchor again once replays from the old anchor would have paid for a new one."""
+    def wants_rescoring(self, check: Check, last: bool) -> bool:
+        """Return whether to score the whole pool again in place of carrying out `check`.
+
+        That is so once verification from the old scores would have paid for new ones. If this is
+        the `last` check of the selection, what has been spent already does not count.
+        """
         sunk = 0 if last else self.spent
         return bool(self.picked) and (
-            plan.limit is None or sunk + plan.cost > 1.2 * self._rescoring_cost()
+            check.cutoff is None or sunk + check.cost > 1.2 * self._rescoring_cost()
         )
 
     @property
@@ -86,7 +126,15 @@ class Schedule:
         return self._cost(1.0, 0, scored=False, gathered=False)
 
     def _cost(self, share: float, picks: int, scored: bool, gathered: bool) -> float:
+        """Estimate the cost of verifying `picks` picks against a share of the pool.
+
+        `scored` says that the forms are cached, and `gathered` that rows are read by position.
+        """
         blocks, height, width = self.pool.shape
-        verify = STRIDE * -(-picks // STRIDE) * self.forms * height * (width + 32)
-        row = verify + (not scored) * width * (width + 32) + gathered * width * _PER_GATHERED_NUMBER
+        verification = STRIDE * -(-picks // STRIDE) * self.forms * height * (width + 32)
+        row = (
+            verification
+            + (not scored) * width * (width + 32)
+            + gathered * width * _PER_GATHERED_NUMBER
+        )
         return self._overhead + share * self.pool.size * (blocks * height * row + _PER_CANDIDATE)

@@ -1,7 +1,13 @@
-"""Exact greedy on a large pool, without reading the pool for each pick.
+"""Exact greedy selection on a large pool, by speculative picks and their verification.
 
-Pick a run from a shortlist, bound away most of the pool, replay the rest against the run, and
-keep the picks that stand. The shortlist and the schedule affect only the speed.
+1. Score the whole pool once, and cache the result.
+2. Make a run of greedy picks from a shortlist of promising candidates.
+3. Screen out the candidates that, by a bound on their cached scores, cannot beat any of the picks.
+4. Verify the picks against the remaining candidates.
+5. Accept the longest correct prefix, correct the first error, and shortlist the violators.
+
+Steps 2 to 5 repeat, and step 1 does when the cost model asks for it. The shortlist and the cost
+model affect only the speed.
 """
 
 from collections.abc import Iterator
@@ -20,8 +26,8 @@ from fisheral.search.ranking import (
     TopK,
     around,
     best_positions,
-    earlier_twins,
     evenly_spaced,
+    has_earlier_duplicate,
     merged,
     top_k,
 )
@@ -37,17 +43,31 @@ from fisheral.search.screening.verification import (
 from fisheral.search.shortlist import SLOTS, Shortlist
 
 MOST_UNSCREENED = 2**21
-"""What a check remembers, which must exceed a shortlist. Past it, a doubt costs another pass."""
+"""The most candidates that a verification remembers, which must exceed a shortlist's length.
+
+If more of them come close to a pick, deciding a doubtful pick costs another pass over the pool.
+"""
 
 _SEGMENTS = 8
-_ZOOMS = 16
-_WITHIN_SIGHT = 0.9
-_NEARLY = 1 - 1e-6
-"""The threat of a candidate who comes close to a pick and does not beat it."""
+_GRID_REFINEMENTS = 16
+
+_CLOSE = 0.9
+"""From this violation on, a candidate counts as close to a pick."""
+
+_NEAR_TIE = 1 - 1e-6
+"""The violation that stands for a candidate that almost ties with a pick but does not beat it."""
 
 
 class Screening:
-    """The state of one selection."""
+    """The state of one greedy selection on a large pool. The arguments are those of `greedy`.
+
+    Attributes:
+        listed: the positions on the shortlist, of which there are at most `size`.
+        violators: candidates that beat earlier speculative picks, and so stay shortlisted.
+        length: the number of picks in the next run.
+        expired: whether the pool must be scored again before the next run.
+        on_a_grid: whether a pick has lost to a neighbour in the pool, as happens on a fine grid.
+    """
 
     def __init__(
         self,
@@ -63,10 +83,10 @@ class Screening:
         self.listed = self.violators = np.empty(0, np.int64)
         self.size = self.schedule.shortlist_size()
         self.length, self.expired = self.schedule.first_length(), True
-        self.on_a_grid = False  # once a pick has lost to its neighbour
+        self.on_a_grid = False
 
     def picks(self, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield positions and scores, a run at a time."""
+        """Make `count` greedy picks, and yield their positions and scores a run at a time."""
         while count:
             if self.expired:
                 self._rescore()
@@ -75,143 +95,159 @@ class Screening:
                 if self.schedule.picked
                 else self.cached.whitening
             )
-            shortlist, run = self._guess(whitening, min(count, self.length))
+            shortlist, run = self._speculate(whitening, min(count, self.length))
             run = run.head(self._within_precision(run))
-            plan = self._plan(whitening, run)
-            self.expired = self.schedule.wants_rescoring(plan, last=plan.length == count)
+            check = self._choose_check(whitening, run)
+            self.expired = self.schedule.wants_rescoring(check, last=check.length == count)
             if not self.expired:
-                positions, scores = self._check(whitening, run.head(plan.length), shortlist, plan)
+                positions, scores = self._verify_run(
+                    whitening, run.head(check.length), shortlist, check
+                )
                 count -= len(positions)
                 yield positions, scores
 
-    def _guess(self, whitening: WhiteningBasis, length: int) -> tuple[Shortlist, SpeculativePicks]:
-        """A run from the shortlist. On a fine grid, that closes in on the run's own picks."""
+    def _speculate(
+        self, whitening: WhiteningBasis, length: int
+    ) -> tuple[Shortlist, SpeculativePicks]:
+        """Make up to `length` speculative picks from the shortlist.
+
+        On a fine grid, the shortlist is refilled with the picks' neighbours until the picks settle.
+        """
         earlier = np.empty(0, np.int64)
-        for zooms_left in reversed(range(1 + _ZOOMS * self.on_a_grid)):
+        for refinements_left in reversed(range(1 + _GRID_REFINEMENTS * self.on_a_grid)):
             shortlist = Shortlist.of(self.listed, self.pool.take(self.listed), self.size)
             eligible = self.eligible[self.listed]
             length = length if self.replicates else min(length, len(self.listed))
-            swept = shortlist.greedy(
+            sweep = shortlist.greedy(
                 self.criterion, self.root, eligible, length, self.replicates, whitening
             )
             run = SpeculativePicks(
-                self.listed[swept.members], swept.scores, swept.tops, swept.steps
+                self.listed[sweep.members], sweep.scores, sweep.top_scores, sweep.steps
             )
-            peaks = self.listed.take(swept.peaks, mode="clip")  # rounding may point at the padding
-            centres = np.union1d(run.positions, peaks)
-            if not zooms_left or np.array_equal(earlier, centres):
+            # Rounding may have put the highest score on a padding row.
+            top_members = self.listed.take(sweep.top_members, mode="clip")
+            centres = np.union1d(run.positions, top_members)
+            if not refinements_left or np.array_equal(earlier, centres):
                 break
             earlier = centres
             near = around(earlier, self.pool.size, 3 * self.size // 4)
-            self._restock(self.listed, near, evenly_spaced(self.pool.size, self.size // 8))
+            self._refill_shortlist(self.listed, near, evenly_spaced(self.pool.size, self.size // 8))
         return shortlist, run
 
     def _within_precision(self, run: SpeculativePicks) -> int:
-        """How many picks come before scores fall so far that rounding would blur a replay."""
+        """Count the picks before the scores fall so far that rounding would blur verification."""
         least = run.scores[0] * min(0.1, 1e3 * self.cached.rounded.rounding)
         return max(1, int(np.cumprod(run.scores >= least).sum()))
 
-    def _plan(self, whitening: WhiteningBasis, run: SpeculativePicks) -> Check:
+    def _choose_check(self, whitening: WhiteningBasis, run: SpeculativePicks) -> Check:
+        """Choose how many picks of the run to verify, and with what cutoff."""
         count = len(run.positions)
         if not self.schedule.bound_pays(count):
-            return self.schedule.everyone(count)
+            return self.schedule.full_check(count)
         ends = np.unique(np.ceil(np.linspace(0, count, _SEGMENTS + 1)[1:]).astype(int))
-        bars = tie_edge(self.criterion, run.scores, self.pool.terms)
+        thresholds = tie_edge(self.criterion, run.scores, self.pool.terms)
         return self.schedule.best(
-            ends, self.cached.limits(self.criterion, whitening, run.steps, bars, ends)
+            ends, self.cached.limits(self.criterion, whitening, run.steps, thresholds, ends)
         )
 
-    def _check(
-        self, whitening: WhiteningBasis, run: SpeculativePicks, shortlist: Shortlist, plan: Check
+    def _verify_run(
+        self, whitening: WhiteningBasis, run: SpeculativePicks, shortlist: Shortlist, check: Check
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Make the picks that stand, and the true one in place of the first that falls."""
+        """Verify speculative picks against the pool, and prepare the next run.
+
+        Accept the longest correct prefix and correct the first error. Return the positions and
+        scores of those picks.
+        """
         rounded = (
             RoundedBasis.of(whitening, self.root, self.pool.devices, self.pool.dtype)
             if self.schedule.picked
             else self.cached.rounded
         )
-        unscreened, violations = self._find_violations(rounded, run, plan.limit)
+        unscreened, violations = self._find_violations(rounded, run, check.cutoff)
         rows = shortlist.rows[np.searchsorted(shortlist.positions, run.positions)]
-        if (
-            _is_crowded(violations) and rounded.dtype != np.float64
-        ):  # rounding may have raised twins
+        # The margin for rounding may have made violators of near duplicates, so try float64.
+        if _has_overflowed(violations) and rounded.dtype != np.float64:
             rounded = RoundedBasis.of(whitening, self.root, self.pool.devices, np.float64)
-            unscreened, violations = self._find_violations(rounded, run, plan.limit)
-        crowded = _is_crowded(violations)
-        violations[np.isin(unscreened, self.listed) & (violations >= 1)] = _NEARLY
-        positions, scores = self._settle(run, rows, None if crowded else unscreened, violations)
-        narrowly = scores[-1] < run.scores[len(scores) - 1] * (1 + 10 * rounded.rounding)
-        if len(positions) < plan.length and narrowly and not crowded:
-            self._look_closer(whitening, rounded, run, shortlist, unscreened, violations)
-            positions, scores = self._settle(run, rows, unscreened, violations)
+            unscreened, violations = self._find_violations(rounded, run, check.cutoff)
+        overflowed = _has_overflowed(violations)
+        violations[np.isin(unscreened, self.listed) & (violations >= 1)] = _NEAR_TIE
+        positions, scores = self._accept_prefix(
+            run, rows, None if overflowed else unscreened, violations
+        )
+        within_rounding = scores[-1] < run.scores[len(scores) - 1] * (1 + 10 * rounded.rounding)
+        if len(positions) < check.length and within_rounding and not overflowed:
+            self._recheck_violations(whitening, rounded, run, shortlist, unscreened, violations)
+            positions, scores = self._accept_prefix(run, rows, unscreened, violations)
 
         if np.array_equal(positions, run.positions):
             self._commit(positions, rows)
-            # A run that no outsider came near can be followed by a much longer one.
-            growth = (
-                2 if (violations[~np.isin(unscreened, self.listed)] >= _WITHIN_SIGHT).any() else 4
-            )
+            # If no outside candidate came close, the next run can be much longer.
+            growth = 2 if (violations[~np.isin(unscreened, self.listed)] >= _CLOSE).any() else 4
             self.length = min(SLOTS, growth * STRIDE * -(-len(positions) // STRIDE))
         else:
             self._commit(positions, self.pool.take(positions))
             missed_by = abs(positions[-1] - run.positions[len(positions) - 1])
             self.on_a_grid |= bool(0 < missed_by < self.pool.size // self.size)
             self._remember_violators(unscreened[violations >= 1], violations[violations >= 1])
-            if not narrowly:  # else the run was right but for near twins
+            # A run that failed only on near duplicates need not be shortened.
+            if not within_rounding:
                 self.length = STRIDE * -(-len(positions) // STRIDE)
-        self.schedule.done(plan, len(positions))
-        self.expired = plan.limit is None
+        self.schedule.done(check, len(positions))
+        self.expired = check.cutoff is None
         if not self.expired:
-            self._restock(unscreened[best_positions(violations, self._stock)])
+            self._refill_shortlist(unscreened[best_positions(violations, self._room_for_best)])
         return positions, scores
 
     def _find_violations(
-        self, rounded: RoundedBasis, run: SpeculativePicks, limit: Cutoff | None
+        self, rounded: RoundedBasis, run: SpeculativePicks, cutoff: Cutoff | None
     ) -> Scored:
-        """The strongest of the candidates that the bound leaves, and their threats."""
-        cached, positions = self.cached, None if limit is None else self.cached.unscreened(limit)
-        forms = cached.forms if limit is None and rounded is cached.rounded else None
-        strong = TopK(MOST_UNSCREENED, self.eligible, _WITHIN_SIGHT if limit is None else _NEARLY)
-        best = TopK(self._stock, self.eligible, np.inf if limit is None else -np.inf)
+        """Verify the run, and return the unscreened candidates with the highest violations."""
+        cached, positions = self.cached, None if cutoff is None else self.cached.unscreened(cutoff)
+        forms = cached.forms if cutoff is None and rounded is cached.rounded else None
+        strong = TopK(MOST_UNSCREENED, self.eligible, _CLOSE if cutoff is None else _NEAR_TIE)
+        best = TopK(self._room_for_best, self.eligible, np.inf if cutoff is None else -np.inf)
 
-        def own() -> tuple[Scored, Scored]:
+        def local_violations() -> tuple[Scored, Scored]:
             for chunk, violations in verify(
                 self.criterion, rounded, run, self.pool, positions, forms
             ):
                 strong.offer(chunk, violations)
                 best.offer(chunk, violations)
-            return strong.own(), best.own()
+            return strong.result(), best.result()
 
-        many, few = self.pool.devices.joined(own)
-        many, few = top_k(many, MOST_UNSCREENED), top_k(few, self._stock)
-        return max(many, few, key=lambda found: len(found[0]))  # one holds the other
+        many, few = self.pool.devices.joined(local_violations)
+        many, few = top_k(many, MOST_UNSCREENED), top_k(few, self._room_for_best)
+        return max(many, few, key=lambda scored: len(scored[0]))  # it includes the other
 
-    def _settle(
+    def _accept_prefix(
         self,
         run: SpeculativePicks,
         rows: np.ndarray,
         unscreened: np.ndarray | None,
         violations: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The run up to the first pick in doubt, which is decided by sums of squares in float64.
+        """Return the run up to its first doubtful pick, and the true pick in that one's place.
 
-        It is decided among everyone if there were too many `unscreened` to remember.
+        That pick is decided in float64 by sums of squares. It is sought in the whole pool if
+        `unscreened` is `None`, which means that there were too many violators to remember.
         """
-        doubt = int(first_violated(violations.max(initial=0)))
-        if doubt >= len(run.positions):
+        doubtful = int(first_violated(violations.max(initial=0)))
+        if doubtful >= len(run.positions):
             return run.positions, run.scores
-        standing, root = run.positions[:doubt], qr_update(self.root, rows[:doubt])
-        left = self.eligible.after(standing, self.replicates)
+        accepted, root = run.positions[:doubtful], qr_update(self.root, rows[:doubtful])
+        remaining = self.eligible.after(accepted, self.replicates)
         if unscreened is None:
-            violators = tie_set(self.criterion, root, self.pool, left)
+            violators = tie_set(self.criterion, root, self.pool, remaining)
         else:
-            violators = np.sort(np.append(unscreened[violations >= _NEARLY], run.positions[doubt]))
-            violators = violators[left[violators]]
+            violators = np.sort(
+                np.append(unscreened[violations >= _NEAR_TIE], run.positions[doubtful])
+            )
+            violators = violators[remaining[violators]]
         scores = exact_scores(self.criterion, root, self.pool, violators)
         best = winner(self.criterion, scores, self.pool.terms)
-        return np.append(standing, violators[best]), np.append(run.scores[:doubt], scores[best])
+        return np.append(accepted, violators[best]), np.append(run.scores[:doubtful], scores[best])
 
-    def _look_closer(
+    def _recheck_violations(
         self,
         whitening: WhiteningBasis,
         rounded: RoundedBasis,
@@ -220,56 +256,69 @@ class Screening:
         unscreened: np.ndarray,
         violations: np.ndarray,
     ) -> None:
-        """Lower the threats that only rounding raised: for twins of a loser, and by float64."""
-        losers = np.flatnonzero(~np.isin(shortlist.positions, run.positions) | self.replicates)
+        """Lower, in place, the violations that are only due to the margin for rounding.
+
+        A duplicate of an earlier shortlisted candidate cannot win, and the others are verified
+        again in float64.
+        """
+        unpicked = np.flatnonzero(~np.isin(shortlist.positions, run.positions) | self.replicates)
         exact = RoundedBasis.of(whitening, self.root, Devices(), np.float64)
         doubtful = np.flatnonzero(violations >= 1)
         doubtful = doubtful[np.argsort(first_violated(violations[doubtful]), kind="stable")]
-        # The earliest pick that falls decides. Later ones only tell whom to shortlist.
-        fallen = NEVER
+        # Only the earliest failed pick matters. Later failures only guide the next shortlist.
+        first_failed = NEVER
         for start in range(0, len(doubtful), self.pool.chunk_size):
             part = np.sort(doubtful[start : start + self.pool.chunk_size])
-            if first_violated(violations[part].max()) >= fallen and start > self.pool.size // 8:
+            if (
+                first_violated(violations[part].max()) >= first_failed
+                and start > self.pool.size // 8
+            ):
                 break
             rows = self.pool.take(unscreened[part])
-            twins = earlier_twins(
-                rows, unscreened[part], shortlist.rows[losers], shortlist.positions[losers]
+            duplicates = has_earlier_duplicate(
+                rows, unscreened[part], shortlist.rows[unpicked], shortlist.positions[unpicked]
             )
-            violations[part[twins]] = _NEARLY / 2
-            if not twins.all() and rounded.rounding > exact.rounding:
-                among = run._replace(
-                    positions=np.searchsorted(unscreened[part[~twins]], run.positions)
+            violations[part[duplicates]] = _NEAR_TIE / 2
+            if not duplicates.all() and rounded.rounding > exact.rounding:
+                local_run = run._replace(
+                    positions=np.searchsorted(unscreened[part[~duplicates]], run.positions)
                 )
-                found = verify(self.criterion, exact, among, Pool.of(rows[~twins]))
-                violations[part[~twins]] = np.concatenate([own[: c.used] for c, own in found])
-            fallen = min(fallen, int(first_violated(violations[part].max())))
+                verified = verify(self.criterion, exact, local_run, Pool.of(rows[~duplicates]))
+                violations[part[~duplicates]] = np.concatenate(
+                    [values[: chunk.used] for chunk, values in verified]
+                )
+            first_failed = min(first_failed, int(first_violated(violations[part].max())))
 
     def _commit(self, positions: np.ndarray, rows: np.ndarray) -> None:
+        """Add accepted picks to the information, and update which candidates are eligible."""
         self.root = qr_update(self.root, rows)
         self.eligible = self.eligible.after(positions, self.replicates)
 
     def _rescore(self) -> None:
-        vars(self).pop("cached", None)  # so that two are never held
+        """Score the whole pool at the current information, and shortlist the best candidates."""
+        vars(self).pop("cached", None)  # free the old scores before computing new ones
         self.cached = CachedScores.of(
-            self.criterion, self.root, self.pool, self.eligible, self._stock
+            self.criterion, self.root, self.pool, self.eligible, self._room_for_best
         )
         self.schedule.rescored()
-        self._restock(self.cached.best)
+        self._refill_shortlist(self.cached.best)
 
     @property
-    def _stock(self) -> int:
+    def _room_for_best(self) -> int:
+        """The places on the shortlist that are left for the highest scores."""
         return self.size - len(self.violators) - self.size // 8
 
     def _remember_violators(self, positions: np.ndarray, violations: np.ndarray) -> None:
-        """Keep the strongest challengers of each pick: the strongest overall may all be twins."""
+        """Keep the strongest violators of each pick, as those overall may all be duplicates."""
         picks = first_violated(violations)
         beaten = np.unique(picks)
         quota = max(1, self.size // 4 // len(beaten))
         groups = (np.flatnonzero(picks == pick) for pick in beaten)
-        found = [positions[group[best_positions(violations[group], quota)]] for group in groups]
-        self.violators = np.concatenate([*found, self.violators])[: self.size // 2]
+        strongest = [positions[group[best_positions(violations[group], quota)]] for group in groups]
+        self.violators = np.concatenate([*strongest, self.violators])[: self.size // 2]
 
-    def _restock(self, best: np.ndarray, *first: np.ndarray) -> None:
+    def _refill_shortlist(self, best: np.ndarray, *first: np.ndarray) -> None:
+        """Refill the shortlist. The groups are passed to `merged` in their order of precedence."""
         size = self.size
         self.listed = merged(
             size,
@@ -284,6 +333,6 @@ class Screening:
             self.listed = self.eligible.first(size)
 
 
-def _is_crowded(violations: np.ndarray) -> bool:
-    """Whether some who could matter may have been dropped."""
-    return len(violations) >= MOST_UNSCREENED and bool(violations.min() >= _NEARLY)
+def _has_overflowed(violations: np.ndarray) -> bool:
+    """Return whether there were so many near ties that some may not have been remembered."""
+    return len(violations) >= MOST_UNSCREENED and bool(violations.min() >= _NEAR_TIE)
