@@ -1,7 +1,7 @@
 """Check that the processes that share a call were given the same arguments.
 
-Each computes a part of the result from its own copy of them. With different labels, fits or
-seeds, the parts would be joined into an answer to nobody's question.
+Each process computes a part of the result from its own copy of the arguments. If their labels, fits
+or seeds differed, the joined parts would be wrong for all of them, without any error.
 """
 
 import hashlib
@@ -19,11 +19,15 @@ _MOST_ENTRIES = 2**20
 """Of a larger array, only this many evenly spaced entries are compared."""
 
 _ROUNDING = 1e-6
-"""Each process may have made its own fit, with another number of threads."""
+"""The relative tolerance: each process may have made its own fit, on another number of threads."""
 
 
 def check_same_arguments(arguments: Callable[[], PyTree], devices: Devices | None = None) -> None:
-    """Refuse in all processes, by default the active ones, unless `arguments()` agree."""
+    """Raise `InputError` in every process unless `arguments()` is the same in all of them.
+
+    The processes are those of `devices`, by default the active ones. With a single process,
+    `arguments` is not called.
+    """
     if (devices := devices or active()).hosts == 1:
         return
     (digest, sums), *others = devices.gather(lambda: _summary(arguments()))
@@ -36,7 +40,10 @@ def check_same_arguments(arguments: Callable[[], PyTree], devices: Devices | Non
 
 
 def _summary(tree: PyTree) -> tuple[bytes, np.ndarray]:
-    """A digest of the shapes and integers, and each real array's size and a weighted sum of it."""
+    """Return a digest of the shapes and integers, and two checksums for each real array.
+
+    These are the sum of its absolute values, which sets the scale, and a weighted sum.
+    """
     digest, sums = hashlib.blake2b(), []
     for leaf in arrays_in(tree):
         if leaf.dtype.kind in "OSU":  # objects, text and programs' digests vary between processes
@@ -52,7 +59,7 @@ def _summary(tree: PyTree) -> tuple[bytes, np.ndarray]:
 
 
 def arrays_in(tree: PyTree) -> Iterator[np.ndarray]:
-    """The leaves on the host, in an order that is the same in every process."""
+    """Yield the leaves of `tree` as NumPy arrays, in an order that is the same in every process."""
     for leaf in jax.tree.leaves(tree, is_leaf=_is_distribution):
         if _is_distribution(leaf):  # NumPyro lists its fields in another order in every process
             names = leaf.gather_pytree_data_fields()

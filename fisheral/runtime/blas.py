@@ -15,7 +15,8 @@ def one_host_thread(wanted: bool = True) -> Iterator[None]:
     """Run BLAS on one thread, because its idle threads spin and halve JAX's speed on a CPU.
 
     The number of threads usually belongs to the whole process. When calls overlap, only the first
-    changes it and puts it back. A second would take that 1 for the user's choice and restore it.
+    changes it and puts it back. A second would mistake that 1 for the user's setting, and restore
+    it at the end. If not `wanted`, nothing is changed.
     """
     with ExitStack() as undo:
         if wanted and _OWNER.acquire(blocking=False):

@@ -16,12 +16,12 @@ _NO_LIMIT = 2**62
 
 
 def memory_left() -> float:
-    """The bytes that the tightest group still allows, or infinity if none has a limit."""
+    """Return the bytes that the tightest group still allows, or infinity if none has a limit."""
     return min(map(_memory_left_in, _groups("memory")), default=math.inf)
 
 
 def cpu_quota() -> float:
-    """How many cores' worth of time the tightest group allows."""
+    """Return how many cores' worth of time the tightest group allows, or infinity."""
     cores = math.inf
     for group in _groups("cpu"):
         words = _read(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us").split()
@@ -50,25 +50,25 @@ def _memory_left_in(group: Path) -> float:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's group and of all visible groups around it, in both versions."""
-    own = {}
+    """Yield the folders of this process's group and its visible ancestors, in both versions."""
+    group_paths = {}
     for line in _read(PROCESS_FOLDER, "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own["cgroup" if controllers else "cgroup2"] = Path(path)
+            group_paths["cgroup" if controllers else "cgroup2"] = Path(path)
     for line in _read(PROCESS_FOLDER, "mountinfo").splitlines():
         mount, _, filesystem = line.partition(" - ")
         kind, options = filesystem.partition(" ")[0], filesystem.rpartition(" ")[2].split(",")
-        if kind in own and (kind == "cgroup2" or controller in options):
+        if kind in group_paths and (kind == "cgroup2" or controller in options):
             # A container is shown only the part of the tree below `root`.
             root, folder = (Path(field.replace(r"\040", " ")) for field in mount.split(" ")[3:5])
-            if own[kind].is_relative_to(root):
-                inner = own[kind].relative_to(root)
+            if group_paths[kind].is_relative_to(root):
+                inner = group_paths[kind].relative_to(root)
                 yield from (folder / group for group in (inner, *inner.parents))
 
 
 def _read(folder: Path, *names: str) -> str:
-    """The text of those of the files that can be read. Other operating systems have none."""
+    """Join the text of those files that can be read. Other operating systems have none of them."""
     texts = []
     for name in names:
         with suppress(OSError):

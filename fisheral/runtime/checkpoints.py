@@ -1,9 +1,10 @@
-"""Keep a long run's finished parts, so that the same call resumes to the same result.
+"""Save the finished parts of a long run, so that the same call resumes to the same result.
 
-A part is an `.npz` file with the format's version, a fingerprint, its rows' numbers and its arrays.
-The fingerprint has a digest of the call's data, which must match, and one of the user's code. That
-can change with an upgrade of JAX, so where it differs some rows are computed again and compared.
-Version 1 had a single digest, of fisheral's compiled program, and is always checked in that way.
+A part is an `.npz` file that holds the format's version, a fingerprint, the numbers of its rows and
+its arrays. The fingerprint has two digests. The one of the call's data must match. The one of the
+user's code can change with an upgrade of JAX, so where it differs, some rows are computed again and
+compared with the stored ones. Version 1 had a single digest, of fisheral's compiled program, and
+its parts are always checked by computing again.
 """
 
 import hashlib
@@ -31,7 +32,13 @@ Leaves = list[np.ndarray]
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A folder of finished parts, one `.npz` each. Without a folder it keeps nothing."""
+    """A folder of finished parts, with one `.npz` file for each.
+
+    Attributes:
+        folder: where the parts are kept, or `None` to keep nothing.
+        data: the digest of the call's data.
+        code: the digest of the user's code and the other settings.
+    """
 
     folder: Path | None = None
     data: str = ""
@@ -41,10 +48,11 @@ class Checkpoint:
     def of(
         cls, folder: str | os.PathLike[str] | None, data: PyTree, code: Callable[[], PyTree]
     ) -> "Checkpoint":
-        """For one call.
+        """Open the checkpoint of one call, after checking that all processes have the same data.
 
         Args:
-            data: its arrays, sizes and seeds.
+            folder: where to keep the parts. It is created if need be. `None` keeps nothing.
+            data: the call's arrays, sizes and seeds.
             code: returns digests of the user's functions, and descriptions of other settings.
         """
         check_same_arguments(lambda: data)
@@ -55,14 +63,18 @@ class Checkpoint:
 
     @property
     def parts(self) -> int:
-        """The fewest groups to cut a device's work into. A GPU could take it all at once."""
+        """The fewest groups into which to cut a device's work.
+
+        A GPU could do all the work at once, which would leave nothing to save on the way.
+        """
         return 1 if self.folder is None or on_cpu() else 8
 
     def within(self, name: str) -> "Checkpoint":
+        """Return a checkpoint with the same fingerprint in the subfolder `name`."""
         return replace(self, folder=self.folder and self.folder / name)
 
     def kept(self, name: str, compute: Callable[[], Leaves]) -> Leaves:
-        """Some arrays, which the first process computes if they are not there yet."""
+        """Return the arrays stored as `name`, which the first process computes if they are not."""
         whole = self.stacked(
             name, [range(1)], lambda _: iter([[np.asarray(a)[None] for a in compute()]])
         )
@@ -71,47 +83,61 @@ class Checkpoint:
     def stacked(
         self, name: str, groups: Sequence[range], compute: Callable[[list[range]], Iterator[PyTree]]
     ) -> Leaves:
-        """The leaves of all groups' rows. `compute` gets this process's groups that are missing."""
+        """Assemble a result from groups of rows, computing and saving those that are not stored.
+
+        Args:
+            name: the prefix of this result's files.
+            groups: consecutive ranges of row numbers from 0, which are dealt among the processes.
+            compute: given some groups, yields a pytree for each, with the row as its first axis.
+
+        Returns:
+            The leaves of that pytree for all rows, in every process.
+
+        Raises:
+            InputError: if the folder holds a different run, or cannot be read or written.
+        """
         devices, total = active(), groups[-1].stop
-        whole: Leaves = []
+        columns: Leaves = []
         done = np.zeros(total, bool)
 
         def place(rows: np.ndarray, leaves: Leaves) -> None:
-            whole[:] = whole or [np.empty((total, *a.shape[1:]), a.dtype) for a in leaves]
-            for column, leaf in zip(whole, leaves, strict=True):
+            columns[:] = columns or [np.empty((total, *a.shape[1:]), a.dtype) for a in leaves]
+            for column, leaf in zip(columns, leaves, strict=True):
                 column[rows] = leaf[: len(rows)]
             done[rows] = True
 
-        def own_part() -> tuple[np.ndarray, Leaves]:
+        def local_rows() -> tuple[np.ndarray, Leaves]:
             trusted = {f"{self.data} {self.code}"}
             for fingerprint, rows, leaves in self._read(name):
                 if rows.max() >= total:
-                    raise self._foreign()
+                    raise self._mismatch_error()
                 if fingerprint not in trusted:
                     group = next(group for group in groups if rows[0] in group)
                     (part,) = compute([group])
                     if not _agree(rows, leaves, group, jax.tree.leaves(part)):
-                        raise self._foreign()
+                        raise self._mismatch_error()
                     trusted.add(fingerprint)
                 place(rows, leaves)
-            own = groups[devices.host :: devices.hosts]
-            missing = [group for group in own if not done[group].all()]
-            unsaved, last = [], time.monotonic()
+            local_groups = groups[devices.host :: devices.hosts]
+            missing = [group for group in local_groups if not done[group].all()]
+            unsaved, last_save = [], time.monotonic()
             for group, part in zip(missing, compute(missing) if missing else (), strict=True):
                 place(np.array(group), jax.tree.leaves(part))
                 unsaved += list(group)
-                if group is missing[-1] or time.monotonic() - last >= SECONDS_BETWEEN_SAVES:
-                    self._write(name, np.array(unsaved), whole)
-                    unsaved, last = [], time.monotonic()
-            rows = np.array([row for group in own for row in group if devices.hosts > 1], int)
-            return rows, [column[rows] for column in whole]
+                if group is missing[-1] or time.monotonic() - last_save >= SECONDS_BETWEEN_SAVES:
+                    self._write(name, np.array(unsaved), columns)
+                    unsaved, last_save = [], time.monotonic()
+            rows = np.array(
+                [row for group in local_groups for row in group if devices.hosts > 1], int
+            )
+            return rows, [column[rows] for column in columns]
 
-        for rows, leaves in devices.gather(own_part):
+        for rows, leaves in devices.gather(local_rows):
             if len(rows):
                 place(rows, leaves)
-        return whole
+        return columns
 
-    def _foreign(self) -> InputError:
+    def _mismatch_error(self) -> InputError:
         return InputError(
             f"{self.folder} holds the checkpoint of a run with other data, settings or results. "
             "Name another folder, or delete that one."
@@ -126,13 +152,15 @@ class Checkpoint:
                 raise InputError(f"{path} is not a readable checkpoint: {error}") from error
             check_version(path, int(version), VERSION)
             if version > 1 and str(fingerprint).split()[0] != self.data:
-                raise self._foreign()
+                raise self._mismatch_error()
             yield str(fingerprint), rows, leaves
 
-    def _write(self, name: str, rows: np.ndarray, whole: Leaves) -> None:
+    def _write(self, name: str, rows: np.ndarray, columns: Leaves) -> None:
         if self.folder is not None:
             # The format has no bfloat16, and float32 holds it exactly.
-            leaves = (a[rows].astype(np.float32) if a.dtype.kind == "V" else a[rows] for a in whole)
+            leaves = (
+                a[rows].astype(np.float32) if a.dtype.kind == "V" else a[rows] for a in columns
+            )
             with _writing():
                 self.folder.mkdir(exist_ok=True)
                 with atomically(self.folder / f"{name}-{rows[0]}-{rows[-1]}.npz") as draft:
@@ -147,15 +175,15 @@ def _digest(tree: PyTree) -> str:
 
 
 def _agree(rows: np.ndarray, stored: Leaves, group: range, computed: Leaves) -> bool:
-    """Whether a stored part and a computed group are the same in the rows that they share."""
+    """Return whether a stored part and a computed group agree in the rows that they share."""
     if [a.shape[1:] for a in stored] != [a.shape[1:] for a in computed]:
         return False
     shared = np.isin(rows, group)
     for old, new in zip(stored, computed, strict=True):
         old, new = old[shared], np.asarray(new, old.dtype)[rows[shared] - group.start]
-        slack = 0 if old.dtype.kind != "f" else 1e-6 if old.itemsize == 8 else 1e-3
-        size = np.abs(old[np.isfinite(old)]).mean() if slack and np.isfinite(old).any() else 0
-        if not np.allclose(new, old, slack, slack * size, equal_nan=True):
+        tolerance = 0 if old.dtype.kind != "f" else 1e-6 if old.itemsize == 8 else 1e-3
+        size = np.abs(old[np.isfinite(old)]).mean() if tolerance and np.isfinite(old).any() else 0
+        if not np.allclose(new, old, tolerance, tolerance * size, equal_nan=True):
             return False
     return True
 

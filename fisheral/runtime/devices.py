@@ -1,7 +1,7 @@
-"""Where work runs: this process's devices in a mesh, and the other processes that share it.
+"""Where work runs: this process's devices and threads, and the other processes that share a call.
 
-Every process runs the same steps on its own rows, and they trade small results by `gather`.
-Devices never talk to each other: each runs the same pure function on its shard.
+Every process runs the same steps on its own rows of a pool, and they exchange small results through
+`Devices.gather`. Devices never communicate: each runs the same pure function on its shard.
 """
 
 import hashlib
@@ -28,15 +28,21 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 WIDE_VECTORS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-"""XLA leaves half of a CPU's vector width unused unless it is asked."""
+"""Compiler options without which XLA leaves half of a CPU's vector width unused."""
 
-_BYTES_A_THREAD = 2**28
-"""Room for a thread's stack and heap, and for its work on a chunk of the usual size."""
+_BYTES_PER_THREAD = 2**28
+"""The memory for a thread's stack and heap, and for its work on a chunk of the usual size."""
 
 
 @dataclass(frozen=True)
 class Devices:
-    """`mesh` has one axis and only this process's devices. `None` is JAX's default device."""
+    """The devices that this process computes on, and its place among the cooperating processes.
+
+    Attributes:
+        mesh: this process's devices along one axis, or `None` for JAX's default device.
+        host: the index of this process.
+        hosts: the number of processes that share the work.
+    """
 
     mesh: Mesh | None = None
     host: int = 0
@@ -44,6 +50,7 @@ class Devices:
 
     @classmethod
     def of(cls, mesh: Any) -> "Devices":
+        """Check the `mesh` argument of a public call, and find this process's part of it."""
         if mesh is None:
             return cls()
         if not isinstance(mesh, Mesh):
@@ -51,57 +58,64 @@ class Devices:
                 "mesh must be a jax.sharding.Mesh, such as jax.make_mesh((jax.device_count(),), "
                 f"('all',)); got {mesh!r}."
             )
-        held = Counter(device.process_index for device in mesh.devices.flat)
+        per_process = Counter(device.process_index for device in mesh.devices.flat)
         local = Mesh(np.array(mesh.local_devices), ("rows",)) if mesh.local_devices else None
-        if local is not None and len(held) == 1:
+        if local is not None and len(per_process) == 1:
             return cls(local)
-        if len(held) < jax.process_count() or len(set(held.values())) > 1:
+        if len(per_process) < jax.process_count() or len(set(per_process.values())) > 1:
             raise InputError(
                 "mesh must hold this process's devices alone, or equally many of every process's; "
-                f"by process it holds {dict(held)}."
+                f"by process it holds {dict(per_process)}."
             )
-        return cls(local, jax.process_index(), len(held))
+        return cls(local, jax.process_index(), len(per_process))
 
     @property
     def count(self) -> int:
+        """The number of devices in this process."""
         return 1 if self.mesh is None else self.mesh.size
 
     @property
     def is_host(self) -> bool:
-        """Whether NumPy could do their work as well."""
+        """Whether the work runs on the CPU without a mesh, so that NumPy could do it as well."""
         return self.mesh is None and on_cpu()
 
     @property
     def alone(self) -> "Devices":
-        """Without the other processes."""
+        """The same devices, without the other processes."""
         return replace(self, host=0, hosts=1)
 
     def share(self, total: int) -> range:
-        """This process's part of `total` items."""
+        """Return this process's contiguous part of `total` items."""
         return range(total * self.host // self.hosts, total * (self.host + 1) // self.hosts)
 
     def groups(self, total: int, most: int, threads: int = 1) -> list[range]:
-        """Even groups of jobs, with up to `most` for each device, that keep everyone busy."""
+        """Cut `total` jobs into even groups that keep all processes, devices and threads busy.
+
+        A group has at most `most` jobs for each device. Every process gets the same list.
+        """
         # Processes that cut the jobs differently would leave some undone.
         most, threads = map(min, zip(*self.gather(lambda: (most, threads)), strict=True))
-        lanes = threads * self.count * self.hosts
-        size = self.count * -(-total // (lanes * -(-total // (max(1, most) * lanes))))
+        workers = threads * self.count * self.hosts
+        size = self.count * -(-total // (workers * -(-total // (max(1, most) * workers))))
         return [range(start, min(start + size, total)) for start in range(0, total, size)]
 
     def padded(self, size: int) -> int:
-        """The next size that the devices can share equally."""
+        """Round `size` up to a multiple of the number of devices."""
         return self.count * -(-size // self.count)
 
     def shard(self, tree: PyTree) -> PyTree:
-        """On the devices, with rows dealt among them."""
+        """Put arrays on the devices, split along their first axis."""
         return jax.device_put(tree, self.mesh and NamedSharding(self.mesh, _spec(0)))
 
     def copy(self, tree: PyTree) -> PyTree:
-        """Whole on each device."""
+        """Put a whole copy of the arrays on each device."""
         return jax.device_put(tree, self.mesh and NamedSharding(self.mesh, _spec(None)))
 
     def split(self, function: Callable[..., Any], in_axes: Any, out_axes: Any) -> Any:
-        """`function` on each device's shard, inside `jit`. An axis of `None` is not split."""
+        """Wrap `function` so that, inside `jit`, each device runs it on its own shard.
+
+        `in_axes` and `out_axes` name the split axis of each argument and result, or `None`.
+        """
         if self.mesh is None:
             return function
         ins, outs = jax.tree.map(_spec, (in_axes, out_axes), is_leaf=lambda axis: axis is None)
@@ -110,22 +124,23 @@ class Devices:
         )
 
     def gather(self, work: Callable[[], Result], about: Any = None) -> list[Result]:
-        """Every process's result. An error in one is raised in all, so that none waits.
+        """Run `work` in every process, and return all their results in order of process.
 
-        They must all be at the same step, and agree on `about`. During `work` each is alone.
+        An error in one process is raised in all, so that none is left waiting. All must be at the
+        same step and pass the same `about`. While `work` runs, the active devices are `alone`.
         """
         if self.hosts == 1:
             return [work()]
         step = getattr(work, "__qualname__", ""), hashlib.blake2b(pickle.dumps(about)).digest()
         try:
             with using(active().alone):
-                own: Any = work()
+                result_here: Any = work()
         except FisheralError as error:
-            own = error
+            result_here = error
         except Exception as error:
             _exchange((step, FisheralError(f"Process {self.host} failed with {error!r}.")))
             raise
-        steps, results = zip(*_exchange((step, own)), strict=True)
+        steps, results = zip(*_exchange((step, result_here)), strict=True)
         for result in results:
             if isinstance(result, FisheralError):
                 raise result
@@ -136,30 +151,33 @@ class Devices:
         return list(results)
 
     def together(self, work: Callable[[], Result]) -> Result:
-        """This process's own result, once all have theirs."""
-        found: list[Result] = []
-        self.gather(lambda: found.append(work()))
-        return found[0]
+        """Run `work` in every process, and return this one's result once all have finished."""
+        results: list[Result] = []
+        self.gather(lambda: results.append(work()))
+        return results[0]
 
     def joined(self, work: Callable[[], PyTree], about: Any = None) -> PyTree:
-        """Every process's rows, one after the other."""
+        """Like `gather`, but concatenate the processes' arrays along their first axis."""
         parts = self.gather(work, about)
         return parts[0] if len(parts) == 1 else jax.tree.map(lambda *p: np.concatenate(p), *parts)
 
     def fetch(
         self, positions: np.ndarray, own: range, read: Callable[[np.ndarray], PyTree]
     ) -> PyTree:
-        """The rows at `positions`, of which each process reads those in its `own` range."""
+        """Return the rows at `positions` in every process. Each reads those in its `own` range."""
         if self.hosts == 1:
             return read(positions)
-        mine = np.flatnonzero((positions >= own.start) & (positions < own.stop))
+        local = np.flatnonzero((positions >= own.start) & (positions < own.stop))
         about = positions.astype(np.int64).tobytes()
-        places, rows = self.joined(lambda: (mine, read(positions[mine])), about)
+        places, rows = self.joined(lambda: (local, read(positions[local])), about)
         return jax.tree.map(lambda column: column[np.argsort(places)], rows)
 
 
 def sharded(in_axes: Any, out_axes: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`jit` a function of a chunk. It gains a first argument: the `Devices` to split it over."""
+    """Return a decorator that compiles a function of a chunk; see `Devices.split` for the axes.
+
+    The compiled function takes one more argument, in first place: the `Devices` to split it over.
+    """
 
     def compiled(function: Callable[..., Any]) -> Any:
         def run(devices: Devices, *arguments: Any) -> Any:
@@ -177,9 +195,10 @@ active = _ACTIVE.get
 
 @contextmanager
 def using(devices: Devices) -> Iterator[Devices]:
-    """Make these the `active` devices, for the length of a public call.
+    """Make these the `active` devices for the duration of a public call.
 
-    If memory runs out all the same, as when something else takes it, the error names the limit.
+    If memory runs out despite the checks, as when another program takes it, the error is turned
+    into an `InputError` that names the limit.
     """
     token = _ACTIVE.set(devices)
     try:
@@ -198,17 +217,22 @@ def using(devices: Devices) -> Iterator[Devices]:
 
 
 def default_device() -> Any:
+    """Return the device on which JAX computes unless it is told otherwise."""
     chosen = setting("jax_default_device")
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def on_cpu() -> bool:
+    """Return whether JAX's default device is a CPU."""
     return default_device().platform == "cpu"
 
 
 @contextmanager
 def on_host(wanted: bool = True) -> Iterator[None]:
-    """Compute on the CPU, for small steps that the host reads at once or that need float64."""
+    """Compute on the CPU, for small steps that the host reads at once or that need float64.
+
+    This does nothing if not `wanted`, or if JAX's settings exclude the CPU.
+    """
     platforms = setting("jax_platforms")
     if not wanted or on_cpu() or (platforms and "cpu" not in platforms):
         yield
@@ -218,12 +242,12 @@ def on_host(wanted: bool = True) -> Iterator[None]:
 
 
 def lacks_float64() -> bool:
-    """A TPU emulates it, slowly, and has no decompositions in it."""
+    """Return whether the device is a TPU, whose float64 is slow and has no decompositions."""
     return default_device().platform == "tpu"
 
 
 def device_memory(free: bool = False) -> int:
-    """The bytes that an accelerator has, or has `free`. For a CPU, what is left on the host."""
+    """Return an accelerator's total or `free` bytes. For a CPU, return the host's free bytes."""
     stats = default_device().memory_stats() or {}
     if not stats.get("bytes_limit"):
         return int(host_memory().size)
@@ -231,7 +255,7 @@ def device_memory(free: bool = False) -> int:
 
 
 def free_memory() -> Memory:
-    """What is left where JAX computes."""
+    """Return the memory that is left where JAX computes."""
     return host_memory() if on_cpu() else Memory(device_memory(free=True), "the device")
 
 
@@ -242,9 +266,14 @@ def check_memory(
     copies: int = 2,
     devices: Devices | None = None,
 ) -> None:
-    """Refuse at once what would not fit. By default there must be room for a working copy too.
+    """Raise `InputError` in advance if an allocation would not fit in memory.
 
-    If one process of `devices`, or else of the active ones, lacks the room, all refuse.
+    Args:
+        needed: its size in bytes.
+        advice: what the message tells the user to do.
+        on_device: whether it is made where JAX computes, and not on the host.
+        copies: how many copies must fit. The default leaves room for a working copy.
+        devices: the processes that all raise if one lacks the room; by default the active ones.
     """
 
     def check() -> None:
@@ -260,7 +289,7 @@ def check_memory(
 
 
 def thread_count() -> int:
-    """How many programs to keep in flight: on a CPU, XLA runs one's small loops on one core."""
+    """Return how many programs to run at once. On a CPU, XLA gives a small loop only one core."""
     return max(1, min(usable_cores(), 64) // active().count) if on_cpu() else 2
 
 
@@ -271,27 +300,30 @@ def thread_map(
     most: int = 64,
     job_bytes: int = 0,
 ) -> Iterator[Result]:
-    """`map` in up to `most` threads, with results on the host.
+    """Apply `job` to the items in threads, and yield the results in order, on the host.
 
-    There are no more threads than there is memory for, if each job takes `job_bytes` of it and a
-    few copies of its item.
+    Args:
+        job, items: as for `map`.
+        x64: whether JAX may use float64 in the threads.
+        most: the most threads to use. There are fewer if cores or memory are short.
+        job_bytes: the memory that a job needs besides a few copies of its item.
     """
     items, device = iter(items), default_device()
     first = list(islice(items, 2))
     workers = min(most, thread_count()) if len(first) > 1 else 1
     if workers > 1:
         item_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(first[0]))
-        each = _BYTES_A_THREAD + 8 * item_bytes + job_bytes
-        workers = max(1, min(workers, int(host_memory().size // each)))
+        bytes_per_job = _BYTES_PER_THREAD + 8 * item_bytes + job_bytes
+        workers = max(1, min(workers, int(host_memory().size // bytes_per_job)))
     # A GPU's default of TF32 would swamp the small differences that error bars are made of.
-    products = setting("jax_default_matmul_precision") or "highest"
+    matmul_precision = setting("jax_default_matmul_precision") or "highest"
 
     def run(item: Item) -> Result:
         # JAX's scopes do not reach other threads.
         with (
             jax.enable_x64(x64),
             jax.default_device(device),
-            jax.default_matmul_precision(products),
+            jax.default_matmul_precision(matmul_precision),
         ):
             return jax.device_get(job(item))
 
@@ -314,12 +346,12 @@ def _spec(axis: int | None) -> PartitionSpec:
 
 
 def _exchange(item: Any) -> list[Any]:
-    """As bytes, which keep their float64 and int64 on any device."""
+    """Send `item` to all processes and return theirs, as bytes so that 64-bit numbers survive."""
     from jax.experimental.multihost_utils import process_allgather
 
     data = np.frombuffer(pickle.dumps(item), np.uint8)
     with jax.enable_x64(False):
-        digits = process_allgather(np.array([len(data)], np.int64).view(np.uint8))
-        lengths = np.ascontiguousarray(digits).view(np.int64).ravel()
+        length_bytes = process_allgather(np.array([len(data)], np.int64).view(np.uint8))
+        lengths = np.ascontiguousarray(length_bytes).view(np.int64).ravel()
         parts = process_allgather(np.pad(data, (0, bucket(int(lengths.max()), 4096) - len(data))))
     return [pickle.loads(part[:n].tobytes()) for part, n in zip(parts, lengths, strict=True)]

@@ -1,6 +1,6 @@
-"""Keep a compiled program within memory, whatever a user's model needs for its intermediate steps.
+"""Keep a compiled program within memory, whatever a user's model needs for intermediate results.
 
-Nothing but the compiler knows how large those are, so it is asked before the program runs.
+Only the compiler knows how large those are, so its memory analysis is read before a program runs.
 """
 
 import threading
@@ -15,21 +15,28 @@ from fisheral.arrays import PyTree, pad
 from fisheral.runtime.devices import WIDE_VECTORS, Devices, check_memory, free_memory, on_cpu
 
 _SHARE = 0.4
-"""The share of free memory for running programs. One may start before the last has let go."""
+"""The share of free memory for running programs. One may start before the last is released."""
 
 
 def bytes_to_run(program: Any) -> int:
-    """What a compiled program takes beyond its arguments: on one accelerator, or on the host."""
+    """Return the memory that a compiled program needs beyond its arguments, or 0 if unknown.
+
+    The figure is for one accelerator, or on a CPU for all of the program's devices together.
+    """
     if (sizes := program.memory_analysis()) is None:
         return 0
     # The virtual devices of a CPU all draw on the same memory.
     sharing = len(program.runtime_executable().local_devices()) if on_cpu() else 1
-    own = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return sharing * own
+    per_device = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sharing * per_device
 
 
 def refusing_what_cannot_fit(advice: str) -> Callable[[Any], Callable[..., Any]]:
-    """Make a function under `jit` check its memory before it runs. It is for long computations."""
+    """Return a decorator that makes a jitted function raise `InputError` if it would not fit.
+
+    The message ends with `advice`. The function is lowered again at every call, so this is meant
+    for long computations.
+    """
 
     def guarded(function: Any) -> Callable[..., Any]:
         @wraps(function)
@@ -48,32 +55,39 @@ def refusing_what_cannot_fit(advice: str) -> Callable[[Any], Callable[..., Any]]
 def within_memory(
     program: Any, function: Callable[..., PyTree], devices: Devices, shared: tuple[PyTree, ...]
 ) -> Callable[..., PyTree]:
-    """Run `program`, which is `function` compiled, on as many realizations at once as will fit.
+    """Wrap a study's program so that it runs on only as many realizations at once as will fit.
 
-    Both take the `shared` arguments and then some with a row for each realization, and so does
-    what is returned. It makes threads wait for each other if there is no room for all of them.
+    Args:
+        program: `function`, compiled. It is compiled again for fewer realizations if need be.
+        function: takes the `shared` arguments, and then arguments with a row for each realization.
+        devices: the devices among which the realizations are split.
+        shared: the arguments that all realizations have in common.
+
+    Returns:
+        A function with the same arguments and results as `program`, with results on the host.
+        Threads that call it wait for each other if there is no room for all of them.
     """
     room, shapes = _SHARE * free_memory().size, program.args_info[0][len(shared) :]
-    size = whole = jax.tree.leaves(shapes)[0].shape[0]
+    size = full_size = jax.tree.leaves(shapes)[0].shape[0]
 
-    def blank(leaf: Any) -> np.ndarray:
+    def placeholder(leaf: Any) -> np.ndarray:
         return np.zeros((size, *leaf.shape[1:]), leaf.dtype)
 
     while (needed := bytes_to_run(program)) > room and size > devices.count:
         size = devices.count * max(1, int(size * room / needed) // devices.count)
-        rows = devices.shard(jax.tree.map(blank, shapes))
+        rows = devices.shard(jax.tree.map(placeholder, shapes))
         program = jax.jit(function).lower(*shared, *rows).compile(WIDE_VECTORS)
     check_memory(needed, "That is for one realization. Use a smaller pool or model.", copies=1)
     turns = threading.Semaphore(max(1, int(room // max(1, needed))))
 
     def part(rows: PyTree, start: int) -> PyTree:
-        if size < whole:
+        if size < full_size:
             rows = jax.tree.map(lambda leaf: pad(np.asarray(leaf)[start:][:size], size), rows)
         with turns:
             return jax.device_get(program(*shared, *devices.shard(rows)))
 
     def run(*arguments: PyTree) -> PyTree:
-        found = [part(arguments[len(shared) :], start) for start in range(0, whole, size)]
-        return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:whole], *found)
+        results = [part(arguments[len(shared) :], start) for start in range(0, full_size, size)]
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:full_size], *results)
 
     return run

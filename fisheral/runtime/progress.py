@@ -9,4 +9,5 @@ DELAY = 2.0
 
 
 def progress_bar(title: str, total: int | None, unit: str) -> Any:
+    """Return a tqdm bar that appears only after `DELAY` and is erased when it closes."""
     return ThreadSafeBar(total=total, desc=title, unit=unit, delay=DELAY, leave=False)

@@ -1,4 +1,7 @@
-"""How much memory and how many cores this process may use, which is often not the whole machine."""
+"""How much memory and how many cores this process may use, which is often not the whole machine.
+
+Caches, thread pools and the checks that refuse a problem as too large all follow these figures.
+"""
 
 import math
 import os
@@ -10,20 +13,20 @@ import psutil
 from fisheral.runtime import cgroups
 
 NEGLIGIBLE_BYTES = 2**24
-"""Less than this is taken without asking, since reading the limits would slow small calls."""
+"""Up to this much memory is used without a check, as reading the limits would slow small calls."""
 
 _CACHE_SHARE = 0.25
 
 
 class Memory(NamedTuple):
-    """A number of free bytes, and the name of what allows no more."""
+    """A number of free bytes, and the name of the limit that sets it, for error messages."""
 
     size: float
     limited_by: str
 
 
 def host_memory() -> Memory:
-    """The memory that is left under the tightest limit."""
+    """Return the host memory that is left under the tightest limit on this process."""
     machine, process = psutil.virtual_memory(), psutil.Process()
     used = process.memory_info()
     # Linux kills a process when memory runs out. Other systems move idle programs to disk.
@@ -44,12 +47,12 @@ def host_memory() -> Memory:
 
 
 def cache_room(most: int) -> int:
-    """The bytes for something that only saves time: `most`, or a share of what is left if less."""
+    """Return the bytes that a cache may take: `most`, or a share of the free memory if less."""
     return min(most, max(NEGLIGIBLE_BYTES, int(_CACHE_SHARE * host_memory().size)))
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, or fewer if its share of their time is limited."""
+    """Count the cores that this process may run on, or fewer if it has a quota of CPU time."""
     cores = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))

@@ -1,4 +1,4 @@
-"""Keep the libraries that we call from making choices that belong to the user's program."""
+"""Keep the libraries that fisheral calls from changing global settings of the user's program."""
 
 import logging
 from collections.abc import Iterator
