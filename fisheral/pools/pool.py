@@ -116,7 +116,10 @@ class Pool:
         )
 
     def squarable(self) -> "Pool":
-        """Return the pool in float64 if a sample of rows is too large or small to square."""
+        """Return the pool in float64 if the squares of its rows would leave float32's range.
+
+        That is judged from an evenly spaced sample of the candidates.
+        """
         if self.dtype == np.float64:
             return self
         peak = np.abs(self.take(np.arange(0, self.size, max(1, self.size // 64)))).max()
