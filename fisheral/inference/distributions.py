@@ -1,5 +1,6 @@
 """Find the NumPyro distributions in a user's prior, and the parameter names that they are for."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -63,6 +64,16 @@ def family(distribution: Any) -> Any:
     while type(distribution).__name__ in ("ExpandedDistribution", "Independent"):
         distribution = distribution.base_dist
     return distribution
+
+
+def particular(distributions: Sequence[Any], entries: Sequence[np.ndarray]) -> tuple[int, ...]:
+    """The entries whose distribution has settings, such as a mean, that differ between them."""
+    return tuple(
+        int(entry)
+        for distribution, covered in zip(distributions, entries, strict=True)
+        if any(np.unique(setting).size > 1 for setting in jax.tree.leaves(distribution))
+        for entry in np.ravel(covered)
+    )
 
 
 def _is_distribution(node: Any) -> bool:

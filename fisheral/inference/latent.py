@@ -67,6 +67,11 @@ class Latent:
             for distribution in self.distributions
         )
 
+    @property
+    def entries(self) -> list[np.ndarray]:
+        """For each distribution, where its values lie in the flat vector."""
+        return np.split(np.argsort(self.order), self._offsets[1:-1])
+
     def plus(self, distribution: Any) -> "Latent":
         """Append the values of one more distribution to the vector."""
         whole = Latent.of((*self.distributions, distribution))

@@ -4,6 +4,7 @@ JAX raises no error for an index out of range, for codes that refer to the wrong
 code that is compared with a string. Each of them would give a wrong answer.
 """
 
+import bisect
 import contextlib
 import itertools
 from typing import Any
@@ -16,6 +17,9 @@ from fisheral.arrays import PyTree, precision
 from fisheral.errors import InputError
 from fisheral.models.model import Model
 from fisheral.tables.columns import Columns, Levels, categories
+
+_MOST_MISSING = 1024
+"""How many codes beyond the labelled levels are compared with those."""
 
 
 def check_range(
@@ -45,6 +49,7 @@ def check_complete(
     known: Levels,
     role: str = "f",
     estimated: bool = False,
+    particular: tuple[int, ...] = (),
 ) -> None:
     """Refuse a text column that lacks some levels, if it matters which level gets which code.
 
@@ -61,13 +66,14 @@ def check_complete(
         role: what the error message calls the function.
         estimated: whether the parameters are fitted. Any code will then do for a level that only
             selects its own parameters.
+        particular: the parameters that are meant for particular levels all the same.
     """
     for key, levels in read.levels[len(known) :]:
         if categories(given.leaves[i := given.keys.index(key)]) is not None:
             continue
         if _out_of_range(model, values, _with_code(read.example(0), i, len(levels))):
             continue
-        if not estimated or _has_constants_by_code(model, values, read, i, len(levels)):
+        if not estimated or _has_constants_by_code(model, values, read, i, len(levels), particular):
             raise InputError(
                 f"{read.label(i)} has only the values {levels}, and {role} allows for more, so it "
                 "is unclear which code is whose. Make it a pandas category that lists them all, "
@@ -76,24 +82,32 @@ def check_complete(
 
 
 def _has_constants_by_code(
-    model: Model, values: np.ndarray, read: Columns, i: int, count: int
+    model: Model, values: np.ndarray, read: Columns, i: int, count: int, particular: tuple[int, ...]
 ) -> bool:
     """Whether the codes index an array, and still change f when each leaf's entries are equal."""
-    if not _out_of_range(model, values, _with_code(read.example(0), i, 2**30)):
+
+    def is_beyond(code: int) -> bool:
+        return _out_of_range(model, values, _with_code(read.example(0), i, code))
+
+    if not is_beyond(2**30):
         return False
     layout, equalized = model.layout, values.copy()
     for start, stop in itertools.pairwise(layout.offsets):
         if np.isin(np.arange(start, stop), layout.free).any():
             equalized[start:stop] = values[start:stop].mean() or 0.7
+    equalized[list(particular)] *= np.linspace(1, 2, len(particular))
+    length = bisect.bisect_left(range(count + _MOST_MISSING), True, lo=count, key=is_beyond)
     rows = read.take(np.linspace(0, read.size - 1, 8).astype(int), 8)
     with precision(values.dtype):
-        by_code = [
-            _linearized(model, equalized, _with_code(rows, i, code)) for code in range(count + 1)
-        ]
-    outputs, gradients = (np.array(part) for part in zip(*by_code, strict=True))
-    # Skip code 0 if it has fewer parameters: it is a reference level, and any level can be one.
-    first = int(np.count_nonzero(gradients[0]) < np.count_nonzero(gradients[-1]))
-    return not np.allclose(outputs[first:], outputs[-1], 1e-5, 0, equal_nan=True)
+        outputs, gradients = zip(
+            *(_linearized(model, equalized, _with_code(rows, i, code)) for code in range(length)),
+            strict=True,
+        )
+    used = [np.asarray(gradient).any(axis=(0, 1)) for gradient in gradients]
+    # Where the others have a parameter each and code 0 has none, it is a reference level. Any level
+    # can be that.
+    is_reference = length > 2 and used[0].sum() < used[1].sum() and (used[1] != used[2]).any()
+    return not np.allclose(outputs[int(is_reference) :], outputs[-1], 1e-5, 0, equal_nan=True)
 
 
 def _with_code(rows: PyTree, i: int, code: int) -> PyTree:

@@ -2,8 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType
+from functools import partial
+from numbers import Number
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
+
+import numpy as np
 
 from fisheral.models.programs import Same
 
@@ -37,8 +41,8 @@ class Pinned:
         self.globals = {name: pin(value) for name, value in used_globals.items()}
         self.cells = {name: pin(value) for name, value in self.cells.items()}
 
-    def __call__(self, *arguments: Any) -> Any:
-        return self.restored()(*arguments)
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.restored()(*arguments, **keywords)
 
     def restored(self) -> FunctionType:
         """Return a copy with the pinned values, or the function itself if none was rebound."""
@@ -71,11 +75,24 @@ class Pinned:
         return id(self.function)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pinned, (self.restored(),)
+        """Pickle the function by name, with those of its globals that are numbers or text."""
+        plain = {
+            name: held
+            for name, held in self.globals.items()
+            if isinstance(held, Pinned) or isinstance(held.item, Number | str | np.ndarray)
+        }
+        return Pinned, (self.function,), plain
+
+    def __setstate__(self, plain: dict[str, Any]) -> None:
+        self.globals |= plain
 
 
 def pinned(function: Any) -> Any:
-    """Pin a plain Python function, and return any other callable unchanged."""
+    """Pin a function, a method or a partial of one, and return any other callable unchanged."""
+    if isinstance(function, partial):
+        return partial(pinned(function.func), *function.args, **function.keywords)
+    if isinstance(function, MethodType):
+        return partial(pinned(function.__func__), function.__self__)
     return Pinned(function) if isinstance(function, FunctionType) else function
 
 

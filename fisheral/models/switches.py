@@ -7,8 +7,13 @@ oscillating passes once the step has been shortened. A jump, or a derivative tha
 takes to be 0, fails however short the step is.
 """
 
+import contextlib
+import itertools
+from typing import NamedTuple
+
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fisheral.arrays import Array, PyTree, precision
 from fisheral.errors import InputError
@@ -16,7 +21,7 @@ from fisheral.messages import listing
 from fisheral.models.model import Model
 from fisheral.tables.columns import Columns
 
-_NODES, _MOST_ROWS, _MOST_GROUPS = 9, 64, 32
+_NODES, _MOST_ROWS, _MOST_GROUPS, _LEAST_SUBDIVISIONS = 9, 64, 32, 2
 
 _UNEXPLAINED_SHARE = 0.02
 """The share of the predictions' change that the derivatives may leave unexplained."""
@@ -26,18 +31,41 @@ _SOLVER_NOISE = 3e-3
 
 
 def check_switches(
-    model: Model, values: np.ndarray, columns: Columns, dtype: np.dtype, role: str = "f"
+    model: Model,
+    values: np.ndarray,
+    columns: Columns,
+    dtype: np.dtype,
+    bounds: ArrayLike = (-np.inf, np.inf),
+    role: str = "f",
 ) -> None:
     """Refuse a model whose derivatives near `values` do not account for its changes.
 
     The test runs in `dtype` on 64 evenly spaced rows of `columns`, and only if the model's traits
-    show a comparison or a rounding. `role` is what the error message calls the function.
+    show a comparison or a rounding. It stays within `bounds`, the parameters' lower and upper
+    limits. `role` is what the error message calls the function.
     """
     if not model.traits.switches:
         return
     rows = columns.take(np.linspace(0, columns.size - 1, _MOST_ROWS).astype(int), _MOST_ROWS)
+    values, room = np.asarray(values, dtype), np.reshape(bounds, (2, -1)) - values
+
+    def failing(entries: np.ndarray) -> list[int]:
+        """Many parameters are moved together in groups, and a group that fails is divided."""
+        found = []
+        for group in np.array_split(entries, min(len(entries), _MOST_GROUPS)):
+            direction = np.zeros_like(values)
+            signs = np.random.default_rng(0).choice([-1, 1], len(group))
+            direction[group] = signs * np.where(values[group] == 0, 1, values[group])
+            steps = np.sort(room[:, group] / direction[group], axis=0)
+            line = _Line(model, values, direction, rows, steps[0].max(), steps[1].min())
+            # A solver may raise an error at parameters that the fit itself never reached.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                if _misses_a_change(line):
+                    found += failing(group) if len(group) > 1 else [int(group[0])]
+        return found
+
     with precision(dtype), np.errstate(all="ignore"):
-        missed = _failing_parameters(model, np.asarray(values, dtype), rows, model.layout.free)
+        missed = failing(model.layout.free)
     if missed:
         raise InputError(
             f"{listing(model.layout.names[i] for i in missed)} acts on {role} through a comparison "
@@ -47,73 +75,64 @@ def check_switches(
         )
 
 
-def _failing_parameters(
-    model: Model, values: np.ndarray, rows: PyTree, entries: np.ndarray
-) -> list[int]:
-    """Return the parameters among `entries` that fail the test.
+class _Line(NamedTuple):
+    """The parameters `values` + step · `direction`, for steps from `least` to `most`."""
 
-    Many parameters are moved together in groups, and only a group that fails is divided further.
-    """
-    failing = []
-    for group in np.array_split(entries, min(len(entries), _MOST_GROUPS)):
-        direction = np.zeros_like(values)
-        signs = np.random.default_rng(0).choice([-1, 1], len(group))
-        direction[group] = signs * np.where(values[group] == 0, 1, values[group])
-        if _misses_a_change(model, values, direction, rows):
-            failing += (
-                _failing_parameters(model, values, rows, group)
-                if len(group) > 1
-                else [int(group[0])]
-            )
-    return failing
+    model: Model
+    values: np.ndarray
+    direction: np.ndarray
+    rows: PyTree
+    least: float
+    most: float
+
+    def sampled(self, start: float, stop: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return a grid of steps, and the predictions and their derivatives as (step, output)."""
+        inside = 0.999  # a bound itself may lie beyond a guard in f
+        steps = np.linspace(max(start, inside * self.least), min(stop, inside * self.most), _NODES)
+        points = (self.values + steps[:, None] * self.direction).astype(self.values.dtype)
+        outputs, slopes = np.array(_along(self.model, points, self.direction, self.rows), float)
+        outputs, slopes = np.where(np.isfinite(outputs + slopes), [outputs, slopes], np.nan)
+        return steps, outputs, slopes
+
+    def first_grid(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Move by a tenth of the parameter each way, or further if no prediction changes.
+
+        Move less if that would sweep the predictions over their whole range, as for a date.
+        """
+        _, outputs, slopes = self.sampled(0, 0)
+        spread, steepest = np.ptp(np.nan_to_num(outputs)), np.nan_to_num(np.abs(slopes)).max()
+        first = min(0.1, spread / steepest) if spread and steepest else 0.1
+        for reach in (first, 1, 10, 1e3 / min(1, np.abs(self.direction).max())):
+            grid = self.sampled(-0.97 * reach, reach)
+            if (np.abs(np.diff(grid[1], axis=0)) > 0).any():
+                break
+        return grid
 
 
-def _misses_a_change(model: Model, values: np.ndarray, direction: np.ndarray, rows: PyTree) -> bool:
-    """Whether the predictions change along `direction` in a way that the derivatives miss.
+def _misses_a_change(line: _Line) -> bool:
+    """Whether the predictions change along the line in a way that the derivatives miss.
 
     The interval with the largest unexplained change is subdivided until the derivatives explain it,
     or until rounding prevents a further subdivision.
     """
-    epsilon = np.finfo(values.dtype).eps
-
-    def along(start: float, stop: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return a grid of steps, and the predictions and their derivatives as (step, output)."""
-        steps = np.linspace(start, stop, _NODES)
-        points = (values + steps[:, None] * direction).astype(values.dtype)
-        outputs, slopes = np.array(_along(model, points, direction, rows), float)
-        return steps, outputs, slopes
-
-    # Move by a tenth of the parameter each way, or further if no prediction changes.
-    for reach in (0.1, 1, 10, 1e3 / min(1, np.abs(direction).max())):
-        steps, outputs, slopes = along(-0.97 * reach, reach)
-        if (np.abs(np.diff(outputs, axis=0)) > 0).any():
-            break
-    finite = outputs[np.isfinite(outputs)]
-    solver_noise = (
-        _SOLVER_NOISE * np.ptp(finite) if (np.abs(slopes) > 0).any() and finite.size else 0
-    )
-    largest_change = np.nan_to_num(np.abs(np.diff(outputs, axis=0)), posinf=0).max()
-    while True:
-        change, step = np.diff(outputs, axis=0), steps[1] - steps[0]
-        predicted_changes = step * np.stack([slopes[:-1], slopes[1:]])
+    epsilon, (steps, outputs, slopes) = np.finfo(line.values.dtype).eps, line.first_grid()
+    spread = np.ptp(outputs[np.isfinite(outputs)]) if (np.abs(slopes) > 0).any() else 0
+    largest_change = np.nan_to_num(np.abs(np.diff(outputs, axis=0))).max()
+    for subdivisions in itertools.count():
+        change, step = np.nan_to_num(np.diff(outputs, axis=0)), steps[1] - steps[0]
         rounding = 64 * epsilon * (np.abs(outputs[1:]) + np.abs(slopes[1:]))
-        unexplained = np.abs(
-            change - np.clip(change, predicted_changes.min(axis=0), predicted_changes.max(axis=0))
-        )
-        unexplained, change = (
-            np.where(unexplained > rounding, unexplained, 0),
-            np.nan_to_num(change, posinf=0, neginf=0),
-        )
-        unexplained[np.isinf(unexplained)] = 0
+        if step < 16 * epsilon or not (np.abs(change) > 4 * rounding).any():
+            break
+        predicted = step * np.sort([slopes[:-1], slopes[1:]], axis=0)
+        unexplained = np.abs(change - np.clip(change, *predicted))
+        unexplained = np.where(unexplained > rounding, unexplained, 0)
         is_pole = np.abs(change).max() > 4 * largest_change
-        if is_pole or unexplained.sum() <= _UNEXPLAINED_SHARE * np.abs(change).sum():
+        is_noise = not subdivisions and unexplained.sum(axis=0).max() <= _SOLVER_NOISE * spread
+        if is_pole or is_noise or unexplained.sum() <= _UNEXPLAINED_SHARE * np.abs(change).sum():
             return False
-        if unexplained.sum(axis=0).max() <= solver_noise:
-            return False
-        if step < 64 * epsilon or not (unexplained > 64 * rounding).any():
-            return True
-        worst, solver_noise = unexplained.sum(axis=1).argmax(), 0
-        steps, outputs, slopes = along(steps[worst], steps[worst + 1])
+        worst = unexplained.sum(axis=1).argmax()
+        steps, outputs, slopes = line.sampled(steps[worst], steps[worst + 1])
+    return subdivisions >= _LEAST_SUBDIVISIONS
 
 
 @jax.jit(static_argnums=0)

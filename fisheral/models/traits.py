@@ -33,13 +33,15 @@ class Traits(NamedTuple):
         linear = not dce_jaxpr(program, [False, True])[1][0]
         forward = dce_jaxpr(program, [True, False], instantiate=True)[0]
         values, *columns = forward.invars
-        singular = not linear and any(
-            _is_singular(*step) for step in _dependent_steps(forward, columns)
+        by_parameters = [step for step, _ in _dependent_steps(forward, [values])]
+        # An array of parameters and constants, such as a grid of doses, can hold a zero as x can.
+        over_a_grid = any(
+            step.primitive.name in _ROOTS_AND_LOGARITHMS and step.outvars[0].aval.shape
+            for step in by_parameters
         )
+        by_x = any(_is_singular(*step) for step in _dependent_steps(forward, columns))
         return cls(
-            linear,
-            singular,
-            any(_is_switch(step) for step, _ in _dependent_steps(forward, [values])),
+            linear, not linear and (by_x or over_a_grid), any(map(_is_switch, by_parameters))
         )
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from fisheral.arrays import Array, PyTree, precision
+from fisheral.arrays import Array, PyTree, bucket, precision
 from fisheral.errors import InputError
 from fisheral.models.model import Model
 from fisheral.tables.columns import Columns
 
-_ROWS = 64
+_MOST_ROWS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Witness:
 
     Attributes:
         values: the parameters, in the precision that f runs in.
-        rows: 64 evenly spaced labelled rows, with repeats if there are fewer.
+        rows: the labelled rows, or 4,096 evenly spaced ones, with repeats up to a power of two.
         outputs: f at those rows, as (example, output).
         identity: the model's identity at that time.
     """
@@ -35,8 +35,9 @@ class Witness:
     @classmethod
     def of(cls, model: Model, values: np.ndarray, table: Columns, outputs: np.ndarray) -> "Witness":
         """Keep a sample of the rows of `table` and of their `outputs`, (example, output)."""
-        sample = np.linspace(0, table.size - 1, _ROWS).astype(int)
-        return cls(values, table.take(sample, _ROWS), outputs[sample], model.identity)
+        size = min(_MOST_ROWS, bucket(table.size, 256))
+        sample = np.linspace(0, table.size - 1, size).round().astype(int)
+        return cls(values, table.take(sample, size), outputs[sample], model.identity)
 
     def check(self, model: Model) -> None:
         """Refuse a newly traced `model` whose outputs differ from the recorded ones.

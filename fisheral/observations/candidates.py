@@ -275,6 +275,8 @@ def checked_errors(error: Any, table: Columns, shape: tuple[int, ...] | None) ->
         values = np.broadcast_to(values, (table.size, *shape))
     if values.ndim and len(values) != table.size:
         raise InputError(f"error has {len(values)} rows but {table.name} has {table.size}.")
+    if values.shape[1:] == shape[:-1] != () and shape[-1] == 2:  # both parts of complex outputs
+        values = np.broadcast_to(values[..., None], (table.size, *shape))
     if math.prod(values.shape[1:]) == 1:
         values = values.reshape(values.shape[:1])
     elif values.shape[1:] != shape:

@@ -115,7 +115,7 @@ def derived(
                 f"The target function failed on the parameters. {type(cause).__name__}: {cause}"
             ) from cause
         if draws is None:  # draws show the spread that a gradient misses
-            check_switches(bound.model, values[0], bound.columns, bound.dtype, "the target")
+            check_switches(bound.model, values[0], bound.columns, bound.dtype, role="the target")
         with precision(bound.dtype):
             evaluated = _compiled(bound.model, *cast((values, draws), bound.dtype))
         gradient, draws = cast(evaluated, DOUBLE)

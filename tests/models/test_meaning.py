@@ -1,7 +1,9 @@
 """The model is the one that the user meant, and its slopes are true."""
 
 import pickle
+from functools import partial
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -200,6 +202,10 @@ SITES = pd.DataFrame({"x": np.linspace(0, 1, 12), "site": ["east", "west"] * 6})
         (lambda p, r: p["b"] * jnp.array([1.0, 10, 2])[r["site"]] * r["x"], {}),
         (lambda p, r: (p["b"] * jnp.array([1.0, 10, 2]))[r["site"]] * r["x"], {}),
         (lambda p, r: p["b"] * p["gain"][r["site"]] * r["x"], {"frozen": "gain"}),
+        (
+            lambda p, r: p["b"] * p["gain"][r["site"]] * r["x"],
+            {"prior": {"gain": dist.Normal(np.array([1.0, 10, 2]), 1e-6)}},
+        ),
     ],
 )
 def test_constants_for_more_levels_than_the_labels_have_are_refused(f, options):
@@ -298,3 +304,76 @@ def test_one_of_many_optima_in_noise_is_refused_and_a_lone_one_is_not(rng):
         fal.fit(wave, np.array([1.0, 1, 0]), t, y)
     fit = fal.fit(lambda p, t: p[0] * jnp.exp(-p[1] * t), np.array([5.0, 0.01]), t, 5 + y)
     assert abs(fit.params[1]) < 3 * fit.stderr[1]
+
+
+@pytest.mark.parametrize("constants", [[0.0, 1, 1], [1.0, 1, 1, 5]], ids=["a control", "far off"])
+def test_a_constant_anywhere_among_the_missing_levels_is_noticed(constants):
+    with pytest.raises(fal.InputError, match="unclear which code is whose"):
+        fal.fit(lambda p, r: p[0] + p[1] * jnp.array(constants)[r["site"]], [1, 1], SITES, "x")
+
+
+def test_a_jump_is_found_on_julian_dates():
+    def flare(p, t):
+        return jnp.where(t > p["at"], p["b"] * jnp.exp(-(((t - p["at"]) / 3) ** 2)), 0)
+
+    with pytest.raises(fal.InputError, match=r"^at acts"):
+        fal.select(fal.assume(flare, {"at": 2450004.03, "b": 2.0}), 2450000 + TIMES, 3)
+
+
+def test_neither_rounding_nor_a_guard_beyond_the_bounds_is_a_jump():
+    def late_wave(p, t):
+        return 1e4 + jnp.where(t > p[0], 0.5 * jnp.sin(p[1] * (t - p[0])), 0)
+
+    guess = fal.assume(late_wave, np.array([3.0, 2]), dtype="float32")
+    assert np.isfinite(fal.select(guess, 10 * TIMES, 4, 1).stderr)
+    fit = fal.fit(
+        lambda p, x: jnp.where(p["q"] <= 1, p["q"] * x, 0),
+        {"q": 0.5},
+        TIMES,
+        0.95 * TIMES,
+        0.1,
+        bounds={"q": (0, 1)},
+    )
+    assert_allclose(fal.select(fit, TIMES, 1, error=0.1).indices, 79)
+
+
+def test_a_solver_that_gives_up_at_another_start_does_not_end_the_fit(rng):
+    def growth(k, t):
+        term, control = diffrax.ODETerm(lambda _, y, k: k * y**2), diffrax.PIDController(1e-4, 1e-4)
+        options = {"stepsize_controller": control, "max_steps": 32}
+        return diffrax.diffeqsolve(term, diffrax.Bosh3(), 0, t, 0.1, 1.0, k, **options).ys[0]
+
+    t = TIMES / 10
+    y = 1 / (1 - 0.5 * t) + 0.5 * rng.normal(size=80)
+    exact = least_squares(lambda k: 1 / (1 - k * t) - y, 0.5).x
+    assert_allclose(fal.fit(growth, 0.5, t, y).params, exact, rtol=1e-2)
+
+
+def test_a_zero_dose_in_a_constant_grid_and_errors_of_complex_outputs():
+    doses = np.array([0.0, 1, 3])
+    guess = fal.assume(lambda p, x: x / (1 + (doses / p[0]) ** p[1]), np.array([1.0, 0.7]))
+    assert_allclose(guess.factors([1.0])[0, 0, :2], [[0, 0], [0.7 / 4, 0]], atol=1e-9)
+    spectrum = fal.assume(lambda p, x: p * x * jnp.full(3, 1 + 1j), 1.0, fal.Gaussian(0))
+    assert_allclose(fal.fisher_scores(spectrum, [1.0], error=[[1, 2, 2]]), [3])
+
+
+def scaled(p, x, shift=0):
+    return p * x**POWER + shift
+
+
+def test_partials_and_pickles_keep_their_function_too(monkeypatch):
+    fit, guess = (
+        fal.fit(scaled, 1.0, TIMES, 2 * TIMES, 0.1),
+        fal.assume(partial(scaled, shift=0), 2.0),
+    )
+    monkeypatch.setitem(globals(), "POWER", 3)
+    for source in (guess, pickle.loads(pickle.dumps(fit))):
+        assert_allclose(source.predict(TIMES), 2 * TIMES)
+
+
+def test_a_change_to_any_labelled_row_is_refused():
+    gains, rows = np.ones(200), np.arange(200)
+    fit = fal.fit(lambda p, i: p * jnp.asarray(gains)[i], 1.0, rows, 2 * gains, 0.1)
+    gains[1] = 50
+    with pytest.raises(fal.InputError, match="changed since"):
+        fit.predict(rows)

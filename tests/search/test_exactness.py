@@ -191,7 +191,7 @@ def test_the_bound_keeps_everyone_who_could_reach_the_bar(shape, seed, kind, whi
         strict=True,
     ):
         strong = np.flatnonzero((scores[:end] >= bars[:end, None]).any(axis=0))
-        assert np.isin(strong, np.concatenate(list(stored.suspects(limit)))).all()
+        assert np.isin(strong, np.concatenate(list(stored.unscreened(limit)))).all()
 
 
 @pytest.mark.parametrize("exact", [True, False])

@@ -13,6 +13,7 @@ import numpy as np
 from fisheral.arrays import Array, PyTree, bucket, keep_rows, namespace, pad, precision
 from fisheral.errors import InputError, Status, checked_count, optional
 from fisheral.inference import nuts
+from fisheral.inference.distributions import particular
 from fisheral.inference.latent import Latent
 from fisheral.inference.nuts import Chains, Diagnostics, Nuts
 from fisheral.inference.priors import PriorTerms
@@ -92,6 +93,8 @@ def sample_posterior(
         unfitted(f, zeros, likelihood, None, None, None)[0],
         likelihood.split()[1] is None,
     )
+    unlike = particular(latent.distributions, latent.entries)
+    centre = replace(centre, conventions=centre.conventions._replace(particular=unlike))
     if scatter_prior is not None and not unknown:
         raise InputError("scatter_prior needs a likelihood whose scatter is left open.")
     with precision():

@@ -53,6 +53,8 @@ class Conventions(NamedTuple):
     had_x_errors: bool = False
     at_bounds: tuple[int, ...] = ()  # the parameters that ended at an active bound
     witness: Witness | None = None
+    bounds: tuple[Any, Any] = (-np.inf, np.inf)  # each parameter's lower and upper limit
+    particular: tuple[int, ...] = ()  # the parameters whose priors tell them from their neighbours
 
 
 @pytree
@@ -238,6 +240,7 @@ class Fit(Source):
             bound.columns,
             conventions.levels,
             estimated=not conventions.guessed,
+            particular=conventions.particular,
         )
         likelihood = self.linearization.likelihood
         likelihood.label_shape(bound.output_shape)
@@ -286,7 +289,9 @@ class Fit(Source):
 
     def check_slopes(self, candidates: Candidates) -> None:
         point = self.linearization
-        check_switches(point.model, point.values, candidates.columns, candidates.dtype)
+        check_switches(
+            point.model, point.values, candidates.columns, candidates.dtype, self.conventions.bounds
+        )
 
     def check_until(self) -> None:
         if self.forecast_variance is None or self.labelled is None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fisheral.arrays import Array, PyTree, precision
 from fisheral.errors import ConvergenceError, InputError, Status
+from fisheral.inference.distributions import particular
 from fisheral.inference.priors import Prior, box
 from fisheral.linalg.factorization import Inverse, column_norms, rank_tolerance, triangular
 from fisheral.messages import listing
@@ -106,7 +107,7 @@ def fit(
                 search = best_optimum(estimation, search, rows)
             if status != Status.NOT_FINITE:
                 end = estimation.at(search.free, search.variance).values
-                check_switches(model, end, rows.columns, rows.dtype)
+                check_switches(model, end, rows.columns, rows.dtype, limits)
             if status != Status.OK:
                 raise _failure(estimation, search, Status(status))
             return estimation.result(search).witnessed(rows), search
@@ -133,6 +134,7 @@ def fit(
             had_x_errors=had_x_errors,
             at_bounds=tuple(model.layout.free[~search.local.movable].tolist()),
             witness=result.conventions.witness,
+            bounds=_hashable(limits),
         ),
     )
 
@@ -156,8 +158,8 @@ def assume(
             "With no labels the scatter cannot be estimated. Pass "
             f"{type(likelihood).__name__}(scatter=...)."
         )
-    _box(source.linearization, None, parsed_prior)
-    source = replace(source, conventions=source.conventions._replace(guessed=True))
+    limits = _hashable(_box(source.linearization, None, parsed_prior))
+    source = replace(source, conventions=source.conventions._replace(guessed=True, bounds=limits))
     if parsed_prior is None:
         return source
     terms = _prior_terms(parsed_prior, parsed_prior.off_the_edges(source.linearization.values))
@@ -190,9 +192,12 @@ def unfitted(
         without_scatter,
     )
     conventions = Conventions() if dtype is None else Conventions(dtype, dtype_is_forced=True)
-    return Fit(
-        point, None, conventions, root=np.zeros((1, len(layout.free), len(layout.free)))
-    ), Prior.of(prior, layout)
+    if (parsed := Prior.of(prior, layout)) is not None:
+        conventions = conventions._replace(
+            particular=particular(parsed.distributions, parsed.entries)
+        )
+    root = np.zeros((1, len(layout.free), len(layout.free)))
+    return Fit(point, None, conventions, root=root), parsed
 
 
 def checked_labels(
@@ -221,6 +226,10 @@ def checked_labels(
             f"{likelihood.labels}."
         )
     return labels
+
+
+def _hashable(limits: tuple[np.ndarray, np.ndarray]) -> tuple[Any, Any]:
+    return tuple(limits[0].tolist()), tuple(limits[1].tolist())
 
 
 def _box(point: Linearization, bounds: Any, prior: Prior | None) -> tuple[np.ndarray, np.ndarray]:

@@ -68,7 +68,10 @@ def best_optimum(estimation: Estimation, search: Search, rows: Candidates) -> Se
     for start, share in zip(starts, shares, strict=True):
         if not explains_nothing and likelihood_ratio(freedom * (1 / share - 1)) < _DECISIVE:
             break
-        other, status = estimation.solve(start, initial_radius=1.0)
+        try:
+            other, status = estimation.solve(start, initial_radius=1.0)
+        except jax.errors.JaxRuntimeError:
+            continue
         if status != Status.OK:
             continue
         gain = likelihood_ratio(
@@ -131,11 +134,14 @@ def _scan(
     def predicted_squares(scan: np.ndarray) -> np.ndarray:
         points = np.tile(values, (len(scan), 1))
         points[:, model.layout.free] = scan
-        with precision(rows.dtype):
-            outputs, slopes = (
-                np.asarray(part)[:, : len(subset)].reshape(len(scan), len(weight), -1)
-                for part in _at_each(model, points.astype(rows.dtype), x)
-            )
+        try:
+            with precision(rows.dtype):
+                outputs, slopes = (
+                    np.asarray(part)[:, : len(subset)].reshape(len(scan), len(weight), -1)
+                    for part in _at_each(model, points.astype(rows.dtype), x)
+                )
+        except jax.errors.JaxRuntimeError:  # a solver in f gave up, far from the user's values
+            return np.full(len(scan), np.inf)
         columns = np.concatenate([slopes, working[subset].reshape(-1, 1) - outputs], axis=2)
         return _residual_squares(weight[:, None] * columns)
 
