@@ -105,7 +105,10 @@ class Examples(NamedTuple):
         if not isinstance(likelihood, Scattered) or self.weigh_equally(likelihood):
             return rms
         y, predictions, error = (part / unit for part in (self.y, predictions, self.error))
-        found = fit(_shifted, np.zeros(len(unit)), predictions, y, error, likelihood).scatter
+        # Large errors can hide a scatter, so this allows for what they cannot rule out.
+        found = fit(
+            _shifted, np.zeros(len(unit)), predictions, y, error, likelihood
+        ).forecast_scatter
         # A network's own error is never nil, and an estimate of 0 would let one row outweigh all.
         typical = _typical(1.48 * abs(y - predictions) * unit, rms)
         return np.maximum(found * unit, 0.1 * np.minimum(typical, _typical(self.error, rms)))

@@ -166,3 +166,10 @@ def test_a_pretrained_classifier_is_built_on_and_never_silently_unfrozen():
     assert np.mean((ensemble.predict(test_x) > 0.5) == (test_y > 0)) > 0.88
     with pytest.raises(fal.InputError, match="pretrained=True"):
         fal.half_sample(WIDE, x, y > 0, params, **options)
+
+
+def test_large_errors_do_not_make_an_ensembles_precise_candidates_exact():
+    x = np.linspace(-1, 1, 32)
+    y = x + 0.8 * np.resize([1, -1, -1, 1], 32)
+    ensemble = fal.half_sample(lambda p, x: p[0] + p[1] * x, x, y, np.ones(2), shards=8, error=1.0)
+    assert 0.2 < ensemble.scatter < 0.7
