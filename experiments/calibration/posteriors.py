@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 import fisheral as fal
 from experiments.calibration.common import BATCH, LABELS, LAWS, POOL, Outcome, summary
 
-RUNS = 400
+RUNS = 150
 SAMPLER = fal.Nuts(draws=500, warmup=200, chains=1)
 
 
