@@ -152,7 +152,10 @@ def _scan(
     order = np.argsort(squares, axis=None)[:_SEARCHES]
     order = order[np.isfinite(squares.flat[order])]
     current_squares = np.sum((weight * (working - terms.output)[subset].ravel()) ** 2)
-    return starts.reshape(-1, count)[order], squares.flat[order] / current_squares
+    shares = squares.flat[order] / current_squares
+    # Any start gains a little by being fitted to these few rows alone.
+    by_chance = len(subset) < len(working) and _DECISIVE / 2 + count
+    return starts.reshape(-1, count)[order], np.minimum(1, shares * (1 + by_chance / len(weight)))
 
 
 def _residual_squares(columns: np.ndarray) -> np.ndarray:
