@@ -9,7 +9,7 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 import fisheral as fal
 from experiments.halves.networks import Perceptron
@@ -35,6 +35,16 @@ class Cell(NamedTuple):
         misses = (self.predictions - self.predictions.mean(axis=0)) * np.sqrt(runs / (runs - 1))
         coverage = np.mean(abs(misses) <= self.quantile * self.stderr)
         return float(coverage), float(np.sqrt(np.mean(self.stderr**2) / np.mean(misses**2)))
+
+    def on_link_scale(self, likelihood):
+        """For intervals in the log of a rate or the logit of a probability, by the delta method."""
+        if isinstance(likelihood, fal.Scattered):
+            return self
+        counts = isinstance(likelihood, fal.Poisson)
+        mean = np.clip(self.predictions, 1e-6, None if counts else 1 - 1e-6)
+        if counts:
+            return Cell(np.log(mean), self.stderr / mean, self.quantile)
+        return Cell(special.logit(mean), self.stderr / (mean * (1 - mean)), self.quantile)
 
     def standard_errors(self):
         """Of `figures`, by the jackknife over runs."""
@@ -109,14 +119,18 @@ def rows(quick=False):
 def main():
     """Print `rows` as a table, with standard errors."""
     print(
-        "| source | likelihood | labels | runs | refused | coverage, % | forecast over realised |"
+        "| source | likelihood | labels | runs | refused | coverage, % | forecast over realised "
+        "| coverage on the link scale, % |"
     )
-    print("| --- " * 7 + "|")
+    print("| --- " * 8 + "|")
     for row, found in cells(RUNS):
         *counts, coverage, ratio = row.values()
         errors = found.standard_errors()
         figures = f"{100 * coverage:.1f} ± {100 * errors[0]:.1f}", f"{ratio:.2f} ± {errors[1]:.2f}"
-        print("|", " | ".join(map(str, [*counts, *figures])), "|", flush=True)
+        linked = found.on_link_scale(getattr(fal, row["likelihood"])()).figures()[0]
+        print(
+            "|", " | ".join(map(str, [*counts, *figures, f"{100 * linked:.1f}"])), "|", flush=True
+        )
 
 
 if __name__ == "__main__":
