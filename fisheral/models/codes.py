@@ -16,6 +16,7 @@ from jax.experimental import checkify
 from fisheral.arrays import PyTree, precision
 from fisheral.errors import InputError
 from fisheral.models.model import Model
+from fisheral.search.ranking import evenly_spaced
 from fisheral.tables.columns import Columns, Levels, categories
 
 _MOST_MISSING = 1024
@@ -97,7 +98,7 @@ def _has_constants_by_code(
             equalized[start:stop] = values[start:stop].mean() or 0.7
     equalized[list(particular)] *= np.linspace(1, 2, len(particular))
     length = bisect.bisect_left(range(count + _MOST_MISSING), True, lo=count, key=is_beyond)
-    rows = read.take(np.linspace(0, read.size - 1, 8).astype(int), 8)
+    rows = read.take(evenly_spaced(read.size, 8), 8)
     with precision(values.dtype):
         outputs, gradients = zip(
             *(_linearized(model, equalized, _with_code(rows, i, code)) for code in range(length)),

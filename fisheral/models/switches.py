@@ -19,6 +19,7 @@ from fisheral.arrays import Array, PyTree, precision
 from fisheral.errors import InputError
 from fisheral.messages import listing
 from fisheral.models.model import Model
+from fisheral.search.ranking import evenly_spaced
 from fisheral.tables.columns import Columns
 
 _NODES, _MOST_ROWS, _MOST_GROUPS, _LEAST_SUBDIVISIONS = 9, 64, 32, 2
@@ -46,7 +47,7 @@ def check_switches(
     """
     if not model.traits.switches:
         return
-    rows = columns.take(np.linspace(0, columns.size - 1, _MOST_ROWS).astype(int), _MOST_ROWS)
+    rows = columns.take(evenly_spaced(columns.size, _MOST_ROWS), _MOST_ROWS)
     values, room = np.asarray(values, dtype), np.reshape(bounds, (2, -1)) - values
 
     def failing(entries: np.ndarray) -> list[int]:

@@ -62,10 +62,12 @@ class ProcessChooser:
 
     @cached_property
     def _now(self) -> tuple[Any, str, np.ndarray, float]:
-        """Where predictions matter, by which name, and their standard error before the batch.
+        """The predictions before the batch.
 
-        Last comes the factor by which a fitted kernel's doubt raises their variance, which is taken
-        to stay as it is.
+        Returns:
+            The points where predictions matter, their name in error messages, the root of their
+            mean variance, and the factor by which uncertain hyperparameters raise that variance.
+            Forecasts assume that the batch leaves this factor unchanged.
         """
         points = getattr(self.strategy, "points", None)
         x = self.sites.x if points is None else self.source.kernel.read(points, "points")

@@ -16,6 +16,7 @@ from fisheral.models.model import Model
 from fisheral.models.parameters import Layout
 from fisheral.models.pinning import pinned
 from fisheral.models.witness import require_same
+from fisheral.search.ranking import evenly_spaced
 from fisheral.tables.columns import Columns
 
 
@@ -109,7 +110,7 @@ class Kernel:
 
     def _witnessed(self, values: np.ndarray, x: Any) -> "Kernel":
         leaves = self.read(x, "x")
-        rows = tuple(leaf[np.linspace(0, len(leaf) - 1, 16).astype(int)] for leaf in leaves)
+        rows = tuple(leaf[evenly_spaced(len(leaf), 16)] for leaf in leaves)
         return replace(self, witness=(values, rows, self._moments(values, rows)))
 
     def _moments(self, values: np.ndarray, rows: Leaves) -> np.ndarray:

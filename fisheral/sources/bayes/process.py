@@ -152,7 +152,12 @@ class GaussianProcess(Source):
         return np.sqrt(sum(self.error_parts(self.kernel.read(x, "x"), "x")))
 
     def error_parts(self, x: Leaves, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's variance given the hyperparameters, and what the doubt about those adds."""
+        """Split each prediction's mean squared error into two parts.
+
+        Returns:
+            The posterior variance if the hyperparameters were known, and the variance that their
+            uncertainty adds.
+        """
         means, variances = self.forecaster.moments(x, name)
         predicted = (means if self.plausible is None else self.moments(x, name)[0]).mean(axis=0)
         return variances.mean(axis=0), np.mean((means - predicted) ** 2, axis=0)
@@ -165,7 +170,7 @@ class GaussianProcess(Source):
         return replace(self.given(sites), plausible=self.plausible and self.plausible.given(sites))
 
     def given(self, sites: CandidateInputs, weight: Array = 1.0) -> Self:
-        """This process alone, and not `plausible`, once these rows are ordered."""
+        """Condition on rows that are ordered. Unlike `pending`, leave `plausible` as it is."""
         if not len(sites.error):
             return self
         old = jax.tree.map(lambda leaf: leaf[self.known.mask], self.known[:4])
