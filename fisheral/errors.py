@@ -2,12 +2,59 @@
 
 import importlib
 import operator
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
 
+@dataclass(frozen=True)
+class Row:
+    """A row that an error message refers to, counted from 0 in the argument named `table`."""
+
+    position: int
+    table: str | None = None
+
+    def __str__(self) -> str:
+        return f"row {self.position}" + (f" of {self.table}" if self.table else "")
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An argument that an error message refers to.
+
+    Attributes:
+        name: its name, such as "scatter".
+        text: how the message writes it in Python. By default that is `name=`.
+        value: the value that it was given, if that is part of the message.
+    """
+
+    name: str
+    text: str = ""
+    value: str = ""
+
+    def __str__(self) -> str:
+        return self.text or f"{self.name}="
+
+
 class FisheralError(Exception):
-    """The base of every error that a user can cause."""
+    """The base of every error that a user can cause.
+
+    The message is given in parts, which are text, `Row`s and `Argument`s. Another interface can
+    then name a file's row or an option in their place.
+    """
+
+    def __str__(self) -> str:
+        return "".join(map(str, self.args))
+
+    @property
+    def row(self) -> int | None:
+        """The position of the row that is at fault, if the message names one."""
+        return next((part.position for part in self.args if isinstance(part, Row)), None)
+
+    @property
+    def argument(self) -> str | None:
+        """The name of the first argument that the message advises on, if there is one."""
+        return next((part.name for part in self.args if isinstance(part, Argument)), None)
 
 
 class InputError(FisheralError, ValueError):

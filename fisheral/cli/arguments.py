@@ -16,7 +16,7 @@ from fisheral.cli.layout import plain
 from fisheral.cli.models import Formula, Function, Model, code_file
 from fisheral.cli.options import Modelling, Noise, is_number, number, pair, rows_of_a_file
 from fisheral.cli.table import BLANK_LEVEL, Table, check_marks, factor
-from fisheral.errors import FisheralError, InputError, optional
+from fisheral.errors import FisheralError, InputError, Row, optional
 from fisheral.messages import listing
 
 
@@ -172,8 +172,8 @@ def rows_of(tables: list[Table]) -> Iterator[None]:
     try:
         yield
     except FisheralError as error:
-        row = r"\b[Rr]ow (\d+)(?: of (?:x|y|pool)\b)?"
-        raise type(error)(re.sub(row, lambda m: _place(tables, int(m[1])), str(error))) from error
+        parts = (_place(tables, p.position) if isinstance(p, Row) else p for p in error.args)
+        raise type(error)(*parts) from error
 
 
 def _place(tables: list[Table], position: int) -> str:

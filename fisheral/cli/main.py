@@ -18,7 +18,13 @@ def main(arguments: list[str] | None = None) -> int:
         if os.environ.get("FISHERAL_TRACEBACK"):
             raise
         usage = getattr(error, "format_message", None)
-        known = usage is not None or isinstance(error, FisheralError | OSError)
-        message = usage() if usage else str(error) if known else f"{type(error).__name__}: {error}"
-        print(f"error: {for_options(' '.join(message.split()))}", file=sys.stderr)
+        if isinstance(error, FisheralError):
+            message = for_options(error)
+        elif usage:
+            message = usage()
+        else:
+            message = (
+                str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+            )
+        print(f"error: {' '.join(message.split())}", file=sys.stderr)
         return 2 if usage else 1

@@ -1,24 +1,24 @@
-"""The library's messages name its arguments; on the command line they name options."""
+"""The library's messages name its arguments. On the command line they name options."""
 
-import re
+from fisheral.errors import Argument, FisheralError
 
-_WORDS = {
-    r"Gaussian\(scatter=\.*\)": "--scatter",
-    r"give the learner a likelihood with a known scatter": "pass --scatter",
-    r"Raise initial": "Raise --initial",
-    r"The campaign needs": "With these --initial, --rounds and --batch, a campaign needs",
-    r"\b(cost|value|keep|error|x_error|scatter|dispersion)=(?=[ .,]|$)": r"--\1",
-    r"PerGroup\((least|most)=(\d+)\)": r"--\1 \2",
-    r"Spacing\(([^)]*)\)": r"--spacing \1",
-    r"SameLevel\(\)": "--same-level",
-    r"Use DOptimal, AOptimal or IOptimal": "Use --strategy d-optimal, a-optimal or i-optimal",
-    r"^until needs": "--until needs",
-    r"add a prior": "add a --prior",
-    r" Its columns are '_'\.": "",
+_OPTIONS = {
+    "SameLevel": "--same-level",
+    "Spacing": "--spacing",
+    "strategy": "--strategy d-optimal, a-optimal or i-optimal",
 }
+"""The options that are not simply an argument's name with two hyphens before it."""
 
 
-def for_options(message: str) -> str:
-    for pattern, replacement in _WORDS.items():
-        message = re.sub(pattern, replacement, message)
-    return message
+def for_options(error: FisheralError) -> str:
+    """Write an error's message with each `Argument` as the option that sets it."""
+    return "".join(
+        _option(part) if isinstance(part, Argument) else str(part) for part in error.args
+    )
+
+
+def _option(argument: Argument) -> str:
+    if argument.name == "PerGroup":  # each of its limits is an option
+        return "--" + argument.value.replace("=", " ")
+    option = _OPTIONS.get(argument.name, "--" + argument.name.replace("_", "-"))
+    return f"{option} {argument.value}".rstrip()

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import special
 
 from fisheral.arrays import Array, namespace
-from fisheral.errors import InputError
+from fisheral.errors import Argument, InputError
 
 _TAIL_PROBABILITY = 0.05
 _QUANTILE = float(special.ndtri(1 - _TAIL_PROBABILITY / 2))
@@ -104,8 +104,11 @@ def require_freedom(freedom: float, name: str) -> None:
     """Refuse `until` on two degrees of freedom or fewer, where a variance has no posterior mean."""
     if freedom < 2.001:
         raise InputError(
-            f"until needs to know the noise, and the {name} rests on {freedom:.2g} degree(s) of "
-            f"freedom. Label a few more rows first, or state it with {name}=."
+            Argument("until", "until"),
+            f" needs to know the noise, and the {name} rests on {freedom:.2g} degree(s) of "
+            "freedom. Label a few more rows first, or state it with ",
+            Argument(name),
+            ".",
         )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from fisheral.arrays import Array, cond, identity_like, namespace
 from fisheral.compat import custom_vmap
-from fisheral.runtime.devices import on_cpu
+from fisheral.runtime.tuning import tuning
 
 WIDE = 128
 """From this many dimensions on, a decomposition costs more than the Python around it."""
@@ -115,7 +115,7 @@ def _is_wide_triangle(root: np.ndarray) -> bool:
 
 def _each(decompose: Callable[[Array], Any], matrix: Array) -> Any:
     """Apply `decompose` to a stack of matrices, one at a time if JAX runs it on a CPU."""
-    if namespace(matrix) is not jnp or not on_cpu():
+    if namespace(matrix) is not jnp or tuning().stacks_decompositions:
         return decompose(matrix)
 
     @custom_vmap

@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from fisheral.arrays import PyTree, precision
-from fisheral.errors import InputError
+from fisheral.errors import InputError, Row
 from fisheral.models.model import Model
 from fisheral.search.ranking import evenly_spaced
 from fisheral.tables.columns import Columns, Levels, categories
@@ -37,8 +37,10 @@ def check_range(
         if _out_of_range(model, values, columns.example(row)):
             shown = code if levels is None else f"{levels[code]!r} (code {code})"
             raise InputError(
-                f"{columns.label(i)} is {shown} at row {row}, and f indexes past the end of an "
-                "array there. Codes start at 0, and the array needs an entry for each."
+                f"{columns.label(i)} is {shown} at ",
+                Row(row),
+                ", and f indexes past the end of an "
+                "array there. Codes start at 0, and the array needs an entry for each.",
             )
 
 

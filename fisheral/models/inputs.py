@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.arrays import Array, PyTree, namespace
-from fisheral.errors import InputError
+from fisheral.errors import InputError, Row
 from fisheral.models.binding import SINGLE, BoundModel
 from fisheral.tables.columns import Columns, Levels, first_row, is_text
 
@@ -108,13 +108,17 @@ class Inputs:
             known, present = (dict(source).get(field.key, ()) for source in (self.levels, levels))
             if present and (new := leaf >= len(known)).any():
                 raise InputError(
-                    f"{table.label(i)} is {present[leaf[new][0]]!r} at row {first_row(new)}, which "
+                    f"{table.label(i)} is {present[leaf[new][0]]!r} at ",
+                    Row(first_row(new)),
+                    ", which "
                     "the model does not know. Give the labelled rows that column as a pandas "
-                    "category that lists every value."
+                    "category that lists every value.",
                 )
             if field.dtype == "int32" and (inexact := leaf != np.round(leaf)).any():
                 raise InputError(
-                    f"{table.label(i)} holds codes, but is not whole at row {first_row(inexact)}."
+                    f"{table.label(i)} holds codes, but is not whole at ",
+                    Row(first_row(inexact)),
+                    ".",
                 )
         return table.leaves
 

@@ -18,7 +18,7 @@ from fisheral.models.pinning import Pinned
 from fisheral.models.programs import Program, Same
 from fisheral.models.rewriting import rewritten
 from fisheral.models.traits import Traits
-from fisheral.runtime.devices import on_cpu
+from fisheral.runtime.tuning import tuning
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Model:
         Returns:
             The output in its own shape, and the Jacobian as (output, free parameter).
         """
-        if self.convolves and on_cpu():
+        if self.convolves and tuning().rewrites_convolutions:
             # Under `vmap`, the gradients would become one grouped convolution, which is far slower.
             unbatched = rewritten(self._plain.linearize)
             return sequential_vmap(unbatched)(values, x)

@@ -17,7 +17,7 @@ from jax import lax
 
 from fisheral.arrays import Array
 from fisheral.compat import ClosedJaxpr, Literal, bind
-from fisheral.runtime.devices import on_cpu
+from fisheral.runtime.tuning import tuning
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 
@@ -39,7 +39,7 @@ def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def at_speed(function: Callable[..., Any]) -> Callable[..., Any]:
     """Apply `rewritten` on a CPU, and leave the function unchanged on other devices."""
-    return rewritten(function) if on_cpu() else function
+    return rewritten(function) if tuning().rewrites_convolutions else function
 
 
 def _run(closed: ClosedJaxpr, arguments: list[Array]) -> list[Array]:

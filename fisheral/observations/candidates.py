@@ -11,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.arrays import Array, PyTree, precision
-from fisheral.errors import InputError
+from fisheral.errors import InputError, Row
 from fisheral.models.binding import DOUBLE, bind
 from fisheral.models.codes import check_complete
 from fisheral.models.model import Model
 from fisheral.models.parameters import Layout
 from fisheral.observations.response import Measurement, Response
 from fisheral.pools.pool import Places, Pool, read_ahead, slices
-from fisheral.runtime.devices import Devices, on_cpu
+from fisheral.runtime.devices import Devices
+from fisheral.runtime.tuning import tuning
 from fisheral.tables.columns import Columns, blocks, first_row, numbers, rows_of
 from fisheral.tables.spool import spooled
 
@@ -175,34 +176,39 @@ class Candidates:
         )
         positions = range(self.columns.size)[which] if isinstance(which, slice) else which
         name = self.columns.name
-        for faults, message in (
+        overflows = ~np.isfinite(np.asarray(result))
+        exact = ~(measurement.noise > 0) & overflows.any()
+        for faults, fault, advice in (
             (
                 ~np.isfinite(measurement.mean),
-                "The model's prediction is not finite at row {} of {}. Drop that row or change "
-                "the model.",
+                "The model's prediction is not finite at ",
+                ". Drop that row or change the model.",
             ),
             (
                 ~np.isfinite(measurement.gradient),
-                "The model's gradient is not finite at row {} of {}. " + GRADIENT_ADVICE,
+                "The model's gradient is not finite at ",
+                f". {GRADIENT_ADVICE}",
             ),
-            (~(measurement.noise > 0) & ~np.isfinite(np.asarray(result)).all(), ZERO_NOISE),
-            (
-                ~np.isfinite(np.asarray(result)),
-                "The information overflows at row {} of {}. Rescale it, or use dtype=float64.",
-            ),
+            (exact, *_ZERO_NOISE),
+            (overflows, "The information overflows at ", ". Rescale it, or use dtype=float64."),
         ):
             if faults.any():
-                raise InputError(message.format(positions[first_row(faults)], name))
+                raise InputError(fault, Row(int(positions[first_row(faults)]), name), advice)
 
 
 GRADIENT_ADVICE = (
     "A root, logarithm or division at zero does this, even in a branch that jnp.where does not "
     "take."
 )
-ZERO_NOISE = (
-    "Row {} of {} has zero error and the scatter is zero, so its label would hold infinite "
-    "information. Give it an error, or set a scatter."
+_ZERO_NOISE = (
+    "The error and the scatter are both zero at ",
+    ", so its label would hold infinite information. Give it an error, or set a scatter.",
 )
+
+
+def zero_noise_error(exact: Array, name: str) -> InputError:
+    """Build the error for the first row that `exact` marks in the table called `name`."""
+    return InputError(_ZERO_NOISE[0], Row(first_row(exact), name), _ZERO_NOISE[1])
 
 
 @jax.tree_util.register_static
@@ -257,8 +263,8 @@ def chunk_size(rows: int, width: int, small: int = 4096) -> int:
     table that fits into one chunk gets a size of at most `small`.
     """
     large = 2 ** int(np.log2(max(16, _CHUNK_NUMBERS // width)))
-    if not on_cpu() and rows > 64 * large:
-        return 64 * large
+    if rows > (largest := tuning().work_per_call * large):
+        return largest
     return large if rows > large else min(small, large)
 
 
@@ -284,8 +290,9 @@ def checked_errors(error: Any, table: Columns, shape: tuple[int, ...] | None) ->
     if any(block.min() < 0 for _, block in blocks(np.atleast_1d(values))):
         row = first_row(values < 0)
         raise InputError(
-            f"error is negative at row {row}: {np.atleast_1d(values)[row]}. It is a standard "
-            "deviation."
+            "error is negative at ",
+            Row(row),
+            f": {np.atleast_1d(values)[row]}. It is a standard deviation.",
         )
     return values
 

@@ -19,7 +19,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from fisheral.arrays import Array, PyTree, precision
-from fisheral.errors import ConvergenceError, InputError
+from fisheral.errors import ConvergenceError, InputError, Row
 from fisheral.linalg.factorization import Inverse, rank_tolerance, triangular
 from fisheral.observations.candidates import Candidates, cast, chunk_size, per_row
 from fisheral.pools.pool import slices
@@ -58,7 +58,7 @@ def x_variances(x_error: Any, x: Any, candidates: Candidates) -> dict[int, np.nd
         if error.shape not in ((), leaf.shape, leaf.shape[1:]):
             raise InputError(f"{label} has the shape {error.shape}; expected {leaf.shape}.")
         if (negative := np.broadcast_to(error, leaf.shape) < 0).any():
-            raise InputError(f"{label} is negative at row {first_row(negative)}.")
+            raise InputError(f"{label} is negative at ", Row(first_row(negative)), ".")
         variances[i] = np.broadcast_to(error**2, leaf.shape)
     return variances
 
@@ -75,8 +75,9 @@ def x_slopes(
     slopes, curvature_variances = _each_row(_slopes, point, candidates, variances)
     if (faults := ~np.isfinite(sum(map(_row_sums, slopes.values())))).any():
         raise InputError(
-            f"The model's slope by x is not finite at row {first_row(faults)} of "
-            f"{candidates.columns.name}, so x_error cannot be carried into the label there."
+            "The model's slope by x is not finite at ",
+            Row(first_row(faults), candidates.columns.name),
+            ", so x_error cannot be carried into the label there.",
         )
     return slopes, curvature_variances
 
@@ -202,9 +203,11 @@ def _check_straight(shares: np.ndarray) -> None:
     """
     if shares.mean() > _MOST_CURVATURE_SHARE:
         raise InputError(
-            f"f bends too much across x_error, most at row {shares.argmax()} of x: the fit treats "
+            "f bends too much across x_error, most at ",
+            Row(int(shares.argmax()), "x"),
+            ": the fit treats "
             f"it as straight there, and would miss {shares.mean():.0%} of the labels' variance. "
-            "Drop the rows with the largest errors on x, or average f over them inside the model."
+            "Drop the rows with the largest errors on x, or average f over them inside the model.",
         )
 
 

@@ -16,8 +16,9 @@ import jax
 import numpy as np
 
 from fisheral.arrays import Array, PyTree, pad, parts
-from fisheral.runtime.devices import Devices, device_memory, on_cpu
+from fisheral.runtime.devices import Devices, device_memory
 from fisheral.runtime.resources import NEGLIGIBLE_BYTES, cache_room
+from fisheral.runtime.tuning import tuning
 
 SHORTLIST_ROWS = 4096
 SHORTLIST_NUMBERS = 2**21
@@ -151,7 +152,7 @@ class Pool:
         device_count, small = self.devices.count, self.shortlist_size
         size = small * CHUNK_ROWS // SHORTLIST_ROWS
         per_device = self.size // self.devices.hosts // device_count
-        if not on_cpu():
+        if not tuning().is_host:
             # Verification holds some 64 numbers for each pair of a candidate's rows.
             row_bytes = 8 * self.terms * (self.shape[2] + 64 * self.shape[1])
             while 8 * size <= min(per_device, device_memory() // _CHUNKS_IN_MEMORY // row_bytes):
@@ -232,7 +233,7 @@ class Pool:
 
     def _has_room(self, needed: int) -> bool:
         """Return whether rows of `needed` bytes may be kept from one pass to the next."""
-        if not on_cpu():
+        if not tuning().is_host:
             return needed <= 0.6 * self.devices.count * device_memory(free=True)
         return needed <= min(CACHE_BYTES, NEGLIGIBLE_BYTES) or needed <= cache_room(CACHE_BYTES)
 

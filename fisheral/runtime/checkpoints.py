@@ -22,7 +22,8 @@ from fisheral.arrays import PyTree
 from fisheral.errors import InputError, check_version
 from fisheral.files import atomically
 from fisheral.runtime.agreement import arrays_in, check_same_arguments
-from fisheral.runtime.devices import active, on_cpu
+from fisheral.runtime.devices import active
+from fisheral.runtime.tuning import tuning
 
 VERSION = 2
 SECONDS_BETWEEN_SAVES = 10.0
@@ -63,11 +64,8 @@ class Checkpoint:
 
     @property
     def parts(self) -> int:
-        """The fewest groups into which to cut a device's work.
-
-        A GPU could do all the work at once, which would leave nothing to save on the way.
-        """
-        return 1 if self.folder is None or on_cpu() else 8
+        """The fewest groups into which to cut a device's work, so that some is saved early."""
+        return 1 if self.folder is None else tuning().checkpoint_parts
 
     def within(self, name: str) -> "Checkpoint":
         """Return a checkpoint with the same fingerprint in the subfolder `name`."""

@@ -23,6 +23,7 @@ from fisheral.arrays import PyTree, bucket
 from fisheral.compat import setting
 from fisheral.errors import FisheralError, InputError
 from fisheral.runtime.resources import NEGLIGIBLE_BYTES, Memory, host_memory, usable_cores
+from fisheral.runtime.tuning import default_device, tuning
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -77,7 +78,7 @@ class Devices:
     @property
     def is_host(self) -> bool:
         """Whether the work runs on the CPU without a mesh, so that NumPy could do it as well."""
-        return self.mesh is None and on_cpu()
+        return self.mesh is None and tuning().is_host
 
     @property
     def alone(self) -> "Devices":
@@ -216,17 +217,6 @@ def using(devices: Devices) -> Iterator[Devices]:
         _ACTIVE.reset(token)
 
 
-def default_device() -> Any:
-    """Return the device on which JAX computes unless it is told otherwise."""
-    chosen = setting("jax_default_device")
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-
-
-def on_cpu() -> bool:
-    """Return whether JAX's default device is a CPU."""
-    return default_device().platform == "cpu"
-
-
 @contextmanager
 def on_host(wanted: bool = True) -> Iterator[None]:
     """Compute on the CPU, for small steps that the host reads at once or that need float64.
@@ -234,16 +224,11 @@ def on_host(wanted: bool = True) -> Iterator[None]:
     This does nothing if not `wanted`, or if JAX's settings exclude the CPU.
     """
     platforms = setting("jax_platforms")
-    if not wanted or on_cpu() or (platforms and "cpu" not in platforms):
+    if not wanted or tuning().is_host or (platforms and "cpu" not in platforms):
         yield
     else:
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
             yield
-
-
-def lacks_float64() -> bool:
-    """Return whether the device is a TPU, whose float64 is slow and has no decompositions."""
-    return default_device().platform == "tpu"
 
 
 def device_memory(free: bool = False) -> int:
@@ -256,7 +241,7 @@ def device_memory(free: bool = False) -> int:
 
 def free_memory() -> Memory:
     """Return the memory that is left where JAX computes."""
-    return host_memory() if on_cpu() else Memory(device_memory(free=True), "the device")
+    return host_memory() if tuning().is_host else Memory(device_memory(free=True), "the device")
 
 
 def check_memory(
@@ -290,7 +275,7 @@ def check_memory(
 
 def thread_count() -> int:
     """Return how many programs to run at once. On a CPU, XLA gives a small loop only one core."""
-    return max(1, min(usable_cores(), 64) // active().count) if on_cpu() else 2
+    return max(1, min(usable_cores(), 64) // active().count) if tuning().is_host else 2
 
 
 def thread_map(

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from fisheral.arrays import PyTree, pad
-from fisheral.runtime.devices import WIDE_VECTORS, Devices, check_memory, free_memory, on_cpu
+from fisheral.runtime.devices import WIDE_VECTORS, Devices, check_memory, free_memory
+from fisheral.runtime.tuning import tuning
 
 _SHARE = 0.4
 """The share of free memory for running programs. One may start before the last is released."""
@@ -26,7 +27,7 @@ def bytes_to_run(program: Any) -> int:
     if (sizes := program.memory_analysis()) is None:
         return 0
     # The virtual devices of a CPU all draw on the same memory.
-    sharing = len(program.runtime_executable().local_devices()) if on_cpu() else 1
+    sharing = len(program.runtime_executable().local_devices()) if tuning().is_host else 1
     per_device = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return sharing * per_device
 

@@ -21,7 +21,8 @@ from fisheral.arrays import Array, namespace, pad, while_loop
 from fisheral.information.criteria import Criterion, UpdateVectors, WhiteningBasis
 from fisheral.information.woodbury import Running, first_at_least, scored, update, winner
 from fisheral.linalg.factorization import qr_update
-from fisheral.runtime.devices import lacks_float64, on_host
+from fisheral.runtime.devices import on_host
+from fisheral.runtime.tuning import tuning
 
 SLOTS = 256
 """The most picks in one call. Arrays are padded to it, so a new batch size compiles nothing."""
@@ -206,7 +207,7 @@ class Shortlist(NamedTuple):
                 )
             elif whitening is None or loop.visits:
                 whitening = criterion.whitening(root)
-            with on_host(lacks_float64()):
+            with on_host(not tuning().has_float64):
                 loop = jax.tree.map(
                     np.asarray, _sweep(criterion, whitening, self.rows, loop, settings)
                 )

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fisheral.errors import InputError
+from fisheral.errors import Argument, InputError
 from fisheral.pools.eligible import Eligible
 from fisheral.search.planning.constraints import Constraints
 from fisheral.search.planning.plan import Plan, Preferences, is_simple
@@ -26,6 +26,8 @@ def plain_count(strategy: Strategy, limits: Constraints, preferences: Preference
     if not is_simple(limits, preferences) or limits.count is None:
         raise InputError(
             f"{type(strategy).__name__} takes no budget, value or constraints, since it has no "
-            "criterion to trade against them. Use DOptimal, AOptimal or IOptimal."
+            "criterion to trade against them. Use ",
+            Argument("strategy", "DOptimal, AOptimal or IOptimal"),
+            ".",
         )
     return limits.count

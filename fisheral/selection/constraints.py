@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.errors import InfeasibleError, InputError, checked_count
+from fisheral.errors import Argument, InfeasibleError, InputError, Row, checked_count
 from fisheral.observations.candidates import per_row
 from fisheral.search.planning.constraints import Constraints, Gap, Quota
 from fisheral.search.planning.plan import Preferences
@@ -73,15 +73,21 @@ def resolved(
         costs = _each(cost, pool, "cost")
         if (free := (costs <= 0) & limits.eligible.mask).any():
             raise InputError(
-                f"cost must be positive, but is {costs[free][0]} at row {first_row(free)}."
+                f"cost must be positive, but is {costs[free][0]} at ", Row(first_row(free)), "."
             )
         limits = replace(limits, cost=np.where(limits.eligible.mask, costs, 1.0))
     if budget is not None:
         if cost is None:
-            raise InputError("budget needs each candidate's cost. Pass cost=.")
+            raise InputError("budget needs each candidate's cost. Pass ", Argument("cost"), ".")
         limits = replace(limits, budget=positive(budget, "budget"))
     if (value is None) != (keep is None):
-        raise InputError("Pass value= and keep=, the share of the information to keep, together.")
+        raise InputError(
+            "Pass ",
+            Argument("value"),
+            " and ",
+            Argument("keep"),
+            ", the share of the information to keep, together.",
+        )
     if value is not None:
         if not (np.ndim(keep) == 0 and np.isreal(keep) and 0 <= keep <= 1):
             raise InputError(f"keep must be a share from 0 to 1; got {keep!r}.")
@@ -94,10 +100,11 @@ def resolved(
         elif isinstance(one, Spacing):
             limits = replace(limits, gaps=(*limits.gaps, _gap(one, pool)))
         elif isinstance(one, SameLevel):
-            name, codes = _title(one, one.levels), named_codes(one.levels, pool, "levels")[0]
+            name: tuple[str | Argument, ...]
+            name, codes = (_title(one, one.levels),), named_codes(one.levels, pool, "levels")[0]
             if preferences.levels is not None:
                 name, codes = (
-                    f"{preferences.levels[0]} and {name}",
+                    (*preferences.levels[0], " and ", *name),
                     preferences.levels[1] * pool.size + codes,
                 )
             preferences = replace(preferences, levels=(name, codes))
@@ -121,15 +128,20 @@ def _each(given: Any, pool: Columns, name: str) -> np.ndarray:
     return np.broadcast_to(values.ravel(), pool.size)
 
 
-def _title(constraint: Constraint, column: Any, *more: str) -> str:
-    words = [repr(column)] * isinstance(column, str) + list(more)
-    return f"{type(constraint).__name__}({', '.join(words)})"
+def _title(constraint: Constraint, column: Any, *settings: str) -> Argument:
+    """Name a constraint for error messages, with its column if that was given by name."""
+    name, words = type(constraint).__name__, [repr(column)] * isinstance(column, str)
+    return Argument(name, f"{name}({', '.join([*words, *settings])})", ", ".join(settings))
 
 
 def _included(limits: Constraints, rows: np.ndarray) -> Constraints:
     forced = np.append(limits.forced, rows)
     if (barred := ~limits.eligible[rows]).any():
-        raise InfeasibleError(f"Row {rows[barred][0]} is included, but also pending or excluded.")
+        raise InfeasibleError(
+            "The batch must include ",
+            Row(int(rows[barred][0])),
+            ", but that is also pending or excluded.",
+        )
     return replace(limits, forced=forced if limits.replicates else np.unique(forced))
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fisheral.arrays import PyTree
-from fisheral.errors import UnidentifiedError, optional
+from fisheral.errors import Argument, UnidentifiedError, optional
 from fisheral.messages import listing
 from fisheral.models.parameters import Layout
 from fisheral.strategies.base import Strategy
@@ -87,7 +87,9 @@ class Selection:
         if (lost := np.isinf(forecast.after)).any():
             raise UnidentifiedError(
                 f"The labels and these {len(self)} picks do not yet determine "
-                f"{listing(np.array(forecast.names)[lost])}. Select more, or add a prior."
+                f"{listing(np.array(forecast.names)[lost])}. Select more, or add a ",
+                Argument("prior", "prior"),
+                ".",
             )
         return forecast.layout.tree(forecast.after.copy())
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from fisheral.arrays import Array, precision
-from fisheral.errors import InputError
+from fisheral.errors import Argument, InputError
 from fisheral.information.deletion import influences
 from fisheral.linalg.factorization import qr_update, rank_tolerance
 from fisheral.observations.candidates import Candidates
@@ -132,8 +132,9 @@ class Source(ABC):
         """Refuse the table `name` if it has no errors although the labelled rows had some."""
         if error is None and self.needs_errors:
             raise InputError(
-                f"The labelled rows had errors, so {name} needs them too. Pass error=, or error=0 "
-                "if it has none."
+                f"The labelled rows had errors, so {name} needs them too. Pass ",
+                Argument("error"),
+                ", with 0 if it has none.",
             )
 
     def target(self, target: Any, dtype: np.dtype | None = None) -> Target:
@@ -193,8 +194,9 @@ class Source(ABC):
         self.require_errors(error, name)
         if x_error is None and self.needs_x_errors:
             raise InputError(
-                f"The labelled rows had errors on x, so {name} needs them too. Pass x_error=, "
-                "with 0 if it has none."
+                f"The labelled rows had errors on x, so {name} needs them too. Pass ",
+                Argument("x_error"),
+                ", with 0 if it has none.",
             )
         source, candidates = self.read(x, name, dtype)
         candidates = candidates.with_error(error, x)

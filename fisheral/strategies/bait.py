@@ -14,7 +14,8 @@ from fisheral.information.woodbury import first_best
 from fisheral.linalg.factorization import join, stacked, triangular
 from fisheral.pools.averaging import average_root
 from fisheral.pools.batch import Batch
-from fisheral.runtime.devices import lacks_float64, on_host
+from fisheral.runtime.devices import on_host
+from fisheral.runtime.tuning import tuning
 from fisheral.search.greedy import greedy
 from fisheral.sources.base import Seen
 from fisheral.strategies import optimal
@@ -77,7 +78,7 @@ class Bait(Strategy):
             raise optimal.nobody_gains(request)
         size = bucket(count, 128)
         rows = pad(pool.take(members).astype(np.float64), size)
-        with on_host(lacks_float64()):
+        with on_host(not tuning().has_float64):
             pruned = prune(criterion, root, rows, np.arange(size) < count, request.n)
         kept, losses = (np.asarray(part)[:count] for part in pruned)
         return Batch(*(column[: request.n] for column in _ranked(members, kept, losses)))

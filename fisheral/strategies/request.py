@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fisheral.errors import UnidentifiedError
+from fisheral.errors import Argument, UnidentifiedError
 from fisheral.linalg.factorization import Inverse, NullSpaceRegularization, qr_update
 from fisheral.observations.candidates import Candidates
 from fisheral.pools.averaging import average_root
@@ -77,7 +77,9 @@ class Request:
             raise UnidentifiedError(
                 f"No batch can determine {describe(lost)}: the labels and all the candidates "
                 f"together leave a direction in {tangled} free. Target a combination that they do "
-                "determine, freeze a parameter, or add a prior."
+                "determine, freeze a parameter, or add a ",
+                Argument("prior", "prior"),
+                ".",
             )
 
     @cached_property

@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from fisheral import core
 from fisheral.arrays import Array, PyTree, pad, precision
-from fisheral.errors import InputError, Status, checked_count
+from fisheral.errors import Argument, InputError, Status, checked_count
 from fisheral.linalg.factorization import Inverse, rank_tolerance
 from fisheral.models.programs import Program
 from fisheral.runtime.blas import one_host_thread
@@ -23,15 +23,14 @@ from fisheral.runtime.devices import (
     Devices,
     active,
     check_memory,
-    default_device,
     device_memory,
-    on_cpu,
     thread_count,
     thread_map,
     using,
 )
 from fisheral.runtime.footprint import within_memory
 from fisheral.runtime.progress import progress_bar
+from fisheral.runtime.tuning import default_device, tuning
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.fits.fit import Fit
@@ -41,9 +40,6 @@ from fisheral.studies.learner import Belief, Labels, Refit, RunningRefit
 
 _CPU_NUMBERS, _BYTES_A_NUMBER = 2**19, 512
 """How many factor entries a chunk of realizations may hold: a cache's worth, or memory's."""
-
-_ITERATING_LANES = 32
-"""An iterative fit keeps every lane of a chunk busy until the slowest has converged."""
 
 _PROGRAMS: OrderedDict[Any, Any] = OrderedDict()
 
@@ -149,8 +145,11 @@ class Campaign:
         if self.estimates_scatter and labels <= free and self.refit.learner.prior is None:
             raise InputError(
                 f"{self.sizes.initial} initial rows leave nothing from which to estimate the "
-                f"scatter once {free} parameters are fitted. Raise initial, or give the learner a "
-                "likelihood with a known scatter."
+                f"scatter once {free} parameters are fitted. Raise ",
+                Argument("initial", "initial"),
+                ", or state it, as in ",
+                Argument("scatter", "Learner(likelihood=Gaussian(scatter=...))"),
+                ".",
             )
 
     @property
@@ -266,11 +265,15 @@ class Campaign:
     def _groups(self, pool_size: int, parts: int) -> list[range]:
         width = len(self.refit.start.model.layout.free) * self.refit.start.variance.size
         check_memory(32 * width * (pool_size + int(self.sizes.labels[-1])), "Use a smaller pool.")
-        room = _CPU_NUMBERS if on_cpu() else device_memory() // _BYTES_A_NUMBER // self._copies
+        room = (
+            _CPU_NUMBERS if tuning().is_host else device_memory() // _BYTES_A_NUMBER // self._copies
+        )
         most = room // (width * (pool_size + int(self.sizes.labels[-1])))
-        if on_cpu() and not isinstance(self.refit, RunningRefit):
-            most = min(most, _ITERATING_LANES)
-        return active().groups(self.sizes.realizations, most, thread_count() if on_cpu() else parts)
+        if not isinstance(self.refit, RunningRefit):
+            most = min(most, tuning().iterating_realizations or most)
+        return active().groups(
+            self.sizes.realizations, most, thread_count() if tuning().is_host else parts
+        )
 
     @property
     def _copies(self) -> int:

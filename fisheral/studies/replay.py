@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.arrays import Array, PyTree
-from fisheral.errors import InputError
+from fisheral.errors import Argument, InputError
 from fisheral.models.binding import DOUBLE, checked_dtype
 from fisheral.models.parameters import Layout
 from fisheral.observations.likelihoods.base import Likelihood
@@ -74,8 +74,14 @@ def replay(
     needed, dtype = int(sizes.labels[-1]), table.dtype
     if needed >= table.size:
         raise InputError(
-            f"The campaign needs {needed} labels, so the table must have more than that; it has "
-            f"{table.size}."
+            "With these ",
+            Argument("initial", "initial"),
+            ", ",
+            Argument("rounds", "rounds"),
+            " and ",
+            Argument("batch", "batch"),
+            f", the campaign needs {needed} labels, so the table must have more than that; it has "
+            f"{table.size}.",
         )
     shape, point = table.shapes.mean.shape[1:], whole.linearization
     rows, errors = table.inputs(slice(None), table.size)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from fisheral.arrays import PyTree, pad
-from fisheral.errors import InputError
+from fisheral.errors import InputError, Row
 from fisheral.pools.pool import Places
 from fisheral.tables.sparse import dense_rows, is_sparse
 from fisheral.tables.spool import Lazy, is_large_map, release, spooled
@@ -175,7 +175,7 @@ def numbers(values: Any, label: str) -> np.ndarray:
     if array.dtype.kind in "OUST":
         for row, item in enumerate(np.atleast_1d(array).tolist()):
             if not isinstance(item, Number | np.bool_ | list):
-                raise InputError(f"{label} must hold numbers, but row {row} is {item!r}.")
+                raise InputError(f"{label} must hold numbers, but ", Row(row), f" is {item!r}.")
     if array.dtype.kind in "mMc":
         raise InputError(
             f"{label} has the type {array.dtype}. Convert it to real numbers, such as days since "
@@ -188,7 +188,7 @@ def numbers(values: Any, label: str) -> np.ndarray:
         if not (finite := np.isfinite(block)).all():
             row = start + first_row(~finite)
             raise InputError(
-                f"{label} is not finite at row {row}: {table[row]}. Correct or drop that row."
+                f"{label} is not finite at ", Row(row), f": {table[row]}. Correct or drop that row."
             )
     return array
 
@@ -277,20 +277,22 @@ def _encode(values: Any, label: str, known: tuple[str, ...]) -> tuple[np.ndarray
     )
     items = [item.decode() if isinstance(item, bytes) else item for item in seen]
 
-    def first(faults: list[bool]) -> tuple[int, Any]:
+    def first(faults: list[bool]) -> tuple[Row, str]:
         number = int(np.argmax(faults))
-        return first_row(order == number), items[number]
+        return Row(first_row(order == number)), f" is {items[number]!r}"
 
     if any(odd := [not isinstance(item, str) for item in items]):
         raise InputError(
-            "{} holds text, but row {} is {!r}. Name it, as by fillna('none'), or drop that "
-            "row.".format(label, *first(odd))
+            f"{label} holds text, but ",
+            *first(odd),
+            ". Name it, as by fillna('none'), or drop that row.",
         )
     words = [not _looks_numeric(item) for item in items]
     if declared is None and 2 * sum(words) < len(items):
         raise InputError(
-            "{} holds numbers as text (row {} is {!r}). Convert it to numbers, or to a pandas "
-            "category if they are names.".format(label, *first(words))
+            f"{label} holds numbers as text (",
+            *first(words),
+            "). Convert it to numbers, or to a pandas category if they are names.",
         )
     levels = tuple(
         dict.fromkeys(
@@ -370,7 +372,7 @@ def named_codes(given: Any, table: Columns, name: str) -> tuple[np.ndarray, list
         distinct, codes = np.unique(values, return_inverse=True)
         names = distinct.tolist()
     if blank := [i for i, item in enumerate(names) if _is_blank(item)]:
-        raise InputError(f"{name} is blank at row {first_row(np.isin(codes, blank))}.")
+        raise InputError(f"{name} is blank at ", Row(first_row(np.isin(codes, blank))), ".")
     return codes, names
 
 

@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from fisheral.errors import InputError
+from fisheral.errors import InputError, Row
 
 BYTES_IN_MEMORY = 2**25
 """What a spool holds before it goes to a file."""
@@ -37,8 +37,9 @@ class Spool:
         if self.forms and part.shape[1:] != self.forms[0][0][1:]:
             row = sum(shape[0] for shape, _ in self.forms)
             raise InputError(
-                f"A column's rows have the shape {self.forms[0][0][1:]}, but from row {row} on "
-                f"{part.shape[1:]}."
+                f"A column's rows have the shape {self.forms[0][0][1:]}, but from ",
+                Row(row),
+                f" on {part.shape[1:]}.",
             )
         self.forms.append((part.shape, part.dtype))
         self.held.append(np.array(part, order="C"))  # a generator may fill one buffer again

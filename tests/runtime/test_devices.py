@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fisheral as fal
 from fisheral.linalg import lapack
+from fisheral.runtime import tuning
 from fisheral.runtime.devices import Devices
 from fisheral.search import shortlist
 from fisheral.studies import campaign
@@ -143,7 +144,7 @@ def test_the_main_programs_lower_for_cuda_and_tpu_without_callbacks(monkeypatch,
     jobs.study(mesh)
     jobs.draws(mesh)
     fal.select(jobs.members(mesh), np.eye(2), 1, mesh=mesh)
-    monkeypatch.setattr(lapack, "on_cpu", lambda: False)
+    monkeypatch.setattr(lapack, "tuning", lambda: tuning.GPU)
     for name in [
         "_measure",
         "_added",

@@ -13,6 +13,7 @@ from fisheral.arrays import pad, precision
 from fisheral.information.criteria import DCriterion
 from fisheral.pools import pool
 from fisheral.pools.eligible import Eligible
+from fisheral.runtime import tuning
 from fisheral.search.exchange import refine
 from fisheral.search.greedy import greedy
 from fisheral.search.screening import cached_scores, speculation
@@ -166,7 +167,7 @@ def test_picks_survive_a_coarse_summary_and_forgotten_suspects(
 def test_an_accelerators_chunk_sizes_give_the_same_batch(rng, monkeypatch):
     z = rng.normal(size=(140_000, 4))
     expected = fal.select(fal.Factors(), z, 20)
-    monkeypatch.setattr(pool, "on_cpu", lambda: False)
+    monkeypatch.setattr(pool, "tuning", lambda: tuning.GPU)
     for memory, size in ((8e10, 131_072), (1e9, 16_384)):
         monkeypatch.setattr(pool, "device_memory", lambda free=False, memory=memory: int(memory))
         assert pool.Pool.of(z[:, None, None]).chunk_size == size

@@ -231,7 +231,7 @@ GROUPS = np.arange(21) % 3
         ({"n": 3, "cost": 2, "budget": 5}, "budget of 5 together with n = 3"),
         ({"cost": 2, "budget": 1}, "meets the budget of 1"),
         ({"n": 8, "constraints": fal.SameLevel(GROUPS)}, "largest has 7 candidates, and n is 8"),
-        ({"n": 2, "constraints": fal.Include([3]), "exclude": [3]}, "Row 3 is included"),
+        ({"n": 2, "constraints": fal.Include([3]), "exclude": [3]}, "must include row 3, but"),
         ({"n": 2, "constraints": fal.PerGroup(GROUPS, least={7: 1})}, "group 7"),
         ({"n": 2, "constraints": fal.Spacing(0.1), "strategy": fal.Random()}, "Random takes no"),
         ({"n": 2, "constraints": ["spacing"]}, "A constraint must be"),

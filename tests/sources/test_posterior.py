@@ -265,7 +265,7 @@ def test_bad_input_is_named():
         (({"a": 0.0, "b": PRIOR["b"]}, x, y), "'a' must be a NumPyro distribution"),
         (({"a": dist.Poisson(1.0), "b": PRIOR["b"]}, x, y), "continuous"),
         ((PRIOR, x, y + 1, fal.Bernoulli()), "0 or 1"),
-        ((PRIOR, x, y, fal.Gaussian(0.0)), "zero error"),
+        ((PRIOR, x, y, fal.Gaussian(0.0)), "both zero"),
     ]:
         with pytest.raises(fal.InputError, match=message):
             fal.sample_posterior(line, *arguments)

@@ -82,7 +82,7 @@ def test_a_bad_row_is_named_even_if_nobody_would_pick_it(strategy):
     with pytest.raises(fal.InputError, match="gradient is not finite at row 2"):
         fal.select(source, [1.0, 2.0, 0.0, 3.0], 2, "b", strategy=strategy)
     silent = fal.assume(line, LINE, fal.Gaussian(scatter=0))
-    with pytest.raises(fal.InputError, match=r"Row 1 .* zero error and the scatter is zero"):
+    with pytest.raises(fal.InputError, match="both zero at row 1 "):
         fal.select(silent, [1.0, 2.0, 3.0], 2, error=[1, 0, 1], strategy=strategy)
 
 

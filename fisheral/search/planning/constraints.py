@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fisheral.errors import Argument
 from fisheral.pools.eligible import Eligible
 
 SLACK = 1e-9
@@ -23,7 +24,7 @@ class Quota(NamedTuple):
         least, most: the limits, as (group,).
     """
 
-    name: str
+    name: Argument
     codes: np.ndarray
     least: np.ndarray
     most: np.ndarray
@@ -41,7 +42,7 @@ class Gap(NamedTuple):
         points: coordinates as (candidate, axis), scaled so that the least Euclidean distance is 1.
     """
 
-    name: str
+    name: Argument
     points: np.ndarray
 
     def crowding(self, members: np.ndarray, listed: np.ndarray) -> np.ndarray:

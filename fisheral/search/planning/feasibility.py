@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fisheral.errors import InfeasibleError
+from fisheral.errors import Argument, InfeasibleError
 from fisheral.search.planning.constraints import SLACK, Constraints
 from fisheral.search.ranking import ranks_within
 
@@ -28,7 +28,7 @@ def feasible(constraints: Constraints, near: np.ndarray) -> np.ndarray:
     if batch is not None:
         return batch
     no_positions, names = np.empty(0, np.int64), []
-    removals: list[tuple[str, Any]] = [
+    removals: list[tuple[str | Argument, Any]] = [
         (
             f"the budget of {constraints.budget or 0:g}",
             lambda current: replace(current, budget=None),
@@ -54,10 +54,10 @@ def feasible(constraints: Constraints, near: np.ndarray) -> np.ndarray:
         if _solve(remove(constraints), no_positions)[0] is None:
             constraints = remove(constraints)
         else:
-            names.append(name)
+            names += [" together with ", name]
     start = "No batch from this pool meets" if proven else "No batch was found that meets"
     raise InfeasibleError(
-        f"{start} {' together with '.join(names) or 'the limits'}. Loosen one, or widen the pool."
+        f"{start} ", *(names[1:] or ["the limits"]), ". Loosen one, or widen the pool."
     )
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fisheral.errors import InfeasibleError
+from fisheral.errors import Argument, InfeasibleError
 from fisheral.information.woodbury import TIE
 from fisheral.pools.batch import Batch
 from fisheral.search.planning.constraints import Constraints
@@ -33,7 +33,7 @@ class Preferences:
         keep: the share of the best batch's gain in precision that must remain when doing so.
     """
 
-    levels: tuple[str, np.ndarray] | None = None
+    levels: tuple[tuple[str | Argument, ...], np.ndarray] | None = None
     values: np.ndarray | None = None
     keep: float = 1.0
 
@@ -129,11 +129,8 @@ def _options(
     """Find the best batch within each level that can hold one, or else in the whole pool."""
     if preferences.levels is None:
         return [_best(None, problem, constraints, swap)]
-    (name, codes), options, reason = (
-        preferences.levels,
-        [],
-        "the included rows are of different levels.",
-    )
+    (name, codes), options = preferences.levels, []
+    reason = InfeasibleError("The included rows are of different levels.")
     order = constraints.eligible.first()
     order = order[np.argsort(codes[order], kind="stable")]
     levels = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
@@ -141,16 +138,18 @@ def _options(
         if not np.isin(constraints.forced, positions).all():
             continue
         if not constraints.replicates and len(positions) < (constraints.count or 0):
-            reason = f"the largest has {len(positions)} candidates, and n is {constraints.count}."
+            reason = InfeasibleError(
+                f"The largest has {len(positions)} candidates, and n is {constraints.count}."
+            )
             continue
         try:
             options.append(
                 _best(positions, problem.among(positions), constraints.among(positions), swap)
             )
         except InfeasibleError as error:
-            reason = f"within the largest, n{str(error)[1:]}"
+            reason = InfeasibleError("Take the largest. ", *error.args)
     if not options:
-        raise InfeasibleError(f"No level of {name} can hold the batch: {reason}")
+        raise InfeasibleError("No level of ", *name, " can hold the batch. ", *reason.args)
     return sorted(options, key=lambda option: option.positions[0])  # type: ignore[index]
 
 

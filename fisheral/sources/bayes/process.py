@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from fisheral.arrays import STATIC, Array, PyTree, bucket, pad, precision, pytree
-from fisheral.errors import InputError
+from fisheral.errors import InputError, Row
 from fisheral.inference.forecast_scatter import require_freedom
 from fisheral.inference.nuts import Diagnostics
 from fisheral.information.kernel import RESOLUTION, check_conditioning, pivoted_whitening
 from fisheral.information.variance_paths import explained
 from fisheral.messages import listing
 from fisheral.models.inputs import Leaves
-from fisheral.observations.candidates import ZERO_NOISE, Candidates, checked_errors
+from fisheral.observations.candidates import Candidates, checked_errors, zero_noise_error
 from fisheral.observations.response import Response
 from fisheral.pools.pool import slices
 from fisheral.sources.base import Source
@@ -219,7 +219,7 @@ class GaussianProcess(Source):
 
     def require_noise(self, sites: CandidateInputs, name: str) -> None:
         if (exact := self.noise(sites.error).T == 0).any():
-            raise InputError(ZERO_NOISE.format(first_row(exact), name))
+            raise zero_noise_error(exact, name)
 
     def diagonal(self, x: Leaves) -> Array:
         return over_draws("diagonal", self.kernel, self.draws, x)
@@ -323,21 +323,24 @@ def check_variances(variances: np.ndarray, prior: np.ndarray, name: str) -> None
     _check_finite(variances.T, name)
     if (negative := (variances < -1e7 * RESOLUTION * abs(prior)).T).any():
         raise InputError(
-            f"The variance is negative at row {first_row(negative)} of {name}, so the kernel is "
-            "not positive semi-definite on these rows."
+            "The variance is negative at ",
+            Row(first_row(negative), name),
+            ", so the kernel is not positive semi-definite on these rows.",
         )
 
 
 def _check_finite(values: np.ndarray, name: str) -> None:
     if (faults := ~np.isfinite(values)).any():
         raise InputError(
-            f"The kernel or the mean is not finite at row {first_row(faults)} of {name}."
+            "The kernel or the mean is not finite at ", Row(first_row(faults), name), "."
         )
 
 
 def _check_consistent(misses: np.ndarray, centred: np.ndarray) -> None:
     if (faults := abs(misses) > 1e-3 * abs(centred).max()).any():
         raise InputError(
-            f"The kernel matrix is singular, and the label of row {first_row(faults)} contradicts "
-            "those that determine it: x is repeated or the length scale is long. Give a scatter."
+            "The kernel matrix is singular, and the label of ",
+            Row(first_row(faults)),
+            " contradicts "
+            "those that determine it: x is repeated or the length scale is long. Give a scatter.",
         )

@@ -21,7 +21,7 @@ from fisheral.linalg.factorization import join, qr_update
 from fisheral.models.binding import DOUBLE
 from fisheral.models.model import Model, as_real
 from fisheral.models.parameters import Layout
-from fisheral.observations.candidates import ZERO_NOISE, cast
+from fisheral.observations.candidates import cast, zero_noise_error
 from fisheral.observations.likelihoods.base import Likelihood
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.likelihoods.poisson import LEAST_FREEDOM_FOR_DISPERSION
@@ -30,7 +30,6 @@ from fisheral.sources.base import Seen
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.fits.fitting import checked_labels, labelled_terms, unfitted
 from fisheral.sources.fits.objective import Terms, examine, masked_terms
-from fisheral.tables.columns import first_row
 
 _CHUNKS, _LEAST_ROWS = 32, 4096
 """Labels are read in as many chunks as they fill, so more of them need no new code."""
@@ -129,7 +128,7 @@ def sample_posterior(
         and exact.any()
         and likelihood == Gaussian(likelihood.split()[1])
     ):
-        raise InputError(ZERO_NOISE.format(first_row(exact), "x"))
+        raise zero_noise_error(exact, "x")
     size = bucket(count, _LEAST_ROWS)
     inputs, errors = table.inputs(slice(None), size)
     errors = errors if errors.ndim else np.full(size, errors)

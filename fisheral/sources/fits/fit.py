@@ -8,7 +8,7 @@ import numpy as np
 
 from fisheral.arrays import STATIC, Array, PyTree, namespace, pytree
 from fisheral.compat import is_traced
-from fisheral.errors import InputError, UnidentifiedError
+from fisheral.errors import Argument, InputError, UnidentifiedError
 from fisheral.inference.forecast_scatter import require_freedom
 from fisheral.inference.lack_of_fit import LackOfFit
 from fisheral.linalg.factorization import Inverse, rank_tolerance
@@ -371,8 +371,10 @@ class Fit(Source):
         if not is_traced(unidentified) and unidentified.any():
             raise UnidentifiedError(
                 f"The data do not determine {listing(self.unidentified)}: a combination of them "
-                "changes no prediction. Freeze one, add a prior that curves downward at these "
-                "values, or label more rows. A target that is determined still works."
+                "changes no prediction. Freeze one, add a ",
+                Argument("prior", "prior"),
+                " that curves downward at these "
+                "values, or label more rows. A target that is determined still works.",
             )
         return inverse.whiten[0], unidentified
 

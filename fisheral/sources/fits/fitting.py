@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fisheral.arrays import Array, PyTree, precision
-from fisheral.errors import ConvergenceError, InputError, Status
+from fisheral.errors import Argument, ConvergenceError, InputError, Row, Status
 from fisheral.inference.distributions import particular
 from fisheral.inference.priors import Prior, box
 from fisheral.linalg.factorization import Inverse, column_norms, rank_tolerance, triangular
@@ -19,10 +19,10 @@ from fisheral.models.pinning import pinned
 from fisheral.models.switches import check_switches
 from fisheral.observations.candidates import (
     GRADIENT_ADVICE,
-    ZERO_NOISE,
     Candidates,
     cast,
     chunk_size,
+    zero_noise_error,
 )
 from fisheral.observations.likelihoods.base import Likelihood, check_likelihood
 from fisheral.observations.likelihoods.gaussian import Gaussian
@@ -155,8 +155,9 @@ def assume(
     source, parsed_prior = unfitted(f, params, likelihood, prior, frozen, checked_dtype(dtype))
     if likelihood.split()[1] is None:
         raise InputError(
-            "With no labels the scatter cannot be estimated. Pass "
-            f"{type(likelihood).__name__}(scatter=...)."
+            "With no labels the scatter cannot be estimated. Pass ",
+            Argument("scatter", f"{type(likelihood).__name__}(scatter=...)"),
+            ".",
         )
     limits = _hashable(_box(source.linearization, None, parsed_prior))
     source = replace(source, conventions=source.conventions._replace(guessed=True, bounds=limits))
@@ -222,8 +223,9 @@ def checked_labels(
     if (faults := ~likelihood.accepts(labels, math.prod(output_shape))).any():
         row = first_row(faults)
         raise InputError(
-            f"y is {labels[row]} at row {row}, but {type(likelihood).__name__} labels are "
-            f"{likelihood.labels}."
+            f"y is {labels[row]} at ",
+            Row(row),
+            f", but {type(likelihood).__name__} labels are {likelihood.labels}.",
         )
     return labels
 
@@ -311,13 +313,12 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
     if status == Status.TOO_FEW_LABELS:
         return InputError(
             f"{len(estimation.mask)} labels leave nothing from which to estimate the scatter once "
-            f"{len(names)} parameters are fitted. State it, as in Gaussian(scatter=...), or label "
-            "more rows."
+            f"{len(names)} parameters are fitted. State it, as in ",
+            Argument("scatter", "Gaussian(scatter=...)"),
+            ", or label more rows.",
         )
     if status == Status.NOT_FINITE:
-        return InputError(
-            _not_finite(estimation.terms(estimation.at(search.free, search.variance)), names)
-        )
+        return _not_finite(estimation.terms(estimation.at(search.free, search.variance)), names)
     diverging = running_off(search) | _inverse(estimation, search).involved(rank_tolerance(DOUBLE))
     end_point = listing(
         f"{name} = {value:.6g}" for name, value in zip(names, search.free, strict=True)
@@ -331,8 +332,9 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
         return ConvergenceError(
             "The likelihood has no finite maximum in "
             f"{listing(names[diverging] if diverging.any() else names)} from this start; the "
-            f"search ended at {end_point}. {cause}Add a prior (prior=) or bounds, or start "
-            "elsewhere."
+            f"search ended at {end_point}. {cause}Add a prior (",
+            Argument("prior"),
+            ") or bounds, or start elsewhere.",
         )
     return ConvergenceError(
         f"The fit did not converge: it ended at {end_point}, {search.local.distance:.2g} standard "
@@ -341,22 +343,23 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
     )
 
 
-def _not_finite(terms: Terms, names: np.ndarray) -> str:
+def _not_finite(terms: Terms, names: np.ndarray) -> InputError:
     """Say which quantity is not finite, and at which row."""
-    advice = "Check that row and the starting values."
+    advice = ". Check that row and the starting values."
     if (faults := ~np.isfinite(terms.output)).any():
-        return f"f is not finite at row {first_row(faults)} of x. {advice}"
+        return InputError("f is not finite at ", Row(first_row(faults), "x"), advice)
     if (faults := ~np.isfinite(terms.jacobian)).any():
         row = first_row(faults)
-        return (
-            f"The gradient by {listing(names[faults[row].any(axis=0)])} is not finite at row "
-            f"{row} of x. {GRADIENT_ADVICE}"
+        return InputError(
+            f"The gradient by {listing(names[faults[row].any(axis=0)])} is not finite at ",
+            Row(row, "x"),
+            f". {GRADIENT_ADVICE}",
         )
     if (faults := ~np.isfinite(terms.noise_slope)).any():
-        return ZERO_NOISE.format(first_row(faults), "x")
+        return zero_noise_error(faults, "x")
     if (faults := ~np.isfinite(terms.loss) | ~np.isfinite(terms.rows).all(axis=(1, 2))).any():
-        return f"The likelihood is not finite at row {first_row(faults)} of x. {advice}"
-    return (
+        return InputError("The likelihood is not finite at ", Row(first_row(faults), "x"), advice)
+    return InputError(
         "The prior's density is zero or not smooth at the starting values. Start inside its "
         "support."
     )

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from fisheral.arrays import Array, PyTree
-from fisheral.errors import InputError
+from fisheral.errors import InputError, Row
 from fisheral.information.criteria import project
 from fisheral.linalg.factorization import invert
 from fisheral.models.binding import SINGLE
@@ -49,8 +49,9 @@ class Features(NamedTuple):
                 for column, found in zip(whole, part, strict=True):
                     if (faults := ~np.isfinite(found[:count])).any():
                         raise InputError(
-                            f"The network is not finite at row {which.start + first_row(faults)} "
-                            f"of {name}. Drop that row or change the network."
+                            "The network is not finite at ",
+                            Row(which.start + first_row(faults), name),
+                            ". Drop that row or change the network.",
                         )
                     column[which] = found[:count]
                 progress.update(count)

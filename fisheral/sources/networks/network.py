@@ -20,7 +20,7 @@ from fisheral.models.parameters import Layout
 from fisheral.models.programs import Program
 from fisheral.models.rewriting import at_speed, rewritten
 from fisheral.pools.pool import slices
-from fisheral.runtime.devices import on_cpu
+from fisheral.runtime.tuning import tuning
 from fisheral.sources.networks.modules import Code, Weights, adapt, is_module, real
 from fisheral.sources.networks.recording import recorded
 from fisheral.tables.columns import Columns
@@ -158,7 +158,7 @@ class Network:
     @property
     def needs_rewriting(self) -> bool:
         """If so, it must also stay out of `vmap`, which would group its convolutions."""
-        return self.convolves and on_cpu()
+        return self.convolves and tuning().rewrites_convolutions
 
     def at_speed(self, function: Callable[..., Result]) -> Callable[..., Result]:
         return at_speed(function) if self.convolves else function
@@ -235,8 +235,7 @@ class Network:
 
     def chunk_size(self, extra: int = 0) -> int:
         """Rows to a chunk, if each also makes `extra` numbers."""
-        numbers = 2**22 if on_cpu() else 2**27
-        most = 1024 if on_cpu() else 16384
+        most, numbers = tuning().network_chunk_rows, tuning().network_chunk_numbers
         return min(most, 2 ** int(np.log2(max(1, numbers // (self.footprint + extra)))))
 
     def _answers(self) -> np.ndarray:

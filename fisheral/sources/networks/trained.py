@@ -10,22 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.arrays import STATIC, Array, PyTree, pytree
-from fisheral.errors import InputError
 from fisheral.models.inputs import Leaves
-from fisheral.observations.candidates import ZERO_NOISE
+from fisheral.observations.candidates import zero_noise_error
 from fisheral.observations.likelihoods.base import Likelihood, Scattered
 from fisheral.observations.likelihoods.bernoulli import Bernoulli
 from fisheral.observations.likelihoods.categorical import Categorical
 from fisheral.runtime.checkpoints import Checkpoint
-from fisheral.runtime.devices import on_cpu, thread_map
+from fisheral.runtime.devices import thread_map
 from fisheral.runtime.progress import progress_bar
+from fisheral.runtime.tuning import tuning
 from fisheral.sources.networks import archive
 from fisheral.sources.networks.examples import Examples, has_no_units
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network, Scaling
 from fisheral.sources.networks.optimizers import adam
 from fisheral.sources.networks.training import Batches, Lane, Trainer
-from fisheral.tables.columns import first_row
 
 SMALL_TABLE = 60
 """Up to this many labels, a fifth of them is too few to judge a pilot by."""
@@ -159,7 +158,7 @@ class Trained:
         else:
             variance = (self.scatter**2 + examples.error**2) / unit**2
             if not variance.all() and has_no_units(likelihood):
-                raise InputError(ZERO_NOISE.format(first_row(variance == 0), "x"))
+                raise zero_noise_error(variance == 0, "x")
         # Scaled to be like half a mean squared error in the network's units, for any optimizer.
         relative = (scaling.unit / unit) ** 2 / np.where(variance > 0, variance, np.inf)
         weight = np.full(examples.size, 1 / (relative.mean() or 1))
@@ -321,5 +320,5 @@ def expected(
 
     together = 2**28 // (network.footprint * len(x[0]))
     return jax.lax.map(
-        network.at_speed(one), members, batch_size=None if on_cpu() else max(1, together)
+        network.at_speed(one), members, batch_size=None if tuning().is_host else max(1, together)
     )

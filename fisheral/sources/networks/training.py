@@ -20,9 +20,9 @@ from fisheral.runtime.devices import (
     Devices,
     active,
     device_memory,
-    on_cpu,
     thread_map,
 )
+from fisheral.runtime.tuning import tuning
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network
 from fisheral.sources.networks.optimizers import extras, needs
@@ -82,7 +82,7 @@ class Trainer:
     def groups(self, count: int, least: int = 1) -> list[range]:
         """Which copies train together: what fits a core's cache, or an accelerator's memory."""
         numbers = 4 * self.network.size + self.batch_size * self.network.footprint
-        if on_cpu():
+        if tuning().is_host:
             size = 1 if self.network.needs_rewriting else min(8, _CACHED_NUMBERS // numbers)
         else:
             size = device_memory() // (64 * numbers)
@@ -111,7 +111,7 @@ class Trainer:
             * self.batch_size
             * (self.network.footprint + self.network.size // 16)
         )
-        stride = int(np.clip(_NUMBERS_A_CALL * (1 if on_cpu() else 64) // work, 1, _STEPS_A_CALL))
+        stride = int(np.clip(_NUMBERS_A_CALL * tuning().work_per_call // work, 1, _STEPS_A_CALL))
 
         def train(group: range) -> Weights:
             members = pad(np.array(group), width).tolist()
