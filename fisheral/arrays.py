@@ -108,6 +108,15 @@ def keep_rows(mask: Array, array: Array, fill: float = 0) -> Array:
     return namespace(mask, array).where(mask.reshape(-1, *(1,) * (array.ndim - 1)), array, fill)
 
 
+def set_at(array: Array, index: Array, value: Array) -> Array:
+    """Return a copy of `array` with `value` at `index`."""
+    if namespace(array, index, value) is jnp:
+        return jnp.asarray(array).at[index].set(value)
+    array = array.copy()
+    array[index] = value
+    return array
+
+
 def bucket(size: int, least: int) -> int:
     """Round `size` up to a power of two, and to at least `least`.
 

@@ -4,26 +4,25 @@ They take arrays of fixed shapes, with masks for what is padding, and return a `
 raising. They run in the precision that JAX is set to, so enable 64 bits for float64.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float, PRNGKeyArray
 
-from fisheral.arrays import Array, PyTree
-from fisheral.errors import Status
+from fisheral.errors import InputError, Status
 from fisheral.inference.nuts import Nuts
 from fisheral.observations.likelihoods.base import Likelihood
 from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.problems.problem import Problem, problem_class
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
-from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.bayes.sampling import LabelledRows, sample_pure
 from fisheral.sources.fits import estimation
 from fisheral.sources.fits.fit import Fit
-from fisheral.strategies.base import Picks, Problem, Strategy, run
-from fisheral.strategies.on_process import OnProcess
+from fisheral.strategies.base import Picks, Strategy, run
+from fisheral.strategies.optimal import Optimal
+from fisheral.typing import Array, Mask, ModelFn, Name, PerCandidate, PyTree, TargetLike
 
-__all__ = ["Picks", "Problem", "Status", "fit", "greedy", "sample_posterior"]
+__all__ = ["Picks", "Problem", "Status", "criterion", "fit", "greedy", "sample_posterior"]
 
 
 def greedy(
@@ -31,10 +30,10 @@ def greedy(
     pool: PyTree,
     n: int,
     strategy: Strategy,
-    target: Any = None,
+    target: TargetLike | None = None,
     error: Array | None = None,
-    mask: Array | None = None,
-    key: Array | None = None,
+    mask: Mask | None = None,
+    key: PRNGKeyArray | None = None,
     *,
     replicates: bool = False,
 ) -> Picks:
@@ -52,34 +51,85 @@ def greedy(
         replicates: whether a candidate may be picked again; static.
     """
     with jax.default_matmul_precision("highest"):
-        source, pool = jax.tree.map(jnp.asarray, (source, pool))
-        goal = None if target is None else source.target(target)
-        mask = (
-            jnp.ones(len(jax.tree.leaves(pool)[0]), bool)
-            if mask is None
-            else jnp.asarray(mask, bool)
+        problem = _problem(source, pool, error, target, mask, key, n, replicates)
+        indices, gains, status = run(strategy, problem)
+        too_few = problem.mask.sum() < (min(n, 1) if replicates else n)
+        status = jnp.where(too_few, Status.TOO_FEW_CANDIDATES, status).astype(jnp.int32)
+        return Picks(indices, gains * source.block_weight**strategy.sums_blocks, status)
+
+
+def criterion(
+    source: Source,
+    x: PyTree,
+    strategy: Optimal,
+    target: TargetLike | None = None,
+    error: Array | None = None,
+    weights: PerCandidate | None = None,
+) -> Float[jax.Array, ""]:
+    """Evaluate a strategy's criterion once the design `x` has been measured. Lower is better.
+
+    The result is differentiable with respect to `x`, `error` and `weights`. It is the summed
+    variance for `AOptimal`, the mean variance for `IOptimal` and the log determinant of the
+    covariance for `DOptimal`, averaged over a posterior's draws. For a Gaussian process, `DOptimal`
+    gives the change in that log determinant. It is infinite if the design leaves a target unknown.
+
+    Args:
+        source: what is known.
+        x: the design's points, as a pytree of arrays.
+        strategy: one that has a criterion; static. `IOptimal` without `points` averages over `x`.
+        target: as for `select`; static.
+        error: a number, or one entry per point.
+        weights: how often each point is measured, which may be a fraction or 0. By default once.
+    """
+    if not isinstance(strategy, Optimal):
+        raise InputError(
+            f"{type(strategy).__name__} has no criterion. Use DOptimal(), AOptimal() or IOptimal()."
         )
-        if isinstance(source, GaussianProcess):
-            strategy = OnProcess.of(strategy) or strategy
-        elif goal is not None:
-            dtype = jax.eval_shape(source.response.over, pool, error).factors.dtype
-            goal = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), goal)
-        key = jax.random.key(0) if key is None else key
-        picks = run(strategy, Problem(source, pool, error, goal, mask, key, n, replicates))
-        return picks._replace(gains=picks.gains * source.block_weight**strategy.sums_blocks)
+    with jax.default_matmul_precision("highest"):
+        problem = _problem(source, x, error, target, None, None, 0, False)
+        state = problem.state(strategy.criterion(problem))[0]
+        weights = jnp.asarray(problem.mask if weights is None else weights, float)
+        if weights.shape != (state.size,):
+            raise InputError(f"weights has the shape {weights.shape}, but x has {state.size} rows.")
+        return jnp.asarray(state.value(weights) * source.block_weight)
+
+
+def _problem(
+    source: Source,
+    pool: PyTree,
+    error: Array | None,
+    target: TargetLike | None,
+    mask: Mask | None,
+    key: PRNGKeyArray | None,
+    n: int,
+    replicates: bool,
+) -> Problem:
+    """Join a source to a pool, with the defaults of `greedy` for what is `None`."""
+    source, pool = jax.tree.map(jnp.asarray, (source, pool))
+    size = len(jax.tree.leaves(pool)[0])
+    return problem_class(source)(
+        source,
+        pool,
+        error,
+        None if target is None else source.target(target),
+        jnp.ones(size, bool) if mask is None else jnp.asarray(mask, bool),
+        jax.random.key(0) if key is None else key,
+        n,
+        replicates,
+    )
 
 
 def sample_posterior(
-    f: Any,
+    f: ModelFn,
     prior: PyTree,
     x: PyTree,
     y: Array,
-    key: Array,
+    key: PRNGKeyArray,
     likelihood: Likelihood = Gaussian(),
     *,
     error: Array | None = None,
     mask: Array | None = None,
-    scatter_prior: Any = None,
+    scatter_prior: PyTree = None,
     sampler: Nuts = Nuts(),
     blocks: int = BLOCKS,
 ) -> tuple[Posterior, Array]:
@@ -95,7 +145,7 @@ def sample_posterior(
 
 
 def fit(
-    f: Any,
+    f: ModelFn,
     params: PyTree,
     x: PyTree,
     y: Array,
@@ -103,8 +153,8 @@ def fit(
     likelihood: Likelihood = Gaussian(),
     prior: PyTree = None,
     *,
-    bounds: dict[Any, Any] | None = None,
-    frozen: Any = None,
+    bounds: dict[Name, tuple[PyTree, PyTree]] | None = None,
+    frozen: Name | list[Name] | None = None,
     mask: Array | None = None,
     initial_scatter: Array | None = None,
 ) -> tuple[Fit, Array]:

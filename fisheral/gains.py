@@ -1,22 +1,19 @@
 """`information_gain`: what a batch is expected to tell, in the three terms of one identity."""
 
-from dataclasses import replace
-from typing import Any, Self
-
-import numpy as np
+from typing import Self
 
 from fisheral.arrays import precision
-from fisheral.errors import InputError, checked_count
+from fisheral.errors import checked_count
 from fisheral.models.binding import DOUBLE
 from fisheral.pools.eligible import Eligible
+from fisheral.problems.request import request_class
 from fisheral.runtime.blas import one_host_thread
 from fisheral.selection.call import check_source
 from fisheral.sources.base import Source
-from fisheral.sources.bayes.posterior import Posterior
-from fisheral.sources.bayes.process import GaussianProcess
-from fisheral.sources.bayes.process_gain import process_gain
-from fisheral.strategies.bald import joint_gain
-from fisheral.strategies.request import Request
+from fisheral.sources.parts import Parts
+from fisheral.strategies.d_optimal import DOptimal
+from fisheral.tables.columns import Columns
+from fisheral.typing import PerRow, TableLike, TargetLike
 
 
 class InformationGain(float):
@@ -49,11 +46,11 @@ class InformationGain(float):
 
 def information_gain(
     source: Source,
-    batch: Any,
-    error: Any = None,
+    batch: TableLike,
+    error: PerRow = None,
     *,
-    target: Any = None,
-    x_error: Any = None,
+    target: TargetLike | None = None,
+    x_error: PerRow = None,
     seed: int = 0,
 ) -> InformationGain:
     """The joint expected information gain from labelling all of `batch`.
@@ -67,22 +64,15 @@ def information_gain(
     """
     check_source(source)
     with precision(), one_host_thread():
-        goal = None if target is None else source.target(target, DOUBLE)
-        if isinstance(source, GaussianProcess):
-            rng = np.random.default_rng(checked_count(seed, "seed"))
-            sites = source.sites(batch, error, "batch", x_error)
-            return InformationGain(*process_gain(source, sites, rng))
-        source, rows = source.candidates(batch, error, "batch", None, x_error)
-        if not isinstance(source, Posterior):  # whose gain comes from its draws
-            source.check_slopes(rows)
-        request = Request(
-            source, rows, rows, 0, None, Eligible(rows.size), np.empty(0, int), False, 0
+        size = Columns.of(batch, "batch").size
+        request = request_class(source)(
+            source,
+            Parts(batch, range(size), batch, "batch"),
+            error,
+            Eligible(size),
+            x_error=x_error,
+            target=None if target is None else source.target(target, DOUBLE),
+            seed=checked_count(seed, "seed"),
+            uses_draws=True,
         )
-        if request.start is not None:
-            raise InputError(
-                "The source leaves some parameters undetermined, so any label on them gains "
-                "without bound. Give it a prior."
-            )
-        whole = joint_gain(request)
-        part = whole if goal is None else min(whole, joint_gain(replace(request, target=goal)))
-        return InformationGain(part, whole - part)
+        return InformationGain(*request.information_gain(DOptimal().criterion(request)))

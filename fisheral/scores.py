@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 from jax.tree_util import Partial
+from jaxtyping import Float, Int
+from numpy.typing import DTypeLike
 
-from fisheral.arrays import Array
 from fisheral.models.binding import DOUBLE, checked_dtype
 from fisheral.observations.response import Measurement
 from fisheral.runtime.agreement import check_same_arguments
@@ -17,18 +18,19 @@ from fisheral.sources.base import Source
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.parts import Parts
 from fisheral.strategies.adjusted_fisher import target_columns
+from fisheral.typing import Array, PerCandidate, PerRow, TableLike, TargetLike
 
 
 def fisher_scores(
     source: Source,
-    pool: Any,
-    target: Any = None,
-    error: Any = None,
+    pool: TableLike,
+    target: TargetLike | None = None,
+    error: PerRow = None,
     *,
-    x_error: Any = None,
-    dtype: Any = None,
-    mesh: Any = None,
-) -> np.ndarray:
+    x_error: PerRow = None,
+    dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
+) -> Float[np.ndarray, " candidate"]:
     """Each candidate's own Fisher information, summed over the targets.
 
     For Gaussian labels this is the adjusted Fisher information of Eq. 10,
@@ -53,6 +55,6 @@ def fisher_scores(
     return scores if source.block_weight == 1 else scores * source.block_weight
 
 
-def _information(columns: Array | None, measurement: Measurement) -> Array:
+def _information(columns: Int[Array, " target"] | None, measurement: Measurement) -> PerCandidate:
     rows = measurement.weighted
     return ((rows if columns is None else rows[..., columns]) ** 2).sum(axis=(1, 2, 3))

@@ -26,7 +26,9 @@ Array: TypeAlias = jax.Array | np.ndarray
 
 Scalar: TypeAlias = Float[Array, ""] | float
 Index: TypeAlias = Int[Array, ""] | int
-Flag: TypeAlias = Bool[Array, ""] | bool
+Flag: TypeAlias = Bool[Array, ""] | np.bool | bool
+
+Square: TypeAlias = Float[Array, "... dimension dimension"]
 
 Rows: TypeAlias = Float[Array, "candidate block row dimension"]
 """Information rows: labelling a candidate with the rows G adds G'G to the information matrix."""

@@ -15,7 +15,6 @@ import fisheral as fal
 from fisheral.arrays import pytree
 from fisheral.core import Status
 from fisheral.information.criteria import DCriterion, DsCriterion, LCriterion
-from fisheral.information.woodbury import winner
 from tests.support import oracle
 from tests.support.models import LINE, decay, line, linear, product
 
@@ -123,7 +122,7 @@ def test_criteria_with_like_fields_never_share_a_program():
 
 def test_rounding_never_hides_the_winner_in_float32(rng):
     scores = rng.lognormal(0, 3, (500, 9)).astype(np.float32)
-    found = [winner(DCriterion(), row, 1) for row in scores]
+    found = [DCriterion().winner(row, 1) for row in scores]
     assert_array_equal(found, scores.argmax(axis=1))
 
 

@@ -25,6 +25,7 @@ LAYERS = [
     "observations",
     "inference",
     "sources",
+    "problems",
     "strategies",
     "core",
     "selection",

@@ -1,1 +1,1 @@
-"""Design criteria, and how adding or removing a candidate changes all gains under them."""
+"""Design criteria, and the information states that follow all gains as a design changes."""

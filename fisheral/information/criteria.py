@@ -11,46 +11,63 @@ a candidate with one row g has the score g'Ng / (1 + g'Dg), which determines its
 Here Σₙ = Σ - ΣL(L'ΣL)⁻¹L'Σ is the covariance that would remain if the targets were known, a Schur
 complement. A pick changes N and D by matrices of low rank, which is what makes searches fast.
 
-For candidates with rows G, `QuadraticForms` holds GNG' and, if there is a D, GDG'. Their axes are
-(block, row, row, candidate). `UpdateVectors` holds the vectors of a pick's low-rank change, one
-array for each form. Multiplied by G they have the axes (block, the pick's row, row, candidate).
+For candidates with rows G, `QuadraticForms` holds GNG' and, if there is a D, GDG'.
+`UpdateVectors` holds the vectors of a pick's low-rank change, one array for each form. Multiplied
+by G they have the axes (block, the pick's row, row, candidate).
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from operator import add
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import Array, identity_like, namespace, pytree
+from fisheral.arrays import STATIC, identity_like, namespace, pytree
+from fisheral.information.ties import TIE, first_at_least
 from fisheral.linalg import lapack, unrolled
-from fisheral.linalg.elimination import diagonal, eliminate_form, eliminate_rows
-from fisheral.linalg.factorization import invert, spanning, triangular
+from fisheral.linalg.elimination import Form, RowsLast, diagonal, eliminate_form, eliminate_rows
+from fisheral.linalg.factorization import compact, invert, join, spanning
 from fisheral.linalg.unrolled import matmul
+from fisheral.typing import (
+    Array,
+    Index,
+    InformationFactor,
+    PerCandidate,
+    Rows,
+    Scalar,
+    TableLike,
+    TargetJacobian,
+)
 
-QuadraticForms: TypeAlias = tuple[Array, ...]
+QuadraticForms: TypeAlias = tuple[Form, ...]
 UpdateVectors: TypeAlias = tuple[Array, ...]
+Rotated: TypeAlias = Float[Array, "block dimension row candidate"]
+Whitening: TypeAlias = Float[Array, "block dimension dimension"]
+Products: TypeAlias = tuple[Float[Array, "block dimension"], ...]
+RowForms: TypeAlias = tuple[Float[Array, "block 1"], ...]
+Terms: TypeAlias = Float[Array, "block row candidate"]
 
 
 class WhiteningBasis(NamedTuple):
     """Coordinates in which Σ is the identity and N and D are diagonal.
 
     Attributes:
-        whiten: H with HH' = Σ, as (block, dimension, dimension). A row g becomes H'g.
-        weights: the diagonals of N and D, as (form, block, dimension).
+        whiten: H with HH' = Σ. A row g becomes H'g.
+        weights: the diagonals of N and D.
     """
 
-    whiten: Array
-    weights: Array
+    whiten: Whitening
+    weights: Float[Array, "form block dimension"]
 
-    def rotate(self, rows: Array) -> Array:
-        """Express a pool's rows in this basis, as (block, dimension, row, candidate)."""
+    def rotate(self, rows: Rows) -> Rotated:
+        """Express a pool's rows in this basis."""
         return project(self.whiten.mT, rows)
 
-    def forms(self, rotated: Array) -> QuadraticForms:
+    def forms(self, rotated: Rotated) -> QuadraticForms:
         """Compute each candidate's quadratic forms from `rotate`'s result, as sums of squares."""
         blocks, width, height, count = rotated.shape
         products = rotated[:, :, :, None] * rotated[:, :, None]
@@ -72,27 +89,34 @@ class Criterion(ABC):
     """A function of the information matrix that a batch should minimise, summed over blocks.
 
     The methods that are not abstract suit a log determinant, and `LCriterion` overrides some.
+
+    Attributes:
+        form_count: the number of quadratic forms. With one, no pick can raise another's score.
+        targets: the gradients L of what must be estimable, or `None` for all parameters.
+        jointly: whether the columns of L matter only through their sum LL'.
     """
 
     form_count: ClassVar[int] = 2
+    targets: TargetJacobian | None
+    jointly: bool = False
 
     @abstractmethod
-    def whitening(self, root: Array) -> WhiteningBasis:
+    def whitening(self, root: InformationFactor) -> WhiteningBasis:
         """Return the basis that diagonalises N and D at the information factor `root`."""
 
     @abstractmethod
-    def value(self, root: Array) -> Array:
+    def value(self, root: InformationFactor) -> Scalar:
         """Evaluate the criterion at the information factor `root`. A pick lowers it by its gain."""
 
     @abstractmethod
-    def steps(
-        self, products: tuple[Array, ...], row_forms: tuple[Array, ...], sign: Array
+    def update_vectors(
+        self, products: Products, row_forms: RowForms, sign: Scalar
     ) -> UpdateVectors:
         """Compute the vectors of the Woodbury update for one row g.
 
         Args:
-            products: Ng and Dg, each as (block, dimension).
-            row_forms: g'Ng and g'Dg, each as (block, 1).
+            products: Ng and Dg.
+            row_forms: g'Ng and g'Dg.
             sign: 1 to add the row, or -1 to remove it.
 
         Returns:
@@ -105,16 +129,63 @@ class Criterion(ABC):
         """Return vectors p and q such that the pick lowers N by pq' + qp'."""
 
     @abstractmethod
-    def toward(self, whiten: Array) -> Array:
+    def sensitivity_factor(self, whiten: Whitening) -> Float[Array, "block dimension _"]:
         """Return T such that N = HTT'H', given the whitening matrix H with Σ = HH'.
 
         The sensitivity function g'Ng, which is minus the criterion's derivative by the design
         weight of the row g, is then the squared norm of T'H'g.
         """
 
-    def leverage(self, forms: QuadraticForms) -> Array:
+    def compact(self) -> Self:
+        """Return the criterion in its smallest form, which serves only to score candidates."""
+        return self
+
+    def normalised(self, root: InformationFactor) -> tuple[Self, float]:
+        """Rescale the criterion so that scores near `root` stay in the range of float32.
+
+        Returns:
+            The criterion, and the factor that converts its gains back to the original units.
+        """
+        return self, 1.0
+
+    def precision(self, value: float, reference: float, rank: int) -> float:
+        """Convert a value to the scale on which a ratio is an efficiency; higher is better.
+
+        For a log determinant over `rank` dimensions, that is exp((reference - value) / rank). The
+        `reference` cancels from a ratio, and only keeps the result in range.
+        """
+        return np.exp((reference - value) / rank)
+
+    def value_at(self, precision: float, reference: float, rank: int) -> float:
+        """Invert `precision`."""
+        return reference - rank * np.log(precision)
+
+    def relative_gain(self, value: float, rank: int) -> float:
+        """Return the rise in the log precision for each unit by which the value falls."""
+        return 1 / rank
+
+    def hessian(self, covariance: Array, numerator: Array) -> Array:
+        """Return the second derivative by the weights of rows g and h, given g'Σh and g'Nh."""
+        return numerator * (2 * covariance - numerator)
+
+    def least_value(self, root: InformationFactor, rows: int) -> float:
+        """Bound the value after adding any `rows` rows from below, or return 0 if unknown."""
+        return 0.0
+
+    def tie_edge(self, score: Array, terms: int, width: float = -TIE) -> Array:
+        """Return the score whose gain is 1 + `width` times the gain of `score`.
+
+        By default that is the lowest score that still ties with `score`.
+        """
+        return self.score_of(self.gain(score, terms) * (1 + width), terms)
+
+    def winner(self, scores: PerCandidate, terms: int) -> Index:
+        """Return the lowest index among the candidates whose gains are within `TIE` of the best."""
+        return first_at_least(scores, self.tie_edge(scores.max(), terms))
+
+    def leverage(self, forms: QuadraticForms) -> PerCandidate:
         """Return each candidate's tr(GΣG'), its prediction variance in units of its noise."""
-        return sum(total(form) for form in forms)
+        return reduce(add, map(total, forms))
 
     def gain(self, score: Array, terms: int) -> Array:
         """Convert a score to the fall in the criterion. `terms` is blocks times rows."""
@@ -125,14 +196,14 @@ class Criterion(ABC):
         return namespace(gain).expm1(gain / terms)
 
     def advance(
-        self, forms: QuadraticForms, steps: UpdateVectors, sign: Array = 1
+        self, forms: QuadraticForms, steps: UpdateVectors, sign: Scalar = 1
     ) -> QuadraticForms:
         """Return the quadratic forms after a pick (`sign` 1) or a removal (-1)."""
         p, q = self.pair(steps)
         changes = (_outer(p, q) + _outer(q, p), *(_outer(a, a) for a in steps[1:]))
         return tuple(form - sign * change for form, change in zip(forms, changes, strict=True))
 
-    def score(self, forms: QuadraticForms) -> Array:
+    def score(self, forms: QuadraticForms) -> PerCandidate:
         """Compute each candidate's score, an increasing function of its gain, from its forms.
 
         For one row it needs no logarithm. It never exceeds tr(GNG') / terms, on which the screening
@@ -141,7 +212,7 @@ class Criterion(ABC):
         ratio = eliminate_form(forms[1], forms[0])[1] if forms[1:] else forms[0]
         return self._combine(self._form_terms(ratio))
 
-    def exact_score(self, whitening: WhiteningBasis, rotated: Array) -> Array:
+    def exact_score(self, whitening: WhiteningBasis, rotated: Rotated) -> PerCandidate:
         """Compute `score` from the rotated rows, which keeps digits that forms would lose."""
         if rotated.shape[2] == 1:
             return self.score(whitening.forms(rotated))
@@ -157,15 +228,15 @@ class Criterion(ABC):
             )
         )
 
-    def _form_terms(self, ratio: Array) -> Array:
+    def _form_terms(self, ratio: Form) -> Terms:
         """Split the score into a term per block and row, given C⁻¹GNG'C⁻ᵀ with CC' = I + GDG'."""
         return eliminate_form(ratio, ratio)[0]
 
-    def _row_terms(self, ratio: Array) -> Array:
+    def _row_terms(self, ratio: RowsLast) -> Terms:
         """Compute the same terms as `_form_terms` from a square root of its argument."""
         return eliminate_rows(ratio, ratio)[0]
 
-    def _combine(self, terms: Array) -> Array:
+    def _combine(self, terms: Terms) -> PerCandidate:
         """Return the score whose gain is the sum of the terms' gains."""
         if terms.shape[:2] == (1, 1):
             return terms[0, 0]
@@ -178,17 +249,37 @@ class LCriterion(Criterion):
     """The linear criterion tr(L'ΣL), the sum of the targets' variances.
 
     It gives A-optimality if the targets are the parameters, and I-optimality if LL' is the mean of
-    zz' over the gradients z of some predictions. `targets` is L, as (block, dimension, target).
+    zz' over the gradients z of some predictions.
     """
 
-    targets: Array
+    targets: TargetJacobian
+    jointly: bool = field(default=False, metadata=STATIC)
 
-    @classmethod
-    def of(cls, targets: Array) -> "LCriterion":
-        """Build the criterion with at most as many columns as dimensions, as only LL' matters."""
-        return cls(triangular(targets.mT).mT if targets.shape[2] > targets.shape[1] else targets)
+    def compact(self) -> Self:
+        return type(self)(compact(self.targets.mT).mT)
 
-    def whitening(self, root: Array) -> WhiteningBasis:
+    def normalised(self, root: InformationFactor) -> tuple[Self, float]:
+        unit = float(self.value(root)) or 1.0
+        return type(self)(self.targets / np.sqrt(unit)), unit
+
+    def precision(self, value: float, reference: float, rank: int) -> float:
+        return 1 / max(value, np.finfo(float).tiny)
+
+    def value_at(self, precision: float, reference: float, rank: int) -> float:
+        return 1 / precision
+
+    def relative_gain(self, value: float, rank: int) -> float:
+        return 1 / (value or 1.0)
+
+    def hessian(self, covariance: Array, numerator: Array) -> Array:
+        return 2 * numerator * covariance
+
+    def least_value(self, root: InformationFactor, rows: int) -> float:
+        """k rows can remove at most the k largest eigenvalues of the targets' covariance."""
+        singular_values = np.linalg.svd(invert(root).mT @ self.targets, compute_uv=False)
+        return float(np.square(singular_values[:, rows:]).sum())
+
+    def whitening(self, root: InformationFactor) -> WhiteningBasis:
         xp = namespace(root)
         whiten = invert(root)
         whitened_targets = matmul(whiten.mT, self.targets)
@@ -199,25 +290,24 @@ class LCriterion(Criterion):
         weights = xp.pad(values**2, ((0, 0), (0, root.shape[-1] - values.shape[-1])))
         return WhiteningBasis(matmul(whiten, basis), xp.stack([weights, xp.ones_like(weights)]))
 
-    def toward(self, whiten: Array) -> Array:
+    def sensitivity_factor(self, whiten: Whitening) -> Float[Array, "block dimension _"]:
         return whiten.mT @ self.targets
 
-    def value(self, root: Array) -> Array:
+    def value(self, root: InformationFactor) -> Scalar:
         return ((invert(root).mT @ self.targets) ** 2).sum()
 
-    def steps(
-        self, products: tuple[Array, ...], row_forms: tuple[Array, ...], sign: Array
+    def update_vectors(
+        self, products: Products, row_forms: RowForms, sign: Scalar
     ) -> UpdateVectors:
         scale = 1 / namespace(row_forms).sqrt(1 + sign * row_forms[1])
         covariance_step = products[1] * scale
-        return products[0] * scale - covariance_step * (
-            sign / 2 * row_forms[0] * scale**2
-        ), covariance_step
+        correction = covariance_step * (sign / 2 * row_forms[0] * scale**2)
+        return products[0] * scale - correction, covariance_step
 
     def pair(self, steps: UpdateVectors) -> tuple[Array, Array]:
         return steps[0], steps[1]
 
-    def leverage(self, forms: QuadraticForms) -> Array:
+    def leverage(self, forms: QuadraticForms) -> PerCandidate:
         return total(forms[1])
 
     def gain(self, score: Array, terms: int) -> Array:
@@ -226,10 +316,10 @@ class LCriterion(Criterion):
     def score_of(self, gain: Array, terms: int) -> Array:
         return gain / terms
 
-    def _form_terms(self, ratio: Array) -> Array:
+    def _form_terms(self, ratio: Form) -> Terms:
         return namespace(ratio).maximum(diagonal(ratio), 0)
 
-    def _row_terms(self, ratio: Array) -> Array:
+    def _row_terms(self, ratio: RowsLast) -> Terms:
         return (ratio**2).sum(axis=2)
 
 
@@ -239,18 +329,19 @@ class DCriterion(Criterion):
     """The D-criterion log det Σ, for all parameters. A row g gains log(1 + g'Σg)."""
 
     form_count = 1
+    targets = None
 
-    def whitening(self, root: Array) -> WhiteningBasis:
+    def whitening(self, root: InformationFactor) -> WhiteningBasis:
         return WhiteningBasis(invert(root), namespace(root).ones((1, *root.shape[:2]), root.dtype))
 
-    def toward(self, whiten: Array) -> Array:
+    def sensitivity_factor(self, whiten: Whitening) -> Float[Array, "block dimension _"]:
         return identity_like(whiten)
 
-    def value(self, root: Array) -> Array:
+    def value(self, root: InformationFactor) -> Scalar:
         return -_log_det(root)
 
-    def steps(
-        self, products: tuple[Array, ...], row_forms: tuple[Array, ...], sign: Array
+    def update_vectors(
+        self, products: Products, row_forms: RowForms, sign: Scalar
     ) -> UpdateVectors:
         return (products[0] / namespace(row_forms).sqrt(1 + sign * row_forms[0]),)
 
@@ -263,13 +354,13 @@ class DCriterion(Criterion):
 class DsCriterion(Criterion):
     """The Ds-criterion log det L'ΣL: D-optimality for the targets, with the rest as nuisances.
 
-    A row g gains log(1 + g'Σg) - log(1 + g'Σₙg). `targets` is L, as (block, dimension, target). Its
-    columns must be linearly independent, except that `whitening` ignores zero columns at the end.
+    A row g gains log(1 + g'Σg) - log(1 + g'Σₙg). The columns of L must be linearly independent,
+    except for zero columns at the end, which are ignored.
     """
 
-    targets: Array
+    targets: TargetJacobian
 
-    def whitening(self, root: Array) -> WhiteningBasis:
+    def whitening(self, root: InformationFactor) -> WhiteningBasis:
         xp = namespace(root)
         whiten = invert(root)
         basis = spanning(matmul(whiten.mT, self.targets))
@@ -278,41 +369,45 @@ class DsCriterion(Criterion):
         is_target = xp.broadcast_to(is_target, root.shape[:2])
         return WhiteningBasis(matmul(whiten, basis), xp.stack([is_target, 1 - is_target]))
 
-    def toward(self, whiten: Array) -> Array:
-        return lapack.qr(whiten.mT @ self.targets, "reduced")[0]
+    def sensitivity_factor(self, whiten: Whitening) -> Float[Array, "block dimension _"]:
+        return lapack.qr_basis(whiten.mT @ self.targets, "reduced")
 
-    def value(self, root: Array) -> Array:
-        return _log_det(triangular(invert(root).mT @ self.targets))
+    def value(self, root: InformationFactor) -> Scalar:
+        factor, unused = invert(root).mT @ self.targets, ~self.targets.any(axis=1, keepdims=True)
+        filler = namespace(factor).eye(factor.shape[2], dtype=factor.dtype)[None] * unused
+        return _log_det(join(factor, filler))
 
-    def steps(
-        self, products: tuple[Array, ...], row_forms: tuple[Array, ...], sign: Array
+    def update_vectors(
+        self, products: Products, row_forms: RowForms, sign: Scalar
     ) -> UpdateVectors:
         xp = namespace(row_forms)
-        whole, nuisance = (
-            xp.sqrt(1 + sign * (row_forms[0] + row_forms[1])),
-            xp.sqrt(1 + sign * row_forms[1]),
-        )
+        whole = xp.sqrt(1 + sign * (row_forms[0] + row_forms[1]))
+        nuisance = xp.sqrt(1 + sign * row_forms[1])
         nuisance_step = products[1] / nuisance
         # The update vector of Σ minus that of Σₙ, arranged to avoid cancellation if they are close.
-        return (
-            products[0] - nuisance_step * (sign * row_forms[0] / (whole + nuisance))
-        ) / whole, nuisance_step
+        correction = nuisance_step * (sign * row_forms[0] / (whole + nuisance))
+        return (products[0] - correction) / whole, nuisance_step
 
     def pair(self, steps: UpdateVectors) -> tuple[Array, Array]:
         return steps[0], steps[1] + steps[0] / 2
 
 
-def project(vectors: Array, rows: Array) -> Array:
+class ICriterion(NamedTuple):
+    """The mean variance of the predictions at `points`, or with `None` over the pool.
+
+    It only names the criterion. How it is computed depends on the source: from information rows it
+    becomes an `LCriterion`, and a Gaussian process uses its covariance with the points.
+    """
+
+    points: TableLike = None
+
+
+def project(
+    vectors: Float[Array, "block vector dimension"], rows: Rows
+) -> Float[Array, "block vector row candidate"]:
     """Compute the inner product of each vector with each row of each candidate.
 
     `einsum` would put the candidates first and then transpose, which costs more than the product.
-
-    Args:
-        vectors: as (block, vector, dimension).
-        rows: as (candidate, block, row, dimension).
-
-    Returns:
-        The products, as (block, vector, row, candidate).
     """
     count, blocks, height, width = rows.shape
     flat = rows.transpose(1, 2, 0, 3).reshape(blocks, height * count, width)
@@ -324,17 +419,17 @@ def project(vectors: Array, rows: Array) -> Array:
     return products.reshape(blocks, -1, height, count)
 
 
-def total(form: Array) -> Array:
+def total(form: Form) -> PerCandidate:
     """Return the trace of a quadratic form over rows and blocks, for each candidate."""
     return form[0, 0, 0] if form.shape[:2] == (1, 1) else diagonal(form).sum(axis=(0, 1))
 
 
-def _outer(left: Array, right: Array) -> Array:
+def _outer(left: Array, right: Array) -> Form:
     """Sum outer products over the pick's rows, unrolled because XLA would not fuse a reduction."""
     return reduce(add, (left[:, q, :, None] * right[:, q, None] for q in range(left.shape[1])))
 
 
-def _log_det(root: Array) -> Array:
+def _log_det(root: InformationFactor) -> Scalar:
     """Return log det R'R for a triangular R, summed over blocks."""
     xp = namespace(root)
     return 2 * xp.log(xp.abs(xp.diagonal(root, axis1=-2, axis2=-1))).sum()

@@ -6,54 +6,61 @@ They give the influence of labelled rows, and the backward elimination of the BA
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import Array, namespace, parts
+from fisheral.arrays import cond, namespace, parts, set_at
 from fisheral.information.criteria import LCriterion, QuadraticForms, project
-from fisheral.information.woodbury import Basis, Running, first_best, follow, restart
+from fisheral.information.dense import DenseState
+from fisheral.information.ties import first_best
+from fisheral.information.woodbury import WoodburyScores
 from fisheral.linalg import lapack
 from fisheral.linalg.factorization import Inverse
 from fisheral.pools.pool import shortlist_size
+from fisheral.typing import Index, InformationFactor, Mask, PerCandidate, Rows, TargetJacobian
 
 
 @jax.jit
 def prune(
-    criterion: LCriterion, root: Array, rows: Array, present: Array, keep: Array
-) -> tuple[Array, Array]:
+    criterion: LCriterion, root: InformationFactor, rows: Rows, present: Mask, keep: Index
+) -> tuple[Mask, PerCandidate]:
     """Remove the candidate whose loss raises the criterion least, until `keep` remain.
 
     Args:
         criterion: what to keep low.
         root: the information factor without the batch.
-        rows: the batch's rows, as (candidate, block, row, dimension).
+        rows: the batch's rows.
         present: a mask of the candidates that are in the batch at the start.
         keep: how many to keep.
 
     Returns:
         A mask of the remaining candidates, and for each of those the rise in the criterion if it
-        were removed too. Both are (candidate,).
+        were removed too.
     """
-    members = jnp.arange(len(rows), dtype=jnp.int32)
+    state, members = DenseState(criterion, root, rows), jnp.arange(len(rows), dtype=jnp.int32)
 
-    def drop(
-        _: Array, state: tuple[Array, tuple[Basis, Running]]
-    ) -> tuple[Array, tuple[Basis, Running]]:
-        present, scoring = state
-        index = first_best(jnp.where(present, -losses(scoring[1].forms), -jnp.inf))
-        present = present.at[index].set(False)
-        return present, follow(criterion, root, rows, members, present, scoring, index, -1, present)
+    def drop(_: Index, carry: tuple[Mask, WoodburyScores]) -> tuple[Mask, WoodburyScores]:
+        present, running = carry
+        index = first_best(jnp.where(present, -losses(running.forms), -jnp.inf))
+        present = set_at(present, index, False)
+        running = running.update(index, -1.0, present)
+        return present, cond(
+            running.stale, lambda _: state.given(members, present).scores(), running
+        )
 
-    start = present, restart(criterion, root, rows, members, present)
-    present, scoring = jax.lax.fori_loop(0, present.sum() - keep, drop, start)
-    return present, losses(scoring[1].forms)
+    start = present, state.given(members, present).scores()
+    present, running = jax.lax.fori_loop(0, present.sum() - keep, drop, start)
+    return present, losses(running.forms)
 
 
-def influences(root: Array, targets: Array, rows: Array, tolerance: float) -> np.ndarray:
+def influences(
+    root: InformationFactor, targets: TargetJacobian, rows: Rows, tolerance: float
+) -> Float[np.ndarray, " candidate"]:
     """Compute the rise in tr(L'ΣL) if each labelled candidate alone were left out, on the host.
 
     Args:
         root: the information factor, which already includes `rows`.
-        targets: L, as (block, dimension, target).
-        rows: the labelled rows, as (candidate, block, row, dimension).
+        targets: the targets' gradients L.
+        rows: the labelled rows.
         tolerance: see `rank_tolerance`.
 
     Returns:
@@ -69,7 +76,7 @@ def influences(root: Array, targets: Array, rows: Array, tolerance: float) -> np
     return np.where(rises > 1e6 * criterion_value, np.inf, rises)
 
 
-def losses(forms: QuadraticForms) -> Array:
+def losses(forms: QuadraticForms) -> PerCandidate:
     """Compute tr((I - GΣG')⁻¹ GΣWΣG'), the rise in tr(WΣ) without each member of a design.
 
     This is the Woodbury downdate. `forms` holds GΣWΣG' and GΣG', where Σ includes the member. One

@@ -1,238 +1,290 @@
-"""A Gaussian process's posterior covariance over a pool, for greedy picks and exchange.
+"""The information state for a Gaussian process, which has no rows of finite length.
 
-The full matrix is never formed. Only its diagonal is stored, and a column is computed when its
-candidate is picked, as in a pivoted Cholesky decomposition. The covariance is held as the prior
-covariance minus S'S, where S has a row for each labelled and each picked candidate.
+The posterior covariance of the pool is never formed. Only its diagonal is stored, and a column is
+computed when its candidate is picked, as in a pivoted Cholesky decomposition. The covariance is
+held as the prior covariance minus S'S, where S has a row for each labelled and each picked input.
+
+The criteria are those of `criteria.py`. For a candidate with the noise variance n, the quadratic
+form g'Σg is its posterior variance over n, and g'ΣWΣg is its mean squared covariance with the
+prediction points over n.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Float, Int, Shaped
 
-from fisheral.arrays import Array, PyTree
-from fisheral.errors import InputError
-from fisheral.runtime.devices import check_memory
+from fisheral.arrays import STATIC, pytree
+from fisheral.information.criteria import Criterion, DCriterion, LCriterion, QuadraticForms, total
+from fisheral.information.state import InformationState, RunningScores
+from fisheral.linalg import lapack
+from fisheral.linalg.semidefinite import resolution
+from fisheral.typing import Array, Index, Mask, PerCandidate, Scalar
 
-RESOLUTION = 1e-12
-"""A variance below this share of the prior variance counts as rounding error."""
+Inputs: TypeAlias = tuple[Shaped[Array, "example ..."], ...]
+"""The columns of x that a kernel reads."""
 
-_PIECE = 4096
-"""The number of candidates for which the kernel is evaluated at a time."""
+ByBlock: TypeAlias = Float[Array, "block candidate"]
+PriorColumn: TypeAlias = Callable[[Index], ByBlock]
 
-_WORKING_PIECES, _WORKING_ROWS, _WORKING_MATRICES = 4, 8, 8
-"""Working memory besides the result: to build a piece, to make a pick and to factor a matrix."""
 
-_BYTES_TO_COMPILE = 2**27
+class CandidateInputs(NamedTuple):
+    """A process's candidates: their inputs, and the known errors of their labels."""
+
+    x: Inputs
+    error: PerCandidate
+
+    def take(self, which: slice | Shaped[Array, " _"]) -> "CandidateInputs":
+        return jax.tree.map(lambda leaf: leaf[which], self)
+
+
+class Process(Protocol):
+    """What the state needs of a Gaussian process. Blocks are draws of its hyperparameters."""
+
+    def diagonal(self, x: Inputs) -> ByBlock:
+        """Return the prior variances."""
+
+    def gram(self, a: Inputs, b: Inputs) -> Float[Array, "block a b"]:
+        """Return the prior covariance of two sets of inputs."""
+
+    def explained(self, x: Inputs) -> Float[Array, "block known example"]:
+        """Return the columns of S at these inputs, with a row for each known input."""
+
+    def noise(self, error: PerCandidate) -> ByBlock:
+        """Return the variances of the labels' noise."""
+
+    def prior_column(self, x: Inputs) -> PriorColumn:
+        """Return the function from an index into `x` to that column of the prior covariance.
+
+        It is a pytree if JAX can trace the kernel.
+        """
+
+    def given(self, inputs: CandidateInputs) -> Self:
+        """Return the process once these candidates have been measured."""
 
 
 class KernelCovariance(NamedTuple):
     """The posterior covariance of the candidates, given the labels and the picks so far.
 
     Attributes:
-        prior: the prior variances, as (block, candidate).
-        variance: the posterior variances, as (block, candidate).
-        noise: the labels' noise variances, as (block, candidate).
-        stack: S, as (block, row, candidate).
+        prior: the prior variances.
+        variance: the posterior variances.
+        noise: the labels' noise variances.
+        stack: S, with spare rows of zeros for further updates.
         signs: for each row of S, -1 if it removed an earlier pick and 1 otherwise.
-        count: the number of rows of S that are in use.
-        cross: the posterior covariance with the prediction points, as (block, candidate, point), or
-            `None` unless the goal is to lower the variance at such points.
+        used: the number of rows of S that are in use.
+        cross: the posterior covariance with the prediction points, if there are any.
     """
 
-    prior: Array
-    variance: Array
-    noise: Array
-    stack: Array
-    signs: Array
-    count: Array
-    cross: Array | None
+    prior: ByBlock
+    variance: ByBlock
+    noise: ByBlock
+    stack: Float[jax.Array, "block row candidate"]
+    signs: Float[jax.Array, " row"]
+    used: Index
+    cross: Float[Array, "block candidate point"] | None
 
-    def uncertainty(self) -> Array:
-        """Return each candidate's posterior variance, summed over blocks."""
-        return self.variance.sum(axis=0)
+    @property
+    def criterion(self) -> Criterion:
+        """The I-criterion if there are prediction points, and otherwise the D-criterion."""
+        # Only the criterion's formula for a gain is used, and `forms` stands in for its L.
+        return DCriterion() if self.cross is None else LCriterion(np.ones((1, 1, 1)))
 
-    def information(self) -> Array:
-        """Return each candidate's D-criterion gain, log(1 + variance / noise), over all blocks.
+    def forms(self) -> QuadraticForms:
+        """Return the quadratic forms from which `criterion` computes each candidate's gain."""
+        variance = jnp.maximum(self.variance, 0)
+        if self.cross is None:
+            return ((variance / self.noise)[:, None, None],)
+        squares = (self.cross[..., None, :] @ self.cross[..., None])[..., 0, 0]
+        squares *= self._label_precision(variance, self.noise, self.prior) > 0
+        # A label may be free of noise, since the I-criterion's gain has a limit there.
+        floats = jnp.finfo(variance.dtype)
+        noise = jnp.maximum(self.noise, floats.eps**2 * self.prior + floats.tiny)
+        return tuple((a / noise)[:, None, None] for a in (squares / self.cross.shape[2], variance))
 
-        It is the rise in log det(I + N⁻¹K), for the batch's noise N and covariance K.
-        """
-        return jnp.log1p(self.variance / self.noise).sum(axis=0)
-
-    def reach(self) -> Array:
-        """Return the mean squared covariance with the prediction points, as (block, candidate)."""
-        assert self.cross is not None
-        return (self.cross[..., None, :] @ self.cross[..., None])[..., 0, 0] / self.cross.shape[-1]
-
-    def integrated(self) -> Array:
-        """Return each candidate's I-criterion gain, the fall in the points' mean variance."""
-        return (self.reach() * self._inverse(self.variance, self.noise, self.prior)).sum(axis=0)
-
-    def step(
-        self, index: Array, prior_column: Array, sign: Array = 1.0
-    ) -> tuple[Array, Array | None]:
+    def step(self, index: Index, column: ByBlock, sign: Scalar) -> tuple[ByBlock, Array | None]:
         """Compute the rank-one update of the covariance for a pick or its removal.
 
         Args:
             index: the candidate.
-            prior_column: its prior covariance with all candidates, as (block, 1, candidate).
+            column: its prior covariance with all candidates.
             sign: 1 for a pick, or -1 for a removal.
 
         Returns:
-            The update vector at the candidates, as (block, candidate), and at the prediction
-            points, as (block, point) or `None`. For a pick, it is the posterior covariance with the
-            candidate divided by the standard deviation of its label.
+            The update vector at the candidates, and at the prediction points if there are any. For
+            a pick, it is the posterior covariance with the candidate divided by the standard
+            deviation of its label.
         """
         explained = (self.stack[:, :, index] * self.signs[None])[:, None] @ self.stack
         variance, *rest = (part[:, index, None] for part in (self.variance, self.noise, self.prior))
-        scale = jnp.sqrt(self._inverse(sign * variance, *rest))
-        points = None if self.cross is None else self.cross[:, index] * scale
-        return (prior_column - explained)[:, 0] * scale, points
+        scale = jnp.sqrt(self._label_precision(sign * variance, *rest))
+        at_points = None if self.cross is None else self.cross[:, index] * scale
+        return (column - explained[:, 0]) * scale, at_points
 
-    def after(self, step: Array, points: Array | None, sign: Array = 1.0) -> "KernelCovariance":
-        """Return the covariance after the update that `step` computed.
-
-        The two are separate so that this one, when compiled alone, can write in place.
-        """
+    def after(self, step: ByBlock, at_points: Array | None, sign: Scalar) -> "KernelCovariance":
+        """Return the covariance after the update that `step` computed."""
+        cross = self.cross
+        if cross is not None and at_points is not None:
+            cross -= step[..., None] * (sign * at_points)[:, None]
         return self._replace(
             variance=jnp.maximum(self.variance - sign * step**2, 0),
-            stack=self.stack.at[:, self.count].set(step),
-            signs=self.signs.at[self.count].set(sign),
-            count=self.count + 1,
-            cross=None
-            if points is None
-            else self.cross - step[..., None] * (sign * points)[:, None],
+            stack=self.stack.at[:, self.used].set(step),
+            signs=self.signs.at[self.used].set(sign),
+            used=self.used + 1,
+            cross=cross,
         )
 
     @staticmethod
-    def _inverse(variance: Array, noise: Array, prior: Array) -> Array:
+    def _label_precision(variance: Array, noise: Array, prior: Array) -> Array:
         """Return the reciprocal of a label's variance, or 0 if the label is already determined."""
-        floor = max(RESOLUTION, 10 * float(jnp.finfo(prior.dtype).eps)) * prior
+        floor = resolution(prior.dtype) * prior
         return jnp.where(variance + noise > floor, 1 / jnp.maximum(variance + noise, floor), 0)
 
 
-def assembled(
-    build: Callable[[PyTree, Array], KernelCovariance],
-    x: PyTree,
-    error: Array,
-    blocks: int,
-    rows: int,
-) -> KernelCovariance:
-    """Compute `build(x, error)` for a whole pool, a piece at a time and in place.
+Rule: TypeAlias = Callable[[KernelCovariance], PerCandidate]
 
-    Building it at once would take up to four times its size, and more if the kernel has large
-    intermediate results.
 
-    Args:
-        build: returns the covariance for some candidates' inputs and errors.
-        x, error: the pool's inputs and label errors, with the candidate as the first axis.
-        blocks: the number of blocks.
-        rows: how many numbers each candidate has in each block.
+@jax.jit
+def gains(covariance: KernelCovariance) -> PerCandidate:
+    """Return the fall in the criterion that each candidate would bring."""
+    criterion = covariance.criterion
+    return criterion.gain(criterion.score(covariance.forms()), len(covariance.prior))
 
-    Raises:
-        InputError: if memory cannot hold the result.
+
+@jax.jit
+def variances(covariance: KernelCovariance) -> PerCandidate:
+    """Return each candidate's posterior variance, summed over blocks."""
+    return jnp.maximum(covariance.variance, 0).sum(axis=0)
+
+
+@pytree
+@dataclass(frozen=True)
+class KernelScores(RunningScores):
+    """The scores that `rule` gives, as the covariance follows picks and removals."""
+
+    covariance: KernelCovariance
+    prior_column: PriorColumn
+    rule: Rule = field(metadata=STATIC)
+
+    def update(self, index: Index, sign: Scalar = 1.0, eligible: Mask | bool = True) -> Self:
+        before = self.covariance
+        step, at_points = before.step(index, self.prior_column(index), sign)
+        after = before.after(step, at_points, sign)
+        # Taking out a label that has no noise would divide by zero.
+        exact = (after.noise[:, index] < 1e-6 * after.prior[:, index]).any()
+        stale = (after.used == len(after.signs)) | (exact & (sign < 0))
+        return replace(self, scores=self.rule(after), stale=stale, covariance=after)
+
+
+class _HostKernelScores(KernelScores):
+    """For a kernel in NumPy. This is not a pytree, so the loop over picks is not compiled."""
+
+    def update(self, index: Index, sign: Scalar = 1.0, eligible: Mask | bool = True) -> Self:
+        step = _step(self.covariance, index, self.prior_column(index), sign)
+        after = _after_in_place(self.covariance, *step, sign)
+        return replace(self, scores=np.asarray(self.rule(after)), covariance=after)
+
+
+_step = jax.jit(KernelCovariance.step)
+_after_in_place = jax.jit(KernelCovariance.after, donate_argnums=0)
+
+
+@pytree
+@dataclass(frozen=True)
+class KernelState(InformationState):
+    """A Gaussian process and some candidates.
+
+    Attributes:
+        process: the process, given its labels.
+        candidates: what may be measured.
+        points: where the I-criterion averages the variance. With `None` the criterion is D, which
+            here is -log det(I + N⁻¹K) for a design with the noise N and the covariance K.
+        room: how many updates the scores can follow before they go stale.
+        rule: what the scores are, which by default is the criterion's gains.
+        gram: the candidates' prior covariance, if they are few enough to store it.
     """
-    size = len(error)
-    numbers = (rows + _WORKING_ROWS) * size + _WORKING_PIECES * rows * min(size, _PIECE)
-    compiling = _BYTES_TO_COMPILE if size > _PIECE else 0
-    check_memory(
-        8 * blocks * numbers + compiling + sum(leaf.nbytes for leaf in jax.tree.leaves(x)),
-        "Select in smaller batches or from fewer rows.",
-        copies=1,
-    )
-    if size <= _PIECE:
-        return build(x, error)
 
-    def piece(start: int) -> KernelCovariance:
-        return build(*jax.tree.map(lambda leaf: leaf[start : start + _PIECE], (x, error)))
+    process: Process
+    candidates: CandidateInputs
+    points: Inputs | None
+    room: int = field(metadata=STATIC)
+    rule: Rule = field(default=gains, metadata=STATIC)
+    gram: Float[Array, "block candidate candidate"] | None = None
 
-    covariance = _widened(piece(0), size)
-    for start in range(_PIECE, size, _PIECE):
-        start = min(start, size - _PIECE)  # the last piece overlaps, so that all have one shape
-        # Without the wait, pieces would pile up faster than they are written.
-        covariance = _written(jax.block_until_ready(covariance), piece(start), start)
-    return covariance
+    @property
+    def size(self) -> int:
+        return len(self.candidates.error)
+
+    def value(self, weights: PerCandidate) -> Scalar:
+        chex.assert_shape(weights, (self.size,))
+        process, (x, error) = self.process, self.candidates
+        explained = process.explained(x)
+        noise = jnp.maximum(process.noise(error), resolution(explained.dtype) * process.diagonal(x))
+        # The square root of a weight has no derivative at zero, although the criterion has one.
+        scale = jnp.sqrt((weights[None] + jnp.finfo(noise.dtype).tiny ** 0.5) / noise)[..., None]
+        covariance = scale * (process.gram(x, x) - explained.mT @ explained) * scale.mT
+        whiten = lapack.whitening(jnp.eye(self.size, dtype=noise.dtype)[None] + covariance)
+        if self.points is None:
+            return 2 * jnp.log(jnp.diagonal(whiten, axis1=1, axis2=2)).sum()
+        at_points = process.explained(self.points)
+        cross = whiten @ (scale * (process.gram(x, self.points) - explained.mT @ at_points))
+        left = process.diagonal(self.points) - (at_points**2).sum(axis=1) - (cross**2).sum(axis=1)
+        return left.mean(axis=1).sum()
+
+    def sensitivities(self) -> PerCandidate:
+        return _sensitivities(self.covariance())
+
+    def given(self, members: Int[Array, " pick"]) -> Self:
+        """This factors the kernel matrix again on the host, so it cannot be traced."""
+        return replace(self, process=self.process.given(self.candidates.take(members)))
+
+    def scores(self, covariance: KernelCovariance | None = None) -> KernelScores:
+        """A caller that has built `covariance()` in pieces may pass it."""
+        covariance = covariance or self.covariance()
+        if self.gram is None:
+            column = self.process.prior_column(self.candidates.x)
+        else:
+            column = Partial(_stored_column, self.gram)
+        if isinstance(column, Partial):
+            return KernelScores(self.rule(covariance), covariance, column, self.rule)
+        return _HostKernelScores(np.asarray(self.rule(covariance)), covariance, column, self.rule)
+
+    def covariance(self) -> KernelCovariance:
+        """Compute the candidates' posterior covariance, in the form that picks update."""
+        process, (x, error) = self.process, self.candidates
+        points = self.points and (process.gram(x, self.points), process.explained(self.points))
+        parts = process.diagonal(x), process.noise(error), process.explained(x)
+        return _covariance(*parts, points or None, self.room)
 
 
-@partial(jax.jit, static_argnums=1)
-def _widened(first: KernelCovariance, size: int) -> KernelCovariance:
-    """Pad the first piece with zeros to make room for `size` candidates."""
-
-    def widen(name: str, axis: int) -> Array:
-        array = getattr(first, name)
-        return jnp.pad(
-            array, [(0, (size - _PIECE) * (other == axis)) for other in range(array.ndim)]
-        )
-
-    return _map_candidate_arrays(first, widen)
-
-
-@partial(jax.jit, donate_argnums=0)
-def _written(
-    covariance: KernelCovariance, piece: KernelCovariance, start: Array
+@partial(jax.jit, static_argnames="room")
+def _covariance(
+    prior: ByBlock,
+    noise: ByBlock,
+    explained: Float[Array, "block known candidate"],
+    points: tuple[Float[Array, "block candidate point"], Float[Array, "block known point"]] | None,
+    room: int,
 ) -> KernelCovariance:
-    """Write `piece` into the covariance in place, from the candidate `start` on."""
-
-    def write(name: str, axis: int) -> Array:
-        whole, part = getattr(covariance, name), getattr(piece, name)
-        return jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis)
-
-    return _map_candidate_arrays(covariance, write)
-
-
-def _map_candidate_arrays(
-    covariance: KernelCovariance, change: Callable[[str, int], Array]
-) -> KernelCovariance:
-    """Replace each array that has a candidate axis by `change(name, axis)`."""
-    axes = {"prior": 1, "variance": 1, "noise": 1, "stack": 2}
-    if covariance.cross is not None:
-        axes["cross"] = 1
-    return covariance._replace(**{name: change(name, axis) for name, axis in axes.items()})
-
-
-def check_conditioning(blocks: int, rows: int) -> None:
-    """Raise `InputError` unless a kernel matrix of `rows` can be factored and kept per block."""
-    check_memory(
-        8 * (blocks + _WORKING_MATRICES) * rows**2,
-        f"A Gaussian process factors a matrix of {rows:,} rows, labelled or picked. Use fewer.",
-        on_device=False,
-        copies=1,
+    stack = jnp.pad(explained, ((0, 0), (0, room), (0, 0)))
+    variance = prior - jnp.square(explained).sum(axis=1)
+    cross = None if points is None else points[0] - explained.mT @ points[1]
+    signs = jnp.ones(stack.shape[1], stack.dtype)
+    return KernelCovariance(
+        prior, variance, noise, stack, signs, jnp.int32(explained.shape[1]), cross
     )
 
 
-def pivoted_whitening(covariance: np.ndarray) -> np.ndarray:
-    """Compute a square W such that W'W is a generalised inverse of `covariance`.
+@jax.jit
+def _sensitivities(covariance: KernelCovariance) -> PerCandidate:
+    return total(covariance.forms()[0])
 
-    A pivoted Cholesky decomposition leaves out the variables that the others determine, so the rows
-    of W beyond the rank are zero.
 
-    Raises:
-        InputError: if the matrix is not symmetric and positive semi-definite.
-    """
-    from scipy.linalg import lapack, solve_triangular
-
-    whiten, diagonal = np.zeros_like(covariance), np.diag(covariance)
-    if not (diagonal > 0).any() and not (diagonal < 0).any():
-        return whiten
-    scale = np.sqrt(np.where(diagonal > 0, diagonal, 1))
-    correlation = covariance / scale / scale[:, None]
-    factor, order, rank, _ = lapack.dpstrf(correlation, RESOLUTION, lower=True)
-    factor, order = np.tril(factor)[:, :rank], order - 1
-    schur_complement = (
-        correlation[np.ix_(order[rank:], order[rank:])] - factor[rank:] @ factor[rank:].T
-    )
-    if (
-        not np.allclose(correlation, correlation.T, atol=1e-6)
-        or (abs(schur_complement) > 1e7 * RESOLUTION).any()
-    ):
-        raise InputError(
-            "The kernel is not symmetric and positive semi-definite on these rows. tinygp's Matérn "
-            "kernels need distance=L2Distance() for that in more than one dimension."
-        )
-    whiten[:rank, order[:rank]] = solve_triangular(
-        factor[:rank], np.diag(1 / scale[order[:rank]]), lower=True
-    )
-    return whiten
+def _stored_column(gram: Float[Array, "block candidate candidate"], index: Index) -> ByBlock:
+    return gram[:, index]

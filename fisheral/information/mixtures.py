@@ -2,7 +2,7 @@
 
 This is the quantity that BatchBALD maximises (Kirsch, van Amersfoort and Gal, 2019). The posterior
 is a set of equally likely draws and a label has finitely many outcomes. A candidate is described by
-its `channel`: the probability of each outcome under each draw, as (outcome, draw).
+its `channel`: the probability of each outcome under each draw.
 """
 
 import math
@@ -11,8 +11,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import entr
+from jaxtyping import Float, Int
 
-from fisheral.arrays import Array
+from fisheral.typing import Array
+
+Channel = Float[Array, "outcome draw"]
 
 
 class Scenarios(NamedTuple):
@@ -21,23 +24,23 @@ class Scenarios(NamedTuple):
     They are enumerated while they fit a fixed number of slots, and sampled after that.
 
     Attributes:
-        weights: each scenario's posterior over the draws, as (scenario, draw).
-        shares: each scenario's probability, as (scenario,).
+        weights: each scenario's posterior over the draws.
+        shares: each scenario's probability.
     """
 
-    weights: Array
-    shares: Array
+    weights: Float[Array, "scenario draw"]
+    shares: Float[Array, " scenario"]
 
     @classmethod
     def start(cls, count: int, draws: int, dtype: jnp.dtype) -> "Scenarios":
         """Return `count` slots for an empty batch, whose one scenario has uniform weights."""
         return cls(jnp.full((count, draws), 1 / draws, dtype), jnp.eye(count, dtype=dtype)[0])
 
-    def gains(self, channel: Array, groups: int | None) -> Array:
+    def gains(self, channel: Channel, groups: int | None) -> Float[Array, " 2"]:
         """Compute the information in one more label, given the labels of the batch so far.
 
         Args:
-            channel: the candidate's outcome probabilities, as (outcome, draw).
+            channel: the candidate's outcome probabilities.
             groups: the number of equal groups of consecutive draws, each of which stands for one
                 value of the targets. With `None`, each draw is its own group.
 
@@ -56,7 +59,7 @@ class Scenarios(NamedTuple):
             [label_entropy - entropy_given_group.sum(axis=0) @ self.shares, about_draw]
         )
 
-    def after(self, channel: Array) -> "Scenarios":
+    def after(self, channel: Channel) -> "Scenarios":
         """Return the scenarios once the candidate with this channel has joined the batch.
 
         Each scenario splits by the new label's outcome. If the possible ones no longer fit the
@@ -83,12 +86,12 @@ def resolvable(draws: float) -> float:
     return 0.55 * math.log(draws)
 
 
-def grouped(values: Array, bins: int) -> Array:
+def grouped(values: Float[Array, "draw column"], bins: int) -> Int[Array, " draw"]:
     """Order the draws so that consecutive groups of them have similar values in every column.
 
-    The draws are cut into `bins` quantile bins by the first column of `values`, which is (draw,
-    column). Each bin is then cut by the second column, and so on. The number of draws must be a
-    multiple of the number of groups, `bins` to the power of the number of columns.
+    The draws are cut into `bins` quantile bins by the first column of `values`. Each bin is then
+    cut by the second column, and so on. The number of draws must be a multiple of the number of
+    groups, `bins` to the power of the number of columns.
     """
     order = jnp.arange(len(values))[None]
     for column in values.T:

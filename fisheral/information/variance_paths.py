@@ -1,19 +1,23 @@
 """The targets' variances after each label of a batch, which make up a selection's forecast."""
 
 import numpy as np
+from jaxtyping import Float
 
 from fisheral.linalg.factorization import Inverse, qr_update
+from fisheral.typing import Array, InformationFactor, TargetJacobian
 
 _STRIDE = 64
 """The most picks that are handled by one Cholesky factorization."""
 
 
-def explained(covariance: np.ndarray, cross: np.ndarray) -> np.ndarray:
+def explained(
+    covariance: Float[Array, "... label label"], cross: Float[Array, "... label target"]
+) -> Float[np.ndarray, "... label target"]:
     """Compute how much of each target's variance each label explains beyond the earlier labels.
 
     Args:
-        covariance: the labels' covariance with their noise, as (..., label, label).
-        cross: their covariance with the targets, as (..., label, target).
+        covariance: the labels' covariance with their noise.
+        cross: their covariance with the targets.
 
     Returns:
         C⁻¹·cross, with C the lower Cholesky factor of `covariance`. The square of an entry is the
@@ -23,21 +27,24 @@ def explained(covariance: np.ndarray, cross: np.ndarray) -> np.ndarray:
 
 
 def variance_path(
-    root: np.ndarray, rows: np.ndarray, targets: np.ndarray, tolerance: float, jointly: bool
-) -> np.ndarray:
+    root: InformationFactor,
+    rows: Float[Array, "pick block row dimension"],
+    targets: TargetJacobian,
+    tolerance: float,
+    jointly: bool,
+) -> Float[np.ndarray, "pick+1 target"]:
     """Compute the targets' variances before the first pick and after each one.
 
     Args:
         root: the information factor before the picks, which may be singular.
-        rows: the picks' rows in order, as (pick, block, row, dimension).
-        targets: L, as (block, dimension, target).
+        rows: the picks' rows in order.
+        targets: the targets' gradients L.
         tolerance, jointly: see `Inverse.not_estimable`.
 
     Returns:
-        Variances summed over blocks, as (1 + pick, target). They are infinite while a target is not
-        estimable.
+        Variances summed over blocks. They are infinite while a target is not estimable.
     """
-    (count, blocks, height, width), path = rows.shape, list[np.ndarray]()
+    (count, blocks, height, width), path = rows.shape, list[Array]()
     while len(path) <= count:
         inverse, start = Inverse.of(root, tolerance), len(path)
         path.append(before := inverse.variances(targets, tolerance, jointly))

@@ -8,21 +8,28 @@ Both routines return the excess pivots, which are the squared diagonal of the Ch
 one. The log determinant is the sum of their `log1p`, which stays accurate for small gains.
 """
 
-from fisheral.arrays import Array, namespace
+from jaxtyping import Float
+
+from fisheral.arrays import namespace
+from fisheral.typing import Array
+
+RowsLast = Float[Array, "block row dimension candidate"]
+Form = Float[Array, "block row row candidate"]
+Pivots = Float[Array, "block row candidate"]
 
 
-def eliminate_rows(rows: Array, carried: Array) -> tuple[Array, Array]:
+def eliminate_rows(rows: RowsLast, carried: RowsLast) -> tuple[Pivots, RowsLast]:
     """Factor I + rows·rows' = CC' without forming the product, and solve with C.
 
     This is Gram-Schmidt on [rows, I]. The pivots are sums of squares, so they stay accurate for
     linearly dependent rows at any signal-to-noise ratio.
 
     Args:
-        rows: whitened rows, as (block, row, dimension, candidate).
-        carried: the right-hand side, with the same axes.
+        rows: whitened rows.
+        carried: the right-hand side.
 
     Returns:
-        The excess pivots, as (block, row, candidate), and C⁻¹·carried.
+        The excess pivots and C⁻¹·carried.
     """
     xp = namespace(rows)
     blocks, height, width, count = rows.shape
@@ -42,15 +49,15 @@ def eliminate_rows(rows: Array, carried: Array) -> tuple[Array, Array]:
     return xp.concatenate(excesses, axis=1), xp.concatenate(solved, axis=1)
 
 
-def eliminate_form(form: Array, carried: Array) -> tuple[Array, Array]:
+def eliminate_form(form: Form, carried: Form) -> tuple[Pivots, Form]:
     """Factor I + form = CC', and apply C⁻¹ to both sides of `carried`.
 
     Args:
-        form: positive semi-definite matrices such as GΣG', as (block, row, row, candidate).
-        carried: symmetric matrices with the same axes.
+        form: positive semi-definite matrices such as GΣG'.
+        carried: symmetric matrices.
 
     Returns:
-        The excess pivots, as (block, row, candidate), and C⁻¹·carried·C⁻ᵀ.
+        The excess pivots and C⁻¹·carried·C⁻ᵀ.
     """
     xp = namespace(form)
     height = form.shape[1]
@@ -70,6 +77,6 @@ def eliminate_form(form: Array, carried: Array) -> tuple[Array, Array]:
     return excess, carried * scale[:, :, None] * scale[:, None]
 
 
-def diagonal(form: Array) -> Array:
-    """Return the diagonals of (block, row, row, candidate) as (block, row, candidate)."""
+def diagonal(form: Form) -> Pivots:
+    """Return the diagonal of each candidate's matrix."""
     return namespace(form).stack([form[:, i, i] for i in range(form.shape[1])], axis=1)

@@ -4,24 +4,22 @@ An information matrix M is held as an upper-triangular information factor R with
 code calls `root`. Forming M itself, as the normal equations do, would square the condition number.
 A selection starts from the factor of the labelled data and updates it with each pick.
 
-M is block diagonal, for example with one block for each posterior draw. The axes are:
-
-    root: (block, dimension, dimension), where a dimension is a parameter.
-    rows: (candidate, block, row, dimension). Labelling a candidate with rows G adds G'G to M.
-    targets: (block, dimension, target). The columns of this matrix L are the gradients of the
-        quantities of interest, whose covariance is L'M⁻¹L.
+M is block diagonal, for example with one block for each posterior draw. `typing.py` has the axes.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+from numpy.typing import DTypeLike
 
-from fisheral.arrays import Array, cond, identity_like, namespace
+from fisheral.arrays import cond, identity_like, namespace
 from fisheral.linalg import lapack, unrolled
 from fisheral.linalg.unrolled import matmul
+from fisheral.typing import Array, InformationFactor, Rows, Scalar, Square, TargetJacobian
 
 
-def rank_tolerance(dtype: Any) -> float:
+def rank_tolerance(dtype: DTypeLike) -> float:
     """Return the ratio of singular values below which a direction counts as rounding error.
 
     It applies once the columns are scaled to unit norm. In float64, NIST's Filip problem has a
@@ -30,11 +28,8 @@ def rank_tolerance(dtype: Any) -> float:
     return 1e-13 if np.dtype(dtype) == np.float64 else 2e-6
 
 
-def triangular(stack: Array) -> Array:
-    """Return the square upper-triangular R with R'R = stack'stack, by QR decomposition.
-
-    `stack` is (..., height, width) with any height, and R is (..., width, width).
-    """
+def triangular(stack: Float[Array, "... height width"]) -> Float[Array, "... width width"]:
+    """Return the square upper-triangular R with R'R = stack'stack, by QR decomposition."""
     xp = namespace(stack)
     *blocks, height, width = stack.shape
     if unrolled.suits(stack, width):
@@ -42,50 +37,62 @@ def triangular(stack: Array) -> Array:
     if height < width:
         filler = xp.zeros((*blocks, width - height, width), stack.dtype)
         stack = xp.concatenate([stack, filler], axis=-2)
-    return lapack.qr(stack, "r")
+    return lapack.qr_triangle(stack)
 
 
-def spanning(columns: Array) -> Array:
+def compact(rows: Float[Array, "... height width"]) -> Float[Array, "... _ width"]:
+    """Return rows with the same cross product, of which there are no more than columns."""
+    return triangular(rows) if rows.shape[-2] > rows.shape[-1] else rows
+
+
+def spanning(columns: Float[Array, "... dimension column"]) -> Square:
     """Return an orthonormal basis of the whole space whose first vectors span `columns`.
 
-    This is the Q of a complete QR decomposition, as (..., dimension, dimension).
+    This is the Q of a complete QR decomposition.
     """
     if unrolled.suits(columns, columns.shape[-2]):
         return unrolled.spanning(columns)
-    return lapack.qr(columns, "complete")[0]
+    return lapack.qr_basis(columns, "complete")
 
 
-def stacked(rows: Array) -> Array:
-    """Stack all candidates' rows into one matrix per block: (block, candidate·row, dimension)."""
+def weighted(rows: Rows, weights: Shaped[Array, " candidate"]) -> Rows:
+    """Scale each candidate's rows so that its information is multiplied by its weight."""
+    return rows * (weights.astype(rows.dtype) ** 0.5)[:, None, None, None]
+
+
+def stacked(rows: Rows) -> Float[Array, "block candidate*row dimension"]:
+    """Stack all candidates' rows into one matrix per block."""
     count, blocks, height, width = rows.shape
     return rows.swapaxes(0, 1).reshape(blocks, count * height, width)
 
 
-def join(*roots: Array) -> Array:
+def join(*roots: Float[Array, "... _ dimension"]) -> Square:
     """Return the information factor of the sum of the information matrices with these factors."""
     return triangular(namespace(roots).concatenate(roots, axis=-2))
 
 
-def qr_update(root: Array, rows: Array) -> Array:
+def qr_update(root: InformationFactor, rows: Rows) -> InformationFactor:
     """Return the factor of R'R + sum of G'G: the information once `rows` are labelled too."""
     updated = lapack.updated_root(root, stacked(rows))
     return join(root, stacked(rows)) if updated is None else updated
 
 
-def invert(root: Array) -> Array:
+def invert(root: Square) -> Square:
     """Return the whitening matrix H = R⁻¹ of a nonsingular factor. The covariance is HH'."""
     if unrolled.suits(root, root.shape[-1]):
         return unrolled.invert(root)
     return lapack.invert_triangular(root)
 
 
-def is_identity(root: np.ndarray) -> bool:
+def is_identity(root: InformationFactor) -> bool:
     """Return whether every block of `root` is exactly the identity matrix."""
     ones = np.diagonal(root, axis1=1, axis2=2) == 1
     return bool(ones.all() and np.count_nonzero(root) == ones.size)
 
 
-def column_norms(matrix: Array, otherwise: Array = 1.0) -> Array:
+def column_norms(
+    matrix: Float[Array, "... row column"], otherwise: Array | float = 1.0
+) -> Float[Array, "... column"]:
     """Return the Euclidean norm of each column, with `otherwise` in place of a norm of zero."""
     xp = namespace(matrix)
     # Dividing by the peak first keeps the squares of tiny and huge columns in range.
@@ -94,7 +101,7 @@ def column_norms(matrix: Array, otherwise: Array = 1.0) -> Array:
     return xp.where(peak > 0, peak * xp.sqrt((scaled**2).sum(axis=-2)), otherwise)
 
 
-def conditioning(root: Array, whiten: Array) -> Array:
+def conditioning(root: Square, whiten: Square) -> Scalar:
     """Estimate by how much whitening with `whiten` = R⁻¹ amplifies rounding errors.
 
     This is the square root of the sum of the variance inflation factors, in the worst block.
@@ -103,7 +110,7 @@ def conditioning(root: Array, whiten: Array) -> Array:
     return xp.sqrt(((column_norms(root)[..., None] * whiten) ** 2).sum(axis=(-2, -1))).max()
 
 
-def surely_full_rank(root: Array, whiten: Array, tolerance: float) -> Array:
+def surely_full_rank(root: Square, whiten: Square, tolerance: float) -> Bool[Array, ""]:
     """Test without an SVD that no ratio of singular values can be below `tolerance`.
 
     The test is sufficient but not necessary, so a false result leaves the rank undecided.
@@ -117,19 +124,18 @@ class Inverse(NamedTuple):
     The rank is decided on columns scaled to unit norm, so the parameters' units do not affect it.
 
     Attributes:
-        whiten: H such that HH' is the generalised inverse, as (block, dimension, dimension). Its
-            zero columns come last.
-        scale: the norms of the factor's columns, as (block, dimension).
+        whiten: H such that HH' is the generalised inverse. Its zero columns come last.
+        scale: the norms of the factor's columns.
         null_space: an orthonormal basis of the unidentified directions in the scaled coordinates,
             one in each row, filled up with zero rows to the shape of `whiten`.
     """
 
-    whiten: Array
-    scale: Array
-    null_space: Array
+    whiten: Square
+    scale: Float[Array, "... dimension"]
+    null_space: Square
 
     @classmethod
-    def of(cls, root: Array, tolerance: float) -> "Inverse":
+    def of(cls, root: Square, tolerance: float) -> "Inverse":
         """Invert a triangular information factor, with an SVD only if its rank is in doubt."""
         xp = namespace(root)
         scale = column_norms(root)
@@ -140,7 +146,12 @@ class Inverse(NamedTuple):
         return cond(~full_rank, lambda _: cls.by_svd(root, tolerance), ordinary_inverse)
 
     @classmethod
-    def by_svd(cls, matrix: Array, tolerance: float, fallback_scale: Array = 1.0) -> "Inverse":
+    def by_svd(
+        cls,
+        matrix: Float[Array, "... _ dimension"],
+        tolerance: float,
+        fallback_scale: Array | float = 1.0,
+    ) -> "Inverse":
         """Invert a factor that need not be triangular, by its singular value decomposition.
 
         `fallback_scale` stands in for the norm of a column that is zero.
@@ -154,15 +165,17 @@ class Inverse(NamedTuple):
         return cls(whiten, scale, directions * ~identified[..., None])
 
     @property
-    def rank(self) -> Array:
+    def rank(self) -> Int[Array, "..."]:
         """The rank of each block."""
         return (self.null_space == 0).all(axis=-1).sum(axis=-1)
 
-    def not_estimable(self, targets: Array, tolerance: float, jointly: bool = False) -> Array:
+    def not_estimable(
+        self, targets: TargetJacobian, tolerance: float, jointly: bool = False
+    ) -> Bool[Array, " target"]:
         """Find the targets that have a component in the null space, and so are not estimable.
 
         Args:
-            targets: L, as (block, dimension, target).
+            targets: the targets' gradients L.
             tolerance: see `rank_tolerance`.
             jointly: whether to measure each column against the largest and not against itself. This
                 suits the factor of a sum over predictions, some of whose columns are only rounding
@@ -180,11 +193,13 @@ class Inverse(NamedTuple):
             null_share > (max(1e-16, (100 * tolerance) ** 2) if jointly else 10 * tolerance)
         ).any(axis=0)
 
-    def involved(self, tolerance: float) -> Array:
+    def involved(self, tolerance: float) -> Bool[Array, " dimension"]:
         """Return a boolean for each parameter: whether an unidentified direction involves it."""
         return ((self.null_space**2).sum(axis=-2) > 10 * tolerance).any(axis=0)
 
-    def variances(self, targets: Array, tolerance: float, jointly: bool = False) -> Array:
+    def variances(
+        self, targets: TargetJacobian, tolerance: float, jointly: bool = False
+    ) -> Float[Array, " target"]:
         """Return the diagonal of L'HH'L summed over blocks, with infinity where not estimable."""
         if_estimable = (matmul(self.whiten.mT, targets) ** 2).sum(axis=(0, 1))
         return namespace(if_estimable).where(
@@ -203,27 +218,29 @@ class NullSpaceRegularization(NamedTuple):
             candidate measures either. No candidate's gain depends on that addition.
         regularization: a factor of one average candidate's information, restricted to the
             directions that the labels leave unidentified.
-        reach: the inverse for the labels and the pool together, which tells what any batch could
-            make estimable.
+        attainable: the inverse for the labels and the pool together, which tells what any batch
+            could make estimable.
     """
 
-    known: Array
-    regularization: Array
-    reach: Inverse
+    known: InformationFactor
+    regularization: InformationFactor
+    attainable: Inverse
 
     @classmethod
-    def of(cls, root: Array, average: Array, tolerance: float) -> "NullSpaceRegularization":
+    def of(
+        cls, root: InformationFactor, average: InformationFactor, tolerance: float
+    ) -> "NullSpaceRegularization":
         """Build it from the labels' factor and the factor of the pool's mean information."""
         xp = namespace(root, average)
-        reach = Inverse.by_svd(join(root, average), tolerance)
-        labelled = Inverse.by_svd(root, tolerance, reach.scale)
+        attainable = Inverse.by_svd(join(root, average), tolerance)
+        labelled = Inverse.by_svd(root, tolerance, attainable.scale)
         average_on_null_space = average @ (labelled.null_space / labelled.scale[..., None, :]).mT
         basis = lapack.svd(average_on_null_space)[0]
-        missing_rank = reach.rank - labelled.rank
+        missing_rank = attainable.rank - labelled.rank
         keep = xp.arange(root.shape[-1])[None] < missing_rank[:, None]
-        known = join(root, reach.null_space * reach.scale[..., None, :])
-        return cls(known, (basis.mT @ average) * keep[..., None], reach)
+        known = join(root, attainable.null_space * attainable.scale[..., None, :])
+        return cls(known, (basis.mT @ average) * keep[..., None], attainable)
 
-    def root(self, share: float = 1.0) -> Array:
+    def root(self, share: float = 1.0) -> InformationFactor:
         """Return the factor of the known information plus `share` times the regularization."""
         return join(self.known, share**0.5 * self.regularization)

@@ -3,34 +3,60 @@
 On a CPU, jaxlib 0.10 spreads a stack over XLA's thread pool and waits inside that pool, so it
 deadlocks once there are as many concurrent calls as cores. Under `vmap` every call is a stack. The
 wrappers here therefore hand a CPU one matrix at a time.
+
+JAX cannot differentiate those wrappers, so the three that a criterion's value needs have their
+derivatives written out, as matrix products.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import Array, cond, identity_like, namespace
+from fisheral.arrays import cond, identity_like, namespace
 from fisheral.compat import custom_vmap
 from fisheral.runtime.tuning import tuning
+from fisheral.typing import Array, InformationFactor, Square
+
+Matrix = Float[Array, "... m n"]
+Values = Float[Array, "... k"]
+Result = TypeVar("Result")
 
 WIDE = 128
 """From this many dimensions on, a decomposition costs more than the Python around it."""
 
 
-def qr(matrix: Array, mode: str) -> Any:
-    """Return the QR decomposition of each matrix, with `mode` as in `numpy.linalg.qr`."""
-    return _each(lambda one: namespace(one).linalg.qr(one, mode=mode), matrix)
+def qr_basis(matrix: Matrix, mode: str) -> Float[Array, "... m _"]:
+    """Return the Q of each matrix's QR decomposition, with `mode` as in `numpy.linalg.qr`."""
+    return _each(lambda one: namespace(one).linalg.qr(one, mode=mode)[0], matrix)
 
 
-def updated_root(root: Array, rows: Array) -> Array | None:
+def qr_triangle(matrix: Matrix) -> Square:
+    """Return the R of each tall matrix's QR decomposition. It is differentiable if R is regular."""
+    xp = namespace(matrix)
+    return _qr_triangle(matrix) if xp is jnp else xp.linalg.qr(matrix, mode="r")
+
+
+@jax.custom_jvp
+def _qr_triangle(matrix: Matrix) -> Square:
+    return _each(lambda one: jnp.linalg.qr(one, mode="r"), matrix)
+
+
+@_qr_triangle.defjvp
+def _(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Square, Square]:
+    root = _qr_triangle(primals[0])
+    whiten = _invert_triangular(root)
+    change = (primals[0] @ whiten).mT @ (tangents[0] @ whiten)
+    return root, _lower_half(change + change.mT).mT @ root
+
+
+def updated_root(
+    root: InformationFactor, rows: Float[Array, "block row dimension"]
+) -> InformationFactor | None:
     """Update an information factor with new rows, at a cost quadratic in the dimension per row.
-
-    Args:
-        root: the factor, as (block, dimension, dimension).
-        rows: the stacked new rows, as (block, row, dimension).
 
     Returns:
         The new factor from LAPACK's triangular-pentagonal QR, or `None` if the caller must factor
@@ -43,15 +69,14 @@ def updated_root(root: Array, rows: Array) -> Array | None:
     return np.stack([dtpqrt(0, 32, *pair)[0] for pair in zip(root, rows, strict=True)])
 
 
-def left_singular(matrix: Array) -> tuple[Array, Array]:
+def left_singular(matrix: Matrix) -> tuple[Float[Array, "... m m"], Values]:
     """Return a complete basis of left singular vectors, and the singular values.
 
-    For matrices of shape (..., m, n) these have the shapes (..., m, m) and (..., min(m, n)). The
-    values match the basis's first columns, but may come in ascending or descending order.
+    The values match the basis's first columns, but may come in ascending or descending order.
     """
 
-    def by_svd(_: Any) -> tuple[Array, Array]:
-        return tuple(svd(matrix)[:2])
+    def by_svd(_: object) -> tuple[Array, Array]:
+        return svd(matrix)[:2]
 
     if not (32 if namespace(matrix) is np else WIDE) <= matrix.shape[-2] <= matrix.shape[-1]:
         return by_svd(None)
@@ -61,10 +86,12 @@ def left_singular(matrix: Array) -> tuple[Array, Array]:
     ill_conditioned = ~(
         squares[..., 0] > 1e10 * namespace(matrix).finfo(matrix.dtype).eps * squares[..., -1]
     ).all()
-    return cond(ill_conditioned, by_svd, (basis, abs(squares) ** 0.5))
+    return cond(ill_conditioned, by_svd, (basis, namespace(squares).abs(squares) ** 0.5))
 
 
-def svd(matrix: Array, full: bool = True) -> Any:
+def svd(
+    matrix: Matrix, full: bool = True
+) -> tuple[Float[Array, "... m _"], Values, Float[Array, "... _ n"]]:
     """Return U, the singular values and V' of each matrix. U and V are square if `full`."""
     try:
         return _each(lambda one: namespace(one).linalg.svd(one, full_matrices=full), matrix)
@@ -73,15 +100,16 @@ def svd(matrix: Array, full: bool = True) -> Any:
 
         flat = matrix.reshape(-1, *matrix.shape[-2:])
         factors = zip(*(linalg.svd(one, full, lapack_driver="gesvd") for one in flat), strict=True)
-        return tuple(np.reshape(part, matrix.shape[:-2] + part[0].shape) for part in factors)
+        u, values, v = (np.reshape(part, matrix.shape[:-2] + part[0].shape) for part in factors)
+        return u, values, v
 
 
-def eigh(matrix: Array) -> Any:
+def eigh(matrix: Square) -> tuple[Values, Square]:
     """Return the ascending eigenvalues and the eigenvectors of each symmetric matrix."""
     return _each(lambda one: namespace(one).linalg.eigh(one), matrix)
 
 
-def invert_triangular(root: Array) -> Array:
+def invert_triangular(root: Square) -> Square:
     """Return the inverse of each nonsingular upper-triangular matrix."""
     if namespace(root) is np and not _is_wide_triangle(root):
         return np.linalg.inv(root)
@@ -89,47 +117,62 @@ def invert_triangular(root: Array) -> Array:
         from scipy.linalg.lapack import dtrtri
 
         return np.stack([dtrtri(one.T, lower=True)[0].T for one in root])
+    return _invert_triangular(root)
+
+
+@jax.custom_jvp
+def _invert_triangular(root: Square) -> Square:
     return _each(
         lambda one: jax.lax.linalg.triangular_solve(one, identity_like(one), left_side=True), root
     )
 
 
+@_invert_triangular.defjvp
+def _(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
+    inverse = _invert_triangular(primals[0])
+    return inverse, -inverse @ tangents[0] @ inverse
+
+
 @jax.custom_jvp
-def whitening(covariance: Array) -> Array:
+def whitening(covariance: Square) -> Square:
     """Return C⁻¹, where C is the lower Cholesky factor of `covariance`. It is differentiable."""
     return invert_triangular(_each(jnp.linalg.cholesky, covariance).mT).mT
 
 
 @whitening.defjvp
-def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
     whiten = whitening(primals[0])
-    change = whiten @ tangents[0] @ whiten.mT
-    return whiten, -(jnp.tril(change) - change * identity_like(change) / 2) @ whiten
+    return whiten, -_lower_half(whiten @ tangents[0] @ whiten.mT) @ whiten
 
 
-def _is_wide_triangle(root: np.ndarray) -> bool:
+def _lower_half(symmetric: Square) -> Square:
+    """Return the lower-triangular T for which T + T' is `symmetric`."""
+    return jnp.tril(symmetric) - symmetric * identity_like(symmetric) / 2
+
+
+def _is_wide_triangle(root: Square) -> bool:
     """Return whether `root` is a large nonsingular float64 upper triangle in every block."""
     wide = root.ndim == 3 and root.shape[1] == root.shape[2] >= WIDE and root.dtype == np.float64
     return bool(wide and np.diagonal(root, axis1=1, axis2=2).all() and not np.tril(root, -1).any())
 
 
-def _each(decompose: Callable[[Array], Any], matrix: Array) -> Any:
+def _each(decompose: Callable[[Matrix], Result], matrix: Matrix) -> Result:
     """Apply `decompose` to a stack of matrices, one at a time if JAX runs it on a CPU."""
     if namespace(matrix) is not jnp or tuning().stacks_decompositions:
         return decompose(matrix)
 
     @custom_vmap
-    def one_at_a_time(flat: Array) -> Any:
+    def one_at_a_time(flat: Matrix) -> Result:
         if len(flat) == 1:
             return jax.tree.map(lambda part: part[None], decompose(flat[0]))
         return jax.lax.map(decompose, flat)
 
-    def stacked(matrices: Array) -> Any:
+    def stacked(matrices: Matrix) -> Result:
         parts = one_at_a_time(matrices.reshape(-1, *matrices.shape[-2:]))
         return jax.tree.map(lambda part: part.reshape(*matrices.shape[:-2], *part.shape[1:]), parts)
 
     @one_at_a_time.def_vmap
-    def under_vmap(size: int, batched: Any, matrices: Array) -> Any:
+    def under_vmap(size: int, batched: object, matrices: Matrix) -> tuple[Result, object]:
         parts = stacked(matrices)
         return parts, jax.tree.map(lambda _: True, parts)
 

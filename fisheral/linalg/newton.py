@@ -9,9 +9,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
-from fisheral.arrays import Array, tree_where
+from fisheral.arrays import tree_where
 from fisheral.linalg import lapack
+from fisheral.typing import Array, Square
+
+Vector = Float[Array, " dimension"]
 
 _MOST_STEPS = 300
 
@@ -20,20 +24,20 @@ class Mode(NamedTuple):
     """A local minimum of a loss.
 
     Attributes:
-        point: the minimiser, as (dimension,).
+        point: the minimiser.
         loss: the loss there, or infinity if it or its derivatives are not finite.
         whiten: H such that HH' is the inverse of the Hessian, made positive definite.
         gap: the squared Newton decrement, which is about twice the loss that is left to gain.
     """
 
-    point: Array
-    loss: Array
-    whiten: Array
-    gap: Array
+    point: Vector
+    loss: Float[Array, ""]
+    whiten: Square
+    gap: Float[Array, ""]
 
 
 def find_mode(
-    loss: Callable[[Array], Array], start: Array, widths: Array, tolerance: float
+    loss: Callable[[Vector], Float[Array, ""]], start: Vector, widths: Vector, tolerance: float
 ) -> Mode:
     """Minimise `loss` by Newton steps with Levenberg-Marquardt damping.
 
@@ -41,7 +45,7 @@ def find_mode(
 
     Args:
         loss: a twice differentiable function of a vector.
-        start: the first point, as (dimension,).
+        start: the first point.
         widths: the largest standard deviation to assume for each coordinate. It sets a least
             curvature, so that flat directions do no harm.
         tolerance: the `Mode.gap` at which to stop.
@@ -93,4 +97,5 @@ def find_mode(
     # The first step moves nothing and only examines the start, so `examine` is compiled once.
     zero, one = jnp.zeros((), start.dtype), jnp.ones_like(start)
     unexamined = Mode(start, zero, jnp.diag(0 * one), zero + jnp.inf), 0 * one, one
-    return jax.lax.while_loop(should_continue, step, (unexamined, zero + 0.05, jnp.int32(0)))[0][0]
+    first: State = unexamined, zero + 0.05, jnp.int32(0)
+    return jax.lax.while_loop(should_continue, step, first)[0][0]

@@ -6,16 +6,20 @@ when the labels leave some directions unidentified.
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import Array, identity_like, keep_rows
+from fisheral.arrays import identity_like, keep_rows
 from fisheral.linalg.factorization import stacked, triangular
 from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Chunk, Pool
 from fisheral.runtime.blas import one_host_thread
 from fisheral.runtime.devices import sharded, thread_map
+from fisheral.typing import Array, InformationFactor, Mask, Rows, Square
 
 
-def average_root(pool: Pool, eligible: Eligible | None = None, exact: bool = True) -> np.ndarray:
+def average_root(
+    pool: Pool, eligible: Eligible | None = None, exact: bool = True
+) -> InformationFactor:
     """Compute the factor R for which R'R is the mean of G'G over the candidates' rows G.
 
     A small pool is factored by QR. For a large one the Gram matrix is many times faster, and as
@@ -28,7 +32,7 @@ def average_root(pool: Pool, eligible: Eligible | None = None, exact: bool = Tru
         exact: if false, about five correct digits are enough, which may save time.
 
     Returns:
-        An upper-triangular float64 array, as (block, dimension, dimension).
+        An upper-triangular float64 array.
     """
     eligible = eligible or Eligible(pool.size)
     count = eligible.count
@@ -64,7 +68,7 @@ def average_root(pool: Pool, eligible: Eligible | None = None, exact: bool = Tru
     return triangular(root) / np.sqrt(count)
 
 
-def _is_definite(matrices: np.ndarray) -> bool:
+def _is_definite(matrices: Square) -> bool:
     try:
         np.linalg.cholesky(matrices)
     except np.linalg.LinAlgError:
@@ -72,23 +76,23 @@ def _is_definite(matrices: np.ndarray) -> bool:
     return True
 
 
-def _gram(pool: Pool, eligible: Eligible, whiten: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+def _gram(pool: Pool, eligible: Eligible, whiten: Square | None, dtype: np.dtype) -> Square:
     """Sum the Gram matrices of the eligible rows in one pass, after whitening them if asked."""
     blocks, _, width = pool.shape
 
-    def arguments(chunk: Chunk) -> tuple[Array, ...]:
+    def arguments(chunk: Chunk) -> tuple[Mask | None, Square | None, np.floating]:
         mask = np.pad(eligible[chunk.where], (0, len(chunk.rows) - chunk.used))
         return None if mask.all() else mask, whiten, dtype.type(0)
 
-    def by_host(chunk: Chunk) -> np.ndarray:
+    def by_host(chunk: Chunk) -> Float[np.ndarray, "1 block dimension dimension"]:
         with np.errstate(all="ignore"):
-            return _chunk_gram(np.asarray(chunk.rows), *arguments(chunk))
+            return np.asarray(_chunk_gram(np.asarray(chunk.rows), *arguments(chunk)))
 
     def local_gram() -> np.ndarray:
         gram: Array = np.zeros((pool.devices.count, blocks, width, width))
         if pool.devices.is_host:  # BLAS uses the symmetry, and XLA does not
             with one_host_thread():
-                return sum(thread_map(by_host, pool.chunks()), gram)
+                return sum(thread_map(by_host, pool.chunks()), np.asarray(gram))
         for chunk in pool.chunks():
             earlier, gram = gram, _added(pool.devices, gram, chunk.rows, *arguments(chunk))
             jax.block_until_ready(earlier)  # or else chunks would queue up in memory
@@ -97,7 +101,9 @@ def _gram(pool: Pool, eligible: Eligible, whiten: np.ndarray | None, dtype: np.d
     return pool.devices.joined(local_gram).sum(axis=0)
 
 
-def _chunk_gram(rows: Array, mask: Array | None, whiten: Array | None, like: Array) -> Array:
+def _chunk_gram(
+    rows: Rows, mask: Mask | None, whiten: Square | None, like: Array | np.floating
+) -> Square:
     """Return one chunk's Gram matrix in the dtype of `like`, with a leading axis for devices."""
     rows = rows.astype(like.dtype, copy=False)
     stack = stacked(rows if mask is None else keep_rows(mask, rows))

@@ -3,18 +3,21 @@
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
+
+from fisheral.typing import Positions
 
 
 class Batch(NamedTuple):
     """The picked candidates, in order.
 
     Attributes:
-        positions: their positions in the pool, as (pick,).
-        gains: what each pick adds, given the picks before it, as (pick,).
+        positions: their positions in the pool.
+        gains: what each pick adds, given the picks before it.
     """
 
-    positions: np.ndarray
-    gains: np.ndarray
+    positions: Positions
+    gains: Float[np.ndarray, " pick"]
 
     @classmethod
     def empty(cls) -> "Batch":

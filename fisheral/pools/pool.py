@@ -10,15 +10,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
-from fisheral.arrays import Array, PyTree, pad, parts
+from fisheral.arrays import pad, parts
 from fisheral.runtime.devices import Devices, device_memory
 from fisheral.runtime.resources import NEGLIGIBLE_BYTES, cache_room
 from fisheral.runtime.tuning import tuning
+from fisheral.typing import Positions, PyTree, Rows
 
 SHORTLIST_ROWS = 4096
 SHORTLIST_NUMBERS = 2**21
@@ -26,11 +28,14 @@ CHUNK_ROWS = 16384
 CACHE_BYTES = 2**30
 _ALIGNMENT = 64
 
+_COSTLY_PADDING = 2**19
+"""From this many numbers on, padding costs more time than compiling for a smaller shortlist."""
+
 _CHUNKS_IN_MEMORY = 256
 """How many chunks must fit an accelerator's memory. This leaves room to verify picks on one."""
 
-Places = slice | np.ndarray
-Launch = Callable[[Places, int, Devices], Callable[[], Array]]
+Places = slice | Positions
+Launch = Callable[[Places, int, Devices], Callable[[], Rows]]
 
 
 class Chunk(NamedTuple):
@@ -39,12 +44,12 @@ class Chunk(NamedTuple):
     Attributes:
         where: the candidates' positions in the pool, as a slice or an ascending array.
         used: how many candidates there are before the padding.
-        rows: their rows with the padding, as (candidate, block, row, dimension).
+        rows: their rows with the padding.
     """
 
     where: Places
     used: int
-    rows: Array
+    rows: Rows
 
     @property
     def span(self) -> range:
@@ -52,12 +57,12 @@ class Chunk(NamedTuple):
         assert isinstance(self.where, slice)
         return range(self.where.start, self.where.stop)
 
-    def positions(self, members: np.ndarray) -> np.ndarray:
+    def positions(self, members: Positions) -> Positions:
         """Convert indices within the chunk to positions in the pool."""
         where = self.where
         return where.start + members if isinstance(where, slice) else where[members]
 
-    def before(self, positions: np.ndarray) -> np.ndarray:
+    def before(self, positions: Positions) -> Int[np.ndarray, " _"]:
         """Count the chunk's candidates that come before each of `positions` in the pool."""
         if isinstance(self.where, slice):
             return np.clip(positions - self.where.start, 0, self.used)
@@ -77,7 +82,7 @@ class Pool:
         size: the number of candidates.
         shape: the shape of one candidate's rows, (block, row, dimension).
         dtype: the precision of the rows.
-        own: the positions that this process can read.
+        local: the positions that this process can read.
         devices: where chunks are processed.
         cache: whether to keep the chunks from one pass to the next, if memory allows.
         compiles: whether `launch` compiles for each new size. If not, any size is free.
@@ -87,14 +92,14 @@ class Pool:
     size: int
     shape: tuple[int, ...]
     dtype: np.dtype
-    own: range
+    local: range
     devices: Devices = field(default_factory=Devices)
     cache: bool = False
     compiles: bool = True
     _kept: list[Chunk] = field(default_factory=list, init=False)
 
     @classmethod
-    def of(cls, rows: np.ndarray) -> "Pool":
+    def of(cls, rows: Rows) -> "Pool":
         """Wrap an array of rows that is already in memory."""
         return cls(
             lambda which, size, _: lambda: pad(rows[which], size),
@@ -105,7 +110,7 @@ class Pool:
             compiles=False,
         )
 
-    def among(self, positions: np.ndarray) -> "Pool":
+    def among(self, positions: Positions) -> "Pool":
         """Return the pool of only the candidates at `positions`, which must be ascending."""
         if len(positions) <= 4 * self.shortlist_size:
             return Pool.of(self.take(positions))
@@ -113,10 +118,10 @@ class Pool:
             self,
             launch=lambda which, *rest: self.launch(positions[which], *rest),
             size=len(positions),
-            own=range(*positions.searchsorted((self.own.start, self.own.stop))),
+            local=range(*positions.searchsorted((self.local.start, self.local.stop))),
         )
 
-    def squarable(self) -> "Pool":
+    def in_safe_precision(self) -> "Pool":
         """Return the pool in float64 if the squares of its rows would leave float32's range.
 
         That is judged from an evenly spaced sample of the candidates.
@@ -127,8 +132,8 @@ class Pool:
         if 1e-10 < peak < 1e10:
             return self
 
-        def launch(*arguments: Any) -> Callable[[], Array]:
-            rows = self.launch(*arguments)
+        def launch(which: Places, size: int, devices: Devices) -> Callable[[], Rows]:
+            rows = self.launch(which, size, devices)
             return lambda: rows().astype(np.float64)
 
         return replace(self, launch=launch, dtype=np.dtype(np.float64))
@@ -161,13 +166,13 @@ class Pool:
         fits_cache = size * math.prod(self.shape) <= SHORTLIST_NUMBERS
         return device_count * (size if per_device > 4 * size and fits_cache else small)
 
-    def chunks(self, positions: Iterable[np.ndarray] | None = None) -> Iterator[Chunk]:
+    def chunks(self, positions: Iterable[Positions] | None = None) -> Iterator[Chunk]:
         """Iterate over this process's candidates in chunks, in order of position.
 
         Args:
             positions: arrays of positions that ascend throughout, to read only those candidates.
         """
-        size, local = self.chunk_size, self.own
+        size, local = self.chunk_size, self.local
         if positions is not None:
             return read_ahead(self.launch, _regrouped(positions, size), size, self.devices)
         if self._kept:
@@ -181,7 +186,7 @@ class Pool:
         )
 
     def scan(
-        self, work: Callable[[Chunk], PyTree], positions: Iterable[np.ndarray] | None = None
+        self, work: Callable[[Chunk], PyTree], positions: Iterable[Positions] | None = None
     ) -> Iterator[tuple[Chunk, PyTree]]:
         """Yield each of `chunks(positions)` together with `work(chunk)` as NumPy arrays.
 
@@ -213,13 +218,13 @@ class Pool:
         """Compute every row once, so that a bad one is reported whether or not it is picked."""
         self.devices.gather(lambda: deque(self.chunks(), 0))
 
-    def take(self, positions: np.ndarray) -> np.ndarray:
+    def take(self, positions: Positions) -> Float[np.ndarray, "_ block row dimension"]:
         """Return the rows at `positions` as a NumPy array, in every process."""
         if self.compiles and self.size <= self.chunk_size and self.devices == Devices():
             return np.asarray(next(self.chunks()).rows)[positions]
         size = self.shortlist_size
 
-        def read(local_positions: np.ndarray) -> np.ndarray:
+        def read(local_positions: Positions) -> np.ndarray:
             pieces = [
                 np.asarray(self.launch(part, size if self.compiles else len(part), Devices())())[
                     : len(part)
@@ -229,7 +234,12 @@ class Pool:
             no_rows = np.empty((0, *self.shape), self.dtype)
             return pieces[0] if len(pieces) == 1 else np.concatenate([no_rows, *pieces])
 
-        return self.devices.fetch(positions, self.own, read)
+        return self.devices.fetch(positions, self.local, read)
+
+    def take_padded(self, positions: Positions, size: int) -> Rows:
+        """Read a shortlist's rows, padded to `size`, or to an eighth of it if that saves much."""
+        is_short = len(positions) <= size // 8 and size * math.prod(self.shape) >= _COSTLY_PADDING
+        return pad(self.take(positions), size // 8 if is_short else size)
 
     def _has_room(self, needed: int) -> bool:
         """Return whether rows of `needed` bytes may be kept from one pass to the next."""
@@ -242,7 +252,7 @@ class Pool:
 
         On a CPU they share one NumPy buffer, as XLA's own would fault in a small page at a time.
         """
-        buffered = self.devices.is_host and len(self.own) > self.chunk_size
+        buffered = self.devices.is_host and len(self.local) > self.chunk_size
         buffer = np.empty(capacity * buffered + _ALIGNMENT, np.uint8)
         buffer, kept = buffer[-buffer.ctypes.data % _ALIGNMENT :], []
         for chunk in chunks:
@@ -254,7 +264,7 @@ class Pool:
                 kept.append(chunk._replace(rows=jax.device_put(place, may_alias=True)))
             else:
                 kept.append(chunk._replace(rows=self.devices.shard(rows)))
-            if chunk.span.stop == self.own.stop:
+            if chunk.span.stop == self.local.stop:
                 self._kept = kept
             yield kept[-1]
 
@@ -276,21 +286,21 @@ def read_ahead(
 
     Each is launched one step early, so the host reads the next while the devices work on this one.
     """
-    ahead = None
+    waiting: deque[tuple[Places, int, Callable[[], Rows]]] = deque()
     for where in places:
         count = where.stop - where.start if isinstance(where, slice) else len(where)
-        current, ahead = ahead, Chunk(where, count, launch(where, size, devices))
-        if current is not None:
-            yield current._replace(rows=current.rows())
-    if ahead is not None:
-        yield ahead._replace(rows=ahead.rows())
+        waiting.append((where, count, launch(where, size, devices)))
+        if len(waiting) > 1:
+            where, count, rows = waiting.popleft()
+            yield Chunk(where, count, rows())
+    yield from (Chunk(where, count, rows()) for where, count, rows in waiting)
 
 
 def _fetched(chunk: Chunk, result: PyTree) -> tuple[Chunk, PyTree]:
     return chunk, jax.tree.map(np.asarray, result)
 
 
-def _regrouped(groups: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+def _regrouped(groups: Iterable[Positions], size: int) -> Iterator[Positions]:
     """Regroup arrays of positions into arrays of `size`, of which the last may be shorter."""
     waiting = np.empty(0, np.int64)
     for group in groups:

@@ -9,22 +9,26 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from fisheral.arrays import Array, namespace, pad, parts
+from fisheral.arrays import namespace, pad, parts
 from fisheral.pools.pool import Chunk, Pool
 from fisheral.runtime.devices import Devices, sharded
 from fisheral.search.ranking import evenly_spaced
+from fisheral.typing import Array, PerCandidate, Positions, Rows
 
-FLAGS = 24  # centres that are tested at once: a float32 holds this many bits exactly
-_CENTRES_PER_PRODUCT = 64
+Points = Float[Array, "_ coordinate"]
+
+_FEW_CENTRES, _MANY_CENTRES = 24, 64
+"""The two numbers of centres that one matrix product may compare with a chunk."""
 
 
-def flat(rows: Array) -> Array:
-    """Flatten each candidate's rows into one vector, as (candidate, coordinate)."""
+def flat(rows: Rows | Points) -> Points:
+    """Flatten each candidate's rows into one vector."""
     return rows.reshape(len(rows), int(np.prod(rows.shape[1:])))
 
 
-def squared(points: Array, centres: Array) -> Array:
+def squared(points: Points, centres: Points | float) -> PerCandidate:
     """Return the squared distance from each point to its own centre, or to one common centre.
 
     It is computed from differences, so a duplicate of the centre is at exactly 0.
@@ -36,13 +40,10 @@ def squared(points: Array, centres: Array) -> Array:
     return np.vecdot(differences, differences)
 
 
-def nearest(points: Array, centres: Array, mask: Array) -> tuple[Array, Array]:
-    """Find the nearest centre of each point.
-
-    Args:
-        points: as (point, coordinate).
-        centres: as (centre, coordinate).
-        mask: which centres count.
+def nearest(
+    points: Points, centres: Points, mask: Bool[Array, " centre"]
+) -> tuple[PerCandidate, Int[Array, " candidate"]]:
+    """Find the nearest centre of each point, among the centres that `mask` marks.
 
     Returns:
         The squared distances, which are infinite if no centre counts, and the centres' indices.
@@ -59,22 +60,22 @@ def nearest(points: Array, centres: Array, mask: Array) -> tuple[Array, Array]:
     return xp.where(mask.any(), squared(points, centres[owners]), xp.inf), owners
 
 
-def farness(points: Array, distances: Array) -> Array:
+def farness(points: Points, distances: PerCandidate) -> PerCandidate:
     """Return `distances`, with a point's squared norm wherever it has no centre yet."""
     return namespace(points).where(distances == np.inf, squared(points, 0), distances)
 
 
-def nearest_on_host(points: np.ndarray, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def nearest_on_host(
+    points: Rows | Points, centres: Points
+) -> tuple[PerCandidate, Int[Array, " candidate"]]:
     """Compute `nearest` in NumPy and float64, with a bounded number of centres at a time."""
     points = flat(points).astype(np.float64)
     distances, owners = nearest(points, centres[:0], np.ones(0, bool))
     for start in range(0, len(centres), 1024):
         part = centres[start : start + 1024]
         part_distances, part_owners = nearest(points, part, np.ones(len(part), bool))
-        distances, owners = (
-            np.minimum(distances, part_distances),
-            np.where(part_distances < distances, start + part_owners, owners),
-        )
+        owners = np.where(part_distances < distances, start + part_owners, owners)
+        distances = np.minimum(distances, part_distances)
     return distances, owners
 
 
@@ -92,9 +93,9 @@ class DistanceBounds:
         self.margin = float((8 + 2 * sample.shape[1] ** 0.5) * np.finfo(pool.dtype).eps)
         self.lengths: dict[int, Array] = {}
 
-    def upper(self, centres: np.ndarray) -> np.ndarray:
+    def upper(self, centres: Points) -> Float[np.ndarray, " candidate"]:
         """Return an upper bound on each candidate's squared distance to the nearest centre."""
-        size = _CENTRES_PER_PRODUCT if len(centres) > FLAGS else FLAGS
+        size = _MANY_CENTRES if len(centres) > _FEW_CENTRES else _FEW_CENTRES
         groups = [self._terms(pad(part, size), 1) for part in parts(centres, size)]
 
         def closest(chunk: Chunk) -> list[Array]:
@@ -105,23 +106,13 @@ class DistanceBounds:
 
         return np.fmin(reduce(np.fmin, self.pool.each(closest)), np.inf)
 
-    def within(self, centres: np.ndarray, distances: np.ndarray) -> np.ndarray:
-        """Flag the centres that may be nearer to a candidate than its entry of `distances`.
-
-        Args:
-            centres: at most `FLAGS` centres, as (centre, coordinate).
-            distances: each candidate's squared distance so far.
-
-        Returns:
-            An integer for each candidate, in which bit i is set unless centre i is ruled out.
-        """
-        terms = self._terms(pad(centres, FLAGS), -1)
-
-        def flags(chunk: Chunk) -> Array:
-            chunk_distances = pad(distances[chunk.where], len(chunk.rows))
-            return _flags(*self._chunk_arguments(chunk), terms, chunk_distances)
-
-        return self.pool.each(flags)
+    def maybe_nearer(self, centre: Points, distances: Float[np.ndarray, " candidate"]) -> Positions:
+        """Find the candidates that may be nearer to one new centre than their `distances`."""
+        if self.pool.size <= self.pool.shortlist_size:
+            return np.arange(self.pool.size)
+        terms = self._terms(centre, -1)
+        lower = self.pool.each(lambda chunk: _closest(*self._chunk_arguments(chunk), terms))
+        return np.flatnonzero(~(lower >= distances) & (distances > 0))
 
     def _chunk_arguments(self, chunk: Chunk) -> tuple[Devices, Array, Array]:
         """Return the devices, a chunk's rows, and their squared distances from the origin."""
@@ -130,7 +121,7 @@ class DistanceBounds:
             self.lengths[start] = _lengths(devices, chunk.rows, self.origin)
         return devices, chunk.rows, self.lengths[start]
 
-    def _terms(self, centres: np.ndarray, side: int) -> tuple[Array, ...]:
+    def _terms(self, centres: Points, side: int) -> tuple[Array, ...]:
         """Return (a, b, c) such that a·x + b + c·|x - origin|² bounds x's distance to each centre.
 
         The bound is from above if `side` is 1, and from below if it is -1.
@@ -149,30 +140,15 @@ class DistanceBounds:
 
 
 @sharded((0, None), 0)
-def _lengths(rows: Array, origin: Array) -> Array:
+def _lengths(rows: Rows, origin: Float[Array, " coordinate"]) -> PerCandidate:
     return squared(flat(rows), origin[None])
 
 
-def _products(rows: Array, coefficients: Array) -> Array:
-    return jax.lax.dot_general(coefficients, flat(rows), (((1,), (1,)), ((), ())))
-
-
 @sharded((0, 0, None), 0)
-def _closest(rows: Array, lengths: Array, terms: tuple[Array, ...]) -> Array:
+def _closest(rows: Rows, lengths: PerCandidate, terms: tuple[Array, ...]) -> PerCandidate:
     coefficients, offsets, length_factor = terms
-    products = _products(rows, coefficients)
+    products = jax.lax.dot_general(coefficients, flat(rows), (((1,), (1,)), ((), ())))
     return (
         reduce(jnp.minimum, (products[i] + offsets[i] for i in range(len(coefficients))))
         + length_factor * lengths
     )
-
-
-@sharded((0, 0, None, 0), 0)
-def _flags(rows: Array, lengths: Array, terms: tuple[Array, ...], distances: Array) -> Array:
-    coefficients, offsets, length_factor = terms
-    products, thresholds = _products(rows, coefficients), distances - length_factor * lengths
-    bits = (
-        jnp.where(products[i] + offsets[i] >= thresholds, 0, np.float32(1 << i))
-        for i in range(FLAGS)
-    )
-    return jnp.where(distances > 0, sum(bits), 0).astype(jnp.int32)

@@ -1,111 +1,85 @@
-"""Fedorov exchange: improve a greedy batch by swapping its members for better candidates.
+"""Fedorov exchange: improve a batch by swapping its members for better candidates.
 
-This is the second stage of a selection without constraints. The swaps run in `shortlist.py`, and
-this module chooses which members and which outside candidates take part.
+This is the second stage of a selection, with or without constraints. The swaps run in `sweep.py`,
+and this module chooses which members and which outside candidates take part.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from fisheral.information.criteria import Criterion
-from fisheral.linalg.factorization import qr_update
-from fisheral.pools.batch import Batch
-from fisheral.pools.eligible import Eligible
-from fisheral.pools.pool import Pool
+from fisheral.arrays import pad
 from fisheral.runtime.progress import progress_bar
-from fisheral.search.greedy import greedy, normalised
-from fisheral.search.passes import exact_scores, top_scorers
-from fisheral.search.ranking import best_positions, evenly_spaced, merged
-from fisheral.search.shortlist import SLOTS, Shortlist
+from fisheral.search.constraints import Constraints
+from fisheral.search.problem import DesignProblem
+from fisheral.search.ranking import best_positions
+from fisheral.search.shortlist import shortlist
+from fisheral.search.sweep import SLOTS, Merit
+from fisheral.typing import Positions
 
-_SWEEPS = 16
 _ROUNDS = 3
+"""How many shortlists are tried, if one cannot hold the pool or the batch."""
 
 
-def refine(
-    criterion: Criterion,
-    roots: Sequence[np.ndarray],
-    pool: Pool,
-    eligible: Eligible,
-    batch: Batch,
-    replicates: bool,
-) -> Batch:
-    """Improve a batch by exchange.
+def exchange(
+    problem: DesignProblem,
+    constraints: Constraints,
+    members: Positions,
+    merit: Merit | None = None,
+    most_loss: float = np.inf,
+) -> Positions:
+    """Replace each member in turn by the best allowed candidate, until nothing changes.
 
     Args:
-        criterion: what to minimise.
-        roots: information factors without the batch. The exchange runs at each in turn, so that the
-            regularization of a singular start can be withdrawn in stages.
-        pool: the candidates' rows.
-        eligible: the candidates that may be in the batch, with its present members.
-        batch: the batch to start from.
-        replicates: whether a candidate may be picked more than once.
+        problem, constraints: the design problem and what a batch must satisfy.
+        members: a batch that meets the constraints, with the forced members first.
+        merit: what candidates are ranked by. By default it is their gain.
+        most_loss: how high swaps for a higher merit may take the criterion.
 
     Returns:
-        `batch` itself, unless the new one is better at the last of `roots`. A new batch comes in
-        greedy order, with its gains at the first of `roots`.
+        The new batch, slot by slot.
     """
-    positions = batch.positions
-    rounds = 1 if len(positions) <= SLOTS and eligible.count <= pool.shortlist_size else _ROUNDS
-    with progress_bar("refining", rounds * len(roots), "round") as progress:
-        for root in roots:
-            scaled, _ = normalised(criterion, root)
-            for _ in range(rounds):
-                before, positions = (
-                    positions,
-                    _exchange(scaled, root, pool, eligible, positions, replicates),
-                )
-                progress.update()
-                if np.array_equal(before, positions):
-                    break
-    positions = np.sort(positions)
-    rows = pool.take(positions)
-    old, new = (
-        criterion.value(qr_update(roots[-1], r))
-        for r in (pool.take(np.sort(batch.positions)), rows)
-    )
-    if not new < old:
-        return batch
-    order, gains = greedy(criterion, roots[0], Pool.of(rows), Eligible(len(rows)), len(rows), False)
-    return Batch(positions[order], gains)
+    is_large = constraints.eligible.count > problem.shortlist_size or len(members) > SLOTS
+    # Another merit than the gain may have to move every member.
+    rounds = _ROUNDS + (len(members) // SLOTS if merit else 0) if is_large else 1
+    merit = merit or (None if constraints.are_plain else Merit())
+    with progress_bar("refining", rounds, "round") as progress:
+        for _ in range(rounds if len(members) > len(constraints.forced) else 0):
+            slots = _movable_slots(problem, constraints, members, merit or Merit())
+            outside = constraints.eligible.after(members, constraints.replicates)
+            listed = shortlist(problem, constraints, members, outside, merit, members[slots])
+            sweep = problem.sweep(constraints, listed, np.delete(members, slots), members)
+            chosen = sweep.exchange(
+                listed.searchsorted(members[slots]),
+                merit and merit.among(pad(listed, sweep.size)),
+                most_loss - problem.loss(members) if most_loss < np.inf else np.inf,
+            )
+            if np.array_equal(members[slots], listed[chosen]):
+                break
+            members = members.copy()
+            members[slots] = listed[chosen]
+            progress.update()
+    return members
 
 
-def _exchange(
-    criterion: Criterion,
-    root: np.ndarray,
-    pool: Pool,
-    eligible: Eligible,
-    positions: np.ndarray,
-    replicates: bool,
-) -> np.ndarray:
-    """Run one round of exchange on a shortlist, and return the batch's new positions.
+def exchange_in_stages(
+    stages: Sequence[DesignProblem], constraints: Constraints, members: Positions
+) -> Positions:
+    """Run the exchange at each stage, and return `members` itself unless the result is better."""
+    current = members
+    for stage in stages:
+        current = exchange(stage, constraints, current)
+    return members if current is members else min(members, current, key=stages[-1].loss)
 
-    If not all fit, the shortlist holds the members with the lowest scores, the outside candidates
-    with the highest, and some from all over the pool.
-    """
-    size = pool.shortlist_size
-    rows = pool.take(positions)
-    with_batch = qr_update(root, rows)
-    movable = np.arange(len(positions))
-    if len(positions) > min(SLOTS, size // 2):
-        movable = best_positions(
-            -exact_scores(criterion, with_batch, Pool.of(rows), movable), min(SLOTS, size // 2)
-        )
-    outside = eligible.after(positions, replicates)
-    if eligible.count <= size:
-        listed = eligible.first()
-    else:
-        best = top_scorers(criterion, with_batch, pool, outside, size - len(movable) - size // 4)[0]
-        listed = merged(
-            size, eligible, positions[movable], best, evenly_spaced(pool.size, size // 4)
-        )
-    shortlist = Shortlist.of(listed, pool.take(listed), size)
-    without_movable = qr_update(root, np.delete(rows, movable, axis=0))
-    members = np.searchsorted(listed, positions[movable])
-    members = shortlist.exchange(
-        criterion, without_movable, outside[listed], members, replicates, _SWEEPS
-    )
-    positions = positions.copy()
-    positions[movable] = listed[members]
-    return positions
+
+def _movable_slots(
+    problem: DesignProblem, constraints: Constraints, members: Positions, merit: Merit
+) -> Positions:
+    """Return the slots to visit in a round: those not forced, or as many of the weakest as fit."""
+    slots = np.arange(len(constraints.forced), len(members))
+    if len(slots) <= (most := min(SLOTS, problem.shortlist_size // 2)):
+        return slots
+    merits = np.asarray(merit.among(members[slots])(problem.gains(members, members[slots])))
+    if constraints.count is None:
+        merits = merits / constraints.costs_of(members[slots])
+    return slots[best_positions(-merits, most)]

@@ -1,126 +1,75 @@
-"""Sequential greedy selection: each pick is the candidate that gains most given the earlier ones.
+"""Sequential greedy selection: each pick is the best candidate given the earlier ones.
 
-This is the first stage of a selection. `greedy` chooses among four algorithms that give the same
-picks at different speeds: lazy greedy for a few D-optimal picks in many dimensions, one pass for a
-single pick, one compiled loop for a pool that fits a shortlist, and screening for a larger pool.
+This is the first stage of a selection. Without constraints the picks are exact on a pool of any
+size. Under constraints a large pool is searched through shortlists, which may miss the best pick.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
-from fisheral.arrays import parts
-from fisheral.information.criteria import Criterion, DCriterion, LCriterion
-from fisheral.information.woodbury import winner
-from fisheral.linalg.factorization import qr_update
+from fisheral.arrays import pad
 from fisheral.pools.batch import Batch
 from fisheral.pools.eligible import Eligible
-from fisheral.pools.pool import Pool
 from fisheral.runtime.progress import progress_bar
-from fisheral.search.lazy import lazy_greedy
-from fisheral.search.passes import exact_scores, tie_set
-from fisheral.search.screening.speculation import Screening
-from fisheral.search.shortlist import SLOTS, Shortlist
-from fisheral.search.variances import Variances, are_few
-
-_NEGLIGIBLE_GAIN = 1e-26
-"""A relative gain up to this size is only the square of a rounding error, and counts as zero."""
+from fisheral.search.constraints import Constraints
+from fisheral.search.problem import DesignProblem
+from fisheral.search.shortlist import shortlist
+from fisheral.search.sweep import SLOTS, Merit
+from fisheral.search.tracker import Tracker
+from fisheral.typing import Positions
 
 
-def greedy(
-    criterion: Criterion,
-    root: np.ndarray,
-    pool: Pool,
-    eligible: Eligible,
-    count: int,
-    replicates: bool,
-) -> Batch:
-    """Pick `count` candidates one by one, each with the largest gain given those before it.
-
-    Args:
-        criterion: what to minimise.
-        root: the nonsingular information factor before the batch, as (block, dimension, dimension).
-        pool: the candidates' rows.
-        eligible: the candidates that may be picked.
-        count: the number of picks.
-        replicates: whether a candidate may be picked more than once.
+def greedy(problem: DesignProblem, constraints: Constraints) -> Batch:
+    """Make the exact greedy picks beyond the forced members, under constraints that are plain.
 
     Returns:
         The picks in order, each with its fall in the criterion. The batch is empty if no candidate
         gains anything.
     """
-    if isinstance(criterion, DCriterion) and pool.terms == 1 and are_few(count, pool):
-        variances = Variances(root, pool, pool, np.log1p)
-        batch = lazy_greedy(variances, eligible.mask, count, replicates, 256)
-        return batch if batch.gains[0] > _NEGLIGIBLE_GAIN else Batch.empty()
-    criterion, unit = normalised(criterion, root)
-    if count == 1:
-        runs = _single_pick(criterion, root, pool, eligible)
-    elif eligible.count <= pool.shortlist_size:
-        runs = _picks_from_small_pool(criterion, root, pool, eligible, count, replicates)
-    else:
-        runs = Screening(criterion, root, pool, eligible, replicates).picks(count)
-    finished: list[tuple[np.ndarray, np.ndarray]] = []
+    return collected(problem.greedy_runs(constraints), constraints.picks_to_make)
+
+
+def collected(runs: Iterable[Batch], count: int) -> Batch:
+    """Join runs of picks into a batch, and show the progress towards `count` picks."""
+    finished = [Batch.empty()]
     with progress_bar("selecting", count, "pick") as progress:
         for run in runs:
-            if not finished and not run[1][0] > _NEGLIGIBLE_GAIN:
-                return Batch.empty()
             finished.append(run)
-            progress.update(len(run[0]))
-    positions, scores = (np.concatenate(column) for column in zip(*finished, strict=True))
-    return Batch(positions, unit * criterion.gain(scores, pool.terms))
+            progress.update(len(run.positions))
+    return Batch(*map(np.concatenate, zip(*finished, strict=True)))
 
 
-def in_order(criterion: Criterion, root: np.ndarray, pool: Pool, positions: np.ndarray) -> Batch:
-    """Return `positions` as a batch, with the gain of each given those before it."""
-    scores = []
-    for part in parts(positions, SLOTS):
-        rows = pool.take(part)
-        shortlist = Shortlist.of(part, rows, max(SLOTS, pool.shortlist_size))
-        scores.append(shortlist.scores_of(criterion, root, np.arange(len(part))))
-        root = qr_update(root, rows)
-    return Batch(positions, criterion.gain(np.concatenate(scores), pool.terms))
+def ordered(problem: DesignProblem, members: Positions) -> Batch:
+    """Return `members` in greedy order, most useful first, with their gains."""
+    members, count = np.sort(members), len(members)
+    order, gains = greedy(problem.among(members), Constraints(count, Eligible(count)))
+    return Batch(members[order], gains) if len(order) else Batch(members, np.zeros(count))
 
 
-def normalised(criterion: Criterion, root: np.ndarray) -> tuple[Criterion, float]:
-    """Rescale an L-criterion to the value 1 at `root`, so that float32 scores stay in range.
+def filled(
+    problem: DesignProblem, constraints: Constraints, members: Positions, merit: Merit
+) -> Positions:
+    """Extend `members` by the picks of most merit, for as long as the constraints allow any.
 
-    Returns:
-        The criterion, and the factor that converts its gains back to the original units. A log
-        determinant needs no scaling, and is returned unchanged with the factor 1.
+    If the batch has no fixed size, it ends once the rest of the budget would buy nothing.
     """
-    if not isinstance(criterion, LCriterion):
-        return criterion, 1.0
-    unit = float(criterion.value(root)) or 1.0
-    return LCriterion(criterion.targets / np.sqrt(unit)), unit
-
-
-def _single_pick(
-    criterion: Criterion, root: np.ndarray, pool: Pool, eligible: Eligible
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the position and score of the single best candidate, decided in float64."""
-    is_small = eligible.count <= pool.shortlist_size
-    contenders = eligible.first() if is_small else tie_set(criterion, root, pool, eligible)
-    scores = exact_scores(criterion, root, pool, contenders)
-    best = [int(winner(criterion, scores, pool.terms))]
-    yield contenders[best], scores[best]
-
-
-def _picks_from_small_pool(
-    criterion: Criterion,
-    root: np.ndarray,
-    pool: Pool,
-    eligible: Eligible,
-    count: int,
-    replicates: bool,
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield positions and scores, `SLOTS` at a time, if all eligible candidates fit a shortlist."""
-    positions = eligible.first()
-    shortlist = Shortlist.of(positions, pool.take(positions), pool.shortlist_size)
-    for done in range(0, count, SLOTS):
-        sweep = shortlist.greedy(
-            criterion, root, eligible[positions], min(SLOTS, count - done), replicates
-        )
-        root = qr_update(root, shortlist.rows[sweep.members])
-        eligible = eligible.after(positions[sweep.members], replicates)
-        yield positions[sweep.members], sweep.scores
+    if len(members) == constraints.count:
+        return members
+    everyone = np.arange(constraints.eligible.size)
+    floor = 0.0 if constraints.count is None else -np.inf
+    with progress_bar("selecting", constraints.count, "pick") as progress:
+        while (
+            allowed := Tracker.of(constraints, everyone, members, len(everyone)).allowed()
+        ).any():
+            available = Eligible.of(allowed)
+            listed = shortlist(problem, constraints, members, available, merit, members[:0])
+            # A shortlist that leaves candidates out goes stale as the batch grows.
+            most = SLOTS if len(listed) == available.count else max(4, len(members) // 2)
+            sweep = problem.sweep(constraints, listed, members, members)
+            picks = sweep.greedy(most, merit.among(pad(listed, sweep.size)), floor).members
+            if not len(picks):
+                break
+            members = np.append(members, listed[picks])
+            progress.update(len(picks))
+    return members

@@ -6,19 +6,21 @@ between close candidates in float64.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import Array, parts
+from fisheral.arrays import parts
 from fisheral.information.criteria import Criterion, QuadraticForms, WhiteningBasis, total
-from fisheral.information.woodbury import TIE, tie_edge
+from fisheral.information.ties import TIE
 from fisheral.linalg.factorization import conditioning
 from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Chunk, Pool
 from fisheral.runtime.devices import Devices, sharded, thread_map
 from fisheral.search.ranking import Scored, TopK, top_k
+from fisheral.typing import Array, InformationFactor, PerCandidate, Positions, Rows, Scalar
 
 
 class RoundedBasis(NamedTuple):
@@ -34,7 +36,11 @@ class RoundedBasis(NamedTuple):
 
     @classmethod
     def of(
-        cls, whitening: WhiteningBasis, root: Array, devices: Devices, dtype: Any
+        cls,
+        whitening: WhiteningBasis,
+        root: InformationFactor,
+        devices: Devices,
+        dtype: np.dtype | type,
     ) -> "RoundedBasis":
         """Round the basis to `dtype` if `root` is conditioned well enough, and else to float64."""
         amplification = 16 * (1 + float(conditioning(root, whitening.whiten)))
@@ -58,15 +64,15 @@ class Scores(NamedTuple):
 
     Attributes:
         forms: the candidates' quadratic forms.
-        scores: their scores, as (candidate,).
+        scores: their scores.
         numerators: the sensitivity function tr(GNG'), raised by a margin for rounding.
-        summary: the three fields of a `cached_scores.Summary`, as (3, candidate).
+        summary: the three fields of a `cached_scores.Summary`.
     """
 
     forms: QuadraticForms
-    scores: Array
-    numerators: Array
-    summary: Array
+    scores: PerCandidate
+    numerators: PerCandidate
+    summary: Float[Array, "3 candidate"]
 
 
 def scorer(criterion: Criterion, rounded: RoundedBasis, pool: Pool) -> Callable[[Chunk], Scores]:
@@ -78,21 +84,21 @@ def scorer(criterion: Criterion, rounded: RoundedBasis, pool: Pool) -> Callable[
 
 
 def _field_scorer(
-    criterion: Criterion, root: np.ndarray, pool: Pool, field: str
-) -> Callable[[Chunk], Array]:
+    criterion: Criterion, root: InformationFactor, pool: Pool, field: str
+) -> Callable[[Chunk], PerCandidate]:
     rounded = RoundedBasis.of(criterion.whitening(root), root, pool.devices, pool.dtype)
     score = scorer(criterion, rounded, pool)
     return lambda chunk: getattr(score(chunk), field)
 
 
 def score_all(
-    criterion: Criterion, root: np.ndarray, pool: Pool, field: str = "scores"
-) -> np.ndarray:
+    criterion: Criterion, root: InformationFactor, pool: Pool, field: str = "scores"
+) -> Float[np.ndarray, " candidate"]:
     """Score every candidate at the information factor `root`.
 
     Returns:
-        The `field` of `Scores`, which is "scores" or "numerators", as (candidate,). It is computed
-        in the pool's precision where that is safe, and returned in float64 with infinity for NaN.
+        The `field` of `Scores`, which is "scores" or "numerators". It is computed in the pool's
+        precision where that is safe, and returned in float64 with infinity for NaN.
     """
     score = _field_scorer(criterion, root, pool, field)
     return np.fmin(pool.each(score), np.inf, dtype=np.float64)
@@ -100,7 +106,7 @@ def score_all(
 
 def top_scorers(
     criterion: Criterion,
-    root: np.ndarray,
+    root: InformationFactor,
     pool: Pool,
     eligible: Eligible,
     count: int,
@@ -109,9 +115,9 @@ def top_scorers(
     """Find the `count` eligible candidates that `score_all` ranks highest, in bounded memory.
 
     Returns:
-        Their positions in ascending order, and their scores.
+        Their positions in ascending order, and their scores under the normalised criterion.
     """
-    score = _field_scorer(criterion, root, pool, field)
+    score = _field_scorer(criterion.normalised(root)[0], root, pool, field)
 
     def local_best() -> Scored:
         best = TopK(count, eligible)
@@ -123,8 +129,8 @@ def top_scorers(
 
 
 def exact_scores(
-    criterion: Criterion, root: np.ndarray, pool: Pool, positions: np.ndarray
-) -> np.ndarray:
+    criterion: Criterion, root: InformationFactor, pool: Pool, positions: Positions
+) -> Float[np.ndarray, " _"]:
     """Score the candidates at `positions` on the host, in float64 and as sums of squares."""
     whitening = criterion.whitening(root)
     return np.concatenate(
@@ -135,7 +141,9 @@ def exact_scores(
     )
 
 
-def tie_set(criterion: Criterion, root: np.ndarray, pool: Pool, eligible: Eligible) -> np.ndarray:
+def tie_set(
+    criterion: Criterion, root: InformationFactor, pool: Pool, eligible: Eligible
+) -> Positions:
     """Find a few positions that include the best eligible candidate, in one float64 pass.
 
     The lowest position wins a tie, so the winner must score higher than every candidate before it.
@@ -146,15 +154,15 @@ def tie_set(criterion: Criterion, root: np.ndarray, pool: Pool, eligible: Eligib
     in_numpy = devices.is_host and pool.terms == 1  # which spares a copy of the rows
     on_devices = devices.copy((criterion, whitening))
 
-    def score(chunk: Chunk) -> tuple[Chunk, Array]:
+    def score(chunk: Chunk) -> tuple[Chunk, PerCandidate]:
         chunk_scores = (
             criterion.exact_score(whitening, whitening.rotate(np.asarray(chunk.rows, np.float64)))
             if in_numpy
             else _exact(devices, *on_devices, chunk.rows)
         )
-        return chunk._replace(rows=None), chunk_scores
+        return chunk._replace(rows=np.empty((0, *pool.shape))), chunk_scores
 
-    def local_records() -> np.ndarray:
+    def local_records() -> Positions:
         positions, records = np.empty(0, np.int64), np.empty(0)
         for chunk, scores in thread_map(score, pool.chunks(), x64=True):
             if scores.max() <= records.max(initial=-1):
@@ -164,7 +172,7 @@ def tie_set(criterion: Criterion, root: np.ndarray, pool: Pool, eligible: Eligib
             new = np.flatnonzero(scores > running_max[:-1])
             positions = np.append(positions, chunk.positions(new))
             records = np.append(records, scores[new])
-            close = records >= tie_edge(criterion, max(0, running_max[-1]), pool.terms, -2 * TIE)
+            close = records >= criterion.tie_edge(running_max[-1].clip(0), pool.terms, -2 * TIE)
             positions, records = positions[close], records[close]
         return positions
 
@@ -172,17 +180,17 @@ def tie_set(criterion: Criterion, root: np.ndarray, pool: Pool, eligible: Eligib
 
 
 @sharded((None, None, 0), 0)
-def _exact(criterion: Criterion, whitening: WhiteningBasis, rows: Array) -> Array:
+def _exact(criterion: Criterion, whitening: WhiteningBasis, rows: Rows) -> PerCandidate:
     return criterion.exact_score(whitening, whitening.rotate(rows.astype(whitening.whiten.dtype)))
 
 
-def forms_of(whitening: WhiteningBasis, rows: Array) -> QuadraticForms:
+def forms_of(whitening: WhiteningBasis, rows: Rows) -> QuadraticForms:
     """Compute the quadratic forms of `rows`, in the precision of the basis."""
     return whitening.forms(whitening.rotate(rows.astype(whitening.whiten.dtype)))
 
 
 @sharded((None, None, None, 0), Scores._make([3, 0, 0, 1]))
-def _score(criterion: Criterion, whitening: WhiteningBasis, rounding: Array, rows: Array) -> Scores:
+def _score(criterion: Criterion, whitening: WhiteningBasis, rounding: Scalar, rows: Rows) -> Scores:
     forms = forms_of(whitening, rows)
     numerator, leverage = total(forms[0]), criterion.leverage(forms)
     denominator = jnp.maximum(total(forms[-1]) - rounding * leverage, 0)

@@ -1,21 +1,25 @@
 """Partial sorting of scores, and the heuristics that decide which candidates are shortlisted.
 
 A shortlist is the part of a large pool on which a search works in float64. Its contents affect the
-speed of a greedy selection, but never the picks.
+speed of an unconstrained greedy selection, but never the picks.
 """
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from fisheral.information.woodbury import TIE
+from fisheral.information.ties import TIE
 from fisheral.linalg.factorization import column_norms
+from fisheral.pools.batch import Batch
 from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Chunk
+from fisheral.typing import Array, Positions, Rows
 
-Scored = tuple[np.ndarray, np.ndarray]
+Scores = Float[np.ndarray, " candidate"]
+Scored = tuple[Positions, Float[np.ndarray, " _"]]
 """Positions in ascending order, and their scores."""
 
 
-def best_positions(scores: np.ndarray, count: int) -> np.ndarray:
+def best_positions(scores: Scores, count: int) -> Positions:
     """Return the indices of the `count` highest scores, ascending. Low indices win exact ties."""
     if count >= len(scores):
         return np.arange(len(scores))
@@ -25,19 +29,23 @@ def best_positions(scores: np.ndarray, count: int) -> np.ndarray:
     return reaching[~tied | (np.cumsum(tied) <= count - (~tied).sum())]
 
 
-def ranked(scores: np.ndarray, count: int) -> np.ndarray:
-    """Return the indices of the `count` highest scores, best first. None may be negative.
+def ranked(scores: Scores, eligible: Eligible, picks: int, replicates: bool) -> Batch:
+    """Return the greedy batch for scores that no pick changes: the highest, best first.
 
-    Scores within `TIE` of each other are ordered by index.
+    No score may be negative. Scores within `TIE` of each other are ordered by position.
     """
+    scores, count = np.where(eligible.mask, scores, -1), 1 if replicates else picks
     tie_set = np.flatnonzero(scores >= np.partition(scores, -count)[-count] * (1 - TIE))
     order = tie_set[np.argsort(-scores[tie_set], kind="stable")]
     descending = scores[order]
     tie_groups = np.cumsum(np.concatenate([[False], descending[1:] < descending[:-1] * (1 - TIE)]))
-    return order[np.lexsort((order, tie_groups))][:count]
+    positions = np.resize(order[np.lexsort((order, tie_groups))][:count], picks)
+    return Batch(positions, scores[positions])
 
 
-def ranks_within(codes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+def ranks_within(
+    codes: Int[np.ndarray, " candidate"], scores: Scores
+) -> Int[np.ndarray, " candidate"]:
     """Rank each candidate among those with the same group code, from 0 for the highest score."""
     order = np.lexsort((-scores, codes))
     ranks = np.empty(len(order), np.int64)
@@ -55,7 +63,7 @@ class TopK:
         self.count, self.eligible, self.threshold = count, eligible, floor
         self.positions, self.scores, self.held = [np.empty(0, np.int64)], [np.empty(0)], 0
 
-    def offer(self, chunk: Chunk, scores: np.ndarray) -> None:
+    def offer(self, chunk: Chunk, scores: Scores) -> None:
         """Consider a chunk's scores. Chunks must arrive in order of position.
 
         A score that has overflowed to NaN counts as infinite.
@@ -82,7 +90,7 @@ def top_k(scored: Scored, count: int) -> Scored:
     return positions[best], scores[best]
 
 
-def evenly_spaced(size: int, count: int) -> np.ndarray:
+def evenly_spaced(size: int, count: int) -> Positions:
     """Return `count` positions spread evenly over a pool of `size`.
 
     Shortlists include them because on a dense grid the best scores all lie in one neighbourhood.
@@ -90,7 +98,7 @@ def evenly_spaced(size: int, count: int) -> np.ndarray:
     return np.linspace(0, size - 1, count).astype(np.int64)
 
 
-def around(positions: np.ndarray, size: int, count: int) -> np.ndarray:
+def around(positions: Positions, size: int, count: int) -> Positions:
     """Return `positions` and about `count` neighbours, at geometrically growing distances.
 
     The result may hold repeats, and is clipped to a pool of `size`.
@@ -102,7 +110,7 @@ def around(positions: np.ndarray, size: int, count: int) -> np.ndarray:
     return np.clip(offsets[:, None] + positions, 0, size - 1).ravel()
 
 
-def merged(size: int, eligible: Eligible, *groups: np.ndarray) -> np.ndarray:
+def merged(size: int, eligible: Eligible, *groups: Positions) -> Positions:
     """Merge groups of positions into at most `size` distinct eligible ones, in ascending order.
 
     If there are too many, earlier groups and earlier entries take precedence.
@@ -113,8 +121,11 @@ def merged(size: int, eligible: Eligible, *groups: np.ndarray) -> np.ndarray:
 
 
 def has_earlier_duplicate(
-    rows: np.ndarray, positions: np.ndarray, others: np.ndarray, other_positions: np.ndarray
-) -> np.ndarray:
+    rows: Rows,
+    positions: Positions,
+    others: Float[Array, "other block row dimension"],
+    other_positions: Positions,
+) -> Bool[np.ndarray, " candidate"]:
     """Find the candidates whose rows exactly duplicate those of one at a lower position.
 
     Such a candidate loses every tie to the earlier one. Rows are matched by a random projection and

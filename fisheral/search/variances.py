@@ -11,121 +11,99 @@ from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import Array, bucket, pad
+from fisheral.arrays import bucket, pad
 from fisheral.information.criteria import DCriterion, WhiteningBasis, project
+from fisheral.information.variances import VarianceScores
 from fisheral.linalg import lapack
 from fisheral.linalg.factorization import invert, is_identity, qr_update, stacked
+from fisheral.pools.batch import Batch
 from fisheral.pools.pool import Places, Pool
 from fisheral.runtime.devices import Devices, sharded
+from fisheral.search.lazy import Bounds
 from fisheral.search.passes import RoundedBasis, score_all
+from fisheral.typing import Array, InformationFactor, PerCandidate, Positions, Rows
+
+Vectors = Float[Array, "block vector dimension"]
 
 _LEAST_SPAN = 64
 
 
-def are_few(picks: int, pool: Pool) -> bool:
-    """Return whether this many picks, after padding, span at most a quarter of the dimensions."""
-    return 4 * bucket(picks * pool.shape[1], _LEAST_SPAN) <= pool.shape[2]
+def are_few(picks: int, shape: tuple[int, ...]) -> bool:
+    """Return whether this many picks, after padding, span at most a quarter of the dimensions.
+
+    `shape` is that of one candidate's rows, (block, row, dimension).
+    """
+    return 4 * bucket(picks * shape[1], _LEAST_SPAN) <= shape[2]
 
 
-class Variances:
+class VarianceBounds:
     """Each candidate's variance tr(ZΣZ') as picks shrink Σ. This implements `DecreasingScores`.
 
     Args:
         root: the information factor before the first pick.
         scored: the rows Z whose variances are wanted.
         rows: the rows that each candidate adds to the information when it is picked, or `None` if
-            picks are to change nothing.
-        gain: an increasing function that turns a variance into a score.
+            picks are to change nothing. If they are `scored` itself, the variance is the
+            D-criterion's score, and that criterion's gain decides what ties.
     """
 
-    def __init__(
-        self,
-        root: np.ndarray,
-        scored: Pool,
-        rows: Pool | None,
-        gain: Callable[[np.ndarray], np.ndarray] = np.asarray,
-    ) -> None:
-        self.scored, self.rows, self.gain, self.largest_variance = scored, rows, gain, np.inf
+    def __init__(self, root: InformationFactor, scored: Pool, rows: Pool | None) -> None:
+        self.scored, self.rows, self.last_variance = scored, rows, np.inf
         self.start, self.picked = _Start(root, scored), list[np.ndarray]()
 
-    def bounds(self) -> np.ndarray:
+    def bounds(self) -> Bounds:
         """Return upper bounds on all scores: the starting variances less what the picks explain."""
         if self.picked and not (
             self._picks_are_few
-            and self.largest_variance > 100 * self.start.rounding * self.start.variances.max()
+            and self.last_variance > 100 * self.start.rounding * self.start.variances.max()
         ):
             self._restart()
         start = self.start
         if not self.picked:
-            return self.gain(start.variances)
+            return start.variances
         directions, singular = self._span()
         update_vectors = start.unwhitened(
             directions * (singular / np.hypot(1, singular))[..., None]
         )
-        update_vectors = np.pad(
-            update_vectors,
-            (
-                (0, 0),
-                (0, bucket(len(singular[0]), _LEAST_SPAN) - len(singular[0])),
-                (0, 0),
-            ),
-        )
+        padding = bucket(len(singular[0]), _LEAST_SPAN) - len(singular[0])
+        update_vectors = np.pad(update_vectors, ((0, 0), (0, padding), (0, 0)))
         on_devices = self.scored.devices.copy(update_vectors.astype(start.dtype))
         reductions = self.scored.each(
             lambda chunk: _squares(self.scored.devices, on_devices, chunk.rows)
         )
         with np.errstate(invalid="ignore"):
-            return self.gain(
-                np.fmin(start.variances * (1 + 4 * start.rounding) - reductions, np.inf)
-            )
+            return np.fmin(start.variances * (1 + 4 * start.rounding) - reductions, np.inf)
 
-    def watch(self, positions: np.ndarray) -> np.ndarray:
-        """Return these candidates' scores in float64, and keep their whitened rows for `pick`."""
+    def among(self, positions: Positions) -> VarianceScores:
         if self.picked and not self._picks_are_few:
             self._restart()
-        pools = (
-            [self.scored]
-            if self.rows is None or self.rows is self.scored
-            else [self.scored, self.rows]
-        )
-        taken = [pool.take(positions) for pool in pools]
-        self.raw_rows, self.height = taken[-1], taken[0].shape[2]
-        self.watched = self.start.whitened(stacked(np.concatenate(taken, axis=2, dtype=np.float64)))
+        rows = self.scored.take(positions)
+        if self.rows is not None and self.rows is not self.scored:
+            rows = np.concatenate([rows, self.rows.take(positions)], axis=2)
+        whitened = self.start.whitened(stacked(rows.astype(np.float64)))
         if self.picked:
             directions, singular_values = self._span()
             shrink = 1 - 1 / np.hypot(1, singular_values)
-            self.watched -= (self.watched @ directions.mT * shrink[:, None]) @ directions
-        return self._scores()
+            whitened -= (whitened @ directions.mT * shrink[:, None]) @ directions
+        return VarianceScores.of(
+            whitened.reshape(len(whitened), len(positions), *rows.shape[2:]),
+            self.scored.shape[1],
+            0 if self.rows is None else self.rows.shape[1],
+            self.rows is self.scored,
+        )
 
-    def pick(self, index: int) -> np.ndarray:
-        """Pick one of the watched candidates, and return the new scores of all of them.
-
-        This is Potter's square-root update, so that the variances remain sums of squares.
-        """
+    def add(self, picks: Batch) -> None:
         if self.rows is not None:
-            self.picked.append(self.raw_rows[index].copy())
-            end = (index + 1) * self.watched.shape[1] // len(self.raw_rows)
-            for row in range(end - self.raw_rows.shape[2], end):
-                picked_row = self.watched[:, row, None]
-                label_std = np.sqrt(1 + picked_row @ picked_row.mT)
-                self.watched -= (self.watched @ picked_row.mT) * (
-                    picked_row / label_std / (1 + label_std)
-                )
-        return self._scores()
+            self.picked += list(self.rows.take(picks.positions))
+            self.last_variance = picks.gains[-1]
 
     @property
     def _picks_are_few(self) -> bool:
-        return are_few(len(self.picked), self.rows or self.scored)
+        return are_few(len(self.picked), (self.rows or self.scored).shape)
 
-    def _scores(self) -> np.ndarray:
-        blocks, _, width = self.watched.shape
-        whitened = self.watched.reshape(blocks, len(self.raw_rows), -1, width)[:, :, : self.height]
-        variances = np.vecdot(whitened, whitened).sum(axis=(0, 2))
-        self.largest_variance = variances.max()
-        return self.gain(variances)
-
-    def _span(self) -> tuple[np.ndarray, np.ndarray]:
+    def _span(self) -> tuple[Vectors, Float[Array, "block vector"]]:
         """Return the right singular vectors of the whitened picks, and their singular values."""
         rows = self.start.whitened(stacked(np.array(self.picked, np.float64)))
         basis, root = np.linalg.qr(rows.mT)
@@ -144,7 +122,7 @@ class _Start:
     If the factor is the identity, `whiten` is `None` and the matrix products are skipped.
     """
 
-    def __init__(self, root: np.ndarray, pool: Pool) -> None:
+    def __init__(self, root: InformationFactor, pool: Pool) -> None:
         self.root, self.pool, self.dtype = root, pool, pool.dtype
         self.whiten = None if is_identity(root) else invert(root)
         self.rounding = 16 * (1 + root.shape[-1] ** 0.5) * float(np.finfo(pool.dtype).eps)
@@ -155,20 +133,20 @@ class _Start:
             self.dtype, self.rounding = rounded.dtype, rounded.rounding
 
     @cached_property
-    def variances(self) -> np.ndarray:
+    def variances(self) -> Bounds:
         if self.whiten is not None:
             return score_all(DCriterion(), self.root, self.pool, "numerators")
         lengths = self.pool.each(lambda chunk: _squares(self.pool.devices, None, chunk.rows))
         return lengths.astype(np.float64) * (1 + self.rounding)
 
-    def whitened(self, rows: np.ndarray) -> np.ndarray:
+    def whitened(self, rows: Vectors) -> Vectors:
         return np.ascontiguousarray(rows) if self.whiten is None else rows @ self.whiten
 
-    def unwhitened(self, vectors: np.ndarray) -> np.ndarray:
+    def unwhitened(self, vectors: Vectors) -> Vectors:
         return vectors if self.whiten is None else vectors @ self.whiten.mT
 
 
-def narrowed(points: Pool, rows: np.ndarray) -> tuple[Pool, np.ndarray]:
+def narrowed(points: Pool, rows: Rows) -> tuple[Pool, Rows]:
     """Reduce prediction points and a few picks to the coordinates that a forecast needs.
 
     These are the coordinates in the span of the picks, and one more for the length of a point's
@@ -177,7 +155,7 @@ def narrowed(points: Pool, rows: np.ndarray) -> tuple[Pool, np.ndarray]:
 
     Args:
         points: the rows of the prediction points.
-        rows: the rows of the picks, as (pick, block, row, dimension).
+        rows: the rows of the picks.
 
     Returns:
         `points` and `rows` in the reduced coordinates.
@@ -199,7 +177,7 @@ def narrowed(points: Pool, rows: np.ndarray) -> tuple[Pool, np.ndarray]:
 
 
 @sharded((None, 0), 0)
-def _squares(vectors: Array | None, rows: Array) -> Array:
+def _squares(vectors: Vectors | None, rows: Rows) -> PerCandidate:
     """Sum each candidate's squared products with `vectors`, or with `None` its squared entries."""
     if vectors is None:
         return jnp.square(rows).sum(axis=(1, 2, 3))
@@ -207,7 +185,9 @@ def _squares(vectors: Array | None, rows: Array) -> Array:
 
 
 @sharded((None, 0), 0)
-def _split(basis: Array, rows: Array) -> Array:
+def _split(
+    basis: Float[Array, "block dimension span"], rows: Rows
+) -> Float[Array, "candidate block row span+1"]:
     """Return the rows' coordinates in `basis`, followed by the norm of what lies outside it."""
     stack = stacked(rows)
     inside = stack @ basis

@@ -1,64 +1,62 @@
 """`select` itself, which checks its arguments."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
+from numpy.typing import ArrayLike, DTypeLike
 
 from fisheral.arrays import precision
 from fisheral.errors import InfeasibleError, InputError, checked_count
 from fisheral.models.binding import DOUBLE, checked_dtype
 from fisheral.pools.batch import Batch
 from fisheral.pools.eligible import Eligible
+from fisheral.problems.request import request_class
 from fisheral.runtime.agreement import check_same_arguments
 from fisheral.runtime.blas import one_host_thread
 from fisheral.runtime.devices import Devices, check_memory, using
-from fisheral.search.planning.constraints import Constraints
+from fisheral.search.constraints import Constraints
 from fisheral.search.planning.plan import Plan
-from fisheral.selection.by_process import ProcessChooser
-from fisheral.selection.by_rows import RowChooser
-from fisheral.selection.chooser import Chooser
-from fisheral.selection.constraints import resolved
+from fisheral.selection.constraints import Constraint, resolved
 from fisheral.selection.reaching import MOST_PICKS, cheapest
 from fisheral.selection.result import Selection
 from fisheral.sources.base import Source
-from fisheral.sources.bayes.posterior import Posterior
-from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.factors import Factors
 from fisheral.sources.parts import Parts
-from fisheral.strategies.bald import Bald
 from fisheral.strategies.base import Strategy
 from fisheral.strategies.d_optimal import DOptimal
 from fisheral.strategies.i_optimal import IOptimal
-from fisheral.strategies.request import Request
 from fisheral.tables.columns import Columns, checked_positions
+from fisheral.typing import PerRow, PyTree, TableLike, TargetLike
 
 _BYTES_A_CANDIDATE = 40
+
 _WIDE = 512
+"""From this many dimensions on, the host's own products are a large part of the work."""
 
 
 def select(
     source: Source,
-    pool: Any,
+    pool: TableLike,
     n: int | None = None,
-    target: Any = None,
-    error: Any = None,
+    target: TargetLike | None = None,
+    error: PerRow = None,
     strategy: Strategy | None = None,
     *,
-    pending: Any = None,
-    exclude: Any = None,
+    pending: ArrayLike | None = None,
+    exclude: ArrayLike | None = None,
     replicates: bool = False,
     seed: int = 0,
-    cost: Any = None,
+    cost: PerRow = None,
     budget: float | None = None,
-    until: Any = None,
-    constraints: Any = (),
-    value: Any = None,
+    until: PyTree = None,
+    constraints: Constraint | Sequence[Constraint] = (),
+    value: PerRow = None,
     keep: float | None = None,
-    x_error: Any = None,
-    dtype: Any = None,
-    mesh: Any = None,
+    x_error: PerRow = None,
+    dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
 ) -> Selection:
     """Choose the `n` candidates to measure next.
 
@@ -96,11 +94,14 @@ def select(
     if n is None and budget is None and until is None:
         raise InputError("Say how many to pick: pass n, or a budget, or until.")
     n = None if n is None else checked_count(n, "n")
-    seed, dtype, parts = checked_count(seed, "seed"), checked_dtype(dtype), Parts.of(pool, devices)
+    seed, forced_dtype = checked_count(seed, "seed"), checked_dtype(dtype)
+    parts = Parts.of(pool, devices)
     size = (table := Columns.of(parts.whole, "pool")).size
-    waiting = checked_positions(pending, size, "pending")
+    pending_rows = checked_positions(pending, size, "pending")
     eligible = (
-        Eligible(size).after(checked_positions(exclude, size, "exclude")).after(waiting, replicates)
+        Eligible(size)
+        .after(checked_positions(exclude, size, "exclude"))
+        .after(pending_rows, replicates)
     )
     needed = 1 if n is None else min(n, 1) if replicates or until is not None else n
     if (available := eligible.count) < needed:
@@ -119,58 +120,65 @@ def select(
             on_device=False,
             devices=devices,
         )
-    limits = Constraints(n, eligible, bool(replicates), Batch.empty().positions)
-    limits, preferences = resolved(
-        limits, replace(table, levels=source.codes), constraints, cost, budget, value, keep
+    batch_constraints = Constraints(n, eligible, bool(replicates))
+    batch_constraints, preferences = resolved(
+        batch_constraints,
+        replace(table, levels=source.codes),
+        constraints,
+        cost,
+        budget,
+        value,
+        keep,
     )
     if n is None and until is None:
-        spendable = (limits.budget or 0) / limits.offers.min()
+        spendable = (batch_constraints.budget or 0) / batch_constraints.eligible_costs.min()
         _check_batch(spendable if replicates else min(spendable, available), source)
-    if n == 0 and len(limits.forced):
+    if n == 0 and len(batch_constraints.forced):
         raise InfeasibleError("No batch meets the included rows together with n = 0.")
     if value is not None and (n is None or until is not None):
         raise InputError("value needs a batch of fixed size. Pass n, and no until.")
 
-    # In many dimensions the host's own products are a large part of the work.
     wide = isinstance(source, Factors) and table.first_rows()[0].shape[-1] >= _WIDE
     wide |= source.root is not None and source.root.shape[-1] >= _WIDE
     with using(devices), precision(), one_host_thread(not wide):
-        goal = None if target is None else source.target(target, DOUBLE)
-        check_same_arguments(lambda: (source, goal, n, seed, waiting, available, budget))
-        if isinstance(source, GaussianProcess):
-            sites = source.sites(parts.whole, error, "pool", x_error)
-            chooser: Chooser = ProcessChooser(
-                source.pending(sites.take(waiting)), sites, strategy, seed
-            )
-        else:
-            source, rows = parts.candidates(source, error, dtype, x_error)
-            if not (isinstance(strategy, Bald) and isinstance(source, Posterior)):  # it uses draws
-                devices.together(partial(source.check_slopes, rows))
-            points = getattr(strategy, "points", None)
-            points = rows if points is None else source.read(points, "points", dtype)[1]
-            request = Request(
-                source, rows, points, n or 0, goal, eligible, waiting, bool(replicates), seed
-            )
-            chooser = RowChooser(request, strategy)
+        linearized_target = None if target is None else source.target(target, DOUBLE)
+        check_same_arguments(
+            lambda: (source, linearized_target, n, seed, pending_rows, available, budget)
+        )
+        request = request_class(source)(
+            source,
+            parts,
+            error,
+            eligible,
+            x_error=x_error,
+            dtype=forced_dtype,
+            target=linearized_target,
+            points=getattr(strategy, "points", None),
+            pending=pending_rows,
+            replicates=batch_constraints.replicates,
+            seed=seed,
+            uses_draws=strategy.uses_draws,
+        )
         if n == 0:
-            found = Plan(Batch.empty(), None)
+            plan = Plan(Batch.empty(), None)
         elif until is None:
-            found = chooser.choose(limits, preferences)
+            plan = strategy.plan(request, batch_constraints, preferences)
         else:
-            found = cheapest(chooser, limits, preferences, until)
-        positions = found.batch.positions.astype(np.int64)
+            plan = cheapest(request, strategy, batch_constraints, preferences, until)
+        positions = plan.batch.positions.astype(np.int64)
         return Selection(
             positions,
-            found.batch.gains * source.block_weight**strategy.sums_blocks,
+            plan.batch.gains * source.block_weight**strategy.sums_blocks,
             strategy,
-            chooser.forecast(positions),
-            found.efficiency,
-            None if cost is None else limits.prices(positions),
-            source.warnings,
+            request.forecast(positions),
+            plan.efficiency,
+            None if cost is None else batch_constraints.costs_of(positions),
+            request.source.warnings,
         )
 
 
 def _check_batch(picks: float, source: Source) -> None:
+    """Refuse a batch that is larger than any may be, or than the source could hold."""
     if picks > MOST_PICKS:
         raise InputError(
             f"That is up to {picks:,.0f} picks, and a batch has at most {MOST_PICKS:,}. Select "
@@ -179,14 +187,15 @@ def _check_batch(picks: float, source: Source) -> None:
     source.check_batch(int(picks))
 
 
-def check_source(source: Any) -> None:
+def check_source(source: object) -> None:
     if not isinstance(source, Source):
         raise InputError(
             f"The source must come from fit, half_sample, Factors() or the like; got {source!r}."
         )
 
 
-def checked_strategy(strategy: Any, source: Source) -> Strategy:
+def checked_strategy(strategy: object, source: Source) -> Strategy:
+    """Check a user's strategy, or choose the default for this source."""
     if strategy is None:
         return DOptimal() if source.parametric else IOptimal()
     if not isinstance(strategy, Strategy):

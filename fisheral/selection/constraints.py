@@ -1,23 +1,24 @@
 """What a lab can run: the constraints that `select` takes, and their checks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from fisheral.errors import Argument, InfeasibleError, InputError, Row, checked_count
 from fisheral.observations.candidates import per_row
-from fisheral.search.planning.constraints import Constraints, Gap, Quota
+from fisheral.search.constraints import Constraints, MinimumDistance, Quota
 from fisheral.search.planning.plan import Preferences
 from fisheral.tables.columns import Columns, checked_positions, first_row, named_codes
+from fisheral.typing import PerRow, Positions, PyTree
 
 
 @dataclass(frozen=True, eq=False)
 class Include:
     """These positions in the pool are in the batch, and count towards `n` and the budget."""
 
-    rows: Any
+    rows: PerRow
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +31,16 @@ class PerGroup:
         most: likewise.
     """
 
-    groups: Any = field(repr=False)
-    least: Any = 0
-    most: Any = None
+    groups: PerRow = field(repr=False)
+    least: int | Mapping[PyTree, int] | None = 0
+    most: int | Mapping[PyTree, int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class SameLevel:
     """All picks share one level, which is the best one. `levels` is an array or a column's name."""
 
-    levels: Any = field(repr=False)
+    levels: PerRow = field(repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,34 +53,34 @@ class Spacing:
     """
 
     minimum: float
-    along: Any = field(default=None, repr=False)
+    along: PerRow = field(default=None, repr=False)
 
 
 Constraint = Include | PerGroup | SameLevel | Spacing
 
 
 def resolved(
-    limits: Constraints,
+    batch: Constraints,
     pool: Columns,
-    constraints: Any,
-    cost: Any,
-    budget: Any,
-    value: Any,
-    keep: Any,
+    constraints: Constraint | Sequence[Constraint],
+    cost: PerRow,
+    budget: float | None,
+    value: PerRow,
+    keep: float | None,
 ) -> tuple[Constraints, Preferences]:
-    """`select`'s arguments as arrays over the pool."""
+    """Check `select`'s arguments about costs and constraints, and add them to `batch` as arrays."""
     preferences = Preferences()
     if cost is not None:
         costs = _each(cost, pool, "cost")
-        if (free := (costs <= 0) & limits.eligible.mask).any():
+        if (free := (costs <= 0) & batch.eligible.mask).any():
             raise InputError(
                 f"cost must be positive, but is {costs[free][0]} at ", Row(first_row(free)), "."
             )
-        limits = replace(limits, cost=np.where(limits.eligible.mask, costs, 1.0))
+        batch = replace(batch, cost=np.where(batch.eligible.mask, costs, 1.0))
     if budget is not None:
         if cost is None:
             raise InputError("budget needs each candidate's cost. Pass ", Argument("cost"), ".")
-        limits = replace(limits, budget=positive(budget, "budget"))
+        batch = replace(batch, budget=positive(budget, "budget"))
     if (value is None) != (keep is None):
         raise InputError(
             "Pass ",
@@ -88,17 +89,17 @@ def resolved(
             Argument("keep"),
             ", the share of the information to keep, together.",
         )
-    if value is not None:
+    if keep is not None:
         if not (np.ndim(keep) == 0 and np.isreal(keep) and 0 <= keep <= 1):
             raise InputError(f"keep must be a share from 0 to 1; got {keep!r}.")
         preferences = Preferences(None, _each(value, pool, "value"), float(keep))
     for one in constraints if isinstance(constraints, list | tuple) else [constraints]:
         if isinstance(one, Include):
-            limits = _included(limits, checked_positions(one.rows, pool.size, "Include"))
+            batch = _included(batch, checked_positions(one.rows, pool.size, "Include"))
         elif isinstance(one, PerGroup):
-            limits = replace(limits, quotas=(*limits.quotas, _quota(one, pool)))
+            batch = replace(batch, quotas=(*batch.quotas, _quota(one, pool)))
         elif isinstance(one, Spacing):
-            limits = replace(limits, gaps=(*limits.gaps, _gap(one, pool)))
+            batch = replace(batch, spacings=(*batch.spacings, _minimum_distance(one, pool)))
         elif isinstance(one, SameLevel):
             name: tuple[str | Argument, ...]
             name, codes = (_title(one, one.levels),), named_codes(one.levels, pool, "levels")[0]
@@ -112,43 +113,46 @@ def resolved(
             raise InputError(
                 f"A constraint must be Include, PerGroup, SameLevel or Spacing; got {one!r}."
             )
-    return limits, preferences
+    return batch, preferences
 
 
-def positive(value: Any, name: str) -> float:
+def positive(value: float, name: str) -> float:
     if not (np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu" and 0 < value < np.inf):
         raise InputError(f"{name} must be a positive number; got {value!r}.")
     return float(value)
 
 
-def _each(given: Any, pool: Columns, name: str) -> np.ndarray:
+def _each(given: PerRow, pool: Columns, name: str) -> Float[np.ndarray, " candidate"]:
+    """Resolve an argument that gives a number for each candidate."""
     values = per_row(given, pool, name).astype(np.float64)
     if values.ndim and values.shape not in ((pool.size,), (pool.size, 1)):
         raise InputError(f"{name} has the shape {values.shape}, but pool has {pool.size} rows.")
     return np.broadcast_to(values.ravel(), pool.size)
 
 
-def _title(constraint: Constraint, column: Any, *settings: str) -> Argument:
+def _title(constraint: Constraint, column: PerRow, *settings: str) -> Argument:
     """Name a constraint for error messages, with its column if that was given by name."""
     name, words = type(constraint).__name__, [repr(column)] * isinstance(column, str)
     return Argument(name, f"{name}({', '.join([*words, *settings])})", ", ".join(settings))
 
 
-def _included(limits: Constraints, rows: np.ndarray) -> Constraints:
-    forced = np.append(limits.forced, rows)
-    if (barred := ~limits.eligible[rows]).any():
+def _included(batch: Constraints, rows: Positions) -> Constraints:
+    forced = np.append(batch.forced, rows)
+    if (excluded := ~batch.eligible[rows]).any():
         raise InfeasibleError(
             "The batch must include ",
-            Row(int(rows[barred][0])),
+            Row(int(rows[excluded][0])),
             ", but that is also pending or excluded.",
         )
-    return replace(limits, forced=forced if limits.replicates else np.unique(forced))
+    return replace(batch, forced=forced if batch.replicates else np.unique(forced))
 
 
 def _quota(rule: PerGroup, pool: Columns) -> Quota:
     codes, names = named_codes(rule.groups, pool, "groups")
 
-    def each(given: Any, otherwise: float, name: str) -> np.ndarray:
+    def each(
+        given: int | Mapping[PyTree, int] | None, otherwise: float, name: str
+    ) -> Float[np.ndarray, " group"]:
         if not isinstance(given, Mapping):
             return np.full(len(names), otherwise if given is None else checked_count(given, name))
         if unknown := [key for key in given if key not in names]:
@@ -168,7 +172,7 @@ def _quota(rule: PerGroup, pool: Columns) -> Quota:
     return Quota(_title(rule, rule.groups, *settings), codes, least, most)
 
 
-def _gap(rule: Spacing, pool: Columns) -> Gap:
+def _minimum_distance(rule: Spacing, pool: Columns) -> MinimumDistance:
     along, minimum = rule.along, positive(rule.minimum, "The spacing")
     if along is None and pool.keys != ("",):
         raise InputError(f"Spacing needs along= to say which columns are meant. {pool.summary()}")
@@ -180,4 +184,4 @@ def _gap(rule: Spacing, pool: Columns) -> Gap:
     if any(column.shape[:1] != (pool.size,) for column in columns):
         raise InputError(f"along must have one row for each of the pool's {pool.size}.")
     points = np.hstack([column.reshape(pool.size, -1) for column in columns], dtype=np.float64)
-    return Gap(_title(rule, along, f"{minimum:g}"), (points - points[0]) / minimum)
+    return MinimumDistance(_title(rule, along, f"{minimum:g}"), (points - points[0]) / minimum)

@@ -3,27 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
+from jaxtyping import Float, Int
 
-from fisheral.arrays import PyTree
 from fisheral.errors import Argument, UnidentifiedError, optional
 from fisheral.messages import listing
-from fisheral.models.parameters import Layout
+from fisheral.problems.request import Forecast
 from fisheral.strategies.base import Strategy
+from fisheral.typing import PyTree
 
-_ONE_NUMBER = Layout.of(0.0)[0]
-
-
-class Forecast(NamedTuple):
-    """Standard errors before and after the batch; infinite where nothing is determined."""
-
-    before: np.ndarray
-    after: np.ndarray
-    names: tuple[str, ...] = ("the predictions",)
-    layout: Layout = _ONE_NUMBER
-    path: Callable[[], np.ndarray] | None = None  # of the variances, as (pick, target)
+if TYPE_CHECKING:
+    import pandas
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,12 +30,12 @@ class Selection:
         costs: what each pick costs, if the candidates had costs.
     """
 
-    indices: np.ndarray
-    gains: np.ndarray
+    indices: Int[np.ndarray, " pick"]
+    gains: Float[np.ndarray, " pick"]
     strategy: Strategy
     _forecast: Forecast | None = field(default=None)
     efficiency: float | None = None
-    costs: np.ndarray | None = None
+    costs: Float[np.ndarray, " pick"] | None = None
     _warnings: Callable[[], list[str]] = list
 
     @property
@@ -52,13 +44,13 @@ class Selection:
         return None if self.costs is None else float(self.costs.sum())
 
     @cached_property
-    def stderr_path(self) -> dict[str, np.ndarray]:
+    def stderr_path(self) -> dict[str, Float[np.ndarray, " pick+1"]]:
         """By target, the forecast before any pick and after each; infinite if undetermined."""
         if (forecast := self._forecast) is None or forecast.path is None:
             return {}
         return dict(zip(forecast.names, np.sqrt(forecast.path()).T, strict=True))
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> "pandas.DataFrame":
         """A pandas data frame by rank: position, gain, cumulative cost and forecasts.
 
         Without costs, each pick costs 1.
@@ -93,8 +85,8 @@ class Selection:
             )
         return forecast.layout.tree(forecast.after.copy())
 
-    def __getstate__(self) -> dict[str, Any]:
-        """With the path computed, since that may take the user's code, which may not pickle."""
+    def __getstate__(self) -> dict[str, object]:
+        """Compute the path first, since it may need a user's code that does not pickle."""
         forecast = self._forecast and self._forecast._replace(path=None)
         computed = {"stderr_path": self.stderr_path, "_warnings": partial(list, self._warnings())}
         return vars(self) | computed | {"_forecast": forecast}
@@ -120,7 +112,7 @@ class Selection:
             lines.append(f"  cost: {self.cost:g}")
         if self.efficiency is not None:
             lines.append(f"  proven efficiency: {np.floor(1e3 * self.efficiency + 1e-6) / 1e3:.3f}")
-        return "\n".join([*lines, *(f"  {doubt}" for doubt in self._warnings())])
+        return "\n".join([*lines, *(f"  {warning}" for warning in self._warnings())])
 
 
 def _figure(value: float) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from jaxtyping import Bool
 
 from fisheral.arrays import Array, precision
 from fisheral.errors import Argument, InputError
@@ -164,7 +165,7 @@ class Source(ABC):
     def check_until(self) -> None:  # noqa: B027
         """Refuse to size a batch for a standard error, if the noise is as good as unknown."""
 
-    def describe(self, dimensions: np.ndarray) -> str:
+    def describe(self, dimensions: Bool[Array, " dimension"]) -> str:
         """Name the dimensions that a mask marks, for a message."""
         return f"columns {np.flatnonzero(dimensions).tolist()}"
 

@@ -27,11 +27,13 @@ class Parts(NamedTuple):
         own: the rows of this process.
         span: their positions in the whole pool.
         whole: all rows.
+        name: what error messages call it.
     """
 
     own: Any
     span: range
     whole: Any
+    name: str = "pool"
 
     @classmethod
     def of(cls, pool: Any, devices: Devices) -> "Parts":
@@ -58,9 +60,9 @@ class Parts(NamedTuple):
         self, source: Source, error: Any, dtype: np.dtype | None, x_error: Any = None
     ) -> tuple[Source, Candidates]:
         """Call `Source.candidates` on each process's rows, and check that all read them alike."""
-        devices, span, size = active(), self.span, Columns.of(self.whole, "pool").size
+        devices, span, size = active(), self.span, Columns.of(self.whole, self.name).size
         if len(span) == size:
-            source, rows = source.candidates(self.own, error, "pool", dtype, x_error)
+            source, rows = source.candidates(self.own, error, self.name, dtype, x_error)
             return source, replace(rows, devices=devices.alone)
 
         def local_part(given: Any) -> Any:

@@ -1,1 +1,1 @@
-"""The rules that choose a batch."""
+"""The rules that choose a batch, one to a file."""

@@ -2,15 +2,10 @@
 
 from dataclasses import dataclass
 
-import jax.numpy as jnp
-import numpy as np
-
 from fisheral.arrays import identity_like
-from fisheral.information.criteria import Criterion, LCriterion
-from fisheral.observations.response import Measurement
-from fisheral.strategies.base import Problem
+from fisheral.information.criteria import LCriterion
+from fisheral.problems.problem import Setting
 from fisheral.strategies.optimal import Optimal
-from fisheral.strategies.request import Request
 
 
 @dataclass(frozen=True)
@@ -23,15 +18,7 @@ class AOptimal(Optimal):
         refine: improve the greedy batch by exchange.
     """
 
-    def criterion(self, problem: Problem, measurement: Measurement) -> Criterion:
-        if problem.target is not None:
-            return LCriterion.of(problem.target.jacobian)
-        root = problem.source.information(measurement.factors.shape[1:])
-        return LCriterion(identity_like(jnp.asarray(root, measurement.factors.dtype)))
-
-    def checked_criterion(self, request: Request) -> Criterion:
-        if request.target is not None:
-            return LCriterion.of(request.target.jacobian)
-        everything = np.array(identity_like(request.root))
-        request.require_reach(everything, request.source.describe)
-        return LCriterion(everything)
+    def criterion(self, setting: Setting) -> LCriterion:
+        return LCriterion(
+            setting.target.jacobian if setting.target else identity_like(setting.root)
+        )

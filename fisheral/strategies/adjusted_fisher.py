@@ -1,26 +1,28 @@
 """Algorithm 1 of the Fisher paper: the top scores by adjusted Fisher information."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Float
 
-from fisheral.arrays import Array, PyTree, namespace, pytree
-from fisheral.errors import InputError, Status, UnidentifiedError
+from fisheral.arrays import namespace, pytree
+from fisheral.errors import InputError, Status
 from fisheral.observations.likelihoods.base import Scattered
 from fisheral.observations.likelihoods.bernoulli import Bernoulli
 from fisheral.observations.linearization import Linearization
 from fisheral.observations.response import Measurement, Response
 from fisheral.pools.batch import Batch
+from fisheral.problems.problem import Problem
+from fisheral.problems.request import Request
 from fisheral.search.ranking import ranked
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.fits.fit import Fit, Labelled
 from fisheral.sources.targets import Target
-from fisheral.strategies.base import Problem, Strategy
-from fisheral.strategies.request import Request
+from fisheral.strategies.base import Strategy
+from fisheral.strategies.optimal import require_gain
+from fisheral.typing import Array, Index, PerCandidate, PyTree
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,37 +47,34 @@ class AdjustedFisher(Strategy):
     errors: bool = True
     literal_variance: bool = False
 
-    def init(self, problem: Problem) -> tuple[Array, Array]:
+    def init(self, problem: Problem) -> tuple[PerCandidate, Index]:
         response = self._response(problem.source, problem.target)
         return _score(
             response.over(problem.pool, problem.error if self.errors else None)
-        ), jnp.int32(Status.OK)
+        ), Status.OK
 
-    def score(self, state: Array) -> Array:
+    def score(self, state: PerCandidate) -> PerCandidate:
         return state
 
-    def choose(self, request: Request) -> Batch:
+    def choose(self, request: Request, n: int) -> Batch:
         response = self._response(request.source, request.target)
-        error = request.candidates.error if self.errors else np.zeros(())
-        scores = replace(request.candidates, response=response, error=error).collect(
-            Partial(_score)
-        )
-        if not scores[request.eligible.mask].any():
-            goal = "any parameter" if request.target is None else request.target.describe()
-            raise UnidentifiedError(f"No candidate carries information about {goal}.")
-        positions = ranked(
-            np.where(request.eligible.mask, scores, -1), 1 if request.replicates else request.n
-        )
-        positions = np.resize(positions, request.n)
-        return Batch(positions, scores[positions])
+        candidates = request.dense.candidates
+        error = candidates.error if self.errors else np.zeros(())
+        scores = replace(candidates, response=response, error=error).collect(Partial(_score))
+        batch = ranked(scores, request.eligible, n, request.replicates)
+        require_gain(batch, request)
+        return batch
 
     def _response(self, source: Source, target: Target | None) -> Response:
+        """Return the response whose gradient and noise give the score of Eq. 10."""
         source = source.centre if isinstance(source, Posterior) else source
         if not isinstance(source, Fit):
-            raise needs_parameters(source)
+            raise InputError(
+                f"AdjustedFisher needs a source with named parameters; got {type(source).__name__}."
+            )
         response, labelled = source.linearization, source.labelled
         columns = target_columns(source, target)
-        origin = np.zeros((1, len(columns)), source.root.dtype)
+        origin: Array = np.zeros((1, len(columns)), source.root.dtype)
         if labelled is not None:
             if self.centre:
                 origin = _origin(response, labelled)[:, np.array(columns)]
@@ -88,14 +87,8 @@ class AdjustedFisher(Strategy):
         return _Centred(response.only(columns), origin)
 
 
-def needs_parameters(source: Source) -> InputError:
-    return InputError(
-        f"AdjustedFisher needs a source with named parameters; got {type(source).__name__}."
-    )
-
-
-def target_columns(source: Any, target: Target | None) -> tuple[int, ...]:
-    """The dimensions that Eq. 10 sums over."""
+def target_columns(source: Source, target: Target | None) -> tuple[int, ...]:
+    """Return the dimensions of the information that Eq. 10 sums over."""
     if target is None:
         return tuple(range(source.root.shape[-1]))
     if target.columns is None:
@@ -112,19 +105,23 @@ class _Centred(Response):
     """The targets' gradients, measured from `origin`."""
 
     inner: Linearization
-    origin: Array
+    origin: Float[Array, "output target"]
 
     def __call__(self, x: PyTree, error: Array) -> Measurement:
         output, jacobian = self.inner.model.linearize(self.inner.values, x)
         return self.inner.measure(output, jacobian - self.origin, error)
 
 
-def _score(measurement: Measurement) -> Array:
+def _score(measurement: Measurement) -> PerCandidate:
     return ((measurement.gradient / measurement.noise[..., None]) ** 2).sum(axis=(1, 2, 3))
 
 
-def _origin(point: Linearization, labelled: Labelled) -> Array:
-    """Where each parameter's gradient is centred, as (output, parameter)."""
+def _origin(point: Linearization, labelled: Labelled) -> Float[Array, "output parameter"]:
+    """Return the point from which each parameter's gradient is measured.
+
+    A parameter whose gradient is the same at every labelled row is an intercept. If there is one,
+    the others are centred at their labelled mean, and otherwise nothing is centred.
+    """
     xp = namespace(labelled)
     jacobian, used = labelled.jacobian, labelled.mask[:, None, None]
     count, near = used.sum().astype(jacobian.dtype), xp.finfo(jacobian.dtype).eps * 1e3

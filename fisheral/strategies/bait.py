@@ -1,34 +1,43 @@
 """BAIT (Ash, Goel, Krishnamurthy and Kakade, 2021)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
-from fisheral.arrays import Array, bucket, keep_rows, namespace, pad
+from fisheral.arrays import bucket, keep_rows, namespace, pad
 from fisheral.information.criteria import LCriterion
 from fisheral.information.deletion import prune
-from fisheral.information.woodbury import first_best
 from fisheral.linalg.factorization import join, stacked, triangular
 from fisheral.pools.averaging import average_root
 from fisheral.pools.batch import Batch
+from fisheral.problems.problem import Problem, Setting, mean_root
+from fisheral.problems.request import Request
 from fisheral.runtime.devices import on_host
 from fisheral.runtime.tuning import tuning
+from fisheral.search.dense import DenseDesignProblem
 from fisheral.search.greedy import greedy
 from fisheral.sources.base import Seen
-from fisheral.strategies import optimal
-from fisheral.strategies.base import Problem, Strategy
-from fisheral.strategies.request import Request
+from fisheral.strategies.base import Strategy, run
+from fisheral.strategies.optimal import Optimal, require_gain
+from fisheral.typing import Array, Index, InformationFactor, Mask, PerCandidate
 
 
-class State(NamedTuple):
-    """The whole batch, which `init` chooses, and how much of it has been handed out."""
+class Queue(NamedTuple):
+    """The batch, which `init` chooses whole and the core's loop takes one pick at a time.
 
-    batch: Batch
-    places: Array
-    step: Array
+    Attributes:
+        members, gains: the picks, most useful first.
+        indices: the index of every candidate.
+        taken: how many picks have been handed out.
+    """
+
+    members: Int[Array, " pick"]
+    gains: Float[Array, " pick"]
+    indices: Int[Array, " candidate"]
+    taken: Index
 
 
 @dataclass(frozen=True)
@@ -41,59 +50,61 @@ class Bait(Strategy):
 
     streams = True
 
-    def init(self, problem: Problem) -> tuple[State, Array]:
+    def init(self, problem: Problem) -> tuple[Queue, Index]:
         rows = problem.measure().rows
-        criterion = _criterion(optimal.mean_root(rows), len(rows), problem.source.seen)
+        average = mean_root(rows, jnp.ones(len(rows), bool))
+        criterion = _criterion(average, len(rows), problem.seen)
         count = max(1, 2 * problem.n if problem.replicates else min(2 * problem.n, len(rows)))
-        state, status = optimal.begin(criterion, problem, rows, count, jointly=True)
+        members, _, status = run(_Forward(criterion), replace(problem, n=count))
+        present = problem.replicates | (jnp.arange(count) < problem.mask.sum())
+        kept, losses = prune(criterion, problem.starting_root, rows[members], present, problem.n)
+        indices = jnp.arange(len(rows), dtype=jnp.int32)
+        return Queue(*_by_loss(members, kept, losses), indices, jnp.int32(0)), status
 
-        def add(state: optimal.State, _: None) -> tuple[optimal.State, Array]:
-            eligible = problem.mask if problem.replicates else state.eligible
-            index = first_best(jnp.where(eligible, state.running.scores, -1))
-            return optimal.advance(state, index), eligible.any()
+    def score(self, state: Queue) -> PerCandidate:
+        member, gain = state.members[state.taken], state.gains[state.taken]
+        return jnp.where(state.indices == member, gain, jnp.minimum(gain, 0) - 1)
 
-        state, present = jax.lax.scan(add, state, length=count)
-        kept, losses = prune(criterion, state.root, rows[state.members], present, problem.n)
-        return State(
-            _ranked(state.members, kept, losses),
-            jnp.arange(len(rows), dtype=jnp.int32),
-            jnp.int32(0),
-        ), status
+    def update(self, state: Queue, index: Index) -> Queue:
+        return state._replace(taken=state.taken + 1)
 
-    def score(self, state: State) -> Array:
-        position, gain = (column[state.step] for column in state.batch)
-        return jnp.where(state.places == position, gain, jnp.minimum(gain, 0) - 1)
-
-    def update(self, state: State, index: Array) -> State:
-        return state._replace(step=state.step + 1)
-
-    def choose(self, request: Request) -> Batch:
-        pool, root = request.pool, request.roots()[0]
-        criterion = _criterion(average_root(pool), pool.size, request.seen())
-        count = 2 * request.n if request.replicates else min(2 * request.n, request.eligible.count)
-        members = greedy(
-            criterion, root, pool, request.eligible, count, request.replicates
-        ).positions
-        if not len(members):
-            raise optimal.nobody_gains(request)
+    def choose(self, request: Request, n: int) -> Batch:
+        pool, root = request.dense.pool, request.starting_root
+        criterion = _criterion(average_root(pool), pool.size, request.dense.seen).compact()
+        count = 2 * n if request.replicates else min(2 * n, request.eligible.count)
+        forward = greedy(DenseDesignProblem(criterion, [root], pool), request.constraints(count))
+        require_gain(forward, request)
         size = bucket(count, 128)
-        rows = pad(pool.take(members).astype(np.float64), size)
+        rows = pad(pool.take(forward.positions).astype(np.float64), size)
         with on_host(not tuning().has_float64):
-            pruned = prune(criterion, root, rows, np.arange(size) < count, request.n)
+            pruned = prune(criterion, root, rows, np.arange(size) < count, n)
         kept, losses = (np.asarray(part)[:count] for part in pruned)
-        return Batch(*(column[: request.n] for column in _ranked(members, kept, losses)))
+        return Batch(*(np.asarray(part[:n]) for part in _by_loss(forward.positions, kept, losses)))
 
 
-def _criterion(average: Array, size: int, seen: Seen | None) -> LCriterion:
-    """From the root of the pool's mean information."""
+@dataclass(frozen=True)
+class _Forward(Optimal):
+    """BAIT's forward stage in the core: greedy picks under a criterion that is already built."""
+
+    built: LCriterion
+
+    def criterion(self, setting: Setting) -> LCriterion:
+        return self.built
+
+
+def _criterion(average: InformationFactor, size: int, seen: Seen | None) -> LCriterion:
+    """Build tr(ΣF) from the labelled rows and the mean information of a pool of `size`."""
     if seen is None or not len(seen.mask):
-        return LCriterion(average.mT)
+        return LCriterion(average.mT, jointly=True)
     labelled = keep_rows(seen.mask, seen.factors / keep_rows(seen.mask, seen.noise, 1)[..., None])
     root = join(average * size**0.5, triangular(stacked(labelled)).astype(average.dtype))
-    return LCriterion(root.mT / (size + seen.mask.sum()).astype(root.dtype) ** 0.5)
+    return LCriterion(root.mT / (size + seen.mask.sum()).astype(root.dtype) ** 0.5, jointly=True)
 
 
-def _ranked(members: Array, kept: Array, losses: Array) -> Batch:
+def _by_loss(
+    members: Int[Array, " candidate"], kept: Mask, losses: PerCandidate
+) -> tuple[Int[Array, " candidate"], PerCandidate]:
+    """Sort the members and their losses: those kept first, and the most missed first among them."""
     xp = namespace(members)
     order = xp.argsort(xp.where(kept, -losses, xp.inf), stable=True)
-    return Batch(members[order], losses[order])
+    return members[order], losses[order]

@@ -1,6 +1,5 @@
 """Bayesian active learning by disagreement (Houlsby, Huszár, Ghahramani and Lengyel, 2011)."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,44 +7,48 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.arrays import Array, PyTree, cond, parts, precision
-from fisheral.information.mixtures import Scenarios
-from fisheral.information.woodbury import TIE, first_best
-from fisheral.linalg.factorization import qr_update
-from fisheral.observations.candidates import cast
+from fisheral.arrays import cond
+from fisheral.information.ties import first_best
 from fisheral.pools.batch import Batch
-from fisheral.pools.eligible import Eligible
-from fisheral.search.greedy import in_order
-from fisheral.search.passes import top_scorers
+from fisheral.problems.outcomes import Nats, Outcomes, SampledGains
+from fisheral.problems.problem import Problem
+from fisheral.problems.request import Request
+from fisheral.search.greedy import greedy
+from fisheral.search.problem import DesignProblem
 from fisheral.search.ranking import evenly_spaced
-from fisheral.strategies import optimal
-from fisheral.strategies.base import Problem, Strategy
+from fisheral.sources.bayes.posterior import Posterior
+from fisheral.strategies.base import Strategy
 from fisheral.strategies.d_optimal import DOptimal
-from fisheral.strategies.outcomes import Outcomes
-from fisheral.strategies.request import Request
+from fisheral.strategies.optimal import Progress, require_gain
+from fisheral.typing import Array, Flag, Index, Mask, PerCandidate, PyTree, Scalar
 
 _MOST_OUTCOMES = 2**17
 """How many candidates, times the outcomes of a label, are judged by the draws."""
 
-_CHUNK = 128
 _LOG_DETERMINANT = DOptimal(refine=False)
 
 
 class Sampled(NamedTuple):
-    """The estimate from draws. `gains` is (candidate, 2), and `so_far` the batch's own."""
+    """The pool's gains as the draws estimate them, and whether the best one can be trusted."""
 
     outcomes: Outcomes
     pool: PyTree
     error: Array
-    scenarios: Scenarios
-    gains: Array
-    so_far: Array
-    trusted: Array
+    gains: Nats
+    is_trusted: Flag
+
+    @classmethod
+    def of(cls, outcomes: Outcomes, pool: PyTree, error: Array, mask: Mask) -> "Sampled":
+        gains = outcomes.gains(pool, error)
+        best = first_best(jnp.where(mask, gains[:, 0], -jnp.inf))
+        return cls(outcomes, pool, error, gains, outcomes.trusts(gains[best]))
 
 
 class State(NamedTuple):
-    linear: optimal.State
-    weight: Array
+    """Both estimates: the log determinant's with the factor that gives nats, and the draws'."""
+
+    linear: Progress
+    to_nats: Scalar
     sampled: Sampled | None
 
 
@@ -59,155 +62,66 @@ class Bald(Strategy):
     """
 
     sums_blocks = False
+    uses_draws = True
 
-    def init(self, problem: Problem) -> tuple[State, Array]:
+    def init(self, problem: Problem) -> tuple[State, Index]:
         linear, status = _LOG_DETERMINANT.init(problem)
-        state = State(linear, jnp.asarray(problem.source.block_weight / 2, linear.root.dtype), None)
+        to_nats = jnp.asarray(problem.source.block_weight / 2, linear.running.scores.dtype)
         example = jax.tree.map(lambda leaf: leaf[0], problem.pool)
         if (outcomes := Outcomes.of(problem.source, problem.target, example)) is None:
-            return state, status
+            return State(linear, to_nats, None), status
         error = jnp.asarray(0.0 if problem.error is None else problem.error, float)
-        error = error if error.ndim else jnp.broadcast_to(error, len(problem.mask))
-        start = outcomes.start(problem.n), None, jnp.zeros(2), jnp.array(True)
-        sampled = Sampled(outcomes, problem.pool, error, *start)
-        return state._replace(sampled=_scored(sampled, problem.mask)), status
+        sampled = Sampled.of(outcomes.with_room(problem.n), problem.pool, error, problem.mask)
+        return State(linear, to_nats, sampled), status
 
-    def score(self, state: State) -> Array:
-        linear, sampled = state.weight * _LOG_DETERMINANT.score(state.linear), state.sampled
+    def score(self, state: State) -> PerCandidate:
+        linear, sampled = state.to_nats * _LOG_DETERMINANT.score(state.linear), state.sampled
         return (
-            linear if sampled is None else jnp.where(sampled.trusted, sampled.gains[:, 0], linear)
+            linear
+            if sampled is None
+            else jnp.where(sampled.is_trusted, sampled.gains[:, 0], linear)
         )
 
-    def update(self, state: State, index: Array) -> State:
-        linear = optimal.advance(state.linear, index)
+    def update(self, state: State, index: Index) -> State:
+        linear = _LOG_DETERMINANT.update(state.linear, index)
 
         def follow(sampled: Sampled) -> Sampled:
-            row = jax.tree.map(lambda leaf: leaf[index], (sampled.pool, sampled.error))
-            scenarios = sampled.scenarios.after(sampled.outcomes.channel(*row))
-            later = sampled._replace(
-                scenarios=scenarios, so_far=sampled.so_far + sampled.gains[index]
-            )
-            return _scored(later, linear.eligible)
+            outcomes, pool, error, gains, _ = sampled
+            outcomes = outcomes.after(pool, error, index, gains[index])
+            return Sampled.of(outcomes, pool, error, linear.unpicked)
 
-        sampled = state.sampled and cond(state.sampled.trusted, follow, state.sampled)
-        return state._replace(linear=linear, sampled=sampled)
+        sampled = state.sampled and cond(state.sampled.is_trusted, follow, state.sampled)
+        return State(linear, state.to_nats, sampled)
 
-    def choose(self, request: Request) -> Batch:
-        request.pool.check()
-        eligible = request.eligible.mask.copy()
-        found: list[tuple[int, float]] = []
-        walk = _Walk(request)
-        if walk.outcomes and len(list(walk.follow(request.pending))) == len(request.pending):
-            listed = _shortlist(request, _MOST_OUTCOMES // walk.outcomes.labels)
-            while len(found) < request.n and (pick := walk.best(eligible & listed)) is not None:
-                found.append(pick)
-                eligible[pick[0]] = request.replicates
-        positions = np.array([position for position, _ in found], np.int64)
-        gains = np.array([gain for _, gain in found])
-        if len(found) == request.n:
-            return Batch(positions, gains)
-        later = request
-        if found:  # a copy computes the rows and roots again
-            waiting = np.append(request.pending, positions)
-            later = replace(
-                request, n=request.n - len(found), eligible=Eligible.of(eligible), pending=waiting
-            )
-        problem = _LOG_DETERMINANT.design_problem(later)
-        rest = problem.plain(positions[:0], later.eligible, later.n, later.replicates, False)
-        if not len(rest.positions):
-            raise optimal.nobody_gains(request)
-        halves = rest.gains * request.source.block_weight / 2
-        return Batch(np.append(positions, rest.positions), np.append(gains, halves))
+    def choose(self, request: Request, n: int) -> Batch:
+        problem = request.design_problem(_LOG_DETERMINANT.criterion(request))
+        first = _by_draws(request, problem, n)
+        if len(first.positions) == n:
+            return first
+        rest = greedy(problem, replace(request.constraints(n), forced=first.positions))
+        require_gain(rest, request)
+        nats = rest.gains * request.source.block_weight / 2
+        return Batch(np.append(first.positions, rest.positions), np.append(first.gains, nats))
 
 
-def joint_gain(request: Request) -> float:
-    """The information in all the candidates together, by the chain rule."""
-    positions = np.arange(request.candidates.size)
-    gains = list(_Walk(request).follow(positions))
-    if len(gains) < len(positions):
-        root = qr_update(request.roots()[0], request.pool.take(positions[: len(gains)]))
-        criterion = _LOG_DETERMINANT.checked_criterion(request)
-        rest = in_order(criterion, root, request.pool, positions[len(gains) :])
-        gains += list(rest.gains * request.source.block_weight / 2)
-    return float(sum(gains))
+def _by_draws(request: Request, problem: DesignProblem, n: int) -> Batch:
+    """Make up to `n` picks, for as long as a posterior's draws can resolve their gains.
 
-
-def _shortlist(request: Request, size: int) -> np.ndarray:
-    """Whom the draws judge: all, or the log determinant's favourites and some from all over."""
-    if (eligible := request.eligible).count <= size:
-        return eligible.mask
-    criterion, root = _LOG_DETERMINANT.checked_criterion(request), request.roots()[0]
-    listed = np.zeros(eligible.size, bool)
-    listed[eligible.nth(evenly_spaced(eligible.count, size // 2))] = True
-    listed[top_scorers(criterion, root, request.pool, eligible, size // 2)[0]] = True
-    return listed
-
-
-def _scored(sampled: Sampled, mask: Array) -> Sampled:
-    gains = sampled.outcomes.gains(sampled.scenarios, sampled.pool, sampled.error)
-    best = gains[first_best(jnp.where(mask, gains[:, 0], -jnp.inf))]
-    return sampled._replace(gains=gains, trusted=sampled.outcomes.trusts(sampled.so_far, best))
-
-
-class _Walk:
-    """The estimate from draws on a pool of any size, until it saturates.
-
-    What a label tells of all the parameters never rises as the batch grows, and bounds what it
-    tells of a target. So a candidate is scored again only while its old bound could win.
+    In a large pool the draws judge only the log determinant's favourites and some from all over.
     """
-
-    def __init__(self, request: Request) -> None:
-        self.candidates, self.so_far, self.fresh = request.candidates.whole(), np.zeros(2), True
-        self.bounds = np.full(self.candidates.size, np.inf)
-        example = self.candidates.example()
-        with precision(self.candidates.dtype):
-            source, target = cast((request.source, request.target), self.candidates.dtype)
-            self.outcomes = Outcomes.of(source, target, example)
-            if self.outcomes is not None:
-                self.before, self.scenarios = self.outcomes.start(1), self.outcomes.start(9)
-
-    def follow(self, positions: np.ndarray) -> Iterator[float]:
-        """Take these picks, and yield their gains for as long as they can be trusted."""
-        for position in positions if self.outcomes is not None else ():
-            if not self._take(position, gains := self._gains(np.array([position]), 1)[0]):
-                return
-            yield gains[0]
-
-    def best(self, eligible: np.ndarray) -> tuple[int, float] | None:
-        """Take the next pick, if its gain can be trusted."""
-        if not len(order := np.flatnonzero(eligible)):
-            return None
-        gains = np.full((len(eligible), 2), -np.inf)
-        top = -np.inf
-        for part in parts(order[np.argsort(-self.bounds[order], kind="stable")], _CHUNK):
-            if self.bounds[part[0]] < top * (1 - TIE):
-                break
-            gains[part] = self._gains(part, _CHUNK)
-            self.bounds[part], top = gains[part, 1], max(top, gains[part, 0].max())
-        index = int(first_best(gains[:, 0]))
-        return (index, gains[index, 0]) if self._take(index, gains[index]) else None
-
-    def _gains(self, positions: np.ndarray, size: int) -> np.ndarray:
-        scenarios = self.before if self.fresh else self.scenarios
-        with precision(self.candidates.dtype):
-            found = _gains(self.outcomes, scenarios, *self.candidates.inputs(positions, size))
-        return np.asarray(found)[: len(positions)]
-
-    def _take(self, position: int, gains: np.ndarray) -> bool:
-        assert self.outcomes is not None
-        if not self.outcomes.trusts(self.so_far, gains):
-            return False
-        row = self.candidates.inputs(np.array([position]), 1)
-        with precision(self.candidates.dtype):
-            self.scenarios = _after(self.outcomes, self.scenarios, *row)
-        self.so_far, self.fresh = self.so_far + gains, False
-        return True
-
-
-_gains = jax.jit(Outcomes.gains)
-
-
-@jax.jit
-def _after(outcomes: Outcomes, scenarios: Scenarios, x: PyTree, error: Array) -> Scenarios:
-    row = jax.tree.map(lambda leaf: leaf[0] if leaf.ndim else leaf, (x, error))
-    return scenarios.after(outcomes.channel(*row))
+    if not isinstance(request.source, Posterior):
+        return Batch.empty()
+    request.dense.pool.check()
+    sampled = SampledGains.of(request.source, request.dense.candidates, request.target)
+    if sampled is None or len(list(sampled.follow(request.pending))) < len(request.pending):
+        return Batch.empty()
+    eligible, size = request.eligible, _MOST_OUTCOMES // sampled.outcomes.labels
+    listed = eligible.mask & (eligible.count <= size)
+    if eligible.count > size:
+        listed[eligible.nth(evenly_spaced(eligible.count, size // 2))] = True
+        listed[problem.best(request.pending[:0], eligible, size // 2)] = True
+    picks: list[tuple[int, float]] = []
+    while len(picks) < n and (pick := sampled.best(listed)) is not None:
+        picks.append(pick)
+        listed[pick[0]] = request.replicates
+    return Batch(*map(np.array, zip(*picks, strict=True))) if picks else Batch.empty()

@@ -1,52 +1,32 @@
-"""The protocol of a strategy, and the loop that runs one."""
+"""The protocol of a strategy, and the plain loop that runs one in the core."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
-from fisheral.arrays import STATIC, Array, PyTree, bucket, keep_rows, pad, precision, pytree
-from fisheral.errors import FisheralError, InputError, Status
-from fisheral.information.woodbury import first_best
-from fisheral.observations.candidates import cast
-from fisheral.observations.response import Measurement
+from fisheral.arrays import precision, set_at
+from fisheral.errors import Argument, FisheralError, InputError, Status
+from fisheral.information.state import RunningScores
+from fisheral.information.ties import first_best
 from fisheral.pools.batch import Batch
-from fisheral.sources.base import Source
-from fisheral.sources.targets import Target
-from fisheral.strategies.request import Request
-
-
-@pytree
-@dataclass(frozen=True)
-class Problem:
-    """One selection, as a strategy's `init` receives it. `mask` marks who may be picked."""
-
-    source: Source
-    pool: PyTree
-    error: Array | None
-    target: Target | None
-    mask: Array
-    key: Array
-    n: int = field(metadata=STATIC)
-    replicates: bool = field(metadata=STATIC)
-
-    def measure(self) -> Measurement:
-        """Every candidate's measurement. Masked padding that is not finite counts as nothing."""
-        measurement = self.source.response.over(self.pool, self.error)
-        usable = self.mask | jnp.isfinite(measurement.weighted).all(axis=(1, 2, 3))
-        blank = Measurement(factors=0, noise=1, mean=0, gradient=0)
-        return jax.tree.map(lambda part, fill: keep_rows(usable, part, fill), measurement, blank)
+from fisheral.problems.problem import Problem
+from fisheral.problems.request import Request
+from fisheral.search.constraints import Constraints
+from fisheral.search.planning.plan import Plan, Preferences, is_simple
+from fisheral.typing import Flag, Index, Mask, PerCandidate, PyTree, Scalar
 
 
 class Picks(NamedTuple):
     """The core's result. It is void unless `status` is `Status.OK`."""
 
-    indices: Array
-    gains: Array
-    status: Array
+    indices: Int[jax.Array, " pick"]
+    gains: Float[jax.Array, " pick"]
+    status: Int[jax.Array, ""]
 
 
 class Strategy(ABC):
@@ -60,59 +40,64 @@ class Strategy(ABC):
     """Whether its gains add the blocks, so that a posterior's are yet to be averaged."""
 
     streams: ClassVar[bool] = False
-    """Whether `choose` keeps nothing for each candidate, so that a pool may be of any size."""
+    """Whether `select` keeps nothing for each candidate, so that a pool may be of any size."""
+
+    uses_draws: ClassVar[bool] = False
+    """Whether it reads a posterior's draws, and so does not rely on the model's gradients."""
 
     @abstractmethod
-    def init(self, problem: Problem) -> tuple[PyTree, Array]:
-        """The state before the first pick, and a `Status`."""
+    def init(self, problem: Problem) -> tuple[PyTree, Index]:
+        """Return the state before the first pick, and a `Status`."""
 
     @abstractmethod
-    def score(self, state: PyTree) -> Array:
-        """Each candidate's gain if it is picked next."""
+    def score(self, state: PyTree) -> PerCandidate:
+        """Return each candidate's gain if it is picked next."""
 
-    def update(self, state: PyTree, index: Array) -> PyTree:
-        """The state once `index` is picked. By default scores stay as they are."""
+    def update(self, state: PyTree, index: Index) -> PyTree:
+        """Return the state once `index` is picked. By default the scores stay as they are."""
         return state
 
-    def pick(self, state: PyTree, mask: Array) -> tuple[Array, Array, Array]:
-        """The winner among `mask`, its gain, and whether the scores were finite."""
-        if jnp.shape(scores := self.score(state)) != mask.shape:
+    def pick(self, state: PyTree, mask: Mask) -> tuple[Index, Scalar, Flag]:
+        """Return the winner among `mask`, its gain, and whether the scores were finite."""
+        scores = self.score(state)
+        try:
+            chex.assert_equal_shape([jnp.asarray(scores), mask])
+        except AssertionError:
             raise InputError(
                 f"{type(self).__name__}.score must return one number for each of the "
                 f"{len(mask)} padded candidates; it has the shape {jnp.shape(scores)}."
-            )
+            ) from None
         scores = jnp.where(mask, scores, -jnp.inf)
         index = first_best(scores)
         return index, scores[index], jnp.isfinite(scores.max())
 
-    def choose(self, request: Request) -> Batch:
-        """What `select` calls. This holds the whole pool at once; override it to work in chunks."""
-        request.pool.check()
-        candidates = request.candidates.whole()
-        size = bucket(candidates.size, 1024)
-        x, error = candidates.inputs(slice(None), size)
-        mask = pad(request.eligible.mask, size) & (np.arange(size) < candidates.size)
-        with precision(candidates.dtype):
-            source, target = cast((_padded(request.conditioned), request.target), candidates.dtype)
-            problem = Problem(
-                source,
-                x,
-                error,
-                target,
-                mask,
-                jax.random.key(request.seed),
-                request.n,
-                request.replicates,
+    def plan(self, request: Request, constraints: Constraints, preferences: Preferences) -> Plan:
+        """Choose a batch for `select`. Only a strategy with a criterion takes constraints."""
+        if not is_simple(constraints, preferences) or constraints.count is None:
+            raise InputError(
+                f"{type(self).__name__} takes no budget, value or constraints, since it has no "
+                "criterion to trade against them. Use ",
+                Argument("strategy", "DOptimal, AOptimal or IOptimal"),
+                ".",
             )
-            try:
+        return Plan(self.choose(request, constraints.count), None)
+
+    def choose(self, request: Request, n: int) -> Batch:
+        """Make `n` picks as `run` does, with the whole pool in memory.
+
+        A strategy overrides this to reach the same picks on a pool that is read in chunks.
+        """
+        problem, dtype = request.problem(n)
+        try:
+            with precision(dtype):
                 indices, gains, status = map(np.asarray, _compiled_run(self, problem))
-            except FisheralError:
-                raise
-            except Exception as cause:
-                raise InputError(
-                    f"{type(self).__name__} failed. Its methods are traced, so write them with "
-                    f"jax.numpy; init returns a state and a status. {type(cause).__name__}: {cause}"
-                ) from cause
+        except FisheralError:
+            raise
+        except Exception as cause:
+            raise InputError(
+                f"{type(self).__name__} failed. Its methods are traced, so write them with "
+                f"jax.numpy; init returns a state and a status. {type(cause).__name__}: {cause}"
+            ) from cause
         if status != Status.OK:
             raise InputError(
                 f"{type(self).__name__} could not select: its status is {Status(int(status)).name}."
@@ -120,40 +105,33 @@ class Strategy(ABC):
         return Batch(indices.astype(np.int64), gains)
 
 
+class FollowsScores(Strategy):
+    """A strategy whose state is a `RunningScores`, which the loop of `select` can run too."""
+
+    def score(self, state: RunningScores) -> PerCandidate:
+        return state.scores
+
+    def update(self, state: RunningScores, index: Index) -> RunningScores:
+        return state.update(index)
+
+
 def run(strategy: Strategy, problem: Problem) -> Picks:
-    """Pick `problem.n` times. Gains within 1e-9 tie, and the lowest index wins."""
+    """Make `problem.n` greedy picks in one `scan`. Of gains within 1e-9, the lowest index wins."""
     state, status = strategy.init(problem)
 
     def turn(
-        carry: tuple[PyTree, Array], _: None
-    ) -> tuple[tuple[PyTree, Array], tuple[Array, Array, Array]]:
+        carry: tuple[PyTree, Mask], _: None
+    ) -> tuple[tuple[PyTree, Mask], tuple[Index, Scalar, Flag]]:
         state, mask = carry
-        index, gain, finite = strategy.pick(state, mask)
+        index, gain, is_finite = strategy.pick(state, mask)
         if problem.n > 1:
-            carry = strategy.update(state, index), mask.at[index].set(problem.replicates)
-        return carry, (index, gain, finite)
+            carry = strategy.update(state, index), set_at(mask, index, problem.replicates)
+        return carry, (index, gain, is_finite)
 
-    indices, gains, finite = jax.lax.scan(
-        turn, (state, problem.mask), length=problem.n, unroll=problem.n == 1
-    )[1]
-    status = jnp.where((status == Status.OK) & ~finite.all(), Status.NOT_FINITE, status)
-    needed = min(problem.n, 1) if problem.replicates else problem.n
-    status = jnp.where(problem.mask.sum() < needed, Status.TOO_FEW_CANDIDATES, status)
-    return Picks(indices, gains, status.astype(jnp.int32))
-
-
-def _padded(source: Source) -> Source:
-    """With its records of rows, those that have a mask, padded so that they can grow."""
-
-    def grow(record: PyTree) -> PyTree:
-        if not hasattr(record, "mask"):
-            return record
-        missing = bucket(len(record.mask), 1024) - len(record.mask)
-        return jax.tree.map(
-            lambda part: np.pad(part, [(0, missing)] + [(0, 0)] * (part.ndim - 1)), record
-        )
-
-    return jax.tree.map(grow, source, is_leaf=lambda node: hasattr(node, "mask"))
+    picks = jax.lax.scan(turn, (state, problem.mask), length=problem.n, unroll=problem.n == 1)[1]
+    indices, gains, is_finite = map(jnp.asarray, picks)
+    status = jnp.where((status == Status.OK) & ~is_finite.all(), Status.NOT_FINITE, status)
+    return Picks(indices, gains, jnp.asarray(status, jnp.int32))
 
 
 _compiled_run = jax.jit(run, static_argnums=0)

@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
 
-from fisheral.arrays import Array, namespace
+from fisheral.arrays import namespace
 from fisheral.information.criteria import Criterion, DCriterion, DsCriterion
-from fisheral.linalg.factorization import Inverse, column_norms, rank_tolerance
-from fisheral.observations.response import Measurement
-from fisheral.sources.targets import Target
-from fisheral.strategies.base import Problem
-from fisheral.strategies.optimal import Optimal, starting_root
-from fisheral.strategies.request import Request
+from fisheral.linalg.factorization import Inverse, column_norms
+from fisheral.problems.problem import Setting
+from fisheral.strategies.optimal import Optimal
+from fisheral.typing import TargetJacobian
 
 
 @dataclass(frozen=True)
@@ -25,31 +24,26 @@ class DOptimal(Optimal):
         refine: improve the greedy batch by exchange.
     """
 
-    def criterion(self, problem: Problem, measurement: Measurement) -> Criterion:
-        if problem.target is None:
+    def criterion(self, setting: Setting) -> Criterion:
+        if (target := setting.target) is None:
             return DCriterion()
-        root = starting_root(problem, measurement.rows)[0]
-        return _about(problem.target, root, rank_tolerance(measurement.factors.dtype))
-
-    def checked_criterion(self, request: Request) -> Criterion:
-        if request.target is None:
-            return DCriterion()
-        return _about(request.target, request.roots()[0], request.tolerance)
+        jacobian = _independent(target.jacobian, setting) if target.may_depend else target.jacobian
+        # As many independent targets as parameters give D's gains, but a shifted value.
+        is_same_as_d = target.columns is not None and len(set(target.columns)) == jacobian.shape[1]
+        return DCriterion() if is_same_as_d else DsCriterion(jacobian)
 
 
-def _about(target: Target, root: Array, tolerance: float) -> Criterion:
-    """The criterion for independent combinations of the targets.
+def _independent(jacobian: TargetJacobian, setting: Setting) -> TargetJacobian:
+    """Replace targets that depend on each other by independent combinations of them.
 
-    Targets that depend on each other, such as a, b and a + b, have a singular covariance. Where
-    their rank is traced, the spare combinations stay as zero columns.
+    Targets such as a, b and a + b have a singular covariance. Where their rank is traced, the spare
+    combinations stay as columns of zeros.
     """
-    jacobian = target.jacobian
-    if target.may_depend:
-        inverse = Inverse.by_svd(jacobian / column_norms(root)[..., None], 100 * tolerance)
-        rank, xp = inverse.rank.min(), namespace(inverse)
-        if xp is not np:
-            kept = xp.arange(inverse.whiten.shape[2]) < rank
-            return DsCriterion(jacobian @ inverse.whiten * kept[None, None])
-        if 0 < rank < jacobian.shape[2]:
-            jacobian = jacobian @ inverse.whiten[..., :rank]
-    return DsCriterion(jacobian) if jacobian.shape[2] < jacobian.shape[1] else DCriterion()
+    scaled = jacobian / column_norms(setting.starting_root)[..., None]
+    inverse = Inverse.by_svd(scaled, 100 * setting.tolerance)
+    rank, count, combinations = inverse.rank.min(), jacobian.shape[2], jacobian @ inverse.whiten
+    if namespace(inverse) is np:
+        return combinations[..., :rank] if 0 < rank < count else jacobian
+    kept = combinations * (jnp.arange(combinations.shape[2]) < rank)[None, None]
+    padded = jnp.pad(kept, ((0, 0), (0, 0), (0, count - kept.shape[2])))
+    return jnp.where(rank == count, jacobian, padded)

@@ -1,14 +1,11 @@
 """I-optimal batches."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from fisheral.errors import InputError
-from fisheral.information.criteria import Criterion, LCriterion
-from fisheral.observations.response import Measurement
-from fisheral.strategies.base import Problem
-from fisheral.strategies.optimal import Optimal, mean_root
-from fisheral.strategies.request import Request
+from fisheral.information.criteria import ICriterion
+from fisheral.problems.problem import Setting
+from fisheral.strategies.optimal import Optimal
+from fisheral.typing import TableLike
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,22 +19,10 @@ class IOptimal(Optimal):
         refine: improve the greedy batch by exchange.
     """
 
-    points: Any = field(default=None, repr=False)
-
-    aims_at_predictions = True
+    points: TableLike = field(default=None, repr=False)
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
-    def criterion(self, problem: Problem, measurement: Measurement) -> Criterion:
-        if self.points is not None:
-            measurement = problem.source.response.over(self.points, None)
-        return LCriterion(mean_root(measurement.factors).mT)
-
-    def checked_criterion(self, request: Request) -> Criterion:
-        if request.points.pool("factors").shape[::2] != request.pool.shape[::2]:
-            raise InputError("IOptimal's points must have the same columns as the pool.")
-        request.require_reach(
-            request.prediction_root, lambda _: "the predictions at every point", jointly=True
-        )
-        return LCriterion(request.prediction_root)
+    def criterion(self, setting: Setting) -> ICriterion:
+        return ICriterion(self.points)

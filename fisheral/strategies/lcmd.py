@@ -1,175 +1,125 @@
 """Largest cluster, maximum distance (Holzmüller, Zaverkin, Kästner and Steinwart, 2023)."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Int
 
-from fisheral.arrays import Array, parts
-from fisheral.information.woodbury import TIE, first_best
+from fisheral.arrays import STATIC, parts, pytree
+from fisheral.information.state import RunningScores
+from fisheral.information.ties import first_best
 from fisheral.pools.batch import Batch
 from fisheral.pools.pool import Pool
-from fisheral.runtime.progress import progress_bar
-from fisheral.search.distances import FLAGS, DistanceBounds, farness, flat, nearest_on_host, squared
-from fisheral.search.ranking import best_positions
-from fisheral.strategies.core_set import longest
-from fisheral.strategies.geometric import Clusters, Geometric
-from fisheral.strategies.request import Request
+from fisheral.problems.problem import Problem
+from fisheral.problems.request import Request
+from fisheral.search.distances import (
+    DistanceBounds,
+    Points,
+    farness,
+    flat,
+    nearest_on_host,
+    squared,
+)
+from fisheral.search.greedy import collected
+from fisheral.strategies.base import FollowsScores
+from fisheral.strategies.core_set import longest, nearest_labelled
+from fisheral.typing import Array, Index, Mask, PerCandidate, Scalar
 
-_OUTERMOST = 256
-_MOST_FLAGGED = 4
-"""A pass's answers are kept for later if they name less than one candidate in this many."""
+
+@pytree
+@dataclass(frozen=True)
+class Clusters(RunningScores):
+    """The candidates by their nearest centre. Centres are numbered: labelled rows, then picks.
+
+    Attributes:
+        points: the candidates' points.
+        distances: each one's squared distance to its centre.
+        owners: the number of that centre.
+        eligible: the candidates that count towards a cluster's size.
+        centres: how many centres there are.
+        most_centres: how many there can be.
+    """
+
+    points: Points
+    distances: PerCandidate
+    owners: Int[Array, " candidate"]
+    eligible: Mask
+    centres: Index
+    most_centres: int = field(metadata=STATIC)
+
+    def scored(self) -> Self:
+        """Score the largest cluster's members by their distances, and all others with 0."""
+        distances = farness(self.points, self.distances)
+        counted = jnp.where(self.eligible, distances, 0)
+        sizes = jnp.bincount(self.owners, counted, length=self.most_centres)
+        return replace(self, scores=jnp.where(self.owners == first_best(sizes), distances, 0))
+
+    def update(self, index: Index, sign: Scalar = 1.0, eligible: Mask | bool = True) -> Self:
+        to_pick = squared(self.points, self.points[index][None])
+        is_nearer = to_pick < self.distances
+        distances = jnp.where(is_nearer, to_pick, self.distances)
+        owners = jnp.where(is_nearer, self.centres, self.owners)
+        return replace(self, distances=distances, owners=owners, centres=self.centres + 1).scored()
 
 
 @dataclass(frozen=True)
-class Lcmd(Geometric):
+class Lcmd(FollowsScores):
     """Take the farthest member of the cluster with the largest sum of squared distances.
 
     A cluster is the candidates nearest to one labelled or picked row. Distances, the first pick
     and gains are as for `CoreSet`.
     """
 
-    def score(self, state: Clusters) -> Array:
-        distances = farness(state.points, state.distances)
-        sizes = state.sizes.at[state.owners].add(jnp.where(state.eligible, distances, 0))
-        return jnp.where(state.owners == first_best(sizes), distances, 0)
+    def init(self, problem: Problem) -> tuple[Clusters, Index]:
+        points, distances, owners, status = nearest_labelled(problem)
+        labelled = 0 if problem.seen is None else len(problem.seen.mask)
+        state = points, distances, owners, problem.mask, jnp.int32(labelled)
+        return Clusters(distances, *state, labelled + problem.n + 1).scored(), status
 
-    def choose(self, request: Request) -> Batch:
-        pool, eligible = request.factors(), request.eligible.mask.copy()
-        clusters = _Clusters(
-            pool, flat(request.seen().factors).astype(np.float64), eligible, request.n
-        )
-        positions, gains = np.empty(request.n, np.int64), np.empty(request.n)
-        with progress_bar("selecting", request.n, "pick") as progress:
-            for step in range(request.n):
-                if clusters.count:
-                    position = clusters.next_pick(eligible)
-                    gain = clusters.distances[position]
-                else:
-                    (position,), (gain,) = longest(clusters.distance_bounds, eligible)
-                positions[step], gains[step], eligible[position] = (
-                    position,
-                    gain,
-                    request.replicates,
-                )
-                clusters.add(position)
-                progress.update()
-        return Batch(positions, gains)
+    def choose(self, request: Request, n: int) -> Batch:
+        pool, eligible = request.dense.factors(), request.eligible.mask.copy()
+        centres, first = flat(request.dense.seen.factors).astype(np.float64), Batch.empty()
+        if not len(centres):
+            first = longest(pool, eligible)
+            centres = flat(pool.take(first.positions)).astype(np.float64)
+            eligible[first.positions] = request.replicates
+        rest = _picks(pool, centres, eligible, n - len(first.positions), request.replicates)
+        return collected(chain([first], rest), n)
 
 
-class _Clusters:
-    """Every candidate's nearest centre and float64 distance, and each cluster's running sum."""
+def _picks(
+    pool: Pool,
+    centres: Points,
+    eligible: Bool[np.ndarray, " candidate"],
+    count: int,
+    replicates: bool,
+) -> Iterator[Batch]:
+    """Yield the picks of `Clusters` for a pool that is read in chunks. This changes `eligible`.
 
-    def __init__(self, pool: Pool, centres: np.ndarray, eligible: np.ndarray, picks: int) -> None:
-        self.pool, self.count = pool, len(centres)
-        self.distances, self.owners = pool.each(
-            lambda c: nearest_on_host(np.asarray(c.rows), centres)
-        )
-        self.distances[~eligible] = 0
-        self.rounded = self.distances.astype(pool.dtype)
-        self.sizes = np.bincount(self.owners, self.distances, self.count + picks)
-        self.distance_bounds = DistanceBounds(pool)
-        order = np.argsort(self.owners, kind="stable")
-        self.members = np.split(order, self.owners[order].searchsorted(np.arange(1, self.count)))[
-            : self.count
-        ]
-        self.renewed = self.sizes.copy()
-        self.outermost: dict[int, tuple[np.ndarray, float]] = {}  # and the most that the rest have
-        self.foreseen: dict[int, tuple[np.ndarray, np.ndarray, int]] = {}  # positions, flags, bit
-        self.kept = 0.9  # about what a cluster keeps of its sum when it gives a pick
-
-    def next_pick(self, eligible: np.ndarray) -> int:
-        # A running sum that has fallen far has lost digits.
-        for cluster in np.flatnonzero(self.sizes < 1e-3 * self.renewed).tolist():
-            self.sizes[cluster] = self.renewed[cluster] = self.distances[
-                self._members(cluster)
-            ].sum()
-        if not self.sizes[largest := int(first_best(self.sizes))]:
-            return int(np.argmax(eligible))
-        members = self._outermost(largest)
-        return int(members[first_best(self.distances[members])])
-
-    def add(self, position: int) -> None:
-        point, maybe = (
-            flat(self.pool.take(np.array([position]))).astype(np.float64),
-            self._near(position),
-        )
-        owner, joined = self.owners[position], [maybe[:0]]
-        before, self.sizes[self.count] = self.sizes[owner], 0
-        for part in parts(maybe, self.pool.shortlist_size):
-            new = squared(flat(self.pool.take(part)), point)
-            closer = new < self.distances[part]
-            moved, new = part[closer], new[closer]
-            if self.count:
-                self.sizes -= np.bincount(
-                    self.owners[moved], self.distances[moved], len(self.sizes)
-                )
-            self.distances[moved], self.owners[moved] = new, self.count
-            self.rounded[moved] = new
-            self.sizes[self.count] += new.sum()
-            joined.append(moved)
-        if self.count and before > 0:
-            self.kept += (np.clip(self.sizes[owner] / before, 0, 1) - self.kept) / 8
-        self.members.append(np.concatenate(joined))
-        self.renewed[self.count] = self.sizes[self.count]
-        self.count += 1
-
-    def _outermost(self, cluster: int) -> np.ndarray:
-        """Some members, among whom is the farthest. A member keeps its distance until it leaves."""
-        members, rest = self.outermost.get(cluster, (np.empty(0, np.int64), np.inf))
-        members = members[self.owners[members] == cluster]
-        if not self.distances[members].max(initial=0) * (1 - TIE) > rest:
-            distances = self.distances[members := self._members(cluster)]
-            if len(members):
-                best = np.union1d(best_positions(distances, _OUTERMOST), [first_best(distances)])
-                members, rest = members[best], np.delete(distances, best).max(initial=-1)
-            self.outermost[cluster] = members, rest
-        return members
-
-    def _near(self, position: int) -> np.ndarray:
-        """Who may be nearer to this pick than to their centre.
-
-        One pass over the pool answers that for the likely next picks too. Distances only fall, so
-        its answers stay safe.
-        """
-        if self.pool.size <= self.pool.shortlist_size or not self.count:
-            return np.arange(self.pool.size)
-        if position not in self.foreseen:
-            most, recent = (
-                self.pool.size // _MOST_FLAGGED,
-                list(self.foreseen.items())[-8 * FLAGS :],
-            )
-            self.foreseen = {pick: near for pick, near in recent if len(near[0]) < most}
-            picks = [position, *self._likely_next(position)]
-            points = flat(self.pool.take(np.array(picks))).astype(np.float64)
-            flags = self.distance_bounds.within(points, self.rounded)
-            flags = flags[anyone := np.flatnonzero(flags != 0)]
-            self.foreseen |= {pick: (anyone, flags, 1 << i) for i, pick in enumerate(picks)}
-        anyone, flags, bit = self.foreseen.pop(position)
-        return anyone[np.flatnonzero(flags & bit != 0)]
-
-    def _likely_next(self, position: int) -> list[int]:
-        """The farthest members of the largest clusters, by when each cluster's turn may come."""
-        largest = np.argsort(-self.sizes[: self.count])[: 2 * FLAGS]
-        prospects = self.sizes[largest, None] * self.kept ** np.arange(2 * FLAGS)
-        found: list[int] = []
-        queues: dict[int, list[int]] = {}
-        for cluster in largest[np.argsort(-prospects.ravel(), kind="stable") // (2 * FLAGS)]:
-            if cluster not in queues:
-                members = self._outermost(cluster)
-                queues[cluster] = members[np.argsort(self.distances[members])].tolist()
-            if (
-                queues[cluster]
-                and (pick := queues[cluster].pop()) != position
-                and pick not in self.foreseen
-            ):
-                found.append(pick)
-            if len(found) == FLAGS - 1:
-                break
-        return found
-
-    def _members(self, cluster: int) -> np.ndarray:
-        """Clusters only lose members."""
-        members = self.members[cluster]
-        self.members[cluster] = members = members[self.owners[members] == cluster]
-        return members
+    A pick touches only the candidates that a bound cannot keep in their clusters, and the clusters'
+    sizes are running sums.
+    """
+    distances, owners = pool.each(lambda chunk: nearest_on_host(np.asarray(chunk.rows), centres))
+    distances[~eligible] = 0
+    sizes = np.bincount(owners, distances, len(centres) + count)
+    summed_at, bounds = sizes.copy(), DistanceBounds(pool)
+    for centre in range(len(centres), len(sizes)):
+        if (sizes < 1e-3 * summed_at).any():  # a running sum that has fallen far has lost digits
+            sizes = np.bincount(owners, distances, len(sizes))
+            summed_at = sizes.copy()
+        members = np.flatnonzero(owners == first_best(sizes) if sizes.any() else eligible)
+        pick = members[[int(first_best(distances[members]))]]
+        yield Batch(pick, distances[pick])
+        eligible[pick] = replicates
+        point = flat(pool.take(pick)).astype(np.float64)
+        for part in parts(bounds.maybe_nearer(point, distances), pool.shortlist_size):
+            to_pick = squared(flat(pool.take(part)), point)
+            moved, to_pick = part[to_pick < distances[part]], to_pick[to_pick < distances[part]]
+            sizes -= np.bincount(owners[moved], distances[moved], len(sizes))
+            distances[moved], owners[moved] = to_pick, centre
+            sizes[centre] += to_pick.sum()
+        summed_at[centre] = sizes[centre]

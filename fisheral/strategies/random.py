@@ -5,14 +5,17 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
-from fisheral.arrays import Array
 from fisheral.errors import Status
 from fisheral.pools.batch import Batch
-from fisheral.search.greedy import in_order
-from fisheral.strategies.base import Problem, Strategy
+from fisheral.problems.problem import Problem
+from fisheral.problems.request import Request
+from fisheral.strategies.base import Strategy
 from fisheral.strategies.d_optimal import DOptimal
-from fisheral.strategies.request import Request
+from fisheral.typing import Index, Mask, PerCandidate
+
+State = tuple[PRNGKeyArray, Mask]
 
 
 @dataclass(frozen=True)
@@ -24,21 +27,19 @@ class Random(Strategy):
 
     streams = True
 
-    def init(self, problem: Problem) -> tuple[tuple[Array, Array], Array]:
-        return (problem.key, problem.mask), jnp.int32(Status.OK)
+    def init(self, problem: Problem) -> tuple[State, Index]:
+        return (problem.key, problem.mask), Status.OK
 
-    def score(self, state: tuple[Array, Array]) -> Array:
+    def score(self, state: State) -> PerCandidate:
         return jax.random.uniform(state[0], state[1].shape, jnp.float32)
 
-    def update(self, state: tuple[Array, Array], index: Array) -> tuple[Array, Array]:
+    def update(self, state: State, index: Index) -> State:
         return jax.random.split(state[0])[0], state[1]
 
-    def choose(self, request: Request) -> Batch:
-        request.pool.check()
-        rng = np.random.default_rng(request.seed)
-        positions = request.eligible.nth(
-            rng.choice(request.eligible.count, request.n, request.replicates)
-        )
-        return in_order(
-            DOptimal().checked_criterion(request), request.roots()[0], request.pool, positions
-        )
+    def choose(self, request: Request, n: int) -> Batch:
+        """This draws n positions and no scores, so a seed gives other picks than in the core."""
+        rows, eligible = request.dense, request.eligible
+        rows.pool.check()
+        ranks = np.random.default_rng(request.seed).choice(eligible.count, n, request.replicates)
+        problem = rows.design_problem(DOptimal().criterion(rows))
+        return problem.in_order(eligible.nth(ranks), ranks[:0])

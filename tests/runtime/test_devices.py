@@ -17,7 +17,7 @@ import fisheral as fal
 from fisheral.linalg import lapack
 from fisheral.runtime import tuning
 from fisheral.runtime.devices import Devices
-from fisheral.search import shortlist
+from fisheral.search import sweep
 from fisheral.studies import campaign
 from tests.support import jobs
 from tests.support.models import decay, site_fit
@@ -136,7 +136,7 @@ def test_the_main_programs_lower_for_cuda_and_tpu_without_callbacks(monkeypatch,
         return run
 
     monkeypatch.setattr(Devices, "split", lambda self, f, *axes: split(self, recorded(f), *axes))
-    monkeypatch.setattr(shortlist, "_sweep", recorded(shortlist._sweep))
+    monkeypatch.setattr(sweep, "_compiled_sweep", recorded(sweep._compiled_sweep))
     # A mesh that no other test uses, so that everything is traced afresh.
     mesh = jax.make_mesh((1,), ("all",), devices=jax.devices("cpu")[-1:])
     guess = fal.assume(decay, {"dose": 1.0, "rate": 1.0}, dtype=np.float32)

@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import fisheral as fal
-from fisheral.information import kernel as kernel_covariance
+from fisheral.information import assembly
 from fisheral.pools import pool
 from fisheral.runtime import cgroups, devices, footprint, resources
 from fisheral.runtime.blas import one_host_thread
@@ -206,7 +206,7 @@ def test_a_field_in_pieces_gives_the_same_batch(monkeypatch, rng, strategy):
     gp = fal.gaussian_process(kernel, np.arange(5.0), np.zeros(5), 0.1)
     x, error = rng.uniform(0, 9, 500), rng.uniform(0, 1, 500)
     expected = fal.select(gp, x, 6, error=error, strategy=strategy)
-    monkeypatch.setattr(kernel_covariance, "_PIECE", 200)
+    monkeypatch.setattr(assembly, "_PIECE", 200)
     found = fal.select(gp, x, 6, error=error, strategy=strategy)
     assert_array_equal(found.indices, expected.indices)
     assert_allclose(found.gains, expected.gains, rtol=1e-10)

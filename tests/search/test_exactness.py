@@ -10,13 +10,15 @@ import fisheral as fal
 from experiments.benchmarks.selecting import shortfall
 from fisheral.arrays import precision
 from fisheral.information import criteria
+from fisheral.information.dense import DenseState
 from fisheral.linalg.factorization import qr_update
 from fisheral.pools.averaging import average_root
 from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Pool
 from fisheral.search import passes
 from fisheral.search.screening import cached_scores, schedule
-from fisheral.search.shortlist import Shortlist
+from fisheral.search.sweep import Sweep
+from fisheral.search.tracker import Tracker
 from tests.support import oracle
 from tests.support.models import linear, make_rows
 
@@ -173,9 +175,8 @@ def test_the_bound_keeps_everyone_who_could_reach_the_bar(shape, seed, kind, whi
     with precision():
         stored = cached_scores.CachedScores.of(criterion, root, pool, Eligible(300), 1)
         root = qr_update(root, rows[:lag])
-        run = Shortlist.of(np.arange(300), rows, 300).greedy(
-            criterion, root, np.ones(300, bool), 12, False
-        )
+        state, tracker = DenseState(criterion, root, rows), Tracker(np.ones(300, bool), False)
+        run = Sweep(lambda picked: state.given(picked).scores(), tracker).greedy(12)
     scores = np.array(
         [
             passes.exact_scores(
@@ -187,7 +188,7 @@ def test_the_bound_keeps_everyone_who_could_reach_the_bar(shape, seed, kind, whi
     bars, ends = np.quantile(scores, 0.9, axis=1), np.array([1, 5, 12])
     for end, (limit, _) in zip(
         ends,
-        stored.limits(criterion, criterion.whitening(root), run.steps, bars, ends),
+        stored.cutoffs(criterion, criterion.whitening(root), run.steps, bars, ends),
         strict=True,
     ):
         strong = np.flatnonzero((scores[:end] >= bars[:end, None]).any(axis=0))

@@ -14,8 +14,10 @@ from fisheral.information.criteria import DCriterion
 from fisheral.pools import pool
 from fisheral.pools.eligible import Eligible
 from fisheral.runtime import tuning
-from fisheral.search.exchange import refine
-from fisheral.search.greedy import greedy
+from fisheral.search.constraints import Constraints
+from fisheral.search.dense import DenseDesignProblem
+from fisheral.search.exchange import exchange
+from fisheral.search.greedy import greedy, ordered
 from fisheral.search.screening import cached_scores, speculation
 from fisheral.tables import spool
 from tests.support.models import site_fit, sites
@@ -188,14 +190,15 @@ def test_positions_past_two_to_the_31(rng):
             return super().__getitem__(which) & inside
 
         def after(self, picks, replicates=False):
-            return Last(self.size, super().after(picks, replicates).barred)
+            return Last(self.size, super().after(picks, replicates).excluded)
 
     far = pool.Pool(launch, 2**33, z.shape[1:], z.dtype, range(start, 2**33))
     root, rule = np.eye(4)[None], DCriterion()
     with precision():
-        expected = greedy(rule, root, pool.Pool.of(z), Eligible(len(z)), 30, False)
-        found = greedy(rule, root, far, Last(2**33), 30, False)
-        better = refine(rule, [root], far, Last(2**33), found, False)
+        near, far = (DenseDesignProblem(rule, [root], rows) for rows in (pool.Pool.of(z), far))
+        expected = greedy(near, Constraints(30, Eligible(len(z))))
+        found = greedy(far, constraints := Constraints(30, Last(2**33)))
+        better = ordered(far, exchange(far, constraints, found.positions))
     assert_array_equal(found.positions, start + expected.positions)
     assert_allclose(better.gains.sum(), expected.gains.sum(), rtol=0.01)
     assert better.positions.min() >= start

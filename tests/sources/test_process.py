@@ -195,7 +195,7 @@ def test_a_batch_by_monte_carlo_and_by_curvature(sampled, rng):
     assert gain == pytest.approx(-logs.mean() - 4 * stats.norm(0, 0.1).entropy(), abs=0.06)
     assert gain.conditional == pytest.approx(np.linalg.slogdet(covariances / 0.01)[1].mean() / 2)
     with jax.enable_x64(True):
-        curved = process_gain._by_curvature(sampled, sampled.sites(POOL, None, "batch"))
+        curved = process_gain._by_curvature(sampled, sampled.read_inputs(POOL, None, "batch"))
     assert curved == pytest.approx(fal.information_gain(sampled, POOL).parameter, 0.25)
 
 

@@ -18,10 +18,12 @@ second one then helps: n labels can lower a summed variance by at most its n lar
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.search.planning.constraints import Constraints
-from fisheral.search.planning.problem import DesignProblem
+from fisheral.search.constraints import Constraints
+from fisheral.search.problem import DesignProblem, OverPool
 from fisheral.search.ranking import best_positions, evenly_spaced, merged
+from fisheral.typing import Positions
 
 _WORKING_SET_SIZE = 96
 """The number of candidates whose weights are optimised at a time."""
@@ -46,8 +48,8 @@ class DualityBound(NamedTuple):
     """
 
     precision: float
-    support: np.ndarray
-    weights: np.ndarray
+    support: Positions
+    weights: Float[np.ndarray, " _"]
     is_relaxed: bool
 
 
@@ -60,12 +62,12 @@ class _Margins(NamedTuple):
         gap: the duality gap, max d·v − d·w, which bounds the relative rise that is left in φ.
     """
 
-    margins: np.ndarray
+    margins: OverPool
     gap: float
 
 
 def duality_bound(
-    problem: DesignProblem, constraints: Constraints, members: np.ndarray
+    problem: DesignProblem, constraints: Constraints, members: Positions
 ) -> DualityBound | None:
     """Bound the precision of every feasible batch, starting the relaxation from `members`.
 
@@ -77,7 +79,7 @@ def duality_bound(
     if bound is not None and bound.precision < 1.05 * problem.precision(problem.loss(members)):
         return bound
     most_picks = constraints.count or int(
-        (constraints.budget or 0) / constraints.offers.min() + 1e-6
+        (constraints.budget or 0) / constraints.eligible_costs.min() + 1e-6
     )
     if not (least_loss := problem.least_loss(most_picks)) > 0:
         return bound
@@ -86,28 +88,23 @@ def duality_bound(
 
 
 def _relaxation_bound(
-    problem: DesignProblem, constraints: Constraints, members: np.ndarray
+    problem: DesignProblem, constraints: Constraints, members: Positions
 ) -> DualityBound | None:
     """Alternate between solving the relaxation on a shortlist and checking it against the pool."""
     support, counts = np.unique(members, return_counts=True)
     best = DualityBound(np.inf, support, support_weights := counts.astype(np.float64), False)
     for passes_left in reversed(range(problem.passes + 1)):
-        considered, scattered = (
-            _steepest_outsiders(problem, constraints, support, support_weights),
-            evenly_spaced(constraints.eligible.size, problem.size),
-        )
+        considered = _steepest_outsiders(problem, constraints, support, support_weights)
+        scattered = evenly_spaced(constraints.eligible.size, problem.shortlist_size)
         if considered is None:
-            considered, subproblem, subconstraints = (
-                np.arange(constraints.eligible.size),
-                problem,
-                constraints,
-            )
+            considered = np.arange(constraints.eligible.size)
+            subproblem, subconstraints = problem, constraints
         else:
             considered = np.unique(np.concatenate([considered, support, scattered]))
             subproblem, subconstraints = problem.among(considered), constraints.among(considered)
         weights, places = np.zeros(len(considered)), considered.searchsorted(support)
         weights[places] = support_weights
-        if (evaluated := subproblem.slopes(weights)) is None:
+        if (evaluated := subproblem.sensitivities(weights)) is None:
             return None
         margins, gap = _duality_gap(subconstraints, weights, evaluated[1])
         relaxed = passes_left < problem.passes and gap < 0.1
@@ -116,9 +113,13 @@ def _relaxation_bound(
             DualityBound(evaluated[0] * (1 + gap), support, support_weights, relaxed),
             key=lambda bound: bound.precision,
         )
-        if gap < 3 * _GAP_TOLERANCE or not passes_left or len(support) > 16 * problem.size:
+        if (
+            gap < 3 * _GAP_TOLERANCE
+            or not passes_left
+            or len(support) > 16 * problem.shortlist_size
+        ):
             break
-        size = min(problem.size, len(considered))
+        size = min(problem.shortlist_size, len(considered))
         # Shortlist the support points with the lowest margins, the other candidates with the
         # highest, and a few from all over the pool.
         movable = places[best_positions(-margins[places], size // 2)]
@@ -137,28 +138,31 @@ def _relaxation_bound(
 
 
 def _steepest_outsiders(
-    problem: DesignProblem, constraints: Constraints, support: np.ndarray, weights: np.ndarray
-) -> np.ndarray | None:
+    problem: DesignProblem,
+    constraints: Constraints,
+    support: Positions,
+    weights: Float[np.ndarray, " _"],
+) -> Positions | None:
     """Return the candidates outside the support that can affect the bound, or `None` for all.
 
     Under a budget any candidate can, if it is cheap enough.
     """
     if constraints.budget is not None or constraints.count is None or not len(support):
         return None
-    count = max(constraints.count, problem.size // 3)
-    return problem.steepest(support, weights, constraints.eligible.after(support), count)
+    count = max(constraints.count, problem.shortlist_size // 3)
+    return problem.most_sensitive(support, weights, constraints.eligible.after(support), count)
 
 
 def _improve_weights(
-    problem: DesignProblem, constraints: Constraints, weights: np.ndarray, sensitivities: np.ndarray
-) -> np.ndarray | None:
+    problem: DesignProblem, constraints: Constraints, weights: OverPool, sensitivities: OverPool
+) -> OverPool | None:
     """Improve the weights by solving the relaxation on one small working set after another.
 
     Returns the weights with the lowest bound, or `None` if not even one round was affordable.
     """
     forced = np.bincount(constraints.forced, minlength=len(weights))
     all_positions, rng, spent = np.arange(len(weights)), np.random.default_rng(0), 0.0
-    usage = np.array([np.ones(len(weights)), constraints.prices(all_positions)])
+    usage = np.array([np.ones(len(weights)), constraints.costs_of(all_positions)])
     totals = np.array([constraints.count or np.nan, constraints.budget or np.nan])
     usage, totals = usage[~np.isnan(totals)], totals[~np.isnan(totals)]
     most = (totals[:, None] / usage).min(axis=0) if constraints.replicates else 1.0 - forced
@@ -207,27 +211,26 @@ def _improve_weights(
         remaining = totals - usage @ weights
         added = relaxed.solve(free[working], most[working], usage[:, working], remaining)
         weights[working] += added
-        precision, sensitivities = problem.slopes(weights)  # type: ignore[misc]
-        if (
-            bound := precision * (1 + _duality_gap(constraints, weights, sensitivities).gap)
-        ) < best_bound:
+        precision, sensitivities = problem.sensitivities(weights) or (np.inf, sensitivities)
+        bound = precision * (1 + _duality_gap(constraints, weights, sensitivities).gap)
+        if bound < best_bound:
             best, best_bound = weights, bound
     return best
 
 
-def _duality_gap(
-    constraints: Constraints, weights: np.ndarray, sensitivities: np.ndarray
-) -> _Margins:
+def _duality_gap(constraints: Constraints, weights: OverPool, sensitivities: OverPool) -> _Margins:
     """Compute the duality gap and the margins at `weights`.
 
     Any Lagrange multiplier on the budget, its price, gives an upper bound on the largest d·v.
     Bisection seeks the price that gives the lowest.
     """
     forced, positions = constraints.forced, constraints.open.first()
-    values, costs = sensitivities[positions], constraints.prices(positions)
+    values, costs = sensitivities[positions], constraints.costs_of(positions)
     count = None if constraints.count is None else constraints.count - len(forced)
     budget = (
-        0.0 if constraints.budget is None else constraints.budget - constraints.prices(forced).sum()
+        0.0
+        if constraints.budget is None
+        else constraints.budget - constraints.costs_of(forced).sum()
     )
 
     def lagrangian(price: float) -> tuple[float, float, float]:
@@ -256,7 +259,7 @@ def _duality_gap(
                 middle = (low + price) / 2
                 low, price = (middle, price) if lagrangian(middle)[2] > budget else (low, middle)
         upper_bound, slot_price, _ = lagrangian(price)
-    shadow_costs = slot_price + price * constraints.prices(np.arange(len(sensitivities)))
+    shadow_costs = slot_price + price * constraints.costs_of(np.arange(len(sensitivities)))
     # With replicates the highest sensitivity sets the prices and no margin would be positive, so
     # scale them to the design's own sensitivities.
     if constraints.replicates and shadow_costs @ weights > 0:

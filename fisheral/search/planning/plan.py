@@ -9,15 +9,19 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from fisheral.errors import Argument, InfeasibleError
-from fisheral.information.woodbury import TIE
+from fisheral.information.ties import TIE
 from fisheral.pools.batch import Batch
-from fisheral.search.planning.constraints import Constraints
+from fisheral.search.constraints import Constraints
+from fisheral.search.exchange import exchange_in_stages
+from fisheral.search.greedy import greedy, ordered
 from fisheral.search.planning.duality import duality_bound
 from fisheral.search.planning.local_search import constrained_search, rounded
-from fisheral.search.planning.problem import DesignProblem
 from fisheral.search.planning.value import maximise_value
+from fisheral.search.problem import DesignProblem, OverPool
+from fisheral.typing import Positions
 
 _GOOD_ENOUGH = 0.995
 """From this proven efficiency on, rounding the relaxation is not tried."""
@@ -33,8 +37,8 @@ class Preferences:
         keep: the share of the best batch's gain in precision that must remain when doing so.
     """
 
-    levels: tuple[tuple[str | Argument, ...], np.ndarray] | None = None
-    values: np.ndarray | None = None
+    levels: tuple[tuple[str | Argument, ...], Int[np.ndarray, " candidate"]] | None = None
+    values: OverPool | None = None
     keep: float = 1.0
 
 
@@ -52,10 +56,10 @@ class _Option(NamedTuple):
     the candidates within the part.
     """
 
-    positions: np.ndarray | None
+    positions: Positions | None
     design_problem: DesignProblem
     constraints: Constraints
-    members: np.ndarray
+    members: Positions
     batch: Batch | None  # if its order and gains are known
     precision: float
     duality_bound: float | None = None
@@ -82,32 +86,24 @@ def plan(
         # With a single pick and no regularization, the greedy batch is optimal.
         proven = constraints.count == len(problem.stages) == 1
         if proven or not swap:
-            batch = problem.plain(
-                constraints.forced,
-                constraints.eligible,
-                constraints.count,
-                constraints.replicates,
-                False,
-            )
-            return Plan(batch, 1.0 if swap else None)
+            return Plan(greedy(problem, constraints), 1.0 if swap else None)
     options = _options(problem, constraints, preferences, swap)
     best = max(options, key=lambda option: option.precision)
     if not len(best.members):
         return Plan(Batch.empty(), None)
-    if preferences.values is not None:
+    if (values := preferences.values) is not None:
         without_batch = problem.precision(problem.loss(best.members[:0]))
-        least_precision = without_batch + preferences.keep * (best.precision - without_batch) * (
-            1 - 1e-12
-        )
+        kept_gain = preferences.keep * (best.precision - without_batch) * (1 - 1e-12)
+        least_precision = without_batch + kept_gain
         valued = [
-            _with_value(option, preferences.values, least_precision)
+            _with_value(option, values, least_precision)
             for option in options
             if option.precision >= least_precision
         ]
-        best = max(valued, key=lambda option: preferences.values[_pool_positions(option)].sum())  # type: ignore[index]
+        best = max(valued, key=lambda option: values[_pool_positions(option)].sum())
     upper_bounds = [option.duality_bound for option in options if option.duality_bound is not None]
     efficiency = min(1.0, float(best.precision / max(upper_bounds))) if upper_bounds else None
-    batch = best.batch or best.design_problem.ordered(best.members)
+    batch = best.batch or ordered(best.design_problem, best.members)
     return Plan(
         Batch(_pool_positions(best._replace(members=batch.positions)), batch.gains), efficiency
     )
@@ -129,7 +125,7 @@ def _options(
     """Find the best batch within each level that can hold one, or else in the whole pool."""
     if preferences.levels is None:
         return [_best(None, problem, constraints, swap)]
-    (name, codes), options = preferences.levels, []
+    (name, codes), options = preferences.levels, {}
     reason = InfeasibleError("The included rows are of different levels.")
     order = constraints.eligible.first()
     order = order[np.argsort(codes[order], kind="stable")]
@@ -143,46 +139,34 @@ def _options(
             )
             continue
         try:
-            options.append(
-                _best(positions, problem.among(positions), constraints.among(positions), swap)
-            )
+            part = problem.among(positions), constraints.among(positions)
+            options[positions[0]] = _best(positions, *part, swap)
         except InfeasibleError as error:
             reason = InfeasibleError("Take the largest. ", *error.args)
     if not options:
         raise InfeasibleError("No level of ", *name, " can hold the batch. ", *reason.args)
-    return sorted(options, key=lambda option: option.positions[0])  # type: ignore[index]
+    return [options[first] for first in sorted(options)]
 
 
 def _best(
-    positions: np.ndarray | None, problem: DesignProblem, constraints: Constraints, swap: bool
+    positions: Positions | None, problem: DesignProblem, constraints: Constraints, swap: bool
 ) -> _Option:
     """Search one part of the pool and, if `swap`, bound the precision of its batches."""
     batch = None
-    if (
-        constraints.are_plain
-        and constraints.count is not None
-        and constraints.count > len(constraints.forced)
-    ):
-        batch = problem.plain(
-            constraints.forced,
-            constraints.open,
-            constraints.count - len(constraints.forced),
-            constraints.replicates,
-            swap,
-        )
-        members = batch.positions
-        if len(constraints.forced) and len(members):
-            members, batch = np.append(constraints.forced, members), None
+    if constraints.are_plain and constraints.count and constraints.picks_to_make > 0:
+        picks = greedy(problem, constraints)
+        if not len(picks.positions):
+            return _Option(positions, problem, constraints, picks.positions, picks, 0.0)
+        start = np.append(constraints.forced, picks.positions)
+        members = exchange_in_stages(problem.stages, constraints, start) if swap else start
+        if members is start and not len(constraints.forced):
+            batch = picks
     else:
         members = constrained_search(problem, constraints, swap)
     best = _Option(
         positions, problem, constraints, members, batch, problem.precision(problem.loss(members))
     )
-    if (
-        not swap
-        or not len(members)
-        or (bound := duality_bound(problem, constraints, members)) is None
-    ):
+    if not swap or (bound := duality_bound(problem, constraints, members)) is None:
         return best
     if bound.is_relaxed and best.precision < _GOOD_ENOUGH * bound.precision:
         other = rounded(problem, constraints, bound.support, bound.weights)
@@ -192,12 +176,10 @@ def _best(
     return best._replace(duality_bound=bound.precision)
 
 
-def _with_value(option: _Option, values: np.ndarray, least_precision: float) -> _Option:
+def _with_value(option: _Option, values: OverPool, least_precision: float) -> _Option:
     """Trade the option's precision for value, down to `least_precision`."""
-    problem, local_values = (
-        option.design_problem,
-        values if option.positions is None else values[option.positions],
-    )
+    problem = option.design_problem
+    local_values = values if option.positions is None else values[option.positions]
     members = maximise_value(
         problem,
         replace(option.constraints, count=len(option.members)),
@@ -210,6 +192,6 @@ def _with_value(option: _Option, values: np.ndarray, least_precision: float) -> 
     )
 
 
-def _pool_positions(option: _Option) -> np.ndarray:
+def _pool_positions(option: _Option) -> Positions:
     """Return the option's members as positions in the whole pool."""
     return option.members if option.positions is None else option.positions[option.members]

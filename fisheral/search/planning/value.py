@@ -5,9 +5,12 @@ This runs last in planning, once the most informative batch is known.
 
 import numpy as np
 
-from fisheral.search.planning.constraints import Constraints
-from fisheral.search.planning.local_search import constrained_exchange
-from fisheral.search.planning.problem import DesignProblem
+from fisheral.search.constraints import Constraints
+from fisheral.search.exchange import exchange
+from fisheral.search.greedy import ordered
+from fisheral.search.problem import DesignProblem, OverPool
+from fisheral.search.sweep import Merit
+from fisheral.typing import Positions
 
 _HALVINGS = 10
 
@@ -15,10 +18,10 @@ _HALVINGS = 10
 def maximise_value(
     problem: DesignProblem,
     constraints: Constraints,
-    members: np.ndarray,
-    values: np.ndarray,
+    members: Positions,
+    values: OverPool,
     least_precision: float,
-) -> np.ndarray:
+) -> Positions:
     """Find a batch of higher total value whose precision is still at least `least_precision`.
 
     Exchange maximises gain + rate·value, and bisection on the logarithm of the rate seeks the
@@ -37,32 +40,18 @@ def maximise_value(
     if not (spread := np.ptp(values[constraints.eligible.mask])):
         return members
     values, best = (values - values[constraints.eligible.mask].max()) / spread, members
+    most_loss = problem.loss_at(least_precision)
 
-    def precise_enough(loss: float) -> bool:
-        return problem.precision(loss) >= least_precision
-
-    log_typical_gain = np.log(np.median(problem.ordered(members).gains[len(members) // 2 :]) or 1.0)
+    log_typical_gain = np.log(
+        np.median(ordered(problem, members).gains[len(members) // 2 :]) or 1.0
+    )
     low, high = log_typical_gain - 7, log_typical_gain + 11
     for _ in range(_HALVINGS):
-        rate = np.exp(middle := (low + high) / 2)
-        trial = constrained_exchange(
-            problem,
-            constraints,
-            best,
-            lambda gains, listed, rate=rate: gains + rate * values[listed],
-        )
-        acceptable = precise_enough(problem.loss(trial))
-        low, high = (middle, high) if acceptable else (low, middle)
-        if acceptable and values[trial].sum() > values[best].sum():
+        middle = (low + high) / 2
+        trial = exchange(problem, constraints, best, Merit(bonus=np.exp(middle) * values))
+        is_precise = problem.loss(trial) <= most_loss
+        low, high = (middle, high) if is_precise else (low, middle)
+        if is_precise and values[trial].sum() > values[best].sum():
             best = trial
-
-    loss_terms = [problem.loss(best)]
-    trial = constrained_exchange(
-        problem,
-        constraints,
-        best,
-        lambda gains, listed: values[listed],
-        lambda rises: problem.precision(sum(loss_terms) + rises) >= least_precision,
-        loss_terms.append,
-    )
-    return trial if precise_enough(problem.loss(trial)) else best
+    trial = exchange(problem, constraints, best, Merit(scale=0.0, bonus=values), most_loss)
+    return trial if problem.loss(trial) <= most_loss else best

@@ -17,14 +17,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
-from fisheral.arrays import Array, bucket
+from fisheral.arrays import bucket
 from fisheral.information.criteria import Criterion, QuadraticForms, UpdateVectors, WhiteningBasis
 from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Chunk, Pool
 from fisheral.runtime.resources import cache_room
 from fisheral.search.passes import RoundedBasis, scorer
 from fisheral.search.ranking import TopK, top_k
+from fisheral.typing import Array, InformationFactor, Mask, PerCandidate, Positions
 
 SUMMARY_BYTES = 2**28
 """The memory for a process's summaries. Beyond it, neighbours share one worst-case entry."""
@@ -43,11 +45,11 @@ class Cutoff(NamedTuple):
 class Summary(NamedTuple):
     """The three numbers that are kept for each candidate: n₀, a lower bound on d₀, and h₀."""
 
-    numerator: Array
-    denominator: Array
-    leverage: Array
+    numerator: PerCandidate
+    denominator: PerCandidate
+    leverage: PerCandidate
 
-    def passes(self, cutoff: Cutoff) -> np.ndarray:
+    def passes(self, cutoff: Cutoff) -> Mask:
         """Return a mask of the candidates that `cutoff` cannot rule out, including any with NaN."""
         numerator_bound = self.numerator + cutoff.epsilon * self.leverage
         return ~(
@@ -70,10 +72,10 @@ class CachedScores:
         sample: entries from all over the pool, to estimate how much a cutoff screens out.
     """
 
-    root: np.ndarray
+    root: InformationFactor
     whitening: WhiteningBasis
     rounded: RoundedBasis
-    best: np.ndarray
+    best: Positions
     forms: dict[int, QuadraticForms]
     summaries: list[tuple[range, Summary]]
     grain: int
@@ -81,7 +83,12 @@ class CachedScores:
 
     @classmethod
     def of(
-        cls, criterion: Criterion, root: np.ndarray, pool: Pool, eligible: Eligible, count: int
+        cls,
+        criterion: Criterion,
+        root: InformationFactor,
+        pool: Pool,
+        eligible: Eligible,
+        count: int,
     ) -> "CachedScores":
         """Score the whole pool in one pass, and note its `count` best eligible candidates."""
         whitening = criterion.whitening(root)
@@ -117,7 +124,7 @@ class CachedScores:
             root, whitening, rounded, best, forms, summaries, grain, Summary(*sample.T.copy())
         )
 
-    def unscreened(self, cutoff: Cutoff) -> Iterator[np.ndarray]:
+    def unscreened(self, cutoff: Cutoff) -> Iterator[Positions]:
         """Yield the positions of this process's candidates that pass `cutoff`, chunk by chunk."""
         for span, summary in self.summaries:
             members = np.flatnonzero(summary.passes(cutoff))
@@ -125,13 +132,13 @@ class CachedScores:
                 members = (self.grain * members[:, None] + np.arange(self.grain)).ravel()
             yield span.start + members[members < len(span)]
 
-    def limits(
+    def cutoffs(
         self,
         criterion: Criterion,
         whitening: WhiteningBasis,
         steps: UpdateVectors,
-        thresholds: np.ndarray,
-        ends: np.ndarray,
+        thresholds: Float[Array, " pick"],
+        ends: Int[np.ndarray, " prefix"],
     ) -> list[tuple[Cutoff, float]]:
         """Compute screening cutoffs for prefixes of a run of speculative picks.
 
@@ -166,10 +173,8 @@ class CachedScores:
             )
 
         starts = np.concatenate([[0], ends[:-1]])
-        numerators, spans = (
-            [matrices[0]],
-            [slice(a * height, b * height) for a, b in zip(starts, ends, strict=True)],
-        )
+        spans = [slice(a * height, b * height) for a, b in zip(starts, ends, strict=True)]
+        numerators = [matrices[0]]
         for span in spans[:-1]:
             change = p[:, span].mT @ q[:, span]
             numerators.append(numerators[-1] - change - change.mT)
@@ -210,7 +215,12 @@ class CachedScores:
         return cutoffs
 
 
-def _largest_ratio(start: Array, p: Array, q: Array, reference: Array) -> float:
+def _largest_ratio(
+    start: Float[Array, "block dimension dimension"],
+    p: Float[Array, "block step dimension"],
+    q: Float[Array, "block step dimension"],
+    reference: Float[Array, "block dimension"],
+) -> float:
     """Return a κ such that N ⪯ κ·diag(reference) at every pick of a run.
 
     N begins as `start`, and each pick lowers it by pq' + qp'. Each such change has at most one
@@ -227,7 +237,7 @@ def _largest_ratio(start: Array, p: Array, q: Array, reference: Array) -> float:
 
 
 @jax.jit(static_argnums=1)
-def _worst_case(summary: Array, grain: int) -> Array:
+def _worst_case(summary: Float[Array, "3 candidate"], grain: int) -> Float[Array, "3 _"]:
     """Merge each `grain` neighbours into one entry that passes a cutoff if any of them would."""
     sign = jnp.array([[1], [-1], [1]], summary.dtype)
     return sign * (sign * summary).reshape(3, -1, grain).max(axis=2)

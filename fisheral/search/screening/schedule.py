@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from fisheral.pools.pool import Pool
 from fisheral.search.screening.cached_scores import Cutoff
 from fisheral.search.screening.verification import STRIDE
-from fisheral.search.shortlist import SLOTS
+from fisheral.search.sweep import SLOTS
 
 # Costs in multiply-adds, fitted on a CPU. In order, they are per shortlisted candidate in a run,
 # per cubed dimension for the bound, per verified candidate, and per number read by position.
@@ -92,7 +93,7 @@ class Schedule:
             self.full_check(count).cost > 4 * self._overhead + PER_BOUND_CUBED * blocks * width**3
         )
 
-    def best(self, ends: np.ndarray, cutoffs: list[tuple[Cutoff, float]]) -> Check:
+    def best(self, ends: Int[np.ndarray, " prefix"], cutoffs: list[tuple[Cutoff, float]]) -> Check:
         """Choose the check with the lowest cost per pick, counted from the last full scoring.
 
         Args:

@@ -11,12 +11,16 @@ model affect only the speed.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from fisheral.information.criteria import Criterion, WhiteningBasis
-from fisheral.information.woodbury import tie_edge, winner
+from fisheral.information.dense import DenseState
+from fisheral.information.woodbury import WoodburyScores, score_rows
 from fisheral.linalg.factorization import qr_update
+from fisheral.pools.batch import Batch
 from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Pool
 from fisheral.runtime.devices import Devices
@@ -40,7 +44,9 @@ from fisheral.search.screening.verification import (
     first_violated,
     verify,
 )
-from fisheral.search.shortlist import SLOTS, Shortlist
+from fisheral.search.sweep import SLOTS, Sweep
+from fisheral.search.tracker import Tracker
+from fisheral.typing import InformationFactor, Positions, Rows
 
 MOST_UNSCREENED = 2**21
 """The most candidates that a verification remembers, which must exceed a shortlist's length.
@@ -58,8 +64,25 @@ _NEAR_TIE = 1 - 1e-6
 """The violation that stands for a candidate that almost ties with a pick but does not beat it."""
 
 
+Violations = Float[np.ndarray, " _"]
+
+
+class Shortlist(NamedTuple):
+    """The candidates on which speculative picks are made: ascending positions, and padded rows."""
+
+    positions: Positions
+    rows: Rows
+
+
 class Screening:
-    """The state of one greedy selection on a large pool. The arguments are those of `greedy`.
+    """The state of one greedy selection on a large pool.
+
+    Args:
+        criterion: what to minimise.
+        root: the nonsingular information factor before the batch.
+        pool: the candidates' rows.
+        eligible: the candidates that may be picked.
+        replicates: whether a candidate may be picked more than once.
 
     Attributes:
         listed: the positions on the shortlist, of which there are at most `size`.
@@ -72,7 +95,7 @@ class Screening:
     def __init__(
         self,
         criterion: Criterion,
-        root: np.ndarray,
+        root: InformationFactor,
         pool: Pool,
         eligible: Eligible,
         replicates: bool,
@@ -85,8 +108,8 @@ class Screening:
         self.length, self.expired = self.schedule.first_length(), True
         self.on_a_grid = False
 
-    def picks(self, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Make `count` greedy picks, and yield their positions and scores a run at a time."""
+    def picks(self, count: int) -> Iterator[Batch]:
+        """Make `count` greedy picks, and yield them with their scores a run at a time."""
         while count:
             if self.expired:
                 self._rescore()
@@ -100,11 +123,10 @@ class Screening:
             check = self._choose_check(whitening, run)
             self.expired = self.schedule.wants_rescoring(check, last=check.length == count)
             if not self.expired:
-                positions, scores = self._verify_run(
-                    whitening, run.head(check.length), shortlist, check
+                yield (
+                    picks := self._verify_run(whitening, run.head(check.length), shortlist, check)
                 )
-                count -= len(positions)
-                yield positions, scores
+                count -= len(picks.positions)
 
     def _speculate(
         self, whitening: WhiteningBasis, length: int
@@ -115,17 +137,13 @@ class Screening:
         """
         earlier = np.empty(0, np.int64)
         for refinements_left in reversed(range(1 + _GRID_REFINEMENTS * self.on_a_grid)):
-            shortlist = Shortlist.of(self.listed, self.pool.take(self.listed), self.size)
-            eligible = self.eligible[self.listed]
-            length = length if self.replicates else min(length, len(self.listed))
-            sweep = shortlist.greedy(
-                self.criterion, self.root, eligible, length, self.replicates, whitening
-            )
+            shortlist = Shortlist(self.listed, self.pool.take_padded(self.listed, self.size))
+            slots = self._sweep(shortlist.rows, whitening).greedy(length)
             run = SpeculativePicks(
-                self.listed[sweep.members], sweep.scores, sweep.top_scores, sweep.steps
+                self.listed[slots.members], slots.scores, slots.top_scores, slots.steps
             )
             # Rounding may have put the highest score on a padding row.
-            top_members = self.listed.take(sweep.top_members, mode="clip")
+            top_members = self.listed.take(slots.top_members, mode="clip")
             centres = np.union1d(run.positions, top_members)
             if not refinements_left or np.array_equal(earlier, centres):
                 break
@@ -133,6 +151,16 @@ class Screening:
             near = around(earlier, self.pool.size, 3 * self.size // 4)
             self._refill_shortlist(self.listed, near, evenly_spaced(self.pool.size, self.size // 8))
         return shortlist, run
+
+    def _sweep(self, rows: Rows, whitening: WhiteningBasis) -> Sweep:
+        """Start the greedy loop on the shortlist, whose basis at the current root is known."""
+
+        def score(picked: Positions) -> WoodburyScores:
+            if len(picked):
+                return DenseState(self.criterion, self.root, rows).given(picked).scores()
+            return score_rows(self.criterion, whitening, rows)
+
+        return Sweep(score, Tracker.plain(self.eligible[self.listed], self.replicates, len(rows)))
 
     def _within_precision(self, run: SpeculativePicks) -> int:
         """Count the picks before the scores fall so far that rounding would blur verification."""
@@ -145,18 +173,18 @@ class Screening:
         if not self.schedule.bound_pays(count):
             return self.schedule.full_check(count)
         ends = np.unique(np.ceil(np.linspace(0, count, _SEGMENTS + 1)[1:]).astype(int))
-        thresholds = tie_edge(self.criterion, run.scores, self.pool.terms)
+        thresholds = self.criterion.tie_edge(run.scores, self.pool.terms)
         return self.schedule.best(
-            ends, self.cached.limits(self.criterion, whitening, run.steps, thresholds, ends)
+            ends, self.cached.cutoffs(self.criterion, whitening, run.steps, thresholds, ends)
         )
 
     def _verify_run(
         self, whitening: WhiteningBasis, run: SpeculativePicks, shortlist: Shortlist, check: Check
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> Batch:
         """Verify speculative picks against the pool, and prepare the next run.
 
-        Accept the longest correct prefix and correct the first error. Return the positions and
-        scores of those picks.
+        Accept the longest correct prefix and correct the first error. Return those picks with
+        their scores.
         """
         rounded = (
             RoundedBasis.of(whitening, self.root, self.pool.devices, self.pool.dtype)
@@ -196,7 +224,7 @@ class Screening:
         self.expired = check.cutoff is None
         if not self.expired:
             self._refill_shortlist(unscreened[best_positions(violations, self._room_for_best)])
-        return positions, scores
+        return Batch(positions, scores)
 
     def _find_violations(
         self, rounded: RoundedBasis, run: SpeculativePicks, cutoff: Cutoff | None
@@ -222,10 +250,10 @@ class Screening:
     def _accept_prefix(
         self,
         run: SpeculativePicks,
-        rows: np.ndarray,
-        unscreened: np.ndarray | None,
-        violations: np.ndarray,
-    ) -> tuple[np.ndarray, np.ndarray]:
+        rows: Rows,
+        unscreened: Positions | None,
+        violations: Violations,
+    ) -> Batch:
         """Return the run up to its first doubtful pick, and the true pick in that one's place.
 
         That pick is decided in float64 by sums of squares. It is sought in the whole pool if
@@ -233,7 +261,7 @@ class Screening:
         """
         doubtful = int(first_violated(violations.max(initial=0)))
         if doubtful >= len(run.positions):
-            return run.positions, run.scores
+            return Batch(run.positions, np.asarray(run.scores))
         accepted, root = run.positions[:doubtful], qr_update(self.root, rows[:doubtful])
         remaining = self.eligible.after(accepted, self.replicates)
         if unscreened is None:
@@ -244,8 +272,10 @@ class Screening:
             )
             violators = violators[remaining[violators]]
         scores = exact_scores(self.criterion, root, self.pool, violators)
-        best = winner(self.criterion, scores, self.pool.terms)
-        return np.append(accepted, violators[best]), np.append(run.scores[:doubtful], scores[best])
+        best = self.criterion.winner(scores, self.pool.terms)
+        return Batch(
+            np.append(accepted, violators[best]), np.append(run.scores[:doubtful], scores[best])
+        )
 
     def _recheck_violations(
         self,
@@ -253,8 +283,8 @@ class Screening:
         rounded: RoundedBasis,
         run: SpeculativePicks,
         shortlist: Shortlist,
-        unscreened: np.ndarray,
-        violations: np.ndarray,
+        unscreened: Positions,
+        violations: Violations,
     ) -> None:
         """Lower, in place, the violations that are only due to the margin for rounding.
 
@@ -289,7 +319,7 @@ class Screening:
                 )
             first_failed = min(first_failed, int(first_violated(violations[part].max())))
 
-    def _commit(self, positions: np.ndarray, rows: np.ndarray) -> None:
+    def _commit(self, positions: Positions, rows: Rows) -> None:
         """Add accepted picks to the information, and update which candidates are eligible."""
         self.root = qr_update(self.root, rows)
         self.eligible = self.eligible.after(positions, self.replicates)
@@ -308,7 +338,7 @@ class Screening:
         """The places on the shortlist that are left for the highest scores."""
         return self.size - len(self.violators) - self.size // 8
 
-    def _remember_violators(self, positions: np.ndarray, violations: np.ndarray) -> None:
+    def _remember_violators(self, positions: Positions, violations: Violations) -> None:
         """Keep the strongest violators of each pick, as those overall may all be duplicates."""
         picks = first_violated(violations)
         beaten = np.unique(picks)
@@ -317,7 +347,7 @@ class Screening:
         strongest = [positions[group[best_positions(violations[group], quota)]] for group in groups]
         self.violators = np.concatenate([*strongest, self.violators])[: self.size // 2]
 
-    def _refill_shortlist(self, best: np.ndarray, *first: np.ndarray) -> None:
+    def _refill_shortlist(self, best: Positions, *first: Positions) -> None:
         """Refill the shortlist. The groups are passed to `merged` in their order of precedence."""
         size = self.size
         self.listed = merged(
@@ -333,6 +363,6 @@ class Screening:
             self.listed = self.eligible.first(size)
 
 
-def _has_overflowed(violations: np.ndarray) -> bool:
+def _has_overflowed(violations: Violations) -> bool:
     """Return whether there were so many near ties that some may not have been remembered."""
     return len(violations) >= MOST_UNSCREENED and bool(violations.min() >= _NEAR_TIE)

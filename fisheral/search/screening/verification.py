@@ -11,14 +11,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
-from fisheral.arrays import Array, pad
+from fisheral.arrays import pad
 from fisheral.information.criteria import Criterion, QuadraticForms, UpdateVectors, project
-from fisheral.information.woodbury import TIE, tie_edge
+from fisheral.information.ties import TIE
 from fisheral.pools.pool import Chunk, Pool
 from fisheral.runtime.devices import sharded
 from fisheral.search.passes import RoundedBasis, forms_of
-from fisheral.search.shortlist import SLOTS
+from fisheral.search.sweep import SLOTS
+from fisheral.typing import Array, Index, PerCandidate, Positions, Rows, Scalar
 
 STRIDE = 16
 """The number of picks that one matrix product verifies."""
@@ -41,9 +43,9 @@ class SpeculativePicks(NamedTuple):
         steps: the update vectors, each as (pick, block, row, dimension).
     """
 
-    positions: np.ndarray
-    scores: np.ndarray
-    top_scores: np.ndarray
+    positions: Positions
+    scores: Float[Array, " pick"]
+    top_scores: Float[Array, " pick"]
     steps: UpdateVectors
 
     def head(self, count: int) -> "SpeculativePicks":
@@ -51,7 +53,7 @@ class SpeculativePicks(NamedTuple):
         return jax.tree.map(lambda column: column[:count], self)
 
 
-def first_violated(violations: np.ndarray) -> np.ndarray:
+def first_violated(violations: Float[np.ndarray, "..."]) -> Int[np.ndarray, "..."]:
     """Decode violations from `verify` into the first pick that each may beat, or `NEVER`."""
     return (NEVER - np.maximum(violations, 0).astype(np.int16)).astype(np.int16)
 
@@ -61,9 +63,9 @@ def verify(
     rounded: RoundedBasis,
     run: SpeculativePicks,
     pool: Pool,
-    positions: Iterable[np.ndarray] | None = None,
+    positions: Iterable[Positions] | None = None,
     forms: dict[int, QuadraticForms] | None = None,
-) -> Iterator[tuple[Chunk, np.ndarray]]:
+) -> Iterator[tuple[Chunk, Float[np.ndarray, " candidate"]]]:
     """Compute how close each of this process's candidates comes to beating a pick of `run`.
 
     The result for a candidate is its violation, which rounding can only raise. Below 1, it is the
@@ -85,7 +87,7 @@ def verify(
     dtype, count, devices = rounded.dtype, len(run.positions), pool.devices
     ties = (run.top_scores, -TIE), (run.scores, TIE)
     thresholds = np.stack(
-        [tie_edge(criterion, scores, pool.terms, width) for scores, width in ties], axis=1
+        [criterion.tie_edge(scores, pool.terms, width) for scores, width in ties], axis=1
     )
     inverse_thresholds = np.zeros((SLOTS, 2), dtype)
     inverse_thresholds[:count] = 1 / np.maximum(
@@ -127,16 +129,16 @@ _forms = sharded((None, 0), 3)(forms_of)
 
 @sharded((0, 3, 0, *[None] * 6), 0)
 def _verify(
-    rows: Array,
+    rows: Rows,
     forms: QuadraticForms,
-    cuts: Array,
+    cuts: Int[Array, "1 slot"],
     criterion: Criterion,
-    weights: Array,
-    steps: Array,
-    inverse_thresholds: Array,
-    count: Array,
-    margin: Array,
-) -> Array:
+    weights: Float[Array, "form block dimension"],
+    steps: Float[Array, "slot form block row dimension"],
+    inverse_thresholds: Float[Array, "slot 2"],
+    count: Index,
+    margin: Scalar,
+) -> PerCandidate:
     """Compute the violations of one chunk; see `verify`.
 
     The rows before `cuts[0, t]` precede pick t in the pool, so they beat it with a tie, at the

@@ -15,7 +15,6 @@ from fisheral.inference import nuts
 from fisheral.inference.forecast_scatter import Residuals, forecast_variance
 from fisheral.inference.latent import Latent
 from fisheral.inference.nuts import Chains, Nuts
-from fisheral.information.kernel import check_conditioning
 from fisheral.linalg import lapack
 from fisheral.linalg.newton import find_mode
 from fisheral.models.binding import DOUBLE
@@ -27,7 +26,7 @@ from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.runtime.footprint import refusing_what_cannot_fit
 from fisheral.sources.bayes.kernel import Kernel, over_draws
 from fisheral.sources.bayes.plausible import LABELS_A_VALUE, plausible_draws
-from fisheral.sources.bayes.process import GaussianProcess, Known
+from fisheral.sources.bayes.process import GaussianProcess, Known, check_conditioning
 from fisheral.sources.bayes.sampling import with_scatter
 from fisheral.sources.fits.fitting import checked_labels
 from fisheral.tables.columns import Columns

@@ -2,26 +2,31 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Float
 
 from fisheral.arrays import STATIC, Array, PyTree, bucket, pad, precision, pytree
 from fisheral.errors import InputError, Row
 from fisheral.inference.forecast_scatter import require_freedom
 from fisheral.inference.nuts import Diagnostics
-from fisheral.information.kernel import RESOLUTION, check_conditioning, pivoted_whitening
+from fisheral.information.kernel import ByBlock, CandidateInputs, Inputs, PriorColumn
 from fisheral.information.variance_paths import explained
+from fisheral.linalg.semidefinite import RESOLUTION, pivoted_whitening
 from fisheral.messages import listing
-from fisheral.models.inputs import Leaves
 from fisheral.observations.candidates import Candidates, checked_errors, zero_noise_error
 from fisheral.observations.response import Response
 from fisheral.pools.pool import slices
+from fisheral.runtime.devices import check_memory
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.kernel import Kernel, over_draws
 from fisheral.sources.bayes.posterior import thinned
 from fisheral.tables.columns import Columns, first_row
+from fisheral.typing import Index
 
 BLOCKS = 16
 """How many draws of the hyperparameters a criterion is averaged over."""
@@ -30,34 +35,27 @@ MOST_LABELS = 10_000
 
 _CHUNK_NUMBERS = 2**22
 
+_WORKING_MATRICES = 8
+"""The working memory that it takes to factor a kernel matrix, in matrices of its size."""
+
 
 class Known(NamedTuple):
     """Labelled rows, then ordered ones, whose y is NaN. Padding, where `mask` is false, is last."""
 
-    x: Leaves
+    x: Inputs
     y: Array
     error: Array
     weight: Array  # divides a row's noise
     mask: Array
 
     @classmethod
-    def of(cls, x: Leaves, y: np.ndarray, error: np.ndarray, weight: Any = 1.0) -> "Known":
+    def of(cls, x: Inputs, y: np.ndarray, error: np.ndarray, weight: Any = 1.0) -> "Known":
         count = len(y)
         weight = np.broadcast_to(weight, count)
         _check_rows(count)
         size = min(bucket(count, 32), 256 * -(-count // 256))
         padded = jax.tree.map(lambda a: pad(np.array(a), size), (x, y, error, weight))
         return cls._make([*padded, np.arange(size) < count])
-
-
-class CandidateInputs(NamedTuple):
-    """Checked candidates."""
-
-    x: Leaves
-    error: np.ndarray
-
-    def take(self, which: Any) -> "CandidateInputs":
-        return jax.tree.map(lambda leaf: leaf[which], self)
 
 
 @pytree
@@ -151,7 +149,7 @@ class GaussianProcess(Source):
         """The root of the expected squared error of `predict` for the function, without noise."""
         return np.sqrt(sum(self.error_parts(self.kernel.read(x, "x"), "x")))
 
-    def error_parts(self, x: Leaves, name: str) -> tuple[np.ndarray, np.ndarray]:
+    def error_parts(self, x: Inputs, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Split each prediction's mean squared error into two parts.
 
         Returns:
@@ -163,7 +161,7 @@ class GaussianProcess(Source):
         return variances.mean(axis=0), np.mean((means - predicted) ** 2, axis=0)
 
     def condition(self, x: Any, error: Any = None, x_error: Any = None) -> Self:
-        return self.pending(self.sites(x, error, "x", x_error))
+        return self.pending(self.read_inputs(x, error, "x", x_error))
 
     def pending(self, sites: CandidateInputs) -> Self:
         """`condition`, for checked candidates."""
@@ -182,7 +180,7 @@ class GaussianProcess(Source):
         weights = np.pad(self.weights, ((0, 0), (0, len(known.y) - len(self.known.y))))
         return replace(self, known=known, whiten=whiten, weights=weights)
 
-    def sites(self, x: Any, error: Any, name: str, x_error: Any = None) -> CandidateInputs:
+    def read_inputs(self, x: Any, error: Any, name: str, x_error: Any = None) -> CandidateInputs:
         if x_error is not None:
             self.point_estimate()
         self.require_errors(error, name)
@@ -199,11 +197,24 @@ class GaussianProcess(Source):
         """The labels' noise variances, as (block, candidate)."""
         return thinned(self.scatters, BLOCKS)[:, None] ** 2 + error[None] ** 2
 
-    def gram(self, a: Leaves, b: Leaves) -> Array:
+    def gram(self, a: Inputs, b: Inputs) -> Array:
         """The prior covariance, as (block, a, b)."""
         return over_draws("gram", self.kernel, self.draws, a, b)
 
-    def covariance(self, a: Leaves, b: Leaves) -> np.ndarray:
+    def explained(self, x: Inputs) -> Float[Array, "block known example"]:
+        """Return S such that the known rows lower the prior covariance at `x` by S'S."""
+        return self.whiten @ self.gram(self.known.x, x)
+
+    def prior_column(self, x: Inputs) -> PriorColumn:
+        """Return the function from an index into `x` to that column of the prior covariance."""
+        return (Partial if self.kernel.traceable else partial)(_column, self.kernel, self.draws, x)
+
+    def mean(self, x: Inputs) -> ByBlock:
+        """Return the posterior means, as a pure function."""
+        prior = over_draws("mean", self.kernel, self.draws, x)
+        return prior + (self.weights[:, None] @ self.gram(self.known.x, x))[:, 0]
+
+    def covariance(self, a: Inputs, b: Inputs) -> np.ndarray:
         """The posterior covariance of a few rows, likewise."""
         padded = [tuple(pad(leaf, bucket(len(leaf), 128)) for leaf in x) for x in (a, b)]
         left, right = (self.whiten @ np.asarray(self.gram(self.known.x, x)) for x in padded)
@@ -221,10 +232,10 @@ class GaussianProcess(Source):
         if (exact := self.noise(sites.error).T == 0).any():
             raise zero_noise_error(exact, name)
 
-    def diagonal(self, x: Leaves) -> Array:
+    def diagonal(self, x: Inputs) -> Array:
         return over_draws("diagonal", self.kernel, self.draws, x)
 
-    def chunks(self, x: Leaves, width: int) -> Iterator[tuple[slice, Leaves]]:
+    def chunks(self, x: Inputs, width: int) -> Iterator[tuple[slice, Inputs]]:
         """Padded rows that make a few million numbers at `width` each, and where they lie."""
         count = len(x[0])
         most = 2 ** int(np.log2(max(64, _CHUNK_NUMBERS // (width * len(self.whiten)))))
@@ -232,7 +243,7 @@ class GaussianProcess(Source):
         for which in slices(range(count), size):
             yield which, tuple(pad(leaf[which], size) for leaf in x)
 
-    def moments(self, x: Leaves, name: str) -> tuple[np.ndarray, np.ndarray]:
+    def moments(self, x: Inputs, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Each block's posterior means and variances, as (block, example)."""
         found = np.empty((3, len(self.whiten), len(x[0])))
         with precision():
@@ -250,7 +261,7 @@ class GaussianProcess(Source):
         check_variances(found[1] + 0 * found[0], found[2], name)
         return found[0], np.maximum(found[1], 0)
 
-    def variance_path(self, sites: CandidateInputs, x: Leaves) -> np.ndarray:
+    def variance_path(self, sites: CandidateInputs, x: Inputs) -> np.ndarray:
         """The mean variance at `x` before the first of `sites` is labelled, and after each."""
         count, start = len(sites.error), self.moments(x, "pool")[1].mean()
         falls = np.zeros(count)
@@ -308,6 +319,20 @@ _NOT_LOW_RANK = (
     "A Gaussian process has no factor rows of fixed length, which this needs. select takes it with "
     "any strategy, and the core with DOptimal, IOptimal, Bald or MaxVariance."
 )
+
+
+def _column(kernel: Kernel, draws: Array, x: Inputs, index: Index) -> ByBlock:
+    return over_draws("gram", kernel, draws, tuple(leaf[index][None] for leaf in x), x)[:, 0]
+
+
+def check_conditioning(blocks: int, rows: int) -> None:
+    """Raise `InputError` unless a kernel matrix of `rows` can be factored and kept per block."""
+    check_memory(
+        8 * (blocks + _WORKING_MATRICES) * rows**2,
+        f"A Gaussian process factors a matrix of {rows:,} rows, labelled or picked. Use fewer.",
+        on_device=False,
+        copies=1,
+    )
 
 
 def _check_rows(count: int) -> None:

@@ -6,12 +6,13 @@ import numpy as np
 from scipy.special import entr, logsumexp
 
 from fisheral.arrays import Array, parts
+from fisheral.information.kernel import CandidateInputs
 from fisheral.information.mixtures import resolvable
 from fisheral.linalg import lapack
 from fisheral.sources.bayes.hyperparameters import label_moments
 from fisheral.sources.bayes.kernel import Kernel
 from fisheral.sources.bayes.posterior import thinned
-from fisheral.sources.bayes.process import BLOCKS, CandidateInputs, GaussianProcess, Known
+from fisheral.sources.bayes.process import BLOCKS, GaussianProcess, Known
 
 _DRAWS, _LABELS_A_DRAW = 256, 16
 

@@ -1,16 +1,20 @@
 """The optimal approximate design on a few candidates, by a primal-dual interior point method.
 
 The continuous relaxation gives each candidate a fractional weight, which makes the problem convex.
-`duality.py` solves it on small working sets. Any weights give a valid efficiency bound, so the
-accuracy here affects only how tight that bound is.
+`planning/duality.py` solves it on small working sets. Any weights give a valid efficiency bound,
+so the accuracy here affects only how tight that bound is.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.information.criteria import Criterion, DCriterion, LCriterion
-from fisheral.linalg.factorization import invert, qr_update, stacked
+from fisheral.information.criteria import Criterion
+from fisheral.linalg.factorization import invert, qr_update, stacked, weighted
+from fisheral.typing import InformationFactor, Rows
+
+Weights = Float[np.ndarray, " candidate"]
 
 _STEPS = 48
 
@@ -21,37 +25,39 @@ class Relaxed(NamedTuple):
     Attributes:
         criterion: what to minimise.
         root: the factor R of the information that is held fixed.
-        rows: the candidates' rows G, as (candidate, block, row, dimension).
+        rows: the candidates' rows G.
     """
 
     criterion: Criterion
-    root: np.ndarray
-    rows: np.ndarray
+    root: InformationFactor
+    rows: Rows
 
     def solve(
-        self, weights: np.ndarray, most: np.ndarray, usage: np.ndarray, totals: np.ndarray
-    ) -> np.ndarray:
+        self,
+        weights: Weights,
+        most: Weights,
+        usage: Float[np.ndarray, "resource candidate"],
+        totals: Float[np.ndarray, " resource"],
+    ) -> Weights:
         """Minimise the criterion subject to 0 ≤ w ≤ `most` and `usage` @ w ≤ `totals`.
 
         Args:
-            weights: the weights to start from, as (candidate,).
-            most: their upper bounds, as (candidate,).
-            usage: how much of each resource a unit of weight takes, as (resource, candidate). The
-                resources are the number of picks and the budget.
-            totals: how much there is of each resource, as (resource,).
+            weights: the weights to start from.
+            most: their upper bounds.
+            usage: how much of each resource a unit of weight takes. The resources are the number
+                of picks and the budget.
+            totals: how much there is of each resource.
 
         Returns:
-            The improved weights, as (candidate,).
+            The improved weights.
         """
         from scipy.linalg import lapack
 
         size, scale = len(weights), np.maximum(totals, 1e-9 * usage.max(axis=1))
         usage = np.hstack([usage / scale[:, None], np.eye(len(usage))])  # adds slack variables
         uniform = np.minimum(most / 2, 1 / usage[:, :size].sum(axis=1).max())
-        w, most = (
-            np.append(0.85 * weights + 0.1 * uniform, np.full(len(usage), 0.05)),
-            np.append(most, [2] * len(usage)),
-        )
+        w = np.append(0.85 * weights + 0.1 * uniform, np.full(len(usage), 0.05))
+        most = np.append(most, [2] * len(usage))
         whitened = _Whitened(self, w[:size])
         sensitivities, hessian = whitened.derivatives(w[:size])
         total_sensitivity = sensitivities @ w[:size]
@@ -66,10 +72,8 @@ class Relaxed(NamedTuple):
                 break
             # Lower the barrier only as far as Newton's quadratic model has been accurate, or the
             # sensitivities would lag behind it.
-            barrier, system = (
-                np.clip(model_error, 0.15 * gap, gap),
-                np.diag(lower_duals / w + upper_duals / room),
-            )
+            barrier = np.clip(model_error, 0.15 * gap, gap)
+            system = np.diag(lower_duals / w + upper_duals / room)
             system[:size, :size] += hessian
             right_side = (
                 np.append(sensitivities, np.zeros(len(usage))) + barrier / w - barrier / room
@@ -88,22 +92,18 @@ class Relaxed(NamedTuple):
             length = _step_length(
                 np.append(dual_steps[0] / lower_duals, dual_steps[1] / upper_duals), 0.99
             )
-            lower_duals, upper_duals = (
-                lower_duals + length * dual_steps[0],
-                upper_duals + length * dual_steps[1],
-            )
+            lower_duals += length * dual_steps[0]
+            upper_duals += length * dual_steps[1]
             try:
                 sensitivities, hessian = whitened.derivatives(w[:size])
             except np.linalg.LinAlgError:
                 break
-            total_sensitivity, model_error = (
-                sensitivities @ w[:size],
-                abs(sensitivities - predicted).max() * w[:size].mean() / 8,
-            )
+            total_sensitivity = sensitivities @ w[:size]
+            model_error = abs(sensitivities - predicted).max() * w[:size].mean() / 8
         return w[:size]
 
 
-def _step_length(relative_changes: np.ndarray, fraction: float) -> float:
+def _step_length(relative_changes: Float[np.ndarray, " _"], fraction: float) -> float:
     """Return the step length, up to 1, that takes no value over `fraction` of its way to zero."""
     return fraction / max(fraction, -relative_changes.min())
 
@@ -114,30 +114,27 @@ class _Whitened:
     The information is well conditioned there, so it is safe to form the normal equations.
     """
 
-    def __init__(self, problem: Relaxed, weights: np.ndarray) -> None:
+    def __init__(self, problem: Relaxed, weights: Weights) -> None:
         criterion, root, rows = problem
-        whiten = invert(qr_update(root, rows * np.sqrt(weights)[:, None, None, None]))
+        whiten = invert(qr_update(root, weighted(rows, weights)))
         self.criterion, self.height, self.rows = criterion, rows.shape[2], stacked(rows) @ whiten
         self.known = (root := root @ whiten).mT @ root
         self.whiten = whiten
 
-    def derivatives(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def derivatives(
+        self, weights: Weights
+    ) -> tuple[Weights, Float[np.ndarray, "candidate candidate"]]:
         """Return minus the criterion's gradient by the weights, and its Hessian."""
-        weighted = self.rows.mT * np.repeat(weights, self.height)
-        whiten = np.linalg.inv(np.linalg.cholesky(self.known + weighted @ self.rows))
+        information = self.known + (self.rows.mT * np.repeat(weights, self.height)) @ self.rows
+        whiten = np.linalg.inv(np.linalg.cholesky(information))
         rows = self.rows @ whiten.mT
         covariance_form = numerator_form = rows @ rows.mT
-        is_linear = isinstance(self.criterion, LCriterion)
-        if not isinstance(self.criterion, DCriterion):
-            rows = rows @ self.criterion.toward(self.whiten @ whiten.mT)
+        if self.criterion.targets is not None:
+            rows = rows @ self.criterion.sensitivity_factor(self.whiten @ whiten.mT)
             numerator_form = rows @ rows.mT
-        hessian = (
-            numerator_form
-            * (2 * covariance_form if is_linear else 2 * covariance_form - numerator_form)
-        ).sum(axis=0)
+        hessian = np.asarray(self.criterion.hessian(covariance_form, numerator_form)).sum(axis=0)
         size, sensitivities = len(weights), np.einsum("bii->i", numerator_form)
         if self.height == 1:
             return sensitivities, hessian
-        return sensitivities.reshape(size, -1).sum(axis=1), hessian.reshape(
-            size, self.height, size, -1
-        ).sum(axis=(1, 3))
+        hessian = hessian.reshape(size, self.height, size, -1).sum(axis=(1, 3))
+        return sensitivities.reshape(size, -1).sum(axis=1), hessian

@@ -1,0 +1,93 @@
+"""Build a large pool's kernel covariance a piece at a time, within the memory that is left."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from fisheral.information.kernel import KernelCovariance, KernelState
+from fisheral.runtime.devices import check_memory
+from fisheral.typing import Index
+
+_PIECE = 4096
+"""The number of candidates for which the kernel is evaluated at a time."""
+
+_WORKING_PIECES, _WORKING_ROWS = 4, 8
+"""Working memory besides the result: to build a piece, and to make a pick."""
+
+_BYTES_TO_COMPILE = 2**27
+
+
+def assembled(state: KernelState, blocks: int, known: int) -> KernelCovariance:
+    """Compute `state.covariance()` in place.
+
+    Building it at once would take up to four times its size, and more if the kernel has large
+    intermediate results.
+
+    Args:
+        state: the process and the whole pool.
+        blocks: the process's number of blocks.
+        known: its number of labelled and pending rows, with their padding.
+
+    Raises:
+        InputError: if memory cannot hold the result.
+    """
+    size, rows = state.size, known + state.room + (len(state.points[0]) if state.points else 0)
+    numbers = (rows + _WORKING_ROWS) * size + _WORKING_PIECES * rows * min(size, _PIECE)
+    compiling = _BYTES_TO_COMPILE if size > _PIECE else 0
+    check_memory(
+        8 * blocks * numbers + compiling + sum(leaf.nbytes for leaf in state.candidates.x),
+        "Select in smaller batches or from fewer rows.",
+        copies=1,
+    )
+    if size <= _PIECE:
+        return state.covariance()
+
+    def piece(start: int) -> KernelCovariance:
+        candidates = state.candidates.take(slice(start, start + _PIECE))
+        return replace(state, candidates=candidates).covariance()
+
+    covariance = _widened(piece(0), size)
+    for start in range(_PIECE, size, _PIECE):
+        start = min(start, size - _PIECE)  # the last piece overlaps, so that all have one shape
+        # Without the wait, pieces would pile up faster than they are written.
+        covariance = _written(jax.block_until_ready(covariance), piece(start), start)
+    return covariance
+
+
+@partial(jax.jit, static_argnums=1)
+def _widened(first: KernelCovariance, size: int) -> KernelCovariance:
+    """Pad the first piece with zeros to make room for `size` candidates."""
+
+    def widen(name: str, axis: int) -> jax.Array:
+        array = getattr(first, name)
+        return jnp.pad(
+            array, [(0, (size - _PIECE) * (other == axis)) for other in range(array.ndim)]
+        )
+
+    return _map_candidate_arrays(first, widen)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _written(
+    covariance: KernelCovariance, piece: KernelCovariance, start: Index
+) -> KernelCovariance:
+    """Write `piece` into the covariance in place, from the candidate `start` on."""
+
+    def write(name: str, axis: int) -> jax.Array:
+        whole, part = getattr(covariance, name), getattr(piece, name)
+        return jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis)
+
+    return _map_candidate_arrays(covariance, write)
+
+
+def _map_candidate_arrays(
+    covariance: KernelCovariance, change: Callable[[str, int], jax.Array]
+) -> KernelCovariance:
+    """Replace each array that has a candidate axis by `change(name, axis)`."""
+    axes = {"prior": 1, "variance": 1, "noise": 1, "stack": 2}
+    if covariance.cross is not None:
+        axes["cross"] = 1
+    return covariance._replace(**{name: change(name, axis) for name, axis in axes.items()})

@@ -1,0 +1,124 @@
+"""The interface through which every search sees a design problem over a whole pool.
+
+A pool may be too large to hold, so a `DesignProblem` works in passes over it, and hands a search
+the `InformationState` of a shortlist. `dense.py` implements it for a pool of information rows, and
+`problems/kernel_design.py` for a Gaussian process.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import numpy as np
+from jaxtyping import Float
+
+from fisheral.information.state import InformationState
+from fisheral.pools.batch import Batch
+from fisheral.pools.eligible import Eligible
+from fisheral.search.constraints import Constraints
+from fisheral.search.ranking import best_positions
+from fisheral.search.relaxation import Relaxed
+from fisheral.search.sweep import Sweep
+from fisheral.search.tracker import Tracker
+from fisheral.typing import Positions
+
+OverPool = Float[np.ndarray, " candidate"]
+
+
+class DesignProblem(ABC):
+    """An exact design problem over a finite pool.
+
+    It provides the criterion, the candidates' gains, and the continuous relaxation in which each
+    candidate has a fractional weight. Throughout, `members` holds a batch's positions in the pool.
+    """
+
+    passes, rounds = 3, 10
+    """The effort that the efficiency bound may spend.
+
+    It improves its weights and checks them against the whole pool up to `passes` times, and solves
+    up to `rounds` working sets each time.
+    """
+
+    @property
+    @abstractmethod
+    def shortlist_size(self) -> int:
+        """The most candidates that `state` can list."""
+
+    @property
+    def stages(self) -> Sequence[Self]:
+        """Ever less regularised problems for a search to follow. The last has this one's loss."""
+        return [self]
+
+    @abstractmethod
+    def among(self, positions: Positions) -> Self:
+        """Return the problem for only the candidates at these ascending positions."""
+
+    @abstractmethod
+    def state(self, listed: Positions, members: Positions) -> InformationState:
+        """Return the state of the candidates at `listed`, padded, once `members` are labelled."""
+
+    @abstractmethod
+    def loss(self, members: Positions) -> float:
+        """Return the criterion once `members` are labelled."""
+
+    @abstractmethod
+    def precision(self, loss: float) -> float:
+        """Convert a loss to the scale on which a ratio is an efficiency; higher is better.
+
+        With no other information, twice the precision takes twice as many labels.
+        """
+
+    @abstractmethod
+    def loss_at(self, precision: float) -> float:
+        """Invert `precision`."""
+
+    @abstractmethod
+    def gains(self, members: Positions, positions: Positions | None = None) -> OverPool:
+        """Return the gains at `positions`, by default all, once `members` are labelled."""
+
+    def best(self, members: Positions, eligible: Eligible, count: int) -> Positions:
+        """Find the `count` eligible candidates with the highest `gains`."""
+        return best_positions(np.where(eligible.mask, self.gains(members), -np.inf), count)
+
+    @abstractmethod
+    def greedy_runs(self, constraints: Constraints) -> Iterator[Batch]:
+        """Make the exact greedy picks beyond the forced members, and yield them some at a time.
+
+        The constraints must be plain. Nothing is yielded if no candidate gains anything.
+        """
+
+    @abstractmethod
+    def sensitivities(self, weights: OverPool) -> tuple[float, OverPool] | None:
+        """Evaluate the approximate design that gives each candidate its entry of `weights`.
+
+        Returns:
+            The precision and the sensitivity function, which is the derivative of the log precision
+            by each weight. It may be overestimated where the weight is zero. The result is `None`
+            if the problem has no such relaxation.
+        """
+
+    def most_sensitive(
+        self, support: Positions, weights: Float[np.ndarray, " _"], eligible: Eligible, count: int
+    ) -> Positions | None:
+        """Find the `count` eligible candidates with the highest sensitivity.
+
+        The design has `weights` at the positions `support`. The result is their positions, or
+        `None` if the caller should consider the whole pool.
+        """
+        return None
+
+    @abstractmethod
+    def least_loss(self, count: int) -> float:
+        """Return a lower bound on the loss after any `count` labels, or 0 if none is known."""
+
+    @abstractmethod
+    def relaxed(self, weights: OverPool, working: Positions) -> Relaxed:
+        """Return the problem of adding weight to the `working` candidates, on top of `weights`."""
+
+    def sweep(
+        self, constraints: Constraints, listed: Positions, fixed: Positions, members: Positions
+    ) -> Sweep:
+        """Start a search among `listed` for the batch `members`, of which `fixed` will not move."""
+        state = self.state(listed, fixed)
+        tracker = Tracker.of(constraints, listed, members, state.size)
+        return Sweep(lambda picked: state.given(picked).scores(), tracker)
