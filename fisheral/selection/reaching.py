@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from fisheral.errors import InfeasibleError, InputError
+from fisheral.errors import InfeasibleError, InputError, UnidentifiedError
 from fisheral.messages import listing
 from fisheral.models.parameters import Layout
 from fisheral.pools.batch import Batch
@@ -82,7 +82,7 @@ def cheapest(
     def trial(amount: float) -> _Trial | None:
         try:
             result = strategy.plan(request, at(amount), preferences)
-        except InfeasibleError:
+        except (InfeasibleError, UnidentifiedError):  # too little to buy anything of use
             if amount >= most:
                 raise
             return None
