@@ -4,7 +4,8 @@ import importlib
 import operator
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from types import ModuleType
+from typing import SupportsIndex
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class FisheralError(Exception):
     """The base of every error that a user can cause.
 
     The message is given in parts, which are text, `Row`s and `Argument`s. Another interface can
-    then name a file's row or an option in their place.
+    then name a file's row or an option in their place. To quote another such error, pass on
+    `*error.args` and not its text, so that its rows and arguments are kept.
     """
 
     def __str__(self) -> str:
@@ -85,17 +87,19 @@ class Status(IntEnum):
     TOO_FEW_LABELS = 6
 
 
-def checked_count(value: Any, name: str, least: int = 0) -> int:
+def checked_count(value: object, name: str, least: int = 0) -> int:
+    """Return the argument `name` as an integer, or raise if it is not one of `least` or more."""
     try:
-        count = operator.index(value)
-    except TypeError:
+        count = operator.index(value) if isinstance(value, SupportsIndex) else -1
+    except TypeError:  # an array has the method, but may not be one integer
         count = -1
     if count < least or isinstance(value, bool):
         raise InputError(f"{name} must be a whole number, {least} or more; got {value!r}.")
     return count
 
 
-def check_version(path: Any, version: int, newest: int) -> None:
+def check_version(path: object, version: int, newest: int) -> None:
+    """Refuse a stored file whose format is newer than the `newest` that can be read."""
     if version > newest:
         raise InputError(
             f"{path} has format version {version}, and this fisheral reads up to {newest}. "
@@ -103,7 +107,7 @@ def check_version(path: Any, version: int, newest: int) -> None:
         )
 
 
-def optional(library: str, extra: str) -> Any:
+def optional(library: str, extra: str) -> ModuleType:
     """Import a library that only an extra installs."""
     try:
         return importlib.import_module(library)

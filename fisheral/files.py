@@ -9,7 +9,7 @@ from pathlib import Path
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """A hidden file beside `path` to write to. It takes that name once it is on the disk."""
+    """Yield a hidden file beside `path` to write to, and rename it once it is on the disk."""
     draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
         yield draft
