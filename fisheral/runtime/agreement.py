@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.arrays import PyTree
 from fisheral.errors import InputError
 from fisheral.runtime.devices import Devices, active
+from fisheral.typing import PyTree
 
 _MOST_ENTRIES = 2**20
 """Of a larger array, only this many evenly spaced entries are compared."""
@@ -70,5 +70,5 @@ def arrays_in(tree: PyTree) -> Iterator[np.ndarray]:
             yield np.asarray(leaf)
 
 
-def _is_distribution(node: PyTree) -> bool:
+def _is_distribution(node: object) -> bool:
     return hasattr(node, "gather_pytree_data_fields")

@@ -18,12 +18,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from fisheral.arrays import PyTree
 from fisheral.errors import InputError, check_version
 from fisheral.files import atomically
 from fisheral.runtime.agreement import arrays_in, check_same_arguments
 from fisheral.runtime.devices import active
 from fisheral.runtime.tuning import tuning
+from fisheral.typing import PyTree
 
 VERSION = 2
 SECONDS_BETWEEN_SAVES = 10.0
@@ -79,7 +79,7 @@ class Checkpoint:
         return [leaf[0] for leaf in whole]
 
     def stacked(
-        self, name: str, groups: Sequence[range], compute: Callable[[list[range]], Iterator[PyTree]]
+        self, name: str, groups: Sequence[range], compute: Callable[[list[range]], Iterator[object]]
     ) -> Leaves:
         """Assemble a result from groups of rows, computing and saving those that are not stored.
 

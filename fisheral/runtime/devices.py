@@ -4,8 +4,6 @@ Every process runs the same steps on its own rows of a pool, and they exchange s
 `Devices.gather`. Devices never communicate: each runs the same pure function on its shard.
 """
 
-import hashlib
-import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,22 +11,27 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fisheral.arrays import PyTree, bucket
 from fisheral.compat import setting
-from fisheral.errors import FisheralError, InputError
+from fisheral.errors import InputError
+from fisheral.runtime.hosts import gather_results
 from fisheral.runtime.resources import NEGLIGIBLE_BYTES, Memory, host_memory, usable_cores
 from fisheral.runtime.tuning import default_device, tuning
+from fisheral.typing import Positions
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Tree = TypeVar("Tree")
 
-WIDE_VECTORS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+Axes: TypeAlias = "int | tuple[Axes, ...] | None"
+"""The axis along which each argument or result is split, or `None` if each device has it all."""
+
+WIDE_VECTORS: dict[str, str | bool] = {"xla_cpu_prefer_vector_width": "512"}
 """Compiler options without which XLA leaves half of a CPU's vector width unused."""
 
 _BYTES_PER_THREAD = 2**28
@@ -50,7 +53,7 @@ class Devices:
     hosts: int = 1
 
     @classmethod
-    def of(cls, mesh: Any) -> "Devices":
+    def of(cls, mesh: object) -> "Devices":
         """Check the `mesh` argument of a public call, and find this process's part of it."""
         if mesh is None:
             return cls()
@@ -104,15 +107,17 @@ class Devices:
         """Round `size` up to a multiple of the number of devices."""
         return self.count * -(-size // self.count)
 
-    def shard(self, tree: PyTree) -> PyTree:
+    def shard(self, tree: Tree) -> Tree:
         """Put arrays on the devices, split along their first axis."""
         return jax.device_put(tree, self.mesh and NamedSharding(self.mesh, _spec(0)))
 
-    def copy(self, tree: PyTree) -> PyTree:
+    def copy(self, tree: Tree) -> Tree:
         """Put a whole copy of the arrays on each device."""
         return jax.device_put(tree, self.mesh and NamedSharding(self.mesh, _spec(None)))
 
-    def split(self, function: Callable[..., Any], in_axes: Any, out_axes: Any) -> Any:
+    def split(
+        self, function: Callable[..., Result], in_axes: Axes, out_axes: Axes
+    ) -> Callable[..., Result]:
         """Wrap `function` so that, inside `jit`, each device runs it on its own shard.
 
         `in_axes` and `out_axes` name the split axis of each argument and result, or `None`.
@@ -124,7 +129,7 @@ class Devices:
             function, mesh=self.mesh, in_specs=ins, out_specs=outs, check_vma=False
         )
 
-    def gather(self, work: Callable[[], Result], about: Any = None) -> list[Result]:
+    def gather(self, work: Callable[[], Result], about: object = None) -> list[Result]:
         """Run `work` in every process, and return all their results in order of process.
 
         An error in one process is raised in all, so that none is left waiting. All must be at the
@@ -132,24 +137,8 @@ class Devices:
         """
         if self.hosts == 1:
             return [work()]
-        step = getattr(work, "__qualname__", ""), hashlib.blake2b(pickle.dumps(about)).digest()
-        try:
-            with using(active().alone):
-                result_here: Any = work()
-        except FisheralError as error:
-            result_here = error
-        except Exception as error:
-            _exchange((step, FisheralError(f"Process {self.host} failed with {error!r}.")))
-            raise
-        steps, results = zip(*_exchange((step, result_here)), strict=True)
-        for result in results:
-            if isinstance(result, FisheralError):
-                raise result
-        if len(set(steps)) > 1:
-            raise InputError(
-                "The processes have parted ways. Give them the same arguments and hardware."
-            )
-        return list(results)
+        step = getattr(work, "__qualname__", ""), about
+        return gather_results(using(active().alone)(work), step, self.host)
 
     def together(self, work: Callable[[], Result]) -> Result:
         """Run `work` in every process, and return this one's result once all have finished."""
@@ -157,31 +146,29 @@ class Devices:
         self.gather(lambda: results.append(work()))
         return results[0]
 
-    def joined(self, work: Callable[[], PyTree], about: Any = None) -> PyTree:
+    def joined(self, work: Callable[[], Tree], about: object = None) -> Tree:
         """Like `gather`, but concatenate the processes' arrays along their first axis."""
         parts = self.gather(work, about)
         return parts[0] if len(parts) == 1 else jax.tree.map(lambda *p: np.concatenate(p), *parts)
 
-    def fetch(
-        self, positions: np.ndarray, own: range, read: Callable[[np.ndarray], PyTree]
-    ) -> PyTree:
-        """Return the rows at `positions` in every process. Each reads those in its `own` range."""
+    def fetch(self, positions: Positions, span: range, read: Callable[[Positions], Tree]) -> Tree:
+        """Return the rows at `positions` in every process. Each reads those in its own `span`."""
         if self.hosts == 1:
             return read(positions)
-        local = np.flatnonzero((positions >= own.start) & (positions < own.stop))
+        local = np.flatnonzero((positions >= span.start) & (positions < span.stop))
         about = positions.astype(np.int64).tobytes()
         places, rows = self.joined(lambda: (local, read(positions[local])), about)
         return jax.tree.map(lambda column: column[np.argsort(places)], rows)
 
 
-def sharded(in_axes: Any, out_axes: Any) -> Callable[[Callable[..., Any]], Any]:
+def sharded(in_axes: Axes, out_axes: Axes) -> Callable[[Callable[..., object]], jax.stages.Wrapped]:
     """Return a decorator that compiles a function of a chunk; see `Devices.split` for the axes.
 
     The compiled function takes one more argument, in first place: the `Devices` to split it over.
     """
 
-    def compiled(function: Callable[..., Any]) -> Any:
-        def run(devices: Devices, *arguments: Any) -> Any:
+    def compiled(function: Callable[..., object]) -> jax.stages.Wrapped:
+        def run(devices: Devices, *arguments: object) -> object:
             return devices.split(function, in_axes, out_axes)(*arguments)
 
         run.__name__ = function.__name__
@@ -328,15 +315,3 @@ def _gigabytes(size: float) -> str:
 
 def _spec(axis: int | None) -> PartitionSpec:
     return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "rows")
-
-
-def _exchange(item: Any) -> list[Any]:
-    """Send `item` to all processes and return theirs, as bytes so that 64-bit numbers survive."""
-    from jax.experimental.multihost_utils import process_allgather
-
-    data = np.frombuffer(pickle.dumps(item), np.uint8)
-    with jax.enable_x64(False):
-        length_bytes = process_allgather(np.array([len(data)], np.int64).view(np.uint8))
-        lengths = np.ascontiguousarray(length_bytes).view(np.int64).ravel()
-        parts = process_allgather(np.pad(data, (0, bucket(int(lengths.max()), 4096) - len(data))))
-    return [pickle.loads(part[:n].tobytes()) for part, n in zip(parts, lengths, strict=True)]

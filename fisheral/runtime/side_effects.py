@@ -4,19 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tqdm.std import TqdmDefaultWriteLock, tqdm
-
-
-class ThreadSafeBar(tqdm):  # type: ignore[misc]
-    """A progress bar that takes only tqdm's lock for threads.
-
-    tqdm's other lock comes from `multiprocessing`. Making it fixes the start method, and the
-    user's later call of `set_start_method` would fail.
-    """
-
-
-ThreadSafeBar.set_lock(TqdmDefaultWriteLock.th_lock)
-
 
 @contextmanager
 def logging_left_alone() -> Iterator[None]:

@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import fisheral as fal
 from fisheral.information import kernel as kernel_covariance
 from fisheral.pools import pool
-from fisheral.runtime import cgroups, devices, footprint, resources
+from fisheral.runtime import cgroups, devices, footprint, hosts, resources
 from fisheral.runtime.blas import one_host_thread
 from fisheral.runtime.devices import Devices
 from fisheral.sources.networks import features
@@ -257,7 +257,7 @@ def test_threads_follow_affinity_quota_and_memory(monkeypatch, groups, container
 def test_processes_with_unequal_cores_cut_their_jobs_alike(monkeypatch):
     found = []
     for host, threads, others in ((0, 2, 8), (1, 8, 2)):
-        monkeypatch.setattr(devices, "_exchange", lambda own, n=others: [own, (own[0], (50, n))])
+        monkeypatch.setattr(hosts, "_exchange", lambda own, n=others: [own, (own[0], (50, n))])
         found.append(Devices(host=host, hosts=2).groups(37, 50, threads))
     assert found[0] == found[1]
 
@@ -266,7 +266,7 @@ def test_processes_refuse_together_if_one_lacks_room(monkeypatch):
     def with_a_full_process(own):
         return [own, (own[0], fal.InputError("It lacks room."))]
 
-    monkeypatch.setattr(devices, "_exchange", with_a_full_process)
+    monkeypatch.setattr(hosts, "_exchange", with_a_full_process)
     with devices.using(Devices(hosts=2)), pytest.raises(fal.InputError, match="lacks room"):
         devices.check_memory(20 * MB, "")
 
@@ -281,7 +281,7 @@ def test_processes_with_other_arguments_are_refused(monkeypatch, line_fit):
             raise TimeoutError
         return sent[-2:]
 
-    monkeypatch.setattr(devices, "_exchange", exchange)
+    monkeypatch.setattr(hosts, "_exchange", exchange)
     monkeypatch.setattr(Devices, "of", lambda _: Devices(hosts=2))
     fits = line_fit, line_fit.condition(x)
     for call in [
