@@ -1,1 +1,1 @@
-"""Users' arrays, frames, files and chunks as checked columns. It knows no model."""
+"""Read users' arrays, frames, files and chunks as checked columns, without regard to a model."""

@@ -1,56 +1,68 @@
-"""Arrays, pytrees and data frames as checked columns, read a chunk at a time."""
+"""Treat arrays, pytrees and data frames as checked columns, and read them a chunk at a time."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Number
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Int
 
-from fisheral.arrays import PyTree, pad
+from fisheral.arrays import pad
 from fisheral.errors import InputError, Row
+from fisheral.messages import is_number
 from fisheral.pools.pool import Places
 from fisheral.tables.sparse import dense_rows, is_sparse
-from fisheral.tables.spool import Lazy, is_large_map, release, spooled
+from fisheral.tables.spool import Lazy, large_map, release, spooled
+from fisheral.typing import Array, PerRow, Positions, PyTree, TableLike
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Levels: TypeAlias = tuple[tuple[str, tuple[str, ...]], ...]
 """For each text column, its values in the order of their codes."""
 
 _BLOCK = 2**18
+"""The numbers in a block of rows that is checked or encoded at once."""
+
 _STRETCH = 2**27
 """The bytes of a memory map that are gathered from at once."""
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The leaves of x, with examples on the first axis.
+    """A user's table, split into the leaves of its pytree. Each has examples on its first axis.
 
     Attributes:
-        dtypes: what the model receives.
-        levels: the codes that text has for the source.
+        name: what messages call the table, such as "pool".
+        structure: the pytree into which the leaves fit.
+        keys: each leaf's path, such as "['dose']". A plain array has the one key "".
+        leaves: the columns as the user gave them, or after `read` as checked NumPy arrays.
+        dtypes: after `read`, the type in which the model receives each leaf.
+        levels: after `read`, the values of each text column in the order of their codes.
     """
 
     name: str
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     keys: tuple[str, ...]
-    leaves: tuple[Any, ...]
+    leaves: tuple[TableLike, ...]
     dtypes: tuple[np.dtype, ...] = ()
     levels: Levels = ()
 
     @classmethod
-    def of(cls, x: Any, name: str) -> "Columns":
+    def of(cls, x: TableLike, name: str) -> "Columns":
         """Split x into its columns. Nothing is converted until the model is known to read it."""
-        found, structure = jax.tree.flatten_with_path(
+        with_paths, structure = jax.tree.flatten_with_path(
             _as_tree(x, name), is_leaf=lambda node: isinstance(node, list) or is_sparse(node)
         )
-        keys = tuple(jax.tree_util.keystr(path) for path, _ in found)
-        if not found:
+        keys = tuple(jax.tree_util.keystr(path) for path, _ in with_paths)
+        if not with_paths:
             raise InputError(f"{name} has no columns.")
-        leaves = tuple(dense_rows(leaf) if is_sparse(leaf) else leaf for _, leaf in found)
+        leaves = tuple(dense_rows(leaf) if is_sparse(leaf) else leaf for _, leaf in with_paths)
         columns = cls(name, structure, keys, leaves)
         for i, leaf in enumerate(columns.leaves):
             if not (isinstance(leaf, list) or getattr(leaf, "shape", hasattr(leaf, "chunks"))):
@@ -64,40 +76,46 @@ class Columns:
 
     @property
     def size(self) -> int:
+        """The number of rows."""
         return len(self.leaves[0])
 
     def require_rows(self) -> None:
+        """Raise `InputError` if the table is empty."""
         if not self.size:
             raise InputError(f"{self.name} has no rows.")
 
     def label(self, i: int) -> str:
+        """Name the leaf `i` for a message, as in pool['dose']."""
         return self.name + self.keys[i]
 
-    def column(self, key: str) -> Any:
-        """A column by its name."""
+    def column(self, key: str) -> TableLike:
+        """Return a column by its name."""
         return self.leaves[self.position(key)]
 
     def position(self, key: str) -> int:
-        wanted = f"[{key!r}]"
-        if wanted not in self.keys:
+        """Return the index among the leaves of the column named `key`."""
+        if (path := f"[{key!r}]") not in self.keys:
             raise InputError(f"{self.name} has no column {key!r}. {self.summary()}")
-        return self.keys.index(wanted)
+        return self.keys.index(path)
 
     def part(self, rows: slice) -> PyTree:
-        """x itself, with only these rows."""
-        return self.structure.unflatten(getattr(leaf, "iloc", leaf)[rows] for leaf in self.leaves)
+        """Return the user's table with only these rows."""
+        return self.structure.unflatten(
+            (leaf.iloc if hasattr(leaf, "iloc") else leaf)[rows] for leaf in self.leaves
+        )
 
     def only(self, keys: tuple[str, ...]) -> "Columns":
-        """These columns, as a tuple."""
+        """Return the table of only these columns, whose pytree is a tuple."""
         leaves = tuple(self.leaves[self.keys.index(key)] for key in keys)
         return Columns(self.name, jax.tree.structure((0,) * len(keys)), keys, leaves)
 
     def summary(self) -> str:
+        """Return a sentence that lists the columns, for a message."""
         names = ", ".join(key.strip("[]") for key in self.keys)
         return f"Its columns are {names}." if names else "It is a plain array."
 
     def first_rows(self) -> list[np.ndarray]:
-        """One row of each leaf, which gives its shape and kind."""
+        """Return one row of each leaf, which gives its shape and kind."""
         return [
             as_array(leaf.head(1) if hasattr(leaf, "head") else leaf[:1], self.label(i))
             for i, leaf in enumerate(self.leaves)
@@ -106,11 +124,18 @@ class Columns:
     def read(
         self, reads: tuple[bool, ...], dtypes: tuple[np.dtype, ...], levels: Levels
     ) -> tuple["Columns", Levels]:
-        """Check and convert the leaves in `reads`, and blank the others.
+        """Check and convert the leaves that the model reads, and replace the others by zeros.
 
-        Text keeps the codes that `levels` gives it, and new values get the next codes.
+        Args:
+            reads: whether the model reads each leaf.
+            dtypes: the type in which it receives each.
+            levels: the codes that text had in earlier tables. New values get the next codes.
+
+        Returns:
+            The converted table, and the levels with the new values added.
         """
-        known, leaves = dict(levels), []
+        known = dict(levels)
+        leaves = []
         for i, (leaf, first) in enumerate(zip(self.leaves, self.first_rows(), strict=True)):
             if not reads[i]:
                 leaves.append(
@@ -131,10 +156,11 @@ class Columns:
         return replace(self, leaves=tuple(leaves), dtypes=dtypes, levels=levels), levels
 
     def example(self, row: int) -> PyTree:
+        """Return one row, in the form that the model takes."""
         return jax.tree.map(lambda leaf: leaf[0], self.take(slice(row, row + 1), 1))
 
     def take(self, which: Places, size: int) -> PyTree:
-        """Some rows, padded to `size`."""
+        """Return some rows as the model's pytree, padded to `size`."""
         parts = (
             rows_of(leaf, which, size).astype(dtype, copy=False)
             for leaf, dtype in zip(self.leaves, self.dtypes, strict=True)
@@ -143,7 +169,11 @@ class Columns:
 
 
 def rows_of(array: np.ndarray, which: Places, size: int) -> np.ndarray:
-    """Some rows of an array, padded to `size`. A number stands for every row."""
+    """Return some rows of an array, padded to `size`. A number stands for every row.
+
+    The pages of a large memory map are given back as the rows are read, so that a pass over it
+    does not fill the memory.
+    """
     if not array.ndim:
         return array
     if isinstance(which, slice):
@@ -152,9 +182,10 @@ def rows_of(array: np.ndarray, which: Places, size: int) -> np.ndarray:
         return pad(array[which], size)
     # `take` is the faster gather, but it would first copy an array that is not contiguous.
     gather = partial(array.take, axis=0) if array.flags.c_contiguous else array.__getitem__
-    if not is_large_map(array):
+    if large_map(array) is None:
         return pad(gather(which), size)
-    pieces, stretches = [], which * abs(array.strides[0]) // _STRETCH
+    pieces = []
+    stretches = which * abs(array.strides[0]) // _STRETCH
     for part in np.split(which, np.flatnonzero(np.diff(stretches)) + 1):
         pieces.append(gather(part))
         release(array[part.min() : part.max() + 1])
@@ -162,15 +193,19 @@ def rows_of(array: np.ndarray, which: Places, size: int) -> np.ndarray:
 
 
 def blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Where each piece of an array starts, and the piece."""
+    """Yield consecutive blocks of an array's rows, each after the number of its first row."""
     step = max(1, _BLOCK // max(1, array[:1].size))
     for start in range(0, len(array), step):
         yield start, array[start : start + step]
         release(array[start : start + step])
 
 
-def numbers(values: Any, label: str) -> np.ndarray:
-    """`values` as an array of finite numbers, without a copy if it already is one."""
+def numbers(values: PerRow, label: str) -> np.ndarray:
+    """Return `values` as an array of finite numbers, without a copy if it already is one.
+
+    Raises:
+        InputError: naming `label` and the first row that holds anything else.
+    """
     array = as_array(values, label)
     if array.dtype.kind in "OUST":
         for row, item in enumerate(np.atleast_1d(array).tolist()):
@@ -193,12 +228,13 @@ def numbers(values: Any, label: str) -> np.ndarray:
     return array
 
 
-def first_row(faults: np.ndarray) -> int:
-    """The first row that has a fault."""
+def first_row(faults: Bool[Array, "..."]) -> int:
+    """Return the first row in which a mask is true anywhere."""
     return int(np.argwhere(np.atleast_1d(faults))[0, 0])
 
 
 def is_text(first: np.ndarray) -> bool:
+    """Return whether a column holds text, judging by its first row."""
     kind = first.dtype.kind
     return kind in "UST" or (kind == "O" and isinstance(next(first.flat, None), str | bytes))
 
@@ -206,15 +242,16 @@ def is_text(first: np.ndarray) -> bool:
 def check_resolution(array: np.ndarray, label: str, advice: str) -> None:
     """Refuse a column whose spread is lost in float32, as with Julian dates."""
 
-    def crushed(rows: np.ndarray) -> np.ndarray:
+    def unresolved(rows: np.ndarray) -> np.ndarray:
         low, high = (end.astype(np.float64) for end in (rows.min(axis=0), rows.max(axis=0)))
+        # Fewer than 256 values of float32 lie between the least and the greatest.
         return np.asarray(
             high - low < 256 * np.spacing(np.maximum(-low, high).astype(np.float32))
         ) & (high > low)
 
     places = np.arange(0, len(array), max(1, len(array) // 1024))
     sample = rows_of(array, places, len(places))
-    if crushed(sample).any() and (columns := crushed(array)).any():
+    if unresolved(sample).any() and (columns := unresolved(array)).any():
         column = array.reshape(len(array), -1)[:, np.argmax(columns)]
         distinct = len(np.unique(column.astype(np.float32)))
         raise InputError(
@@ -223,17 +260,16 @@ def check_resolution(array: np.ndarray, label: str, advice: str) -> None:
         )
 
 
-def _as_tree(x: Any, name: str) -> PyTree:
+def _as_tree(x: TableLike, name: str) -> PyTree:
+    """Turn a data frame, an Arrow table or a structured array into a dict of columns."""
     fields = getattr(getattr(x, "dtype", None), "names", None)
     if fields is None:
         fields = getattr(x, "column_names", getattr(x, "columns", None))  # Arrow's, or a frame's
     if fields is None:
-        return (
-            list(x)
-            if isinstance(x, range)
-            or (isinstance(x, tuple) and all(isinstance(v, Number) for v in x))
-            else x
+        is_column = isinstance(x, range) or (
+            isinstance(x, tuple) and all(isinstance(value, Number) for value in x)
         )
+        return list(x) if is_column else x
     fields = list(fields)
     if len(set(fields)) < len(fields):
         repeated = next(field for field in fields if fields.count(field) > 1)
@@ -242,8 +278,8 @@ def _as_tree(x: Any, name: str) -> PyTree:
     return {str(field) if mixed else field: x[field] for field in fields}
 
 
-def as_array(values: Any, label: str) -> np.ndarray:
-    """With NaN or `None` for what is masked or null, which `np.asarray` alone would fill in."""
+def as_array(values: PerRow, label: str) -> np.ndarray:
+    """Convert to NumPy, with NaN or `None` for a masked value, which NumPy alone would expose."""
     if is_sparse(values):
         values = dense_rows(values)
     if hasattr(values, "unmasked"):  # astropy's
@@ -251,7 +287,8 @@ def as_array(values: Any, label: str) -> np.ndarray:
     if (coded := _arrow_dictionary(values)) is not None:
         values = coded.cast(coded.type.value_type)
     if np.ma.is_masked(values) and isinstance(values, np.ma.MaskedArray):
-        values = np.where(values.mask, np.nan if values.dtype.kind in "fiub" else None, values.data)  # type: ignore[arg-type]
+        blank = np.nan if values.dtype.kind in "fiub" else np.array(None)
+        values = np.where(values.mask, blank, values.data)
     try:
         return np.asarray(values)
     except InputError:
@@ -262,7 +299,20 @@ def as_array(values: Any, label: str) -> np.ndarray:
         ) from error
 
 
-def _encode(values: Any, label: str, known: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
+def _encode(
+    values: PerRow, label: str, known: tuple[str, ...]
+) -> tuple[Int[np.ndarray, "example ..."], tuple[str, ...]]:
+    """Replace a column of text by integer codes.
+
+    Args:
+        values: the column.
+        label: its name in messages.
+        known: the values that already have the first codes.
+
+    Returns:
+        The codes, and all the values in the order of their codes. New values follow in the order
+        that a categorical column declares, or else alphabetically.
+    """
     declared = categories(values)
     if isinstance(values, Lazy):
         pieces = values.parts()
@@ -270,72 +320,56 @@ def _encode(values: Any, label: str, known: tuple[str, ...]) -> tuple[np.ndarray
         whole = as_array(np.array(values, object) if isinstance(values, list) else values, label)
         pieces = (block for _, block in blocks(whole))
     # Values are numbered as they appear, and get their codes once all are known.
-    seen: dict[Any, int] = defaultdict(itertools.count().__next__)
+    seen: dict[Hashable, int] = defaultdict(itertools.count().__next__)
     order = spooled(
         np.fromiter(map(seen.__getitem__, piece.ravel().tolist()), np.int32).reshape(piece.shape)
         for piece in pieces
     )
     items = [item.decode() if isinstance(item, bytes) else item for item in seen]
 
-    def first(faults: list[bool]) -> tuple[Row, str]:
+    def first_fault(faults: list[bool]) -> tuple[Row, str]:
         number = int(np.argmax(faults))
         return Row(first_row(order == number)), f" is {items[number]!r}"
 
     if any(odd := [not isinstance(item, str) for item in items]):
         raise InputError(
             f"{label} holds text, but ",
-            *first(odd),
+            *first_fault(odd),
             ". Name it, as by fillna('none'), or drop that row.",
         )
-    words = [not _looks_numeric(item) for item in items]
+    texts = list(map(str, items))
+    words = [not is_number(item.replace(",", ".")) for item in texts]
     if declared is None and 2 * sum(words) < len(items):
         raise InputError(
             f"{label} holds numbers as text (",
-            *first(words),
+            *first_fault(words),
             "). Convert it to numbers, or to a pandas category if they are names.",
         )
-    levels = tuple(
-        dict.fromkeys(
-            [
-                *known,
-                *(
-                    declared
-                    if declared and {*declared} >= {*items}
-                    else sorted({*items, *(declared or ())})
-                ),
-            ]
-        )
-    )
+    new = declared if declared and {*declared} >= {*texts} else sorted({*texts, *(declared or ())})
+    levels = tuple(dict.fromkeys([*known, *new]))
     codes = {level: code for code, level in enumerate(levels)}
-    table = np.array([codes[item] for item in items], np.int32)
+    table = np.array([codes[text] for text in texts], np.int32)
     return spooled(table[block] for _, block in blocks(order)), levels
 
 
-def categories(column: Any) -> tuple[Any, ...] | None:
-    """The values that a column declares, as a pandas category does, in their order."""
+def categories(column: PerRow) -> tuple[str, ...] | None:
+    """Return the values that a column declares, as a pandas category does, in their order."""
     if (coded := _arrow_dictionary(column)) is not None:
         whole = coded.combine_chunks() if hasattr(coded, "chunks") else coded
         return tuple(whole.dictionary.to_pylist())
-    found = getattr(getattr(column, "dtype", column), "categories", None)
-    return None if found is None else tuple(found)
+    declared = getattr(getattr(column, "dtype", column), "categories", None)
+    return None if declared is None else tuple(declared)
 
 
-def _arrow_dictionary(column: Any) -> Any:
-    """Arrow's kind of category, alone or inside a pandas column; else `None`."""
+def _arrow_dictionary(column: PerRow) -> "pa.DictionaryArray | pa.ChunkedArray | None":
+    """Return a column's data if it is categorical and held by Arrow, even inside pandas."""
     if hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
-        column = getattr(column, "array", column).__arrow_array__()
+        column = (column.array if hasattr(column, "array") else column).__arrow_array__()
     return column if hasattr(getattr(column, "type", None), "index_type") else None
 
 
-def _looks_numeric(text: str) -> bool:
-    try:
-        float(text.replace(",", "."))
-    except ValueError:
-        return False
-    return True
-
-
-def checked_positions(given: Any, size: int, name: str) -> np.ndarray:
+def checked_positions(given: object, size: int, name: str) -> Positions:
+    """Read the argument `name` as places in a pool: integers, a boolean mask or `None`."""
     given = sorted(given) if isinstance(given, set | frozenset) else given
     try:
         array = np.empty(0, np.int64) if given is None else np.atleast_1d(np.asarray(given))
@@ -357,15 +391,26 @@ def checked_positions(given: Any, size: int, name: str) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def named_codes(given: Any, table: Columns, name: str) -> tuple[np.ndarray, list[Any]]:
-    """From an array or a column's name: each row's number among the distinct values, and those."""
+def named_codes(
+    given: PerRow, table: Columns, name: str
+) -> tuple[Int[np.ndarray, " example"], list[Hashable]]:
+    """Number the groups into which an argument divides the rows of a table.
+
+    Args:
+        given: a value for each row, or the name of a column.
+        table: the table.
+        name: the argument's name in messages.
+
+    Returns:
+        Each row's group as an index into the distinct values, and those values.
+    """
     values = as_array(table.column(given) if isinstance(given, str) else given, name)
     if values.shape != (table.size,):
         raise InputError(
             f"{name} has the shape {values.shape}, but {table.name} has {table.size} rows."
         )
     if values.dtype.kind == "O":
-        numbering: dict[Any, int] = {}
+        numbering: dict[Hashable, int] = {}
         codes = np.array([numbering.setdefault(item, len(numbering)) for item in values.tolist()])
         names = list(numbering)
     else:
@@ -376,5 +421,5 @@ def named_codes(given: Any, table: Columns, name: str) -> tuple[np.ndarray, list
     return codes, names
 
 
-def _is_blank(item: Any) -> bool:
+def _is_blank(item: object) -> bool:
     return not isinstance(item, str) and str(item) in ("nan", "None", "<NA>", "NaT")

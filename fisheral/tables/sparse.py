@@ -1,22 +1,22 @@
 """A sparse matrix as a column that is made dense a block of rows at a time."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from fisheral.tables.spool import Lazy
+from fisheral.typing import TableLike
 
 _BLOCK_NUMBERS = 2**21
 
 
-def is_sparse(values: Any) -> bool:
-    """Whether this is one of SciPy's or JAX's sparse matrices."""
+def is_sparse(values: object) -> bool:
+    """Return whether this is one of SciPy's or JAX's sparse matrices."""
     return hasattr(type(values), "todense")
 
 
-def dense_rows(matrix: Any) -> Lazy | np.ndarray:
-    """The rows of a sparse matrix. Those of a large SciPy matrix go to a temporary file."""
+def dense_rows(matrix: TableLike) -> Lazy | np.ndarray:
+    """Return a sparse matrix as a column. SciPy's is made dense only when it is read."""
     if not hasattr(matrix, "tocsr") or matrix.ndim != 2:
         return np.asarray(matrix.todense())
     rows = matrix.tocsr()

@@ -53,6 +53,14 @@ def test_a_large_sparse_matrix_is_never_dense_in_memory(monkeypatch):
     assert peak < rows.nbytes / 8
 
 
+@pytest.mark.parametrize("room", [64, 10**6])
+@pytest.mark.parametrize("dtype", [bool, ">f8", np.float16, "U4", object])
+def test_a_spool_returns_its_parts_from_memory_or_from_a_file(dtype, room, monkeypatch):
+    monkeypatch.setattr(spool, "BYTES_IN_MEMORY", room)
+    whole = np.asfortranarray(DENSE[:50]).astype(dtype)
+    assert_array_equal(spool.spooled([whole[:20], whole[:0], whole[20:]]), whole)
+
+
 @pytest.mark.parametrize("above", ["seed=42", "split=train", "a=1"])
 def test_the_folders_above_a_parquet_pool_add_nothing(above, tmp_path):
     (folder := tmp_path / above).mkdir()
