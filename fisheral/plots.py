@@ -1,38 +1,59 @@
 """Pictures of results. Each function draws on the matplotlib axes `ax`, or on new ones."""
 
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from fisheral.errors import InputError, optional
 from fisheral.messages import listing
 from fisheral.runtime.devices import Devices
 from fisheral.selection.result import Selection
+from fisheral.sources.bayes.process import GaussianProcess
+from fisheral.sources.networks.ensemble import Ensemble
+from fisheral.sources.networks.linearized import Linearized
 from fisheral.sources.parts import Parts
-from fisheral.studies.study import Study
+from fisheral.studies.study import PerRound, Study
 from fisheral.tables.columns import Columns, checked_positions
+from fisheral.typing import TableLike
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
 
 __all__ = ["errors", "forecast", "gains", "picks", "uncertainty"]
+
+Coordinate: TypeAlias = str | int | ArrayLike | None
+"""A column's name or number, or an array with a number for each candidate."""
 
 _MOST_POINTS = 20_000
 
 
-def picks(selection: Selection, pool: Any, x: Any = None, y: Any = None, ax: Any = None) -> Any:
-    """The picks over the pool, coloured by rank.
+def picks(
+    selection: Selection,
+    pool: TableLike,
+    x: Coordinate = None,
+    y: Coordinate = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw the picks over the pool, coloured by rank, and return the axes.
 
     Args:
-        x: the horizontal coordinate: a column's name or number, or an array. By default the first
-            that holds numbers.
-        y: likewise. Without it the pool is a histogram, and the picks stand at their rank.
+        selection: the result of `select`.
+        pool: the pool that it was chosen from.
+        x: the horizontal coordinate: a column's name or number, or an array. By default it is the
+            first column that holds numbers.
+        y: the vertical one. Without it the pool is a histogram, and the picks stand at their rank.
+        ax: the axes to draw on.
     """
-    (across, name), ax = _coordinate(pool, x), _axes(ax)
-    ranks, chosen = (
-        1 + np.arange(len(selection)),
-        checked_positions(selection.indices, len(across), "The selection"),
-    )
-    some = slice(None, None, max(1, len(across) // _MOST_POINTS))
+    across, name = _coordinate(pool, x)
+    chosen = checked_positions(selection.indices, len(across), "The selection")
+    ranks = 1 + np.arange(len(selection))
+    ax = _axes(ax)
+    shown = slice(None, None, max(1, len(across) // _MOST_POINTS))
     if y is None:
-        counts, edges = np.histogram(across[some][np.isfinite(across[some])], 50)
+        counts, edges = np.histogram(across[shown][np.isfinite(across[shown])], 50)
         ax.stairs(
             counts / counts.max() * max(1, len(ranks)) / 2,
             edges,
@@ -43,7 +64,7 @@ def picks(selection: Selection, pool: Any, x: Any = None, y: Any = None, ax: Any
         heights, title = ranks, "rank"
     else:
         up, title = _coordinate(pool, y)
-        ax.scatter(across[some], up[some], 6, "0.8", linewidths=0, label="pool")
+        ax.scatter(across[shown], up[shown], 6, "0.8", linewidths=0, label="pool")
         heights = up[chosen]
     ax.scatter(
         across[chosen], heights, 30, ranks, edgecolors="black", linewidths=0.5, label="picks"
@@ -53,9 +74,10 @@ def picks(selection: Selection, pool: Any, x: Any = None, y: Any = None, ax: Any
     return ax
 
 
-def forecast(selection: Selection, by_cost: bool = False, ax: Any = None) -> Any:
-    """The targets' forecast standard errors against the labels added, or against their cost."""
-    ax, spent = _axes(ax), np.arange(len(selection) + 1.0)
+def forecast(selection: Selection, by_cost: bool = False, ax: "Axes | None" = None) -> "Axes":
+    """Draw the targets' forecast standard errors against the labels added, or their cost."""
+    ax = _axes(ax)
+    spent = np.arange(len(selection) + 1.0)
     if by_cost:
         if selection.costs is None:
             raise InputError("These picks have no costs. Pass cost= to select.")
@@ -67,22 +89,25 @@ def forecast(selection: Selection, by_cost: bool = False, ax: Any = None) -> Any
     return ax
 
 
-def errors(study: Study, ax: Any = None) -> Any:
-    """Each strategy's root mean squared error against the number of labels."""
+def errors(study: Study, ax: "Axes | None" = None) -> "Axes":
+    """Draw each strategy's root mean squared error against the number of labels."""
     ax = _axes(ax)
     for name, mse in study.mse.items():
-        ax.plot(study.labels, mse**0.5, label=name, **_style(study, name))
+        _draw_curve(ax, study, name, mse**0.5)
     ax.set(xlabel="labels", ylabel="rms error", yscale="log")
     ax.legend()
     return ax
 
 
-def gains(study: Study, baseline: str | None = None, forecast: bool = False, ax: Any = None) -> Any:
-    """Each strategy's gain over the baseline with its 95% band, and the `forecast` if asked."""
-    ax, against = _axes(ax), study.baseline if baseline is None else baseline
+def gains(
+    study: Study, baseline: str | None = None, forecast: bool = False, ax: "Axes | None" = None
+) -> "Axes":
+    """Draw each strategy's gain over the baseline with a 95% band, and if asked its forecast."""
+    ax = _axes(ax)
+    against = study.baseline if baseline is None else baseline
     for name in (name for name in study.mse if name != against):
         value, low, high = study.gain_interval(name, baseline)
-        (curve,) = ax.plot(study.labels, value, label=name, **_style(study, name))
+        curve = _draw_curve(ax, study, name, value)
         ax.fill_between(study.labels, low, high, color=curve.get_color(), alpha=0.15, linewidth=0)
         if forecast:
             promised = study.forecast_gain(name, baseline)
@@ -95,8 +120,14 @@ def gains(study: Study, baseline: str | None = None, forecast: bool = False, ax:
     return ax
 
 
-def uncertainty(source: Any, pool: Any, x: Any = None, y: Any = None, ax: Any = None) -> Any:
-    """A network's or a Gaussian process's uncertainty over the pool.
+def uncertainty(
+    source: Ensemble | Linearized | GaussianProcess,
+    pool: TableLike,
+    x: Coordinate = None,
+    y: Coordinate = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw a network's or a Gaussian process's uncertainty over the pool.
 
     Along `x` alone it shows predictions ± 2 standard errors, which suits a pool of one column.
     With `y` it colours each candidate by its standard error. Both are as for `picks`.
@@ -105,14 +136,16 @@ def uncertainty(source: Any, pool: Any, x: Any = None, y: Any = None, ax: Any = 
         raise InputError(
             f"This needs a network or a Gaussian process; got {type(source).__name__}."
         )
-    (across, name), ax = _coordinate(pool, x), _axes(ax)
+    across, name = _coordinate(pool, x)
+    ax = _axes(ax)
     stderr = source.stderr(pool).reshape(len(across), -1)
     if y is not None:
         up, title = _coordinate(pool, y)
         dots = ax.scatter(across, up, 8, np.linalg.norm(stderr, axis=1), linewidths=0)
         ax.figure.colorbar(dots, ax=ax, label="standard error")
     else:
-        order, title = np.argsort(across), "prediction ± 2 standard errors"
+        title = "prediction ± 2 standard errors"
+        order = np.argsort(across)
         means = source.predict(pool).reshape(stderr.shape)
         for mean, width in zip(means[order].T, 2 * stderr[order].T, strict=True):
             (curve,) = ax.plot(across[order], mean)
@@ -128,7 +161,7 @@ def uncertainty(source: Any, pool: Any, x: Any = None, y: Any = None, ax: Any = 
     return ax
 
 
-def _axes(ax: Any) -> Any:
+def _axes(ax: "Axes | None") -> "Axes":
     return (
         optional("matplotlib.pyplot", "plots").subplots(layout="constrained")[1]
         if ax is None
@@ -136,18 +169,21 @@ def _axes(ax: Any) -> Any:
     )
 
 
-def _coordinate(pool: Any, which: Any) -> tuple[np.ndarray, str]:
+def _coordinate(pool: TableLike, which: Coordinate) -> tuple[Float[np.ndarray, " candidate"], str]:
+    """Return each candidate's value of a coordinate, and a title for its axis."""
     table = Columns.of(pool := Parts.of(pool, Devices()).whole, "pool")
     if table.keys == ("",):
         matrix = np.reshape(pool, (table.size, -1)).T
-        columns = {f"column {i}" if len(matrix) > 1 else "x": own for i, own in enumerate(matrix)}
+        columns = {
+            f"column {i}" if len(matrix) > 1 else "x": column for i, column in enumerate(matrix)
+        }
     else:
         names = getattr(pool, "columns", None)
         columns = dict(zip((key.strip("[']") for key in table.keys), table.leaves, strict=True))
         columns = columns if names is None else {str(name): pool[name] for name in names}
     if which is None:
         which = next(
-            (name for name, own in columns.items() if np.asarray(own).dtype.kind in "fiu"), 0
+            (name for name, column in columns.items() if np.asarray(column).dtype.kind in "fiu"), 0
         )
     if isinstance(which, int) and 0 <= which < len(columns):
         which = list(columns)[which]
@@ -160,8 +196,9 @@ def _coordinate(pool: Any, which: Any) -> tuple[np.ndarray, str]:
     return values.astype(np.float64), name
 
 
-def _style(study: Study, name: str) -> dict[str, Any]:
-    """The first strategy is drawn wide, so that it shows under one that picks the same."""
+def _draw_curve(ax: "Axes", study: Study, name: str, values: PerRound) -> "Line2D":
+    """Draw one strategy's curve. The first is wide, so that it shows under one that picks alike."""
     if name == study.baseline:
-        return {"color": "0.4"}
-    return {"linewidth": 3 if name == next(iter(study.mse)) else 1.3}
+        return ax.plot(study.labels, values, label=name, color="0.4")[0]
+    width = 3 if name == next(iter(study.mse)) else 1.3
+    return ax.plot(study.labels, values, label=name, linewidth=width)[0]

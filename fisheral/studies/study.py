@@ -3,25 +3,33 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int
 from scipy import special
 
-from fisheral.arrays import PyTree
-from fisheral.errors import ConvergenceError, InputError, optional
+from fisheral.errors import Argument, ConvergenceError, InputError, optional
 from fisheral.messages import aligned, listing
 from fisheral.strategies.random import Random
 from fisheral.studies.campaign import Campaign, Track
+from fisheral.typing import PyTree
+
+if TYPE_CHECKING:
+    import pandas
+
+Value = TypeVar("Value")
+PerRound: TypeAlias = Float[np.ndarray, " round"]
+PerEstimate: TypeAlias = Float[np.ndarray, "realization round target"]
 
 
-class Interval(NamedTuple):
-    """An estimate with the ends of its 95% interval."""
+class Interval(NamedTuple, Generic[Value]):
+    """An estimate with the ends of its 95% interval: three numbers, or three arrays."""
 
-    value: Any
-    low: Any
-    high: Any
+    value: Value
+    low: Value
+    high: Value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,33 +50,49 @@ class Study:
         chosen: the picks in order, as (realization, pick, ...): x, or in a replay positions.
     """
 
-    labels: np.ndarray
-    reference: np.ndarray
-    errors: dict[str, np.ndarray]
-    stderr: dict[str, np.ndarray]
-    failed: dict[str, np.ndarray]
+    labels: Int[np.ndarray, " round"]
+    reference: Float[np.ndarray, " target"]
+    errors: dict[str, PerEstimate]
+    stderr: dict[str, PerEstimate]
+    failed: dict[str, Bool[np.ndarray, "realization round"]]
     chosen: dict[str, PyTree]
     baseline: str | None
-    _critical: np.ndarray
-    _variance_shares: Callable[[str], np.ndarray]
+    _critical: PerRound
+    _variance_shares: Callable[[str], Float[np.ndarray, " realization"]]
 
     @classmethod
     def of(
         cls,
         campaign: Campaign,
         tracks: dict[str, Track],
-        reference: np.ndarray,
+        reference: Float[np.ndarray, " target"],
         chosen: dict[str, PyTree],
-        variance_shares: Callable[[str], np.ndarray],
-        reference_stderr: Any = 0.0,
+        variance_shares: Callable[[str], Float[np.ndarray, " realization"]],
+        reference_stderr: Float[np.ndarray, " target"] | float = 0.0,
     ) -> "Study":
+        """Summarise the campaigns that have been run.
+
+        Args:
+            campaign: their settings.
+            tracks: each strategy's estimates, standard errors and failures.
+            reference: the values of the targets from which errors are measured.
+            chosen: each strategy's picks.
+            variance_shares: given a strategy's name, returns each realization's share of the
+                targets' asymptotic variance under its picks.
+            reference_stderr: the reference's own standard error, if it is a fit to all the rows.
+
+        Raises:
+            ConvergenceError: if every fit failed.
+        """
         if all(track.failed.all() for track in tracks.values()):
             raise ConvergenceError(
                 "Every fit of the study failed or left the target undetermined. Check f on the "
-                "candidates, and give the learner starting values or a prior: "
-                "Learner(params=..., prior=...)."
+                "candidates, and give the learner starting values or a prior: ",
+                Argument("prior", "Learner(params=..., prior=...)"),
+                ".",
             )
-        labels, start = campaign.sizes.labels, campaign.refit.start
+        labels = campaign.sizes.labels
+        start = campaign.refit.start
         freedom = np.maximum(labels - len(start.model.layout.free) / start.variance.size, 1)
         critical = special.stdtrit(
             freedom if campaign.estimates_scatter else np.full(len(labels), np.inf), 0.975
@@ -92,12 +116,12 @@ class Study:
         )
 
     @cached_property
-    def mse(self) -> dict[str, np.ndarray]:
+    def mse(self) -> dict[str, PerRound]:
         """The mean squared error, summed over the targets."""
         return {name: self._squares(name).mean(axis=0) for name in self.errors}
 
     @cached_property
-    def bias(self) -> dict[str, np.ndarray]:
+    def bias(self) -> dict[str, Float[np.ndarray, "round ..."]]:
         """The mean error; with several targets, one column each."""
         return {
             name: errors.mean(axis=0) if errors.shape[2] > 1 else errors.mean(axis=0)[:, 0]
@@ -105,7 +129,7 @@ class Study:
         }
 
     @cached_property
-    def coverage(self) -> dict[str, np.ndarray]:
+    def coverage(self) -> dict[str, PerRound]:
         """How often the reported 95% interval holds the reference. A failed fit counts as a miss.
 
         The interval is Student's if the scatter is estimated.
@@ -117,28 +141,38 @@ class Study:
         }
 
     @cached_property
-    def failures(self) -> dict[str, np.ndarray]:
+    def failures(self) -> dict[str, Int[np.ndarray, " round"]]:
         """How many realizations failed."""
         return {name: failed.sum(axis=0) for name, failed in self.failed.items()}
 
-    def gain(self, name: str, baseline: str | None = None) -> np.ndarray:
-        """Eq. 11: the mean squared error of the baseline, by default `Random`, over this one's."""
+    def gain(self, name: str, baseline: str | None = None) -> PerRound:
+        """Return the baseline's mean squared error over this strategy's, at each round.
+
+        This is Eq. 11 of the Fisher paper. It is about how many of the baseline's labels one chosen
+        label is worth.
+
+        Args:
+            name: the strategy.
+            baseline: the strategy to compare with. By default that is the `Random` one.
+        """
         return self.gain_interval(name, baseline).value
 
-    def gain_interval(self, name: str, baseline: str | None = None) -> Interval:
-        """`gain` with its 95% Monte Carlo interval, paired by realization."""
+    def gain_interval(self, name: str, baseline: str | None = None) -> Interval[PerRound]:
+        """Return `gain` with its 95% Monte Carlo interval, paired by realization."""
         return _ratio(*map(self._squares, self._pair(name, baseline)))
 
-    def forecast_gain(self, name: str, baseline: str | None = None) -> np.ndarray:
-        """The gain that the reported standard errors promise, where both strategies report one."""
-        theirs, ours = ((self.stderr[one] ** 2).sum(axis=2) for one in self._pair(name, baseline))
-        both = np.isfinite(theirs + ours)
-        return _ratio(np.where(both, theirs, 0), np.where(both, ours, 0)).value
+    def forecast_gain(self, name: str, baseline: str | None = None) -> PerRound:
+        """Return the gain that the standard errors promise, where both strategies report one."""
+        variances = np.array(
+            [(self.stderr[n] ** 2).sum(axis=2) for n in self._pair(name, baseline)]
+        )
+        return _ratio(*np.where(np.isfinite(variances).all(axis=0), variances, 0)).value
 
-    def asymptotic_gain(self, name: str, baseline: str | None = None) -> Interval:
-        """Eq. 12: the ratio of the picks' mean information about the targets, at the reference.
+    def asymptotic_gain(self, name: str, baseline: str | None = None) -> Interval[float]:
+        """Return the ratio of the picks' mean information about the targets, at the reference.
 
-        Nuisances are marginalised, and the initial rows are left out.
+        This is Eq. 12 of the Fisher paper. The other parameters are marginalised, and the initial
+        rows are left out.
         """
         if len(self.labels) == 1:
             raise InputError("A study of 0 rounds has no picks.")
@@ -146,34 +180,35 @@ class Study:
             *map(float, _ratio(*map(self._variance_shares, self._pair(name, baseline))))
         )
 
-    def to_frame(self) -> Any:
-        """A pandas data frame with a row for each strategy and round."""
+    def to_frame(self) -> "pandas.DataFrame":
+        """Return a pandas data frame with a row for each strategy and round."""
         pd = optional("pandas", "cli")
         frames = []
         for name in self.errors:
-            bias = self.bias[name]
+            bias = self.bias[name].T
             columns = {
                 "strategy": name,
                 "round": np.arange(len(self.labels)),
                 "labels": self.labels,
                 "mse": self.mse[name],
+                **(
+                    {"bias": bias}
+                    if bias.ndim == 1
+                    else {f"bias_{i}": b for i, b in enumerate(bias)}
+                ),
+                "coverage": self.coverage[name],
+                "failures": self.failures[name],
             }
-            columns |= (
-                {"bias": bias}
-                if bias.ndim == 1
-                else {f"bias_{i}": one for i, one in enumerate(bias.T)}
-            )
-            columns |= {"coverage": self.coverage[name], "failures": self.failures[name]}
             if self.baseline is not None:
-                columns |= dict(
-                    zip(("gain", "gain_low", "gain_high"), self.gain_interval(name), strict=True)
+                columns["gain"], columns["gain_low"], columns["gain_high"] = self.gain_interval(
+                    name
                 )
-                columns |= {"forecast_gain": self.forecast_gain(name)}
+                columns["forecast_gain"] = self.forecast_gain(name)
             frames.append(pd.DataFrame(columns))
         return pd.concat(frames, ignore_index=True)
 
-    def chosen_frame(self) -> Any:
-        """A pandas data frame with a row for each pick."""
+    def chosen_frame(self) -> "pandas.DataFrame":
+        """Return a pandas data frame with a row for each pick."""
         pd = optional("pandas", "cli")
         rounds = np.repeat(np.arange(1, len(self.labels)), np.diff(self.labels))
         frames = []
@@ -216,33 +251,38 @@ class Study:
             [f"Study of {count} realizations, at {self.labels[-1]} labels", *aligned(table)]
         )
 
-    def _squares(self, name: str) -> np.ndarray:
+    def _squares(self, name: str) -> Float[np.ndarray, "realization round"]:
         return (self.errors[name].astype(np.float64) ** 2).sum(axis=2)
 
     def _pair(self, name: str, baseline: str | None) -> tuple[str, str]:
+        """Check the names of a comparison, and return the baseline's first."""
         baseline = self.baseline if baseline is None else baseline
         if baseline is None:
             raise InputError(
                 "A gain needs a baseline. Add Random() to the strategies, or name one with "
                 "baseline=."
             )
-        for one in (name, baseline):
-            if one not in self.errors:
+        for strategy in (name, baseline):
+            if strategy not in self.errors:
                 raise InputError(
-                    f"The study has no strategy {one!r}; it has {listing(self.errors)}."
+                    f"The study has no strategy {strategy!r}; it has {listing(self.errors)}."
                 )
         return baseline, name
 
 
-def _ratio(top: np.ndarray, bottom: np.ndarray) -> Interval:
-    """The ratio of two paired means over the first axis, with the delta method on its logarithm."""
+def _ratio(
+    top: Float[np.ndarray, "realization ..."], bottom: Float[np.ndarray, "realization ..."]
+) -> Interval[Float[np.ndarray, "..."]]:
+    """Return the ratio of two paired means over the first axis, with its 95% interval.
+
+    By the delta method, the logarithm of the ratio has the standard error of the mean of
+    top / mean(top) - bottom / mean(bottom). The interval is Student's, on that scale.
+    """
     count = len(top)
-    with np.errstate(
-        all="ignore"
-    ):  # one realization has no spread, and a perfect estimate no ratio
+    # One realization has no spread, and a perfect estimate has no ratio.
+    with np.errstate(all="ignore"):
         value = top.mean(axis=0) / bottom.mean(axis=0)
         gaps = top / top.mean(axis=0) - bottom / bottom.mean(axis=0)
-        spread = special.stdtrit(count - 1, 0.975) * np.sqrt(
-            (gaps**2).sum(axis=0) / (count * (count - 1))
-        )
-        return Interval(value, value * np.exp(-spread), value * np.exp(spread))
+        stderr = np.sqrt((gaps**2).sum(axis=0) / (count * (count - 1)))
+        width = special.stdtrit(count - 1, 0.975) * stderr
+        return Interval(value, value * np.exp(-width), value * np.exp(width))

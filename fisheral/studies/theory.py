@@ -1,6 +1,7 @@
 """Closed forms for Algorithm 1 of the Fisher paper, on independent normal covariates."""
 
 import numpy as np
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 from scipy import special
 
@@ -10,10 +11,15 @@ __all__ = ["exact_gain", "pick_density", "score_density"]
 
 
 def exact_gain(pool_size: int, batch: int = 1, targets: int = 1) -> float:
-    """The gain ratio of Eq. 12 from taking the top `batch` of each pool.
+    """Return the gain ratio of the paper's Eq. 12 from taking the top `batch` of each pool.
 
-    It is the mean of the top k of m χ² draws with `targets` degrees of freedom, over their plain
-    mean. It rises with m and falls with k.
+    It is the mean of the largest k of m independent χ² draws with t degrees of freedom, over the
+    mean of one draw. It rises with m and falls with k.
+
+    Args:
+        pool_size: the number of candidates in each pool, m.
+        batch: the number that are picked from it, k.
+        targets: the number of parameters of interest, t.
     """
     from scipy.integrate import quad  # slow to import
 
@@ -21,7 +27,8 @@ def exact_gain(pool_size: int, batch: int = 1, targets: int = 1) -> float:
     if k == m:
         return 1.0
 
-    # A draw is taken if it beats the k-th best of the other m - 1, whose tail probability is Beta.
+    # A draw X is taken if it exceeds c, the k-th largest of the other m - 1, whose upper tail
+    # probability is Beta(k, m - k). Given c, E[X; X > c] / t is the tail at c of a χ² with t + 2.
     def share_above(quantile: float) -> float:
         return (
             special.chdtrc(t + 2, special.chdtri(t, special.betaincinv(k, m - k, quantile))) * m / k
@@ -30,10 +37,13 @@ def exact_gain(pool_size: int, batch: int = 1, targets: int = 1) -> float:
     return float(quad(share_above, 0, 1, epsrel=1e-9, limit=200)[0])
 
 
-def pick_density(x: ArrayLike, pool_size: int, scale: float = 1.0) -> np.ndarray:
-    """Theorem 2: the joint density of the k picks from a pool of N(0, scale²) draws.
+def pick_density(x: ArrayLike, pool_size: int, scale: float = 1.0) -> Float[np.ndarray, "*point"]:
+    """Return the joint density of the k picks from a pool of normal draws (Theorem 2).
 
-    The last axis of `x` holds the k picks, by rising |x|. In any other order the density is 0.
+    Args:
+        x: the picks along the last axis, by rising |x|. In any other order the density is 0.
+        pool_size: the number of candidates in the pool.
+        scale: their standard deviation. Their mean is 0.
     """
     if not scale > 0:
         raise InputError(f"scale must be positive; got {scale!r}.")
@@ -42,10 +52,17 @@ def pick_density(x: ArrayLike, pool_size: int, scale: float = 1.0) -> np.ndarray
     return _top_density(z**2, log_density, pool_size, 1)
 
 
-def score_density(y: ArrayLike, pool_size: int, targets: int = 1) -> np.ndarray:
-    """Theorem 3: the joint density of a pool's top k χ² scores, rising along the last axis."""
+def score_density(y: ArrayLike, pool_size: int, targets: int = 1) -> Float[np.ndarray, "*point"]:
+    """Return the joint density of the k highest χ² scores in a pool (Theorem 3).
+
+    Args:
+        y: the scores along the last axis, rising. In any other order the density is 0.
+        pool_size: the number of candidates in the pool.
+        targets: the scores' degrees of freedom.
+    """
     y = np.atleast_1d(np.asarray(y, float))
-    half, inside = targets / 2, np.maximum(y, 0)
+    half = targets / 2
+    inside = np.maximum(y, 0)
     log_density = (
         special.xlogy(half - 1, inside / 2) - inside / 2 - special.gammaln(half) - np.log(2)
     )
@@ -53,8 +70,16 @@ def score_density(y: ArrayLike, pool_size: int, targets: int = 1) -> np.ndarray:
 
 
 def _top_density(
-    scores: np.ndarray, log_density: np.ndarray, pool_size: int, targets: int
-) -> np.ndarray:
+    scores: Float[np.ndarray, "*point pick"],
+    log_density: Float[np.ndarray, "*point pick"],
+    pool_size: int,
+    targets: int,
+) -> Float[np.ndarray, "*point"]:
+    """Return the joint density of the top k order statistics of m draws.
+
+    It is m! / (m - k)! × F(s₁)^(m - k) × the product of the k picks' own densities, where F is the
+    χ² distribution function and s₁ the lowest of their scores.
+    """
     m, k, t = _sizes(pool_size, scores.shape[-1], targets)
     rest = special.xlog1py(m - k, -special.chdtrc(t, scores[..., 0]))
     orderings = np.log(m - np.arange(k)).sum()
