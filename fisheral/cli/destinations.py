@@ -2,7 +2,7 @@
 
 Users type their labels into the table of picks. So a hidden file beside each output records its
 checksum, and an existing file is replaced only while it still has that checksum. A file without
-a record, such as a copy, is replaced only if its content shows that nothing would be lost.
+one, such as a copy, is replaced only if its content shows that nothing would be lost.
 """
 
 import hashlib
@@ -15,16 +15,22 @@ from fisheral.errors import InputError
 from fisheral.files import atomically
 
 
-def check_destination(path: Path | None, kinds: tuple[str, ...], inputs: Iterable[Path]) -> None:
-    """Refuse a destination that cannot or must not be written, before any work is done."""
+def check_destination(path: Path | None, suffixes: tuple[str, ...], inputs: Iterable[Path]) -> None:
+    """Refuse a destination that cannot or must not be written, before any work is done.
+
+    Args:
+        path: the destination, or `None` if nothing is to be written.
+        suffixes: the endings that it may have.
+        inputs: the files and folders that the command reads.
+    """
     if path is None:
         return
-    for own, _ in map(file_and_sheet, inputs):
-        within = own.is_dir() and own.resolve() in path.resolve().parents
-        if within or (path.exists() and own.exists() and path.samefile(own)):
-            raise InputError(f"{path} would be written over the input {own}. Name another file.")
-    if path.suffix.lower() not in kinds:
-        raise InputError(f"{path} must end in one of {', '.join(kinds)}.")
+    for file, _ in map(file_and_sheet, inputs):
+        within = file.is_dir() and file.resolve() in path.resolve().parents
+        if within or (path.exists() and file.exists() and path.samefile(file)):
+            raise InputError(f"{path} would be written over the input {file}. Name another file.")
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"{path} must end in one of {', '.join(suffixes)}.")
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{path} must be a file in a folder that exists.")
     _check_unedited(path, lambda _: True)  # the content can be judged only once the result is known
@@ -32,24 +38,24 @@ def check_destination(path: Path | None, kinds: tuple[str, ...], inputs: Iterabl
 
 @contextmanager
 def replacing(path: Path, is_disposable: Callable[[Path], bool]) -> Iterator[Path]:
-    """A draft to write to, which becomes `path` unless that would lose what a user has saved.
+    """Yield a draft to write to, which becomes `path` unless that would lose a user's work.
 
-    `is_disposable` judges an existing file that has no record.
+    `is_disposable` says whether an existing file without a stored checksum may be replaced.
     """
     with atomically(path) as draft:
         yield draft
         checksum = _checksum(draft)
         if path.exists() and _checksum(path) != checksum:
             _check_unedited(path, is_disposable)  # again, as it may have been saved meanwhile
-    with atomically(_record(path)) as draft:
+    with atomically(_checksum_file(path)) as draft:
         draft.write_bytes(checksum)
 
 
 def _check_unedited(path: Path, is_disposable: Callable[[Path], bool]) -> None:
     if not path.exists() or not path.stat().st_size:
         return
-    if _record(path).exists():
-        if _record(path).read_bytes() == _checksum(path):
+    if _checksum_file(path).exists():
+        if _checksum_file(path).read_bytes() == _checksum(path):
             return
         reason = "has been edited since fisheral wrote it"
     elif is_disposable(path):
@@ -59,7 +65,7 @@ def _check_unedited(path: Path, is_disposable: Callable[[Path], bool]) -> None:
     raise InputError(f"{path} {reason}, so it is left as it is. Name another file, or remove it.")
 
 
-def _record(path: Path) -> Path:
+def _checksum_file(path: Path) -> Path:
     return path.with_name(f".{path.name}.fisheral")
 
 

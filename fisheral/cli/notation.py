@@ -6,11 +6,14 @@ is only that column. So `x*x` would fit a straight line where the user meant a p
 
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TypeAlias
 
-import formulaic
+from formulaic import parser
 
 from fisheral.errors import InputError
+
+Node: TypeAlias = parser.types.ASTNode | parser.types.Token
+"""An operation in a parsed formula, or one of its operands."""
 
 _POWERS = "^", "**"
 _PRODUCTS = "*", ":", "/", "in"
@@ -18,9 +21,9 @@ _QUOTED = r"""(`[^`]*`|"[^"]*"|'[^']*')"""
 
 
 def with_powers(formula: str) -> str:
-    """The formula with `**` for each `^`, which inside a call is Python's exclusive or.
+    """Return the formula with `**` for each `^`, which inside a call is Python's exclusive or.
 
-    A `^` between two comparisons is meant as that, and stays.
+    A `^` between two comparisons is meant as an exclusive or, and stays.
     """
     exclusive_or = r"(\([^()]*[<=>][^()]*\)\s*\^\s*\([^()]*[<=>][^()]*\))"
     return re.sub(rf"{_QUOTED}|{exclusive_or}|\^", lambda m: m[1] or m[2] or "**", formula)
@@ -32,13 +35,14 @@ def check_arithmetic(formula: str, factors: Collection[str]) -> None:
     `factors` are the columns of names, which lose nothing when they are crossed with themselves.
     """
 
-    def numeric(node: Any) -> list[str]:
+    def numeric(node: Node) -> list[str]:
         return [n for n in _operands(node) if n.strip("`") not in factors and n[:2] != "C("]
 
-    for node in _nodes(formulaic.parser.DefaultFormulaParser().get_ast(formula)):
+    for node in _nodes(parser.DefaultFormulaParser().get_ast(formula)):
         if len(getattr(node, "args", ())) != 2:
             continue
-        symbol, (left, right) = node.operator.symbol, node.args
+        symbol = node.operator.symbol
+        left, right = node.args
         if symbol in _POWERS and _is_one_term(left) and numeric(left) and str(right) != "1":
             base = " * ".join(numeric(left))
             base = f"({base})" if len(numeric(left)) > 1 else base
@@ -56,25 +60,26 @@ def check_arithmetic(formula: str, factors: Collection[str]) -> None:
             )
 
 
-def _nodes(node: Any) -> Iterator[Any]:
-    """The operations and the tokens of a parsed formula, from left to right."""
+def _nodes(node: Node) -> Iterator[Node]:
+    """Yield the operations and the tokens of a parsed formula, from left to right."""
     waiting = [node]  # a sum of many columns is too deep for recursion
     while waiting:
         yield (node := waiting.pop())
         waiting += getattr(node, "args", [])[::-1]
 
 
-def _operands(node: Any) -> list[str]:
-    """The columns and calls in a part of a formula, as they are written inside I()."""
-    tokens = [own for own in _nodes(node) if hasattr(own, "token") and own.kind.value != "value"]
+def _operands(node: Node) -> list[str]:
+    """Return the columns and calls in a part of a formula, as they are written inside I()."""
+    tokens = [part for part in _nodes(node) if hasattr(part, "token")]
     return [
-        own.token
-        if own.token.isidentifier() or re.fullmatch(r"[\w.]+\(.*\)", own.token)
-        else ("`{}`" if own.kind.value == "name" else "({})").format(own.token)
-        for own in tokens
+        token.token
+        if token.token.isidentifier() or re.fullmatch(r"[\w.]+\(.*\)", token.token)
+        else ("`{}`" if token.kind.value == "name" else "({})").format(token.token)
+        for token in tokens
+        if token.kind.value != "value"
     ]
 
 
-def _is_one_term(node: Any) -> bool:
-    """A power of several terms, such as (a + b)**2, is the usual way to write interactions."""
-    return all(own.operator.symbol == ":" for own in _nodes(node) if hasattr(own, "operator"))
+def _is_one_term(node: Node) -> bool:
+    """Return whether this is one term. A power of a sum is the usual way to write interactions."""
+    return all(part.operator.symbol == ":" for part in _nodes(node) if hasattr(part, "operator"))

@@ -8,19 +8,28 @@ COMMA = r"[-+]?\d*,\d+([eE][-+]?\d+)?"
 
 
 def thousands(mark: str) -> str:
-    """The pattern of a whole number with this mark between its thousands."""
+    """Return the pattern of a whole number with this mark between its thousands."""
     return rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
 
 
 def as_floats(text: pd.Series) -> pd.Series:
+    """Convert text with decimal points to numbers, by Arrow's fast parser."""
     return text.astype("float64[pyarrow]").astype(np.float64)
 
 
 def with_points(text: pd.Series, decimal: str | None) -> pd.Series:
-    """Each cell in its likeliest reading, with a decimal point. What is no number is missing."""
-    plain = text.str.fullmatch(POINT)
-    if decimal != "," and (plain | (text == "")).all():
-        return text.where(plain)
+    """Rewrite each cell with a decimal point and no mark between thousands.
+
+    Args:
+        text: the cells.
+        decimal: the decimal mark, or `None` to take each cell in its likeliest reading.
+
+    Returns:
+        The numbers as text, and a missing value for each cell that is not a number.
+    """
+    simple = text.str.fullmatch(POINT)
+    if decimal != "," and (simple | (text == "")).all():
+        return text.where(simple)
     for mark, other in (".,", ",."):
         fraction = rf"([{mark}]\d+)" + "?" * (decimal == mark)
         grouped = text.str.fullmatch(thousands(other) + fraction)
@@ -30,10 +39,19 @@ def with_points(text: pd.Series, decimal: str | None) -> pd.Series:
 
 
 def like_thousands(text: pd.Series, mark: str, one_writer: bool = True) -> pd.Series:
-    """The cells such as 3.910, if their column also has cells such as 950 that suggest 3910.
+    """Find cells such as 3.910 whose column suggests that they stand for 3910.
 
-    Read as decimals they would be far smaller than the whole numbers. Also, `one_writer` who
-    keeps the last zero of 3.910 would have written 950.000.
+    The column must also have whole numbers below 1,000, such as 950, and read as decimals the
+    cells must be far smaller than those.
+
+    Args:
+        text: the cells of a column.
+        mark: a point or a comma.
+        one_writer: whether all the cells come from one file. A last digit of 0 is then evidence,
+            since a program that keeps the zero of 3.910 would have written 950.000.
+
+    Returns:
+        A mask of those cells.
     """
     marked = text.str.contains(mark, regex=False)
     for cells in (text[marked][:100], text[marked]):  # the first few nearly always settle it

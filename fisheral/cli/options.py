@@ -1,21 +1,34 @@
-"""The options that both commands take. Nothing here imports JAX."""
+"""The commands and their options.
+
+Each command is a dataclass whose fields are its options. Typer reads the fields to parse the
+command line and to write the help. JAX and pandas are imported only once a command runs.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
+from typing import Annotated
 
-from fisheral.errors import InputError
+import typer
+from typer import Option
+from typer.models import OptionInfo
+
+from fisheral.errors import InputError, optional
+
+_LABELED = "--labeled", "--labelled"
 
 
-class Noise(StrEnum):
-    GAUSSIAN = "gaussian"
-    STUDENT_T = "student-t"
-    BERNOULLI = "bernoulli"
-    POISSON = "poisson"
+class LikelihoodName(StrEnum):
+    """The values of `--likelihood`. Each member is named after its class."""
+
+    Gaussian = "gaussian"
+    StudentT = "student-t"
+    Bernoulli = "bernoulli"
+    Poisson = "poisson"
 
 
-class Rule(StrEnum):
-    """Each is named as its class is."""
+class StrategyName(StrEnum):
+    """The values of `--strategy`. Each member is named after its class."""
 
     DOptimal = "d-optimal"
     AOptimal = "a-optimal"
@@ -28,79 +41,149 @@ class Rule(StrEnum):
     Random = "random"
 
 
-@dataclass(frozen=True)
-class Modelling:
-    """How tables are read and modelled."""
-
-    formula: str | None
-    model: str | None
-    label: str | None
-    start: list[str]
-    target: list[str]
-    error: str | None
-    likelihood: Noise
-    scatter: float | None
-    dispersion: float | None
-    prior: float | None
-    factor: list[str]
-    columns: str | None
-    encoding: str | None
-    decimal: str | None
-    data_row: list[str]
-    seed: int
+def _once(metavar: str, description: str, *names: str) -> OptionInfo:
+    """Describe an option that takes one value."""
+    return Option(*names, metavar=metavar, help=description, show_default=False)
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """What `select` is asked for, and from which tables."""
-
-    labeled: list[Path]
-    pool: Path | None
-    pending: list[Path]
-    id: str | None
-    n: int | None
-    output: Path | None
-    plot: Path | None
-    strategy: Rule | None
-    network: str | None
-    x_error: list[str]
-    replicates: bool
-    cost: str | None
-    budget: float | None
-    until: float | None
-    value: str | None
-    keep: float | None
-    include: list[str]
-    least: list[str]
-    most: list[str]
-    same_level: list[str]
-    spacing: list[str]
+def _repeated(metavar: str, description: str, *names: str) -> OptionInfo:
+    """Describe an option that may be repeated, and is an empty list if it is absent."""
+    return Option(
+        *names, default_factory=list, metavar=metavar, help=description, show_default=False
+    )
 
 
-def pair(text: str, option: str, form: str) -> tuple[str, str]:
-    name, _, value = text.rpartition("=")
-    if not name or not value:
-        raise InputError(f"{option} takes {form}; got {text!r}.")
-    return name.strip(), value.strip()
+@dataclass(frozen=True, kw_only=True)
+class CommonOptions:
+    """The options of both commands: the outputs, the model, and how tables are read."""
+
+    output: Annotated[
+        Path | None, _once("FILE", "A .csv, .tsv, .xlsx or .parquet.", "--output", "-o")
+    ] = None
+    plot: Annotated[Path | None, _once("FILE", "A .png, .pdf or .svg to draw.")] = None
+    formula: Annotated[
+        str | None, _once("FORMULA", 'The model, such as "y ~ x + site". It is code.')
+    ] = None
+    model: Annotated[
+        str | None, _once("FILE.py:NAME", "Or your own f(params, row). It is code.")
+    ] = None
+    label: Annotated[str | None, _once("COLUMN", "The measured values, for --model.")] = None
+    start: Annotated[list[str], _repeated("NAME=VALUE", "A starting value for --model. Repeat it.")]
+    target: Annotated[
+        list[str],
+        _repeated(
+            "NAME", "A term or parameter to pin down, or FILE.py:NAME. Repeat it. By default all."
+        ),
+    ]
+    error: Annotated[
+        str | None, _once("COLUMN", "Each row's known standard deviation, or a number.")
+    ] = None
+    likelihood: Annotated[LikelihoodName, Option(help="The labels' distribution.")] = (
+        LikelihoodName.Gaussian
+    )
+    scatter: Annotated[
+        float | None, _once("SD", "The noise on top of --error. By default fitted.")
+    ] = None
+    dispersion: Annotated[
+        float | None, _once("RATIO", "Of counts: variance over mean. By default fitted.")
+    ] = None
+    prior: Annotated[float | None, _once("SD", "A normal prior around 0 on every parameter.")] = (
+        None
+    )
+    factor: Annotated[
+        list[str], _repeated("COLUMN", "Holds names, even if they look like numbers.")
+    ]
+    columns: Annotated[str | None, _once("A,B,...", "Names for a table without a header.")] = None
+    encoding: Annotated[
+        str | None, _once("NAME", "For text that is not Unicode, such as cp1252.")
+    ] = None
+    decimal: Annotated[
+        str | None, _once(", or .", "The decimal mark, if 1,250 or 1.250 is unclear.")
+    ] = None
+    data_row: Annotated[
+        list[str], _repeated("FILE:ROW", "Is data, though it looks like a total or a mean.")
+    ]
+    seed: Annotated[int, Option(min=0, help="For whatever is drawn at random.")] = 0
 
 
-def rows_of_a_file(text: str, option: str) -> tuple[Path, list[int]]:
-    file, _, rows = text.rpartition(":")
-    if not file or not all(row.isdecimal() for row in rows.split(",")):
-        raise InputError(f"{option} takes file:row, such as done.csv:17; got {text!r}.")
-    return Path(file), [int(row) for row in rows.split(",")]
+@dataclass(frozen=True, kw_only=True)
+class _SelectTables:
+    """The tables of `select`. As its last base class, they come first in the help."""
+
+    labeled: Annotated[
+        list[Path], _repeated("FILE", "Rows that are measured. Repeat it.", *_LABELED)
+    ]
+    pool: Annotated[
+        Path | None, _once("FILE", "The candidates. By default, rows with no label.")
+    ] = None
+    pending: Annotated[list[Path], _repeated("FILE", "Rows that are ordered. Repeat it.")]
+    id: Annotated[
+        str | None, _once("COLUMN", "Rows with a labelled or pending id are left out.")
+    ] = None
+    n: Annotated[int | None, Option("-n", min=0, help="How many to pick.")] = None
 
 
-def number(text: str, option: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        raise InputError(f"{option} takes numbers; got {text!r}.") from None
+@dataclass(frozen=True, kw_only=True)
+class SelectOptions(CommonOptions, _SelectTables):
+    """Rank the candidates to measure next.
+
+    \b
+    fisheral select --labeled done.csv --pool todo.csv --formula "y ~ x" \\
+        --target x --error err --id name -n 20 --output next.csv
+    """
+
+    network: Annotated[str | None, _once("64,64", "A network on the formula's columns.")] = None
+    x_error: Annotated[list[str], _repeated("COLUMN=ERROR", "Errors on a --model's input.")]
+    strategy: Annotated[
+        StrategyName | None, _once("NAME", f"One of {', '.join(StrategyName)}.")
+    ] = None
+    replicates: Annotated[bool, Option("--replicates", help="A row may be measured again.")] = False
+    cost: Annotated[str | None, _once("COLUMN", "Each candidate's cost, or a number.")] = None
+    budget: Annotated[float | None, _once("TOTAL", "The most that the batch may cost.")] = None
+    until: Annotated[float | None, _once("STDERR", "The cheapest batch that reaches this.")] = None
+    value: Annotated[str | None, _once("COLUMN", "Prefer candidates of high value...")] = None
+    keep: Annotated[float | None, _once("SHARE", "...but keep this share of the information.")] = (
+        None
+    )
+    include: Annotated[list[str], _repeated("ID", "A row that must be picked. Repeat it.")]
+    least: Annotated[list[str], _repeated("COLUMN=N", "The fewest picks for each of its values.")]
+    most: Annotated[list[str], _repeated("COLUMN=N", "The most picks for each of its values.")]
+    same_level: Annotated[list[str], _repeated("COLUMN", "All picks share its best value.")]
+    spacing: Annotated[list[str], _repeated("COLUMN=MIN", "No two picks are closer.")]
 
 
-def is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
+@dataclass(frozen=True, kw_only=True)
+class ReplayOptions(CommonOptions):
+    """Backtest on a measured table: what would selection have gained over random rows?"""
+
+    labeled: Annotated[Path, _once("FILE", "A table whose rows are all measured.", *_LABELED)]
+    strategy: Annotated[list[StrategyName], _repeated("NAME", "As for select. Repeat it.")]
+    initial: Annotated[int, Option(min=1, help="Random rows to start from.")] = 20
+    rounds: Annotated[int, Option(min=0, help="How many batches follow.")] = 4
+    batch: Annotated[int, Option("--batch", "-n", min=1, help="Picks in each.")] = 15
+    realizations: Annotated[int, Option(min=2, help="How many campaigns.")] = 100
+
+
+def run(arguments: list[str]) -> int:
+    """Parse the command line, run the command that it names, and return the exit status."""
+    app = typer.Typer(
+        help="Which candidates should be measured next?",
+        result_callback=_run_command,
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.command("select")(SelectOptions)
+    app.command("replay")(ReplayOptions)
+    commands = typer.main.get_group(app)
+    words = [word.partition("=")[0] for word in arguments]
+    for option in getattr(commands.commands.get(words[0]), "params", ()):
+        # Typer would silently take the last value.
+        if not option.multiple and sum(map(words.count, option.opts)) > 1:
+            raise InputError(f"{option.opts[0]} may be given only once.")
+    return commands.main(arguments, "fisheral", standalone_mode=False) or 0
+
+
+def _run_command(options: CommonOptions) -> None:
+    module = "selecting" if isinstance(options, SelectOptions) else "replaying"
+    optional(f"fisheral.cli.{module}", "cli").run(options)

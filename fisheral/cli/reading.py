@@ -1,4 +1,4 @@
-"""From a file to a `Table`."""
+"""Read a file of any supported format as a `Table`."""
 
 import csv
 import gzip
@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,29 +21,41 @@ from fisheral.cli.tidying import distinct, tidy
 from fisheral.errors import FisheralError, InputError, optional
 from fisheral.tables.parquet import dataset
 
+IrregularRows = dict[int, tuple[int, str]]
+"""For each row that has the wrong number of cells, that number and the row's text."""
+
 
 def read(
     path: Path,
-    wanted: Collection[str],
+    expected: Collection[str],
     encoding: str | None,
     names: list[str],
     decimal: str | None = None,
     label: str | None = None,
     data_rows: Collection[int] = (),
 ) -> Table:
-    """The rows of data in a file.
+    """Read the rows of data in a file, and tell the user which other rows were left out.
 
-    `wanted` are names that the header may have, and `names` serve if the file has none.
-    `data_rows` are never taken for summaries.
+    Args:
+        path: the file, a folder of Parquet files, or a sheet as in `book.xlsx:results`.
+        expected: the columns that the command needs, which help to find the sheet and the header.
+        encoding: that of a text file, or `None` for any form of Unicode.
+        names: the names of the columns, for a file that has no header.
+        decimal: the decimal mark, if the user has named it.
+        label: the column of labels, in which a merged cell counts only once.
+        data_rows: rows that are never taken for summaries.
+
+    Raises:
+        InputError: if the file cannot be read, or could be read in more than one way.
     """
-    table = _by_format(path, [*wanted, *names], encoding, names, label)
+    table = _read_by_format(path, [*expected, *names], encoding, names, label)
     table.decimal = decimal
-    leave_out_summaries(table, wanted, data_rows)
+    leave_out_summaries(table, expected, data_rows)
     return table
 
 
-def _by_format(
-    path: Path, wanted: list[str], encoding: str | None, names: list[str], label: str | None
+def _read_by_format(
+    path: Path, expected: list[str], encoding: str | None, names: list[str], label: str | None
 ) -> Table:
     if not (file := workbooks.file_and_sheet(path)[0]).exists():
         raise InputError(f"{file} does not exist.")
@@ -52,31 +63,35 @@ def _by_format(
     try:
         if kind in ("parquet", "pq") or path.is_dir():
             frame = dataset(path, keep_zeros=True).to_table().to_pandas(types_mapper=pd.ArrowDtype)
-            return _typed(path, frame.reset_index(drop=frame.index.names == [None]))
+            return _typed_table(path, frame.reset_index(drop=frame.index.names == [None]))
         if kind in ("fits", "fit", "fts"):
-            return _typed(path, _fits(path))
+            return _typed_table(path, _read_fits(path))
         if kind in workbooks.KINDS:
-            return workbooks.read_sheet(path, wanted, names, label)
-        return _text(path, wanted, encoding, names)
+            return workbooks.read_sheet(path, expected, names, label)
+        return _read_text(path, expected, encoding, names)
     except (FisheralError, MemoryError):
         raise
     except Exception as error:
         raise InputError(f"{path} could not be read as a table: {error}") from error
 
 
-def _typed(path: Path, frame: pd.DataFrame) -> Table:
-    frame.index, frame.columns = 1 + np.arange(len(frame)), distinct(list(map(str, frame.columns)))
-    return Table(path, frame)
+def _typed_table(path: Path, frame: pd.DataFrame) -> Table:
+    """Wrap a frame from a format that stores types, and number its rows from 1."""
+    names = distinct(list(map(str, frame.columns)))
+    return Table(path, frame.set_axis(1 + np.arange(len(frame))).set_axis(names, axis=1))
 
 
-def _fits(path: Path) -> pd.DataFrame:
+def _read_fits(path: Path) -> pd.DataFrame:
     table = optional("astropy.table", "fits").Table.read(
         path, unit_parse_strict="silent", character_as_bytes=False
     )
     return table[[name for name in table.colnames if table[name].ndim == 1]].to_pandas()
 
 
-def _text(path: Path, wanted: Collection[str], encoding: str | None, names: list[str]) -> Table:
+def _read_text(
+    path: Path, expected: Collection[str], encoding: str | None, names: list[str]
+) -> Table:
+    """Decode a text file, find its separator and its header, and split it into cells."""
     data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     try:
         text = data.decode(encoding or json.detect_encoding(data))
@@ -90,45 +105,46 @@ def _text(path: Path, wanted: Collection[str], encoding: str | None, names: list
     lines = [stream.readline() for _ in range(SAMPLE_LINES)]
     while lines[-1].lstrip().startswith("#"):
         lines += [stream.readline() for _ in range(SAMPLE_LINES)]
-    separator = layout.separator_of([line.rstrip("\n") for line in lines], wanted)
+    separator = layout.separator_of([line.rstrip("\n") for line in lines], expected)
     rows, ends = _first_rows(lines, separator)
-    header = layout.header_of(rows, wanted, names)
+    header = layout.header_of(rows, expected, names)
     if not header.width:
         raise InputError(f"{path} is empty.")
     rest = "".join(lines[[0, *ends][header.start] :]) + stream.read()
-    split = _by_spaces if separator == WHITESPACE else _by_separator
-    frame, odd = split(rest.rstrip("\n") + "\n", separator, header)
-    remarks = [row for row, (count, line) in odd.items() if _is_remark(line, count, row, frame)]
-    if faults := sorted(set(odd) - set(remarks)):
-        count, line = odd[faults[0]]
+    split = _split_at_spaces if separator == WHITESPACE else _split_at_separator
+    frame, irregular = split(rest.rstrip("\n") + "\n", separator, header)
+    remarks = [
+        row for row, (count, line) in irregular.items() if _is_remark(line, count, row, frame)
+    ]
+    if faults := sorted(set(irregular) - set(remarks)):
+        count, line = irregular[faults[0]]
         raise InputError(
             f"{path}, row {faults[0]} has {count} cells where the others have {header.width}: "
             f"{line[:60]!r}. Mark empty cells, and quote those that hold a separator."
         )
     table = tidy(path, frame, header, names, separator)
-    table.say_skipped(layout.passed_over(rows, header), "above the table")
-    table.say_skipped([row for row in remarks if odd[row][1].strip()], "comments or rules")
+    table.note_left_out(layout.passed_over(rows, header), "above the table")
+    table.note_left_out([row for row in remarks if irregular[row][1].strip()], "comments or rules")
     return table
 
 
 def _first_rows(lines: list[str], separator: str) -> tuple[list[list[str]], list[int]]:
-    """Their cells, and the line at which each ends: a quoted cell may hold several."""
+    """Return the cells of each row, and the line at which it ends. A quoted cell may span lines."""
     if separator == WHITESPACE:
         return [layout.cells(line, separator) for line in lines], list(range(1, len(lines) + 1))
     reader = csv.reader(lines, delimiter=separator)
-    found = [([cell.strip() for cell in row], reader.line_num) for row in reader]
-    return [row for row, _ in found], [end for _, end in found]
+    rows = [([cell.strip() for cell in row], reader.line_num) for row in reader]
+    return [row for row, _ in rows], [end for _, end in rows]
 
 
-Odd = dict[int, tuple[int, str]]
-"""Rows with the wrong number of cells: that number, and their text."""
+def _split_at_separator(
+    text: str, separator: str, header: Header
+) -> tuple[pd.DataFrame, IrregularRows]:
+    """Split the text below the header into regular rows, indexed as in the file, and the rest."""
+    irregular: IrregularRows = {}
 
-
-def _by_separator(text: str, separator: str, header: Header) -> tuple[pd.DataFrame, Odd]:
-    odd: Odd = {}
-
-    def aside(row: Any) -> str:
-        odd[header.start + row.number] = row.actual_columns, row.text
+    def set_aside(row: arrow_csv.InvalidRow) -> str:
+        irregular[header.start + row.number] = row.actual_columns, row.text
         return "skip"
 
     names = [str(i) for i in range(header.width)]
@@ -139,12 +155,12 @@ def _by_separator(text: str, separator: str, header: Header) -> tuple[pd.DataFra
             delimiter=separator,
             newlines_in_values=True,
             ignore_empty_lines=False,
-            invalid_row_handler=aside,
+            invalid_row_handler=set_aside,
         ),
         arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
     ).to_pandas()
-    numbers = header.start + 1 + np.arange(len(frame) + len(odd))
-    frame.index = np.delete(numbers, np.array(list(odd), int) - header.start - 1)
+    numbers = header.start + 1 + np.arange(len(frame) + len(irregular))
+    frame.index = np.delete(numbers, np.array(list(irregular), int) - header.start - 1)
     for _, column in frame.items() if '"' in text else ():
         # A quote that was never closed swallows whole rows.
         whole_row = rf"\n([^\n]*{re.escape(separator)}){{{max(1, header.width - 1)}}}"
@@ -152,10 +168,13 @@ def _by_separator(text: str, separator: str, header: Header) -> tuple[pd.DataFra
             raise ValueError(
                 f"row {swallowing.idxmax()} opens a quote that runs on over other rows."
             )
-    return frame.apply(lambda column: column.str.strip()), odd
+    return frame.apply(lambda column: column.str.strip()), irregular
 
 
-def _by_spaces(text: str, separator: str, header: Header) -> tuple[pd.DataFrame, Odd]:
+def _split_at_spaces(
+    text: str, separator: str, header: Header
+) -> tuple[pd.DataFrame, IrregularRows]:
+    """Do as `_split_at_separator` does, for columns that are separated by runs of spaces."""
     lines = pd.Series(text.splitlines(), dtype=str)
     lines.index += header.start + 1
     lines = lines.str.replace(r"\s#\s.*", "", regex=True).str.strip()
@@ -168,12 +187,12 @@ def _by_spaces(text: str, separator: str, header: Header) -> tuple[pd.DataFrame,
         dtype=str,
         na_filter=False,
     )
-    odd = {row: (counts[row], lines[row]) for row in lines.index[~regular]}
-    return frame.set_axis(lines.index[regular]), odd
+    irregular = {row: (counts[row], lines[row]) for row in lines.index[~regular]}
+    return frame.set_axis(lines.index[regular]), irregular
 
 
 def _is_remark(line: str, count: int, row: int, frame: pd.DataFrame) -> bool:
-    """A comment, a rule, or a few words below the table."""
+    """Return whether a line with `count` cells is blank, a comment, a rule or a closing remark."""
     line = line.strip(" \t,;")
     below = not len(frame) or row > frame.index[-1]
     footer = (

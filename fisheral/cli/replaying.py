@@ -1,55 +1,46 @@
-"""`fisheral replay`."""
-
-from pathlib import Path
-
-import numpy as np
+"""The command `fisheral replay`, which backtests strategies on a measured table."""
 
 import fisheral as fal
 from fisheral.cli import writing
-from fisheral.cli.arguments import Setup, each_row, rows_of
-from fisheral.cli.destinations import check_destination
-from fisheral.cli.options import Modelling, Rule
+from fisheral.cli.arguments import Setup, number_or_column, rows_of
+from fisheral.cli.options import ReplayOptions, StrategyName
 
 
-def run(
-    options: Modelling,
-    labeled: Path,
-    rules: list[Rule],
-    output: Path | None,
-    plot: Path | None,
-    **sizes: int,
-) -> None:
-    setup = Setup(options, [])
-    check_destination(output, writing.TABLES, [labeled, *setup.files])
-    check_destination(plot, writing.PICTURES, [labeled, *setup.files])
-    table = setup.read(labeled)
-    table.skip(table.frame.index[np.isnan(setup.labels(table))], "no label")
-    setup.settle([table])
-    setup.complete(table)
-    (x,), model = setup.inputs([table]), setup.model
-    strategies = {str(rule): getattr(fal, rule.name)() for rule in [*rules, Rule.Random]}
+def run(options: ReplayOptions) -> None:
+    """Replay the strategies against random rows, print the study, and write the outputs."""
+    setup = Setup(options)
+    setup.check_destinations(options.labeled)
+    table = setup.read(options.labeled)
+    setup.drop_unlabeled(table)
+    setup.classify_columns([table])
+    setup.drop_incomplete(table)
+    (x,) = setup.inputs([table])
+    strategies = [*(options.strategy or [StrategyName.DOptimal]), StrategyName.Random]
     with rows_of([table]):
         study = fal.replay(
-            model.f,
-            model.start,
+            setup.model.f,
+            setup.model.start,
             x,
-            model.labels(setup.labels(table)),
-            strategies,
-            model.target(options.target),
-            each_row([table], options.error),
+            setup.model.labels(setup.labels(table)),
+            {strategy.value: getattr(fal, strategy.name)() for strategy in strategies},
+            setup.model.target(options.target),
+            number_or_column([table], options.error),
             fal.Learner(prior=setup.prior),
             likelihood=setup.likelihood,
             seed=options.seed,
-            **sizes,  # type: ignore[arg-type]
+            initial=options.initial,
+            rounds=options.rounds,
+            batch=options.batch,
+            realizations=options.realizations,
         )
-    print(f"{study}\nA gain is how many random labels one chosen label was worth on this table.")
     print(
+        f"{study}\nA gain is how many random labels one chosen label was worth on this table.\n"
         "One far above its forecast is luck; one far below means that the model or errors are off."
     )
-    if output is not None:
-        writing.write_table(study.to_frame(), output)
-        print(f"Wrote every round to {output}.")
-    if plot is not None:
-        with writing.picture(plot) as (left, right):
+    if options.output is not None:
+        writing.write_table(study.to_frame(), options.output)
+        print(f"Wrote every round to {options.output}.")
+    if options.plot is not None:
+        with writing.picture(options.plot) as (left, right):
             fal.plots.errors(study, left)
             fal.plots.gains(study, forecast=True, ax=right)

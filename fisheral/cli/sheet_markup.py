@@ -9,14 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
+from xlsxwriter.utility import xl_cell_to_rowcol
+
 Cell = tuple[int, int]
+"""A row and a column."""
 
 _TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 _OFFICE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}"
 
 
 def uncalculated_formulas(path: Path, sheet: str) -> dict[Cell, str]:
-    """The formulas that no spreadsheet has calculated, as in a workbook that a program wrote."""
+    """Return the formulas that were never calculated, as in a workbook that a program wrote."""
     if _has_part(path, "xl/workbook.xml"):
         return _uncalculated_in_excel(path, sheet)
     return {
@@ -33,7 +36,7 @@ def is_open_document(path: Path) -> bool:
 
 
 def merged_in_open_document(path: Path, sheet: str) -> list[tuple[Cell, Cell]]:
-    """The first and the last cell of each run of cells that is merged downward."""
+    """Return the first and the last cell of each run of cells that is merged downward."""
     return [
         ((row, column), (row + int(height) - 1, column))
         for (row, column), cell in _open_document_cells(path, sheet)
@@ -42,10 +45,10 @@ def merged_in_open_document(path: Path, sheet: str) -> list[tuple[Cell, Cell]]:
 
 
 def sums_up_its_column(formula: str, cell: Cell) -> bool:
-    """Whether the formula is one function of cells in its own column, as a total is."""
+    """Return whether the formula is one function of cells in its node column, as a total is."""
     bare = re.sub(r"^(OF:)?=|[$\[\].]", "", formula.upper())
-    found = re.fullmatch(r"\w+\((?:\d+[,;])?([A-Z]+)\d+:\1\d+\)", bare)
-    return found is not None and _column(found[1]) == cell[1]
+    match = re.fullmatch(r"\w+\((?:\d+[,;])?([A-Z]{1,3})\d+:\1\d+\)", bare)
+    return match is not None and xl_cell_to_rowcol(f"{match[1]}1")[1] == cell[1]
 
 
 def _has_part(path: Path, name: str) -> bool:
@@ -53,38 +56,46 @@ def _has_part(path: Path, name: str) -> bool:
 
 
 def _uncalculated_in_excel(path: Path, sheet: str) -> dict[Cell, str]:
+    """Find the formulas without a value in one sheet of an Excel workbook."""
     with zipfile.ZipFile(path) as archive:
         book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
         links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-        entry = next(own for own in book.iterfind(".//{*}sheet") if own.get("name") == sheet)
+        entry = next(node for node in book.iterfind(".//{*}sheet") if node.get("name") == sheet)
         link = next(value for key, value in entry.items() if key.endswith("}id"))
-        target = next(own.attrib["Target"] for own in links if own.get("Id") == link)
+        target = next(node.attrib["Target"] for node in links if node.get("Id") == link)
         markup = archive.read(target[1:] if target.startswith("/") else f"xl/{target}")
     if not re.search(rb"<(\w+:)?f[ >/]", markup):
         return {}
-    empty, zeros, calculated = {}, {}, set()
+    empty, zeros = {}, {}
+    calculated_columns = set()
     row = -1
     for line in ElementTree.fromstring(markup).iterfind("{*}sheetData/{*}row"):
-        row, column = int(line.get("r", row + 2)) - 1, -1
+        row = int(line.get("r", row + 2)) - 1
+        column = -1
         for cell in line:
-            column = _column(cell.attrib["r"]) if "r" in cell.attrib else column + 1
+            column = xl_cell_to_rowcol(cell.attrib["r"])[1] if "r" in cell.attrib else column + 1
             if (formula := cell.findtext("{*}f")) is None:
                 continue
             if (value := cell.findtext("{*}v")) == "0":
                 zeros[row, column] = formula
             elif value or cell.get("t") in ("str", "inlineStr"):
-                calculated.add(column)
+                calculated_columns.add(column)
             else:
                 empty[row, column] = formula
-    # Such a program stores 0 for every value, and asks the spreadsheet to calculate on opening.
-    asked = any(own.get("fullCalcOnLoad") in ("1", "true") for own in book.iterfind("{*}calcPr"))
-    return empty | {cell: own for cell, own in zeros.items() if asked and cell[1] not in calculated}
+    # Some programs store 0 for every formula, and ask the spreadsheet to calculate on opening.
+    asked = any(node.get("fullCalcOnLoad") in ("1", "true") for node in book.iterfind("{*}calcPr"))
+    return empty | {
+        cell: zeros[cell] for cell in zeros if asked and cell[1] not in calculated_columns
+    }
 
 
 def _open_document_cells(path: Path, sheet: str) -> Iterator[tuple[Cell, ElementTree.Element]]:
+    """Yield the place and the element of each cell. A run of equal cells comes only once."""
     with zipfile.ZipFile(path) as archive:
         content = ElementTree.fromstring(archive.read("content.xml"))
-    table = next(own for own in content.iter(f"{_TABLE}table") if own.get(f"{_TABLE}name") == sheet)
+    table = next(
+        node for node in content.iter(f"{_TABLE}table") if node.get(f"{_TABLE}name") == sheet
+    )
     row = 0
     for line in table.iter(f"{_TABLE}table-row"):
         column = 0
@@ -92,9 +103,3 @@ def _open_document_cells(path: Path, sheet: str) -> Iterator[tuple[Cell, Element
             yield (row, column), cell
             column += int(cell.get(f"{_TABLE}number-columns-repeated", 1))
         row += int(line.get(f"{_TABLE}number-rows-repeated", 1))
-
-
-def _column(reference: str) -> int:
-    """0 for A7, and 26 for AA7."""
-    letters = reference.rstrip("0123456789")[::-1]
-    return sum((ord(letter) - ord("A") + 1) * 26**i for i, letter in enumerate(letters)) - 1

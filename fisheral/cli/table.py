@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
-from fisheral.cli.layout import plain
+from fisheral.cli.layout import name_key
 from fisheral.cli.numerals import COMMA, POINT, as_floats, like_thousands, thousands, with_points
 from fisheral.errors import InputError
 from fisheral.messages import listing
@@ -44,25 +45,35 @@ _LIKE_A_NUMBER = (
     r"([A-Z]{3} |pH ?|(about|approx|ca?)\.? )?[^\w]{0,3}\d[\d.,:/'T+-]*([eE][-+]?\d+)?"
     r"(\s.*|[^\d\s-]\S{0,7})?"
 )
-"""Also "12 mg", "<0.5", "USD 1,200" and dates."""
+"""A cell that is a number or resembles one, such as "12 mg", "<0.5", "USD 1,200" or a date."""
 
 _INVISIBLE = "\x1b\\[[0-9;]*m|[\\x00-\\x1f\xad\u200b\u2060\ufeff]"
 """A terminal's colour codes, control characters and spaces without width."""
 
-_TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_TRUTH_VALUES = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
 @dataclass
 class Table:
-    """`frame` is indexed by the row in the file. Cells are text, unless the format has types.
+    """The rows of data in one file.
 
-    `stored` has the cells that a workbook holds as numbers, to which no decimal mark applies.
+    A column is converted only when it is asked for, so that one that is not used may hold anything.
+    Methods take a column's name as the user spells it, and refuse a cell that could be misread.
+
+    Attributes:
+        path: the file.
+        frame: the cells, by their row in the file. They are text, unless the format has types.
+        separator: that of a text file.
+        has_names: whether the columns were named by a header or by the user.
+        decimal: the decimal mark, if the user has named it.
+        stored: the cells that a workbook holds as numbers, to which no decimal mark applies. The
+            other cells are NaN, and any other format has `None`.
     """
 
     path: Path
     frame: pd.DataFrame
     separator: str = ","
-    headed: bool = True
+    has_names: bool = True
     decimal: str | None = None
     stored: pd.DataFrame | None = None
     _numbers: dict[str, pd.Series] = field(default_factory=dict)
@@ -71,38 +82,43 @@ class Table:
         return len(self.frame)
 
     def note(self, text: str) -> None:
+        """Tell the user something about this file."""
         print(f"{self.path.name}: {text}.", file=sys.stderr)
 
-    def say_skipped(self, rows: Collection[int], reason: str) -> None:
+    def note_left_out(self, rows: Collection[int], reason: str) -> None:
+        """Tell the user that these rows, if there are any, are not used."""
         if len(rows):
             which = (
                 f"row {min(rows)}" if len(rows) == 1 else f"{len(rows):,} rows ({listing(rows, 5)})"
             )
             self.note(f"left out {which}: {reason}")
 
-    def skip(self, rows: Collection[int], reason: str) -> None:
-        self.say_skipped(rows, reason)
+    def leave_out(self, rows: Collection[int], reason: str) -> None:
+        """Remove rows by their numbers in the file, and tell the user why."""
+        self.note_left_out(rows, reason)
         self.frame = self.frame.drop(rows) if len(rows) else self.frame
 
     def part(self, which: np.ndarray) -> "Table":
-        """The rows of a mask, or those at some positions."""
+        """Return a table with only the rows of a mask, or those at some positions."""
         return replace(self, frame=self.frame.iloc[which], _numbers=dict(self._numbers))
 
     def has(self, name: str) -> bool:
-        return plain(name) in map(plain, self.frame.columns)
+        """Return whether there is such a column, whatever its case and spacing."""
+        return name_key(name) in map(name_key, self.frame.columns)
 
     def find(self, name: str) -> str:
-        """The column that a user means by `name`."""
-        advice = "" if self.headed else " It has no header; name them with --columns."
-        if any(name in own and not own.isidentifier() for own in self.frame.columns):
+        """Return the file's spelling of the column that a user means by `name`."""
+        advice = "" if self.has_names else " It has no header; name them with --columns."
+        if any(name in column and not column.isidentifier() for column in self.frame.columns):
             advice += " In a formula, a name with odd characters goes in backticks."
         return closest(name, list(self.frame.columns), f"{self.path} has no column", advice)
 
     def place(self, row: int, name: str | None = None) -> str:
+        """Name a row, or a cell, for a message."""
         return f"{self.path}, row {row}" + (f", column {self.find(name)!r}" if name else "")
 
     def text(self, name: str) -> pd.Series:
-        """As written, without the apostrophe that keeps a spreadsheet from running it."""
+        """Return a column as text, without the marks that keep a spreadsheet from running it."""
         column = self.frame[self.find(name)]
         if column.dtype.kind == "f":  # whole numbers beside blanks
             column = column.astype(str).str.removesuffix(".0").where(column.notna())
@@ -113,21 +129,23 @@ class Table:
         return text
 
     def is_factor(self, name: str) -> bool:
-        """Whether it holds words, and nothing that looks like a number."""
+        """Return whether a column holds words, and nothing that looks like a number."""
         if self.frame[self.find(name)].dtype.kind in "fiubmM":
             return False
-        for text in (self.text(name)[:100], self.text(name)):
+        for text in (self.text(name)[:100], self.text(name)):  # the first few often settle it
             values = pd.Series(text.unique())
             if (values := values[~values.isin(BLANKS)]).str.fullmatch(_LIKE_A_NUMBER).any():
                 return False
-        return not values.str.lower().isin(_TRUTHS).all()
+        return not values.str.lower().isin(_TRUTH_VALUES).all()
 
     def levels(self, name: str) -> pd.Series:
+        """Return a column as the levels of a factor, with 3.0 as 3 and a name for blanks."""
         self._refuse_uncalculated(name)
         text = self.text(name).str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
         return text.replace("", BLANK_LEVEL)
 
     def ids(self, name: str) -> pd.Series:
+        """Return a column as ids, and refuse one that is blank or has been rounded."""
         self._refuse_uncalculated(name)
         ids = self.text(name)
         self._refuse(ids == "", name, "is blank, and every row needs an id")
@@ -138,19 +156,19 @@ class Table:
         )
         return ids
 
-    def numbers(self, name: str) -> np.ndarray:
-        """With NaN for a blank."""
+    def numbers(self, name: str) -> Float[np.ndarray, " example"]:
+        """Return a column as numbers, with NaN for a blank, and refuse any other cell."""
         if (key := self.find(name)) not in self._numbers:
-            self._numbers[key] = self._parsed(key)
+            self._numbers[key] = self._parse(key)
         values = self._numbers[key]
         return (values if len(values) == len(self) else values.reindex(self.frame.index)).to_numpy()
 
     def is_typed(self, name: str) -> bool:
-        """Whether the file's format holds the whole column as numbers."""
+        """Return whether the file's format holds the whole column as numbers."""
         return self.frame[self.find(name)].dtype.kind in "fiub"
 
     def written(self, name: str) -> pd.Series:
-        """The cells in which a mark could be misread. Fractions stored as numbers are blank."""
+        """Return the cells in which a mark could be misread, with stored fractions as blanks."""
         if self.is_typed(name):
             return pd.Series("", self.frame.index)
         text = self.text(name)
@@ -159,27 +177,27 @@ class Table:
         return text.where(self._stored(name).isna() | text.str.fullmatch(r"-?\d+"), "")
 
     def numerals(self, name: str) -> pd.Series:
-        """The numbers as text with decimal points, and missing where a cell holds none."""
+        """Return the numbers as text with decimal points, and missing where a cell holds none."""
         if self.is_typed(name):
             return with_points(self.text(name), None)
-        found = with_points(self.written(name), self.decimal)
+        numerals = with_points(self.written(name), self.decimal)
         if self.stored is None:
-            return found
-        return found.where(self._stored(name).isna(), self.text(name))
+            return numerals
+        return numerals.where(self._stored(name).isna(), self.text(name))
 
     def rough_numbers(self, name: str) -> pd.Series:
-        """With NaN for a cell that holds no number. Unlike `numbers`, this refuses nothing."""
+        """Return numbers, with NaN where a cell holds none. Unlike `numbers`, this never raises."""
         if not self.is_typed(name):
             return as_floats(self.numerals(name))
         column = self.frame[self.find(name)]
         return pd.Series(column.to_numpy(np.float64, na_value=np.nan), column.index)
 
     @property
-    def _is_between_commas(self) -> bool:
+    def _is_comma_separated(self) -> bool:
         return self.separator == "," and self.stored is None
 
     def holds_text(self, name: str) -> bool:
-        """Whether a format that has numbers stores this column as text all the same."""
+        """Return whether a format that has numbers stores this column as text all the same."""
         if self.stored is not None:
             return bool(self._stored(name).isna().all())
         dtype = self.frame[self.find(name)].dtype
@@ -189,7 +207,7 @@ class Table:
         assert self.stored is not None
         return self.stored[self.find(name)].reindex(self.frame.index)
 
-    def _parsed(self, name: str) -> pd.Series:
+    def _parse(self, name: str) -> pd.Series:
         if self.is_typed(name):
             values = self.rough_numbers(name)
         else:
@@ -197,8 +215,8 @@ class Table:
             text = self.written(name)
             text = text.mask(text.isin(BLANKS))
             plain_numbers = (text.str.fullmatch(POINT) | text.isna()).all()
-            if not plain_numbers or self.decimal or not self._is_between_commas:
-                text = self._respelled(name, text)
+            if not plain_numbers or self.decimal or not self._is_comma_separated:
+                text = self._with_checked_marks(name, text)
             else:
                 self.refuse_unclear(like_thousands(text, "."), name)
             values = as_floats(text)
@@ -206,11 +224,12 @@ class Table:
         self._refuse(np.isinf(values), name, "is {!r}, which is not finite")
         return values
 
-    def _respelled(self, name: str, text: pd.Series) -> pd.Series:
+    def _with_checked_marks(self, name: str, text: pd.Series) -> pd.Series:
+        """Rewrite cells with decimal points, and refuse those that are not clearly numbers."""
         if text.isna().all():
             return text
-        if text.dropna().str.lower().isin(_TRUTHS).all():
-            return text.str.lower().map(_TRUTHS)
+        if text.dropna().str.lower().isin(_TRUTH_VALUES).all():
+            return text.str.lower().map(_TRUTH_VALUES)
         text = text.str.replace("−", "-")
         if self.decimal is not None:
             other = ".,".replace(self.decimal, "")
@@ -230,31 +249,36 @@ class Table:
         )
         if self.decimal is None:
             points &= text.str.contains(".", regex=False)
-            self.refuse_unclear(self._unclear(text, commas, points), name)
+            self.refuse_unclear(self._unclear_marks(text, commas, points), name)
         return text.str.replace(",", ".")
 
     def refuse_unclear(self, cells: pd.Series, name: str) -> None:
+        """Raise if the mask `cells` marks any, and ask for `--decimal`."""
         self._refuse(
             cells,
             name,
             "is {!r}, whose mark may be for decimals or thousands. Pass --decimal , or --decimal .",
         )
 
-    def _unclear(self, text: pd.Series, commas: pd.Series, points: pd.Series) -> pd.Series:
-        """The cells with a comma or a point that could be either."""
+    def _unclear_marks(self, text: pd.Series, commas: pd.Series, points: pd.Series) -> pd.Series:
+        """Return which cells have a mark that could be for decimals or for thousands.
+
+        `commas` and `points` mark the cells of `text` that have a comma or a point. A cell such as
+        1,5, in this column or another, proves that the file has decimal commas.
+        """
 
         def proves_commas(cells: pd.Series) -> bool:
             return bool((cells.str.fullmatch(COMMA) & ~cells.str.fullmatch(thousands(","))).any())
 
-        def european() -> bool:
+        def others_have_decimal_commas() -> bool:
             others = (self.text(name)[:1000] for name in self.frame.columns)
-            return not self._is_between_commas and any(map(proves_commas, others))
+            return not self._is_comma_separated and any(map(proves_commas, others))
 
         if commas.any():
-            unproven = points.any() or not (proves_commas(text) or european())
+            unproven = points.any() or not (proves_commas(text) or others_have_decimal_commas())
             return commas if unproven else like_thousands(text, ",")
         alike = text[points].str.fullmatch(thousands(".")).all()
-        if alike and (self.separator == ";" or european()):
+        if alike and (self.separator == ";" or others_have_decimal_commas()):
             return points
         return like_thousands(text, ".")
 
@@ -268,14 +292,19 @@ class Table:
             )
 
     def _refuse(self, faults: pd.Series, name: str, complaint: str) -> None:
+        """Raise for the first cell that `faults` marks. Its text replaces {!r} in `complaint`."""
         if faults.any():
             row = faults.idxmax()
             complaint = complaint.replace("{!r}", repr(str(self.frame.at[row, self.find(name)])))
             raise InputError(f"{self.place(row, name)} {complaint}" + "." * (complaint[-1] != "."))
 
 
-def loosely(ids: pd.Series, numeric: bool = True) -> pd.Series:
-    """What is left after a spreadsheet or a typist: no case, and numbers by their value."""
+def id_keys(ids: pd.Series, numeric: bool = True) -> pd.Series:
+    """Return what is left of ids after the changes that a spreadsheet or a typist may make.
+
+    Case, invisible characters and leading zeros are dropped. If `numeric`, an id that is a number
+    is replaced by its value, so that 1e3 and 1000 agree.
+    """
     ids = ids.str.lower().str.replace(_INVISIBLE, "", regex=True)
     if numeric and (which := ids.str.fullmatch(POINT) & (ids.str.len() <= 15)).any():
         ids = ids.mask(which, ids[which].astype("float64[pyarrow]").astype(str))
@@ -283,14 +312,14 @@ def loosely(ids: pd.Series, numeric: bool = True) -> pd.Series:
 
 
 def comparable(table: Table, name: str) -> pd.Series:
-    """A column as text that is the same for the same values, whatever the file's format.
+    """Return a column as text that is the same for the same values, whatever the file's format.
 
     A fraction keeps the digits of single precision, which is the least that a format stores.
     """
     values = table.rough_numbers(name)
     with np.errstate(over="ignore"):
         rounded = values.where(values == values.round(), values.astype(np.float32))
-    text = table.text(name).replace(list(BLANKS), "").str.casefold().replace(_TRUTHS)
+    text = table.text(name).replace(list(BLANKS), "").str.casefold().replace(_TRUTH_VALUES)
     return text.mask(values.abs() < 1e15, (rounded + 0).astype(str).str.removesuffix(".0"))
 
 
@@ -305,30 +334,37 @@ def check_marks(tables: list[Table], name: str) -> None:
 
 
 def factor(tables: list[Table], name: str, as_written: bool) -> pd.Categorical:
-    """One column of all the tables. Levels that look like one name typed twice are refused."""
-    columns = [table.levels(name) for table in tables]
-    found, spellings = pd.Categorical(pd.concat(columns)), dict[str, str]()
-    for level in () if as_written else found.categories:
-        loose = plain(unicodedata.normalize("NFKC", re.sub(_INVISIBLE, "", level))).rstrip(".")
-        if (other := spellings.setdefault(loose, level)) != level:
-            rare, usual = sorted((level, other), key=lambda own: (found == own).sum())
-            table, cells = next(
-                pair for pair in zip(tables, columns, strict=True) if rare in set(pair[1])
-            )
+    """Join one column of all the tables as a factor.
+
+    Unless `as_written`, two levels that look like one name typed in two ways are refused.
+    """
+    cells = pd.concat([table.levels(name) for table in tables], keys=range(len(tables)))
+    column = pd.Categorical(cells)
+    spellings: dict[str, str] = {}
+    for level in () if as_written else column.categories:
+        key = name_key(unicodedata.normalize("NFKC", re.sub(_INVISIBLE, "", level))).rstrip(".")
+        if (other := spellings.setdefault(key, level)) != level:
+            rare, usual = sorted((level, other), key=lambda spelling: (column == spelling).sum())
+            which, row = (cells == rare).idxmax()
             raise InputError(
-                f"{table.place((cells == rare).idxmax(), name)} is {rare!r}, and others are "
-                f"{usual!r}. Write them alike, or if they differ, pass --factor {name!r}."
+                f"{tables[which].place(row, name)} is {rare!r}, and others are {usual!r}. Write "
+                f"them alike, or if they differ, pass --factor {name!r}."
             )
-    return found
+    return column
 
 
 def closest(name: str, names: list[str], lacking: str, advice: str = "") -> str:
-    """The one of `names` that differs at most in case and spacing, or an error with a hint."""
+    """Return the one of `names` that differs from `name` at most in case and spacing.
+
+    Raises:
+        InputError: if there is not exactly one. The message starts with `lacking`, suggests similar
+            names, and ends with `advice`.
+    """
     if name in names:
         return name
-    if len(found := [own for own in names if plain(own) == plain(name)]) == 1:
-        return found[0]
-    by_plain = {plain(own): own for own in names}
-    found = found or [by_plain[own] for own in difflib.get_close_matches(plain(name), by_plain, 2)]
-    hint = f" Did you mean {' or '.join(map(repr, found))}?" if found else ""
-    raise InputError(f"{lacking} {name!r}.{hint} There are: {listing(names, 12)}.{advice}")
+    if len(similar := [known for known in names if name_key(known) == name_key(name)]) == 1:
+        return similar[0]
+    by_key = {name_key(known): known for known in names}
+    similar = similar or [by_key[k] for k in difflib.get_close_matches(name_key(name), by_key, 2)]
+    hint = f" Did you mean {' or '.join(map(repr, similar))}?" if similar else ""
+    raise InputError(f"{lacking} {name!r}.{hint} There are: {listing(names) or 'none'}.{advice}")

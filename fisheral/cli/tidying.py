@@ -1,4 +1,4 @@
-"""From rows of text to a table: name the columns, and set aside what is not data."""
+"""Turn rows of text into a table: name the columns, and leave out rows that are not data."""
 
 from collections import Counter
 from pathlib import Path
@@ -14,7 +14,15 @@ from fisheral.errors import InputError
 def tidy(
     path: Path, frame: pd.DataFrame, header: Header, names: list[str], separator: str = ","
 ) -> Table:
-    """`frame` holds the rows below the header, indexed by their place in the file."""
+    """Name the columns, and leave out blank rows, rules, comments, repeated headers and units.
+
+    Args:
+        path: the file that the rows come from.
+        frame: the cells below the header as text, indexed by their row in the file.
+        header: the header that was found.
+        names: the names from `--columns`, which serve if the header has none.
+        separator: the file's separator.
+    """
     given = header.names or names
     while len(given) > header.width and not given[-1]:
         given = given[:-1]
@@ -27,41 +35,45 @@ def tidy(
     frame = frame.iloc[:, : len(given) or None]
     frame.columns = distinct(given or [""] * header.width)
     filled = frame != ""
-    table = Table(path, frame[filled.any(axis=1)], separator, headed=bool(given))
+    table = Table(path, frame[filled.any(axis=1)], separator, has_names=bool(given))
     if not len(table):
         return table
 
     first = table.frame.iloc[:, int(filled.any().to_numpy().argmax())]
     ruled = table.frame[first.str.fullmatch(f"{RULE}|-*")]
-    table.skip(
-        ruled.index[ruled.apply(lambda own: own.str.fullmatch(f"{RULE}|-*")).all(axis=1)], "rules"
+    table.leave_out(
+        ruled.index[ruled.apply(lambda column: column.str.fullmatch(f"{RULE}|-*")).all(axis=1)],
+        "rules",
     )
     remarks = table.frame.loc[first.index[first.str.startswith("#")]]
-    table.skip(remarks.index[(remarks != "").sum(axis=1) < min(2, frame.shape[1])], "comments")
+    table.leave_out(remarks.index[(remarks != "").sum(axis=1) < min(2, frame.shape[1])], "comments")
     if header.names:
         repeats = table.frame[table.frame.iloc[:, -1] == given[-1]]
-        table.skip(repeats.index[(repeats == given).all(axis=1)], "repeats of the header")
+        table.leave_out(repeats.index[(repeats == given).all(axis=1)], "repeats of the header")
 
+    # A first row without any number, above columns of numbers, gives their units.
     sample = table.frame[:SAMPLE_LINES]
     numeric = sample.apply(lambda column: column.str.fullmatch(layout.NUMBER.pattern))
-    counted = numeric.columns[numeric[1:].mean() > 0.5]
+    numeric_columns = numeric.columns[numeric[1:].mean() > 0.5]
     if (
         header.names
-        and len(counted)
+        and len(numeric_columns)
         and not numeric.iloc[0].any()
-        and not sample[counted].iloc[0].isin(BLANKS).all()
+        and not sample[numeric_columns].iloc[0].isin(BLANKS).all()
         and UNCALCULATED not in sample.iloc[0].tolist()
     ):
-        table.skip(sample.index[:1], "units")
+        table.leave_out(sample.index[:1], "units")
     return table
 
 
 def distinct(names: list[str]) -> list[str]:
-    """A name that is there twice is numbered both times, so that neither is taken by mistake."""
+    """Return a different name for each column.
+
+    A name that is there twice is numbered both times, so that neither is taken by mistake.
+    """
     names = [" ".join(name.split()) or f"col{i + 1}" for i, name in enumerate(names)]
-    counts, seen = Counter(names), Counter[str]()
-    found = []
-    for name in names:
-        seen[name] += 1
-        found.append(name if counts[name] == 1 else f"{name}_{seen[name]}")
-    return found
+    counts = Counter(names)
+    return [
+        name if counts[name] == 1 else f"{name}_{names[: i + 1].count(name)}"
+        for i, name in enumerate(names)
+    ]

@@ -1,16 +1,16 @@
-"""From a workbook to a `Table`: which sheet is meant, and what its cells hold."""
+"""Read a workbook as a `Table`: choose the sheet, and interpret its formulas and merged cells."""
 
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pandas as pd
 from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from fisheral.cli import layout, sheet_markup
-from fisheral.cli.layout import SAMPLE_LINES, Header, plain
+from fisheral.cli.layout import SAMPLE_LINES, Header, name_key
+from fisheral.cli.sheet_markup import Cell
 from fisheral.cli.table import UNCALCULATED, Table, closest
 from fisheral.cli.tidying import tidy
 from fisheral.errors import InputError
@@ -20,109 +20,127 @@ KINDS = "xlsx", "xlsm", "xls", "ods"
 
 
 def file_and_sheet(path: Path) -> tuple[Path, str | None]:
-    """The parts of book.xlsx:results. Any other path names no sheet."""
-    found = re.fullmatch(rf"(?i)(.+\.(?:{'|'.join(KINDS)})):(.+)", path.name)
-    return (path.with_name(found[1]), found[2]) if found else (path, None)
+    """Split `book.xlsx:results` into the file and the sheet. Any other path names no sheet."""
+    match = re.fullmatch(rf"(?i)(.+\.(?:{'|'.join(KINDS)})):(.+)", path.name)
+    return (path.with_name(match[1]), match[2]) if match else (path, None)
 
 
-def read_sheet(path: Path, wanted: Collection[str], names: list[str], label: str | None) -> Table:
-    """The sheet that `path` names, or else the visible one with most of the `wanted` columns."""
+def read_sheet(path: Path, expected: Collection[str], names: list[str], label: str | None) -> Table:
+    """Read the sheet that `path` names, or else the one that has most of the expected columns.
+
+    The arguments are those of `reading.read`.
+    """
     file, name = file_and_sheet(path)
+    excel = not sheet_markup.is_open_document(file)
     with file.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
-        sheets = [own for own in book.sheets_metadata if own.typ == SheetTypeEnum.WorkSheet]
-        every = [own.name for own in sheets]
+        sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+        titles = [sheet.name for sheet in sheets]
         if name is not None:
-            every = [closest(name, every, f"{file} has no sheet")]
-        excel = not sheet_markup.is_open_document(file)
-        loaded = {own: book.get_sheet_by_name(own, load_merged_cells=excel) for own in every}
-    cells = {own: sheet.to_python(skip_empty_area=False) for own, sheet in loaded.items()}
-    tops = {
-        own: [list(map(_text, row)) for row in rows[:SAMPLE_LINES]] for own, rows in cells.items()
+            titles = [closest(name, titles, f"{file} has no sheet")]
+        loaded = {title: book.get_sheet_by_name(title, load_merged_cells=excel) for title in titles}
+    cells = {title: sheet.to_python(skip_empty_area=False) for title, sheet in loaded.items()}
+    first_rows = {
+        title: [list(map(_text, row)) for row in rows[:SAMPLE_LINES]]
+        for title, rows in cells.items()
+        if rows
     }
-    headers = {own: layout.header_of(tops[own], wanted, names) for own in every if cells[own]}
+    headers = {title: layout.header_of(rows, expected, names) for title, rows in first_rows.items()}
     if not headers:
         raise InputError(f"{path} is empty.")
-    visible = [own.name for own in sheets if own.visible == SheetVisibleEnum.Visible]
-    name = _meant(file, headers, visible, wanted, cells)
-    header, grid = headers[name], pd.DataFrame(cells[name], dtype=object)
+    visible = [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
+    name = _choose_sheet(file, headers, visible, expected, cells)
+    header = headers[name]
+    grid = pd.DataFrame(cells[name], dtype=object)
 
+    # A total that was never calculated has no number by which to recognise it, only its formula.
     totals = set()
     for (row, column), formula in sheet_markup.uncalculated_formulas(file, name).items():
         if row >= header.start and column < grid.shape[1]:
             grid.loc[row, column] = UNCALCULATED
-            totals |= (
-                {row + 1} if sheet_markup.sums_up_its_column(formula, (row, column)) else set()
-            )
+            if sheet_markup.sums_up_its_column(formula, (row, column)):
+                totals.add(row + 1)
     grid = grid.fillna("").sort_index()
     merged = (
         loaded[name].merged_cell_ranges
         if excel
         else sheet_markup.merged_in_open_document(file, name)
     )
-    _fill_merged(grid, merged, header, [plain(own) for own in header.names or names], label)
+    _fill_merged(grid, merged or [], header, list(map(name_key, header.names or names)), label)
 
     grid.index += 1
     grid = grid.loc[header.start + 1 :].drop(totals)
     table = tidy(path, grid.map(_text).astype(str), header, names)
     numbers = grid.iloc[:, : table.frame.shape[1]].map(_number).astype(float)
     table.stored = numbers.set_axis(table.frame.columns, axis=1)
-    table.say_skipped(layout.passed_over(tops[name], header), "above the table")
-    table.say_skipped(sorted(totals), "totals or averages")
+    table.note_left_out(layout.passed_over(first_rows[name], header), "above the table")
+    table.note_left_out(sorted(totals), "totals or averages")
     if len(headers) > 1:
         table.note(f"read the sheet {name!r}, of {len(headers)}")
     return table
 
 
-def _meant(
+def _choose_sheet(
     file: Path,
     headers: dict[str, Header],
     visible: list[str],
-    wanted: Collection[str],
-    cells: dict[str, Any],
+    expected: Collection[str],
+    cells: Mapping[str, Sequence[Sequence[object]]],
 ) -> str:
-    """A hidden sheet is often an old version, so it serves only if no visible one could."""
+    """Return the name of the sheet whose header has most of the expected columns.
+
+    A hidden sheet is often an old version, so it serves only if no visible one could.
+
+    Raises:
+        InputError: if several sheets fit equally well and differ in their cells.
+    """
 
     def hits(name: str) -> int:
-        return len({*map(plain, headers[name].names)} & {*map(plain, wanted)})
+        return len({*map(name_key, headers[name].names)} & {*map(name_key, expected)})
 
     shown = [name for name in headers if name in visible]
     if not shown or (not any(map(hits, shown)) and any(map(hits, headers))):
         shown = list(headers)
     best = max(shown, key=hits)
-    rivals = [
+    tied = [
         name
         for name in shown
         if hits(name) == hits(best)
         and (hits(best) or headers[name].width == headers[best].width)
         and len(cells[name]) > headers[name].start
     ]
-    if any(cells[name] != cells[rivals[0]] for name in rivals):
+    if any(cells[name] != cells[tied[0]] for name in tied):
         raise InputError(
-            f"The sheets {listing(rivals, 8)} of {file} fit equally well. Name the one that you "
-            f"mean, as in '{file}:{rivals[0]}'."
+            f"The sheets {listing(tied, 8)} of {file} fit equally well. Name the one that you "
+            f"mean, as in '{file}:{tied[0]}'."
         )
-    return rivals[0] if rivals else best
+    return tied[0] if tied else best
 
 
 def _fill_merged(
-    grid: pd.DataFrame, merged: Any, header: Header, columns: list[str], label: str | None
+    grid: pd.DataFrame,
+    merged: list[tuple[Cell, Cell]],
+    header: Header,
+    columns: list[str],
+    label: str | None,
 ) -> None:
-    """A cell that spans several rows holds for each of them. A label is still measured once."""
+    """Copy each merged cell into all the rows that it spans, unless it is a label."""
     has_content = (grid != "").any(axis=1)
     for (top, column), (bottom, _) in merged:
         if top >= header.start and top in grid.index and column < grid.shape[1]:
-            if label is not None and columns[column : column + 1] == [plain(label)]:
+            if label is not None and columns[column : column + 1] == [name_key(label)]:
                 continue
             rows = has_content.loc[top:bottom]
             grid.loc[rows.index[rows], column] = grid.at[top, column]
 
 
-def _number(value: Any) -> float:
-    return value if type(value) in (int, float) else np.nan
+def _number(value: object) -> float:
+    """Return a cell's value if it is stored as a number, and NaN otherwise."""
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
 
 
-def _text(value: Any) -> str:
-    if type(value) not in (int, float):
+def _text(value: object) -> str:
+    """Return a cell's value as the text that a user would have typed."""
+    if math.isnan(number := _number(value)):
         return str(value).strip()
     # A long whole number has lost digits in a spreadsheet, and must not look as if it had not.
-    return f"{value:.15E}" if abs(value) >= 1e15 else str(value).removesuffix(".0")
+    return f"{number:.15E}" if abs(number) >= 1e15 else str(number).removesuffix(".0")

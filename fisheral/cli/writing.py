@@ -5,15 +5,20 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
+from xlsxwriter import format as formats
+from xlsxwriter import worksheet
 
 from fisheral.cli import reading
 from fisheral.cli.destinations import replacing
 from fisheral.cli.layout import NUMBER
 from fisheral.cli.table import Table
 from fisheral.errors import InputError, optional
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 TABLES = ".csv", ".tsv", ".xlsx", ".parquet"
 PICTURES = ".png", ".pdf", ".svg"
@@ -26,11 +31,17 @@ def write_table(
     path: Path,
     texts: Collection[str] = (),
     separator: str = ",",
-    is_ours: Callable[[Table], bool] | None = None,
+    is_earlier_output: Callable[[Table], bool] | None = None,
 ) -> None:
-    """`texts` are columns that stay text whatever they hold. `separator` is the user's own.
+    """Write a table in the format that the ending of `path` names.
 
-    `is_ours` recognises an earlier output by its content. By default it has the same columns.
+    Args:
+        frame: the table.
+        path: where it goes. A file that a user has edited is not replaced.
+        texts: the columns that stay text, whatever they hold.
+        separator: that of the user's file. A `.csv` keeps a semicolon, and otherwise has commas.
+        is_earlier_output: recognises an earlier output by its content. By default that is any table
+            with the same columns.
     """
 
     def is_disposable(old: Path) -> bool:
@@ -38,7 +49,11 @@ def write_table(
             with redirect_stderr(io.StringIO()) as notes:
                 table = reading.read(old, list(frame), None, [])
             # A note tells of rows or sheets that an output does not have.
-            same = list(table.frame) == list(frame) if is_ours is None else is_ours(table)
+            same = (
+                list(table.frame) == list(frame)
+                if is_earlier_output is None
+                else is_earlier_output(table)
+            )
             return same and not notes.getvalue()
         except (InputError, UnicodeError):
             return False
@@ -51,43 +66,43 @@ def write_table(
                 _write_sheet(_with_numbers(frame, texts), draft)
             case suffix:
                 separator = "\t" if suffix == ".tsv" else ";" if separator == ";" else ","
-                commas = separator == ";" and frame.astype(str).map(_has_comma).any(axis=None)
-                guarded = frame.apply(lambda column: _guarded_column(column, column.name in texts))
-                text = guarded.rename(columns=_guarded).to_csv(
+                commas = separator == ";" and any(
+                    column.astype(str).str.fullmatch(r"-?\d+,\d+").any()
+                    for _, column in frame.items()
+                )
+                escaped = frame.apply(lambda column: _escaped_column(column, column.name in texts))
+                text = escaped.rename(columns=_escaped).to_csv(
                     index=False, sep=separator, decimal="," if commas else ".", lineterminator="\n"
                 )
-                # Excel takes a file without the mark for a local encoding.
+                # Excel takes a file without a byte order mark for a local encoding.
                 draft.write_text(text, "ascii" if text.isascii() else "utf-8-sig", newline="")
 
 
 @contextmanager
-def picture(path: Path) -> Iterator[Any]:
-    """Two axes to draw on."""
+def picture(path: Path) -> Iterator[tuple["Axes", "Axes"]]:
+    """Yield two axes to draw on, side by side, and then save the figure at `path`."""
     figure = optional("matplotlib.figure", "plots").Figure((10, 4), layout="constrained")
-    yield figure.subplots(1, 2)
+    yield tuple(figure.subplots(1, 2))
     with replacing(path, lambda old: b"Matplotlib" in old.read_bytes()) as draft:
         figure.savefig(draft, dpi=110)
     print(f"Wrote the plot to {path}.")
 
 
-def _has_comma(cell: Any) -> bool:
-    return bool(re.fullmatch(r"-?\d+,\d+", str(cell)))
-
-
-def _guarded_column(column: pd.Series, is_text: bool) -> pd.Series:
+def _escaped_column(column: pd.Series, is_text: bool) -> pd.Series:
     if column.dtype.kind in "fiub" and not is_text:
         return column
-    return column.astype(object).map(lambda cell: _guarded(cell, is_text))
+    return column.astype(object).map(lambda cell: _escaped(cell, is_text))
 
 
-def _guarded(cell: Any, is_text: bool = True) -> Any:
-    """With an apostrophe before text that a spreadsheet would run."""
-    runs = isinstance(cell, str) and re.match(r"\s*[-=+@]", cell)
-    return f"'{cell}" if runs and (is_text or not NUMBER.fullmatch(cell)) else cell
+def _escaped(cell: object, is_text: bool = True) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(cell, str) and re.match(r"\s*[-=+@]", cell):
+        return f"'{cell}" if is_text or not NUMBER.fullmatch(cell) else cell
+    return cell
 
 
 def _with_numbers(frame: pd.DataFrame, texts: Collection[str]) -> pd.DataFrame:
-    """Columns of text become numbers where no digit would be lost."""
+    """Convert columns of text to numbers where no digit would be lost, except for `texts`."""
 
     def converted(column: pd.Series) -> pd.Series:
         if column.name in texts:
@@ -103,22 +118,21 @@ def _with_numbers(frame: pd.DataFrame, texts: Collection[str]) -> pd.DataFrame:
 
 
 def _write_sheet(frame: pd.DataFrame, path: Path) -> None:
-    """Long integers and times with a zone go as text, since a sheet holds neither."""
-    long = [
-        name
-        for name in frame.columns
-        if frame[name].dtype.kind in "iu" and frame[name].abs().max() >= 1e15
-    ]
-    long += [
-        name
-        for name in frame.columns
-        if "tz=" in repr(frame[name].dtype) or hasattr(frame[name].dtype, "tz")
-    ]
+    """Write a workbook. Long integers and times with a zone go as text: a sheet holds neither."""
+    as_text = {
+        name: str
+        for name, column in frame.items()
+        if (column.dtype.kind in "iu" and column.abs().max() >= 1e15)
+        or "tz=" in repr(column.dtype)
+        or hasattr(column.dtype, "tz")
+    }
     with pd.ExcelWriter(path, engine="xlsxwriter") as writer:
         writer.book.add_worksheet("picks").add_write_handler(str, _write_text)
-        frame.astype(dict.fromkeys(long, str)).to_excel(writer, sheet_name="picks", index=False)
+        frame.astype(as_text).to_excel(writer, sheet_name="picks", index=False)
 
 
-def _write_text(sheet: Any, row: int, column: int, text: str, *style: Any) -> Any:
-    """XlsxWriter by itself would make a formula of {=A1}, whatever its options say."""
+def _write_text(
+    sheet: worksheet.Worksheet, row: int, column: int, text: str, *style: formats.Format
+) -> int | None:
+    """Write a cell as text. XlsxWriter would make a formula of {=A1}, whatever its options say."""
     return sheet.write_string(row, column, text, *style) if text else None

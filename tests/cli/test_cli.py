@@ -1,5 +1,6 @@
 """The command line gives the library's results, and fails in a line."""
 
+import pickle
 import shlex
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fisheral as fal
 from fisheral.cli.main import main
 from fisheral.cli.models import perceptron
+from fisheral.errors import Argument, Row
 from tests.support.models import by_site, linear, sites
 
 POOL = sites(300).assign(name=[f"{i:04}" for i in range(300)])
@@ -19,6 +21,8 @@ DONE = POOL[:40].assign(y=lambda rows: rows.x + np.random.default_rng(2).normal(
 MODEL = """
 start = {"level": [0, 0, 0], "slope": 0, "bend": 0}
 def f(p, row): return p["level"][row["site"]] + p["slope"] * row["x"] + p["bend"] * row["x"] ** 2
+def typo(p, row): return p["slop"] * row["x"]
+def flat(p, row): return p["slope"]
 def peak(p): return p["slope"] + 2 * p["bend"]
 """
 BOTH = "select --labeled done.csv --pool todo.csv --id name "
@@ -123,7 +127,7 @@ def test_factors_interactions_and_transforms_before_any_label():
 
 def test_a_network():
     table = ranked(BOTH + '--formula "y ~ . - note - site" --network 8 -n 6')
-    x = [np.column_stack([np.ones(len(own)), own.x, own.err]) for own in (DONE, POOL)]
+    x = [np.column_stack([np.ones(len(rows)), rows.x, rows.err]) for rows in (DONE, POOL)]
     ensemble = fal.half_sample(perceptron([8]), x[0], DONE.y, shards=32)
     assert_same(table, fal.select(ensemble, x[1], 6, exclude=range(40)))
 
@@ -170,7 +174,18 @@ def test_blank_cells_are_left_out_and_said(capsys):
         (LINE + "-n 3 --budgt 3", "--budget"),
         (LINE + "-n 3 --labeled stripped.csv -o stripped.csv", "over the input stripped.csv"),
         (LINE + "-n 3 --pool done.csv", "--pool may be given only once"),
-        (LINE + "--budget 3", "Pass --cost"),
+        (LINE + "--budget 3", "Pass --cost."),
+        (LINE + "-n 3 --keep 0.5", "Pass --value and --keep, the share"),
+        (LINE + "-n 3 --cost x --budget 1", "at row 42 of todo.csv."),
+        (LINE + "-n 3 --include 0007", "must include row 9 of todo.csv, but"),
+        (LINE + "-n 2 --least site=1", "meets --least 1 together with n = 2"),
+        (LINE + "-n 5 --same-level site --spacing x=9", "meets --spacing 9 together with n = 5"),
+        (LINE + "-n 3 --strategy random --most site=1", "Use --strategy d-optimal, a-optimal or"),
+        (LINE + "-n 3 --most site=few", "--most takes a whole number"),
+        (LINE + "-n 3 --data-row 17", "--data-row takes file:row"),
+        (BOTH + "--model model.py:typo --label y -n 3", "looks up 'slop', which is not a param"),
+        (BOTH + "--model model.py:flat --label y -n 3 --x-error x=1", "reads no column 'x'"),
+        ("replay --labeled done.csv --formula y~x", "these --initial, --rounds and --batch,"),
         (BOTH + '--formula "y ~ x + x^2" -n 3', "Write I(x**2)"),
         (LINE, "-n, --budget or --until"),
         (BOTH + '--formula "y ~ log(x)" -n 3', "log(x) is not finite at row 3 of done.csv"),
@@ -188,6 +203,29 @@ def test_errors_take_one_line(command, message, capsys, tmp_path):
     assert message in last
     assert all(".csv: " in note for note in notes)
     assert_array_equal(pd.read_csv("todo.csv").site, POOL.site)
+
+
+def test_errors_give_their_row_and_argument_to_programs(line_fit):
+    x = np.arange(5.0)
+    with pytest.raises(fal.InputError, match="pool is not finite at row 3: nan") as caught:
+        fal.select(line_fit, np.where(x == 3, np.nan, x), 2)
+    # The processes of one call send each other their errors by pickle.
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert (error.row, error.argument) == (3, None)
+    with pytest.raises(fal.InputError, match=r"Pass cost=\.$") as caught:
+        fal.select(line_fit, x, budget=2)
+    assert (caught.value.row, caught.value.argument) == (None, "cost")
+
+
+def test_a_message_names_options_and_leaves_the_users_words_alone(monkeypatch, capsys):
+    def refuse(*_, **__):
+        limits = Argument("PerGroup", value="least=1, most=2")
+        raise fal.InputError("'row 1, cost= ' at ", Row(1, "x"), " breaks ", limits)
+
+    monkeypatch.setattr(fal, "fit", refuse)
+    assert main(shlex.split(LINE + "-n 1")) == 1
+    message = "error: 'row 1, cost= ' at row 3 of done.csv breaks --least 1 --most 2"
+    assert capsys.readouterr().err.splitlines()[-1] == message
 
 
 def test_a_level_typed_two_ways_is_refused_unless_declared(capsys):

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import fisheral as fal
 from fisheral.cli import reading, writing
-from fisheral.cli.table import factor, loosely
+from fisheral.cli.table import factor, id_keys
 
 IDS = ["007", "4295806720038848123", "=1+1", "Ångström", "NA"]
 MASS = [1.5, -0.25, 1200.0, 3e-5, 2.0]
@@ -209,7 +209,7 @@ def test_a_level_or_id_that_differs_invisibly_is_not_a_new_one(twin, tmp_path):
     table = read(tmp_path, text().replace("1.5,a", f"1.5,{twin}"))
     with pytest.raises(fal.InputError, match="Write them alike"):
         factor([table], "site", as_written=False)
-    assert list(loosely(table.ids("site"))) == list("abcab")
+    assert list(id_keys(table.ids("site"))) == list("abcab")
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
