@@ -1,5 +1,6 @@
-"""The manual's snippets run, and every public name is in it."""
+"""The manual's snippets run and give sound results, and every public name is in it."""
 
+import inspect
 import re
 import shlex
 import shutil
@@ -7,7 +8,10 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import numpy as np
+import pandas as pd
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import fisheral as fal
 from fisheral.cli.main import main
@@ -25,17 +29,85 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("fisheral ")]
 
 
+def recorded(name, results):
+    """Wrap a public function so that its name, arguments and result are added to `results`."""
+    function = getattr(fal, name)
+
+    def call(*arguments, **options):
+        result = function(*arguments, **options)
+        named = inspect.signature(function).bind(*arguments, **options).arguments
+        results.append((name, named, result))
+        return result
+
+    return call
+
+
+def check_selection(picks, arguments):
+    """The batch is what was asked for, and it lowers every target's standard error."""
+    assert len(picks) == (arguments.get("n") or len(picks)) > 0
+    assert arguments.get("replicates") or len(set(picks.indices)) == len(picks)
+    for path in picks.stderr_path.values():
+        assert 0 < path[-1] < path[0]
+        assert path[-1] <= (arguments.get("until") or np.inf)
+    if arguments.get("budget"):
+        assert 0.8 * arguments["budget"] < picks.costs.sum() <= arguments["budget"]
+    if picks.efficiency is not None:
+        assert picks.efficiency > 0.75
+
+
+def check_study(study, _):
+    """No fit fails, the intervals cover, and the first strategy is forecast to beat random."""
+    first = next(iter(study.mse))
+    assert not study.failed[first].any()
+    # The command line's example replays 10 of only 15 rows, where the intervals are too narrow.
+    assert study.coverage[first][-1] > 0.85 or study.labels[-1] <= 10
+    assert study.forecast_gain(first)[-1] > 1
+    assert study.mse[first][-1] < study.mse[first][0]
+
+
+def check_fit(fit, _):
+    """The labels determine every parameter, and at least one is clearly not zero."""
+    params, stderr = (ravel_pytree(tree)[0] for tree in (fit.params, fit.stderr))
+    assert np.isfinite(stderr).all()
+    assert (abs(params) > 2 * stderr).any()
+
+
+def check_output(path, picks):
+    table = pd.read_csv(path) if path.suffix == ".csv" else pd.read_excel(path, engine="calamine")
+    assert list(table["rank"]) == list(range(1, len(picks) + 1))
+    np.testing.assert_allclose(table.gain, picks.gains, rtol=1e-6)
+
+
+CHECKS = {
+    "fit": check_fit,
+    "select": check_selection,
+    "simulate": check_study,
+    "replay": check_study,
+}
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if snippets(p, "python") or commands(p)], ids=lambda page: page.name
 )
-def test_snippets_run_and_print(page, capsys, tmp_path, monkeypatch):
+def test_snippets_give_sound_results(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     shutil.copytree(ROOT / "examples", "examples")
+    results = []
+    for name in CHECKS:
+        monkeypatch.setattr(fal, name, recorded(name, results))
     code = "\n".join(snippets(page, "python"))
     exec(compile(code, page.name, "exec", dont_inherit=True), {"__name__": __name__})
-    assert [main(command) for command in commands(page)] == [0] * len(commands(page))
-    assert capsys.readouterr().out
+    for command in commands(page):
+        assert main(command) == 0
+        if command[0] == "select" and "--output" in command:
+            check_output(Path(command[command.index("--output") + 1]), results[-1][2])
+    assert results
+    for name, arguments, result in results:
+        CHECKS[name](result, arguments)
+    printed = capsys.readouterr().out
+    assert printed
+    assert not re.search(r"\b(nan|inf)\b", printed)
 
 
 def test_links_lead_somewhere():
