@@ -32,7 +32,7 @@ class Efficiency:
     errors: dict[str, np.ndarray]
     chosen: dict[str, np.ndarray]
 
-    def efficiency(self, name: str) -> Interval:
+    def efficiency(self, name: str) -> Interval[float]:
         """The random labels that reach this route's error, over the labels that it used.
 
         Errors are averaged in their logarithm, and the random ones are joined by power laws. The
