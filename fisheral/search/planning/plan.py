@@ -147,7 +147,7 @@ def _options(
                 _best(positions, problem.among(positions), constraints.among(positions), swap)
             )
         except InfeasibleError as error:
-            reason = InfeasibleError("Take the largest. ", *error.args)
+            reason = InfeasibleError("Within the largest: ", *error.args)
     if not options:
         raise InfeasibleError("No level of ", *name, " can hold the batch. ", *reason.args)
     return sorted(options, key=lambda option: option.positions[0])  # type: ignore[index]

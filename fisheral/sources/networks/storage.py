@@ -204,7 +204,7 @@ def _network(
     try:
         network = Network.of(module, params, _inputs(note))
     except InputError as error:
-        raise InputError(f"{other}. {error}") from error
+        raise InputError(f"{other}. ", *error.args) from error
     if (found := _shapes(network.shapes)) != note["weights"]:
         odd = next(
             saved or own for saved, own in zip_longest(note["weights"], found) if saved != own
