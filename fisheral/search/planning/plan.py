@@ -142,7 +142,7 @@ def _options(
             part = problem.among(positions), constraints.among(positions)
             options[positions[0]] = _best(positions, *part, swap)
         except InfeasibleError as error:
-            reason = InfeasibleError("Take the largest. ", *error.args)
+            reason = InfeasibleError("Within the largest: ", *error.args)
     if not options:
         raise InfeasibleError("No level of ", *name, " can hold the batch. ", *reason.args)
     return [options[first] for first in sorted(options)]
