@@ -169,14 +169,14 @@ def fit(
     initial_scatter: Array | None,
 ) -> tuple[Fit, Array]:
     """The pure fit; see `fisheral.core.fit`."""
-    layout, values = Layout.of(params)
+    layout, given = Layout.of(params)
     layout = layout if frozen is None else layout.freeze(frozen)
     model, parsed_prior = Model.of(f, layout), Prior.of(prior, layout)
     x, y = jax.tree.map(jnp.asarray, x), as_real(jnp.asarray(y))
     dtype = jnp.result_type(
         1.0, *(a.dtype for a in (y, *jax.tree.leaves(x)) if jnp.issubdtype(a.dtype, jnp.floating))
     )
-    values, error = jnp.asarray(values, dtype), jnp.asarray(0.0 if error is None else error, dtype)
+    values, error = jnp.asarray(given, dtype), jnp.asarray(0.0 if error is None else error, dtype)
     values = values if parsed_prior is None else parsed_prior.inside(values)
     mask = jnp.ones(len(y), bool) if mask is None else jnp.asarray(mask)
     example = jax.tree.map(lambda leaf: leaf[0], x)
