@@ -1,12 +1,14 @@
 """Bind a model to a table: find which columns it reads and in which types, and check those."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from fisheral.arrays import precision
+from fisheral.compat import mentions_float32
 from fisheral.errors import FisheralError, InputError
 from fisheral.models.codes import check_comparisons, check_range
 from fisheral.models.model import Model, Traced
@@ -39,7 +41,7 @@ class BoundModel(NamedTuple):
 
 def bind(
     model: Model,
-    values: np.ndarray,
+    values: Float[np.ndarray, " parameter"],
     columns: Columns,
     levels: Levels,
     dtype: np.dtype,
@@ -65,7 +67,7 @@ def bind(
         traced, dtypes = _trace(model, values, columns, first_rows, dtype, role)
         holds_float32 = traced.output.dtype.itemsize < dtype.itemsize
     except InputError as error:
-        if "float32" not in str(error) or dtype == SINGLE:
+        if dtype == SINGLE or not mentions_float32(error):
             raise
         holds_float32 = True
     if holds_float32:
@@ -90,11 +92,8 @@ def bind(
                 else "Use dtype=float64."
             )
             check_resolution(leaf, read.label(i), f"{cause} Or subtract an offset.")
-    texts, values = (
-        [i for i, first in enumerate(first_rows) if is_text(first)],
-        values.astype(dtype),
-    )
-    if texts:
+    values = values.astype(dtype)
+    if texts := [i for i, first in enumerate(first_rows) if is_text(first)]:
         check_comparisons(model, values, read, texts)
     for i, leaf in enumerate(read.leaves):
         may_be_index = leaf.dtype.kind in "iu" and (dtypes[i].kind == "i" or traced.plainly_indexes)
@@ -120,7 +119,7 @@ def all_single(arrays: Iterable[np.ndarray]) -> bool:
     return {is_single(array) for array in arrays if array.dtype.kind == "f"} == {True}
 
 
-def checked_dtype(dtype: Any) -> np.dtype | None:
+def checked_dtype(dtype: object) -> np.dtype | None:
     """Validate a user's `dtype` argument, which may be float32, float64 or `None`."""
     if dtype is None:
         return None
@@ -132,7 +131,7 @@ def checked_dtype(dtype: Any) -> np.dtype | None:
 
 def _trace(
     model: Model,
-    values: np.ndarray,
+    values: Float[np.ndarray, " parameter"],
     columns: Columns,
     first_rows: list[np.ndarray],
     dtype: np.dtype,

@@ -7,24 +7,29 @@ code that is compared with a string. Each of them would give a wrong answer.
 import bisect
 import contextlib
 import itertools
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import checkify
+from jaxtyping import Float
 
-from fisheral.arrays import PyTree, precision
+from fisheral.arrays import precision
 from fisheral.errors import InputError, Row
 from fisheral.models.model import Model
 from fisheral.search.ranking import evenly_spaced
 from fisheral.tables.columns import Columns, Levels, categories
+from fisheral.typing import Array, PyTree
 
 _MOST_MISSING = 1024
 """How many codes beyond the labelled levels are compared with those."""
 
 
 def check_range(
-    model: Model, values: np.ndarray, columns: Columns, i: int, levels: tuple[str, ...] | None
+    model: Model,
+    values: Float[np.ndarray, " parameter"],
+    columns: Columns,
+    i: int,
+    levels: tuple[str, ...] | None,
 ) -> None:
     """Refuse column `i` if its largest or smallest code makes f index out of range.
 
@@ -46,7 +51,7 @@ def check_range(
 
 def check_complete(
     model: Model,
-    values: np.ndarray,
+    values: Float[np.ndarray, " parameter"],
     given: Columns,
     read: Columns,
     known: Levels,
@@ -85,7 +90,12 @@ def check_complete(
 
 
 def _has_constants_by_code(
-    model: Model, values: np.ndarray, read: Columns, i: int, count: int, particular: tuple[int, ...]
+    model: Model,
+    values: Float[np.ndarray, " parameter"],
+    read: Columns,
+    i: int,
+    count: int,
+    particular: tuple[int, ...],
 ) -> bool:
     """Whether the codes index an array, and still change f when each leaf's entries are equal."""
 
@@ -121,19 +131,23 @@ def _with_code(rows: PyTree, i: int, code: int) -> PyTree:
 
 
 @jax.jit(static_argnums=0)
-def _linearized(model: Model, values: Any, rows: PyTree) -> Any:
+def _linearized(
+    model: Model, values: Float[Array, " parameter"], rows: PyTree
+) -> tuple[Float[jax.Array, "example ..."], Float[jax.Array, "example output free"]]:
     return jax.vmap(model.linearize, (None, 0))(values, rows)
 
 
-def check_comparisons(model: Model, values: np.ndarray, columns: Columns, texts: list[int]) -> None:
+def check_comparisons(
+    model: Model, values: Float[np.ndarray, " parameter"], columns: Columns, texts: list[int]
+) -> None:
     """Refuse a model that compares one of the text columns `texts` with a string.
 
     A code never equals a string, so `row["site"] == "west"` would always be false.
     """
 
-    def call(values: Any, leaves: list[Any]) -> None:
+    def call(values: Float[jax.Array, " parameter"], leaves: list[jax.Array | _Code]) -> None:
         for i in texts:
-            leaves[i] = leaves[i] if leaves[i].ndim else _Code()
+            leaves[i] = leaves[i] if np.ndim(leaves[i]) else _Code()
         # f may fail on a plain integer for other reasons, which do not matter here.
         with contextlib.suppress(Exception):
             model(values, columns.structure.unflatten(leaves))
@@ -153,22 +167,24 @@ class _Code(int):
 
     compared_with: str | None = None
 
-    def __eq__(self, other: object) -> Any:
+    def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
             self.compared_with = other
         return other == 0
 
-    def __ne__(self, other: object) -> Any:
-        return (self == other) ^ True
+    def __ne__(self, other: object) -> bool:
+        return not self.__eq__(other)
 
     __hash__ = int.__hash__
 
 
-def _out_of_range(model: Model, values: np.ndarray, example: PyTree) -> bool:
+def _out_of_range(model: Model, values: Float[np.ndarray, " parameter"], example: PyTree) -> bool:
     with precision(values.dtype):
-        return bool(_checked_call(model, values, example)[0].get())
+        return bool(_index_error(model, values, example).get())
 
 
 @jax.jit(static_argnums=0)
-def _checked_call(model: Model, values: Any, example: PyTree) -> Any:
-    return checkify.checkify(model, checkify.index_checks)(values, example)
+def _index_error(
+    model: Model, values: Float[Array, " parameter"], example: PyTree
+) -> checkify.Error:
+    return checkify.checkify(model, checkify.index_checks)(values, example)[0]

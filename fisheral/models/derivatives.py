@@ -9,11 +9,20 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
-from fisheral.arrays import Array, cond
+from fisheral.arrays import cond
+
+Point = Float[jax.Array, " parameter"]
+Loss = Callable[[Point], Float[jax.Array, ""]]
 
 
-def mended(function: Callable[[Array], Array], point: Array, value: Array, slopes: Array) -> Array:
+def mended(
+    function: Callable[[Point], Float[jax.Array, "*output"]],
+    point: Point,
+    value: Float[jax.Array, "*output"],
+    slopes: Float[jax.Array, "*output parameter"],
+) -> Float[jax.Array, "*output parameter"]:
     """Replace the derivatives that are not finite by central differences.
 
     A derivative stays non-finite if the value is not finite, or if the differences do not settle
@@ -21,42 +30,47 @@ def mended(function: Callable[[Array], Array], point: Array, value: Array, slope
 
     Args:
         function: a function of the parameter vector.
-        point: where it was differentiated, as (parameter,).
+        point: where it was differentiated.
         value: its value there.
-        slopes: autodiff's derivatives, in the shape of `value` with a last axis for the parameter.
+        slopes: autodiff's derivatives.
     """
     undefined = ~jnp.isfinite(slopes) & jnp.isfinite(value)[..., None]
 
-    def mend(slopes: Array) -> Array:
+    def mend(slopes: jax.Array) -> jax.Array:
         return jnp.where(undefined, _differences(function, point).astype(slopes.dtype), slopes)
 
     return cond(undefined.any(), mend, slopes)
 
 
-def with_mended_slopes(loss: Callable[[Array], Array]) -> Callable[[Array], Array]:
+def with_mended_slopes(loss: Loss) -> Loss:
     """Give a scalar `loss` a `mended` gradient, and central differences of that as its Hessian."""
 
-    def evaluate(point: Array) -> tuple[Array, Array]:
+    def evaluate(point: Point) -> tuple[jax.Array, Point]:
         value, gradient = jax.value_and_grad(loss)(point)
         return value, mended(loss, point, value, gradient)
 
-    with_gradient, result = jax.custom_jvp(evaluate), jax.custom_jvp(loss)
+    with_gradient = jax.custom_jvp(evaluate)
+    result = jax.custom_jvp(loss)
 
     @with_gradient.defjvp
-    def _(points: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    def _(
+        points: tuple[Point], tangents: tuple[Point]
+    ) -> tuple[tuple[jax.Array, Point], tuple[jax.Array, Point]]:
         value, gradient = evaluate(*points)
         hessian = _differences(lambda point: evaluate(point)[1], *points, checked=False)
         return (value, gradient), (gradient @ tangents[0], (hessian + hessian.T) / 2 @ tangents[0])
 
     @result.defjvp
-    def _(points: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    def _(points: tuple[Point], tangents: tuple[Point]) -> tuple[jax.Array, jax.Array]:
         value, gradient = with_gradient(*points)
         return value, gradient @ tangents[0]
 
     return result
 
 
-def _differences(function: Callable[[Array], Array], point: Array, checked: bool = True) -> Array:
+def _differences(
+    function: Callable[[Point], Float[jax.Array, "*output"]], point: Point, checked: bool = True
+) -> Float[jax.Array, "*output parameter"]:
     """Differentiate by central differences, with the parameter on the last axis of the result.
 
     If `checked`, a derivative is NaN unless a step of twice the size gives the same to about 10%.
@@ -65,7 +79,7 @@ def _differences(function: Callable[[Array], Array], point: Array, checked: bool
     steps = epsilon ** (1 / 3) * jnp.where(point == 0, 1, jnp.abs(point))
     multiples = jnp.array([1, -1, 2, -2] if checked else [1, -1], point.dtype)
 
-    def derivative(i: Array) -> Array:
+    def derivative(i: jax.Array) -> jax.Array:
         values = jax.vmap(lambda m: function(point.at[i].add(m * steps[i])))(multiples)
         change = values[0] - values[1]
         if checked:

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Shaped
 
-from fisheral.arrays import Array, PyTree, namespace
+from fisheral.arrays import namespace
 from fisheral.errors import InputError, Row
 from fisheral.models.binding import SINGLE, BoundModel
 from fisheral.tables.columns import Columns, Levels, first_row, is_text
+from fisheral.typing import Array, PerRow, PyTree, TableLike
 
-Leaves = tuple[Array, ...]
+Leaves = tuple[Shaped[Array, "example ..."], ...]
 """The columns that a network reads, with examples on the first axis."""
 
 
@@ -37,6 +39,9 @@ class Leaf(NamedTuple):
 class Inputs:
     """The form of the training table, which later tables must share.
 
+    A fit is traced anew on every table by `bind`, and accepts new text values. A network or a
+    kernel is bound once, and this is the record of that binding, against which tables are checked.
+
     Attributes:
         structure: the pytree structure of x.
         fields: a description of each leaf of x.
@@ -44,7 +49,7 @@ class Inputs:
         order: for a data frame that the network takes as one matrix, the order of its columns.
     """
 
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     fields: tuple[Leaf, ...]
     levels: Levels
     order: tuple[int, ...] | None = None
@@ -60,7 +65,7 @@ class Inputs:
         )
 
     @classmethod
-    def as_matrix(cls, frame: Any, dtype: np.dtype, aside: tuple[Any, ...]) -> "Inputs":
+    def as_matrix(cls, frame: TableLike, dtype: np.dtype, aside: tuple[PerRow, ...]) -> "Inputs":
         """Describe a data frame as one matrix of its columns, with text in one-hot coding.
 
         `aside` holds the call's other arguments, such as the labels. A column that one of them
@@ -83,7 +88,11 @@ class Inputs:
         """The leaves that the model reads."""
         return [field for field in self.fields if field.read]
 
-    def read(self, x: Any, name: str) -> Leaves:
+    def read(self, x: TableLike, name: str) -> tuple[Shaped[np.ndarray, "example ..."], ...]:
+        """Return the arrays of `columns`."""
+        return self.columns(x, name).leaves
+
+    def columns(self, x: TableLike, name: str) -> Columns:
         """Check a table against this form, and return the columns that the model reads.
 
         They keep the units and the precision in which they came. `name` is the table's name in
@@ -98,7 +107,8 @@ class Inputs:
                 f"The model reads {name}{missing[0]}, which is not there. {table.summary()}"
             )
         keys = tuple(field.key for field in self.used)
-        table, levels = table.only(keys).read((True,) * len(keys), (), self.levels)
+        dtypes = tuple(np.dtype(field.dtype) for field in self.used)
+        table, levels = table.only(keys).read((True,) * len(keys), dtypes, self.levels)
         for i, (field, leaf) in enumerate(zip(self.used, table.leaves, strict=True)):
             if leaf.shape[1:] != field.shape:
                 raise InputError(
@@ -110,9 +120,8 @@ class Inputs:
                 raise InputError(
                     f"{table.label(i)} is {present[leaf[new][0]]!r} at ",
                     Row(first_row(new)),
-                    ", which "
-                    "the model does not know. Give the labelled rows that column as a pandas "
-                    "category that lists every value.",
+                    ", which the model does not know. Give the labelled rows that column as a "
+                    "pandas category that lists every value.",
                 )
             if field.dtype == "int32" and (inexact := leaf != np.round(leaf)).any():
                 raise InputError(
@@ -120,7 +129,7 @@ class Inputs:
                     Row(first_row(inexact)),
                     ".",
                 )
-        return table.leaves
+        return table
 
     def pick(self, x: PyTree) -> Leaves:
         """Return the columns that the model reads without any check, as traced arrays require."""
@@ -146,12 +155,12 @@ class Inputs:
         ]
         return namespace(leaves).concatenate([parts[i] for i in self.order], axis=1)
 
-    def shapes(self, size: int) -> Leaves:
+    def shapes(self, size: int) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The shapes and types of the columns that the model reads, for `size` examples."""
         return tuple(jax.ShapeDtypeStruct((size, *f.shape), f.dtype) for f in self.used)
 
 
-def _name_in_frame(column: Any, frame: Any) -> Any:
+def _name_in_frame(column: PerRow, frame: TableLike) -> object:
     """The name of `column` if it is one of the frame's columns, and otherwise `None`."""
     name = getattr(column, "name", None)
     return name if name in list(frame.columns) and np.array_equal(frame[name], column) else None

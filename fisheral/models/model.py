@@ -1,24 +1,28 @@
 """A user's function f(params, x) as a function of the flat parameter vector, with its Jacobian."""
 
-import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import Array, PyTree, namespace
-from fisheral.compat import dce_jaxpr, sequential_vmap
+from fisheral.arrays import namespace
+from fisheral.compat import sequential_vmap
+from fisheral.compat.flax_modules import is_linen, is_nnx
+from fisheral.compat.jaxprs import used_inputs
+from fisheral.compat.rewriting import rewritten
+from fisheral.compat.traits import Traits
 from fisheral.errors import InputError
 from fisheral.models.derivatives import mended
-from fisheral.models.parameters import Layout
+from fisheral.models.parameters import Layout, SameArray
 from fisheral.models.pinning import Pinned
 from fisheral.models.programs import Program, Same
-from fisheral.models.rewriting import rewritten
-from fisheral.models.traits import Traits
 from fisheral.runtime.tuning import tuning
+from fisheral.typing import Array, ModelFn, PyTree
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Model:
         calls_back: whether f calls into Python while it runs.
     """
 
-    f: Callable[[PyTree, PyTree], Array] = field(compare=False)
+    f: ModelFn = field(compare=False)
     layout: Layout
     identity: Hashable
     convolves: bool = False
@@ -46,30 +50,33 @@ class Model:
     calls_back: bool = False
 
     @classmethod
-    def of(cls, f: Any, layout: Layout) -> "Model":
+    def of(cls, f: ModelFn, layout: Layout) -> "Model":
         """Wrap a function, a Flax Linen module or a Flax NNX module."""
         if not callable(f):
             raise InputError(
                 "The model must be a function f(params, x) or a Flax module; got "
                 f"{type(f).__name__}."
             )
-        linen, nnx = sys.modules.get("flax.linen"), sys.modules.get("flax.nnx")
-        if linen and isinstance(f, linen.Module):
-            return cls(partial(_apply_linen, f), layout, Same(f))
-        if nnx and isinstance(f, nnx.Module):
+        if is_linen(f):
+            return cls(partial(_apply_linen, f.apply), layout, Same(f))
+        if is_nnx(f):
+            from flax import nnx
+
             (for_evaluation := nnx.clone(f)).eval()  # no dropout
-            graph, _, other_state = nnx.split(for_evaluation, nnx.Param, ...)
+            graph, _, *other_state = nnx.split(for_evaluation, nnx.Param, ...)
             return cls(
-                lambda params, x: nnx.merge(graph, params, other_state, copy=True)(x),
+                lambda params, x: nnx.merge(graph, params, *other_state, copy=True)(x),
                 layout,
                 Same(f),
             )
         return cls(f, layout, f if isinstance(f, Pinned) else Same(f))
 
-    def __call__(self, values: Array, x: PyTree) -> Array:
+    def __call__(self, values: Float[Array, " parameter"], x: PyTree) -> Float[jax.Array, "..."]:
         return as_real(jnp.asarray(self.f(self.layout.tree(values), x)))
 
-    def linearize(self, values: Array, x: PyTree) -> tuple[Array, Array]:
+    def linearize(
+        self, values: Float[Array, " parameter"], x: PyTree
+    ) -> tuple[Float[jax.Array, "..."], Float[jax.Array, "output free"]]:
         """Evaluate f and its Jacobian with respect to the free parameters, for one example.
 
         Args:
@@ -77,14 +84,14 @@ class Model:
             x: one example.
 
         Returns:
-            The output in its own shape, and the Jacobian as (output, free parameter).
+            The output in its own shape, and the Jacobian of the flattened output.
         """
         if self.convolves and tuning().rewrites_convolutions:
             # Under `vmap`, the gradients would become one grouped convolution, which is far slower.
             unbatched = rewritten(self._plain.linearize)
             return sequential_vmap(unbatched)(values, x)
 
-        def output_at(free: Array) -> tuple[Array, Array]:
+        def output_at(free: Float[Array, " free"]) -> tuple[jax.Array, jax.Array]:
             output = as_real(jnp.asarray(self.f(self.layout.merge(values, free), x)))
             output = (
                 output if jnp.issubdtype(output.dtype, jnp.floating) else output.astype(free.dtype)
@@ -103,12 +110,14 @@ class Model:
             )
         return output, gradient
 
-    def with_traits(self, values: Array, example: PyTree) -> "Model":
+    def with_traits(
+        self, values: Float[Array, " parameter"] | jax.ShapeDtypeStruct, example: PyTree
+    ) -> "Model":
         """Return the model with its `traits`, the only part of `trace` that the pure core needs."""
         program = jax.make_jaxpr(self._plain.linearize)(values, example)
-        return replace(self, traits=Traits.of(program.jaxpr))
+        return replace(self, traits=Traits.of(program))
 
-    def trace(self, values: Array, example: PyTree) -> "Traced":
+    def trace(self, values: Float[Array, " parameter"], example: PyTree) -> "Traced":
         """Trace f and its Jacobian on shapes alone, and record what the program does.
 
         The model's identity becomes a digest of the program. A lambda that is written anew
@@ -117,26 +126,26 @@ class Model:
         """
         output_kinds = set()
 
-        def recording_kind(params: PyTree, x: PyTree) -> Array:
+        def recording_kind(params: PyTree, x: PyTree) -> jax.Array:
             output = jnp.asarray(self.f(params, x))
             output_kinds.add(output.dtype.kind)
             return output
 
         plain = replace(self._plain, f=recording_kind)
         traced = jax.jit(lambda v, x: plain.linearize(v, x)).trace(values, example)
-        reads = tuple(dce_jaxpr(traced.jaxpr.jaxpr, [True, True])[1][1:])
+        reads = tuple(used_inputs(traced.jaxpr)[1:])
         program = Program.of(traced)
         model = replace(
             self,
             identity=(program, reads),
             convolves=program.convolves,
-            traits=Traits.of(traced.jaxpr.jaxpr),
+            traits=Traits.of(traced.jaxpr),
             is_complex="c" in output_kinds,
             calls_back=bool(program.callbacks),
         )
         return Traced(model, traced.out_info[0], reads, program.plainly_indexes)
 
-    def as_given(self, outputs: Array) -> Array:
+    def as_given(self, outputs: np.ndarray) -> np.ndarray:
         """Undo `as_real` if f is complex, so that outputs have the type that f returns."""
         return outputs[..., 0] + 1j * outputs[..., 1] if self.is_complex else outputs
 
@@ -156,17 +165,17 @@ class Traced(NamedTuple):
     """
 
     model: Model
-    output: Any
+    output: jax.ShapeDtypeStruct
     reads: tuple[bool, ...]
     plainly_indexes: bool
 
 
-def as_real(array: Array) -> Array:
+def as_real(array: SameArray) -> SameArray:
     """Stack a complex array's real and imaginary parts on a new last axis. Keep a real one."""
     if array.dtype.kind != "c":
         return array
     return namespace(array).stack([array.real, array.imag], axis=-1)
 
 
-def _apply_linen(module: Any, params: PyTree, x: PyTree) -> Array:
-    return module.apply(params if "params" in params else {"params": params}, x)
+def _apply_linen(apply: ModelFn, params: PyTree, x: PyTree) -> jax.Array:
+    return apply(params if "params" in params else {"params": params}, x)

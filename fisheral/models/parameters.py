@@ -7,15 +7,20 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Number
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
-from fisheral.arrays import Array, PyTree, namespace
+from fisheral.arrays import namespace
 from fisheral.compat import is_traced
 from fisheral.errors import InputError
 from fisheral.messages import listing
+from fisheral.typing import Array, PyTree
+
+SameArray = TypeVar("SameArray", bound=Array)
+"""A NumPy or a JAX array, in a function that returns the kind that it was given."""
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,16 @@ class Layout:
         frozen: the positions in the vector that are held fixed and not estimated.
     """
 
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     shapes: tuple[tuple[int, ...], ...]
     frozen: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, params: PyTree) -> tuple["Layout", Array]:
-        """Return the layout of `params` and their flat vector. A list of numbers is one array."""
+    def of(cls, params: PyTree) -> tuple["Layout", Float[np.ndarray, " parameter"]]:
+        """Return the layout of `params` and their flat vector. A list of numbers is one array.
+
+        The vector is in float64 on the host. Under a JAX transformation, a tracer takes its place.
+        """
         leaves, structure = jax.tree.flatten(params, is_leaf=_is_number_list)
         traced = is_traced(leaves)
         xp = namespace(leaves) if traced else np
@@ -58,7 +66,7 @@ class Layout:
         return [0, *np.cumsum([math.prod(shape) for shape in self.shapes]).tolist()]
 
     @cached_property
-    def free(self) -> np.ndarray:
+    def free(self) -> Int[np.ndarray, " free"]:
         """The positions of the parameters that are estimated, in increasing order."""
         return np.setdiff1d(np.arange(self.offsets[-1]), np.array(self.frozen, int))
 
@@ -80,38 +88,40 @@ class Layout:
             for index in np.ndindex(shape)
         ]
 
-    def tree(self, vector: Array) -> PyTree:
+    def tree(self, vector: Float[Array, " parameter"]) -> PyTree:
         """Arrange a flat vector of all parameters as the user's pytree."""
         spans = zip(self.offsets, self.offsets[1:], self.shapes, strict=False)
         return self.structure.unflatten(
             [vector[a:b].reshape(shape) if shape else vector[a] for a, b, shape in spans]
         )
 
-    def trees(self, vectors: Array) -> PyTree:
-        """Arrange a (vector, parameter) array as one pytree, with the vectors on the first axes."""
+    def trees(self, vectors: Float[Array, "vector parameter"]) -> PyTree:
+        """Arrange many flat vectors as one pytree, whose leaves have the vector as first axis."""
         spans = zip(self.offsets, self.offsets[1:], self.shapes, strict=False)
         return self.structure.unflatten([vectors[:, a:b].reshape(-1, *s) * 1 for a, b, s in spans])
 
-    def merge(self, values: Array, free: Array) -> PyTree:
+    def merge(self, values: Float[Array, " parameter"], free: Float[Array, " free"]) -> PyTree:
         """Return the pytree of `values`, with its free entries replaced by `free`.
 
         A leaf that is wholly frozen does not depend on `free`, so autodiff computes no derivative
         with respect to it.
         """
-        cuts, leaves = np.searchsorted(self.free, self.offsets), []
+        cuts = np.searchsorted(self.free, self.offsets)
+        leaves = []
         for i, shape in enumerate(self.shapes):
-            leaf, free_part = (
-                values[self.offsets[i] : self.offsets[i + 1]],
-                free[cuts[i] : cuts[i + 1]],
-            )
+            leaf = values[self.offsets[i] : self.offsets[i + 1]]
+            free_part = free[cuts[i] : cuts[i + 1]]
             if len(free_part) == len(leaf):
                 leaf = free_part
             elif len(free_part):
-                leaf = leaf.at[self.free[cuts[i] : cuts[i + 1]] - self.offsets[i]].set(free_part)
+                places = self.free[cuts[i] : cuts[i + 1]] - self.offsets[i]
+                leaf = jax.numpy.asarray(leaf).at[places].set(free_part)
             leaves.append(leaf.reshape(shape))
         return self.structure.unflatten(leaves)
 
-    def with_frozen(self, free_values: Array) -> Array:
+    def with_frozen(
+        self, free_values: Float[SameArray, "free ..."]
+    ) -> Float[SameArray, "parameter ..."]:
         """Expand the first axis from the free parameters to all, with zeros for the frozen."""
         if not self.frozen:
             return free_values
@@ -120,7 +130,7 @@ class Layout:
         source[self.free] = np.arange(len(self.free))
         return xp.concatenate([free_values, xp.zeros_like(free_values[:1])])[source]
 
-    def find(self, name: Any, argument: str) -> np.ndarray:
+    def find(self, name: object, argument: str) -> Int[np.ndarray, "..."]:
         """Look up the positions in the flat vector that a name or path covers.
 
         Args:
@@ -155,7 +165,7 @@ class Layout:
             else np.concatenate([part.ravel() for part in matches])
         )
 
-    def has(self, name: Any) -> bool:
+    def has(self, name: object) -> bool:
         """Whether `find` knows this name."""
         try:
             self.find(name, "")
@@ -163,7 +173,7 @@ class Layout:
             return False
         return True
 
-    def spans_a_dict(self, entries: np.ndarray) -> bool:
+    def spans_a_dict(self, entries: Int[np.ndarray, "..."]) -> bool:
         """Whether these entries lie under several keys of a dict, which JAX sorts by name."""
         tree = self.structure.unflatten(range(len(self.shapes)))
         leaves = np.searchsorted(self.offsets, entries.ravel(), "right") - 1
@@ -174,14 +184,14 @@ class Layout:
                     keys[path[:depth]].add(key)
         return any(len(siblings) > 1 for siblings in keys.values())
 
-    def freeze(self, names: Any) -> "Layout":
+    def freeze(self, names: object) -> "Layout":
         """Return the layout in which the named parameters are held at their given values."""
         layout = replace(self, frozen=tuple(np.unique(self.find(names, "frozen")).tolist()))
         if not len(layout.free):
             raise InputError("Every parameter is frozen, so there is nothing to estimate.")
         return layout
 
-    def _unknown_name_message(self, name: Any, argument: str) -> str:
+    def _unknown_name_message(self, name: object, argument: str) -> str:
         close = difflib.get_close_matches(str(name), [*self.paths, *self.names[:1000]], n=1)
         advice = f" Did you mean {close[0]!r}?" if close else ""
         if isinstance(name, tuple):
@@ -192,7 +202,7 @@ class Layout:
         )
 
 
-def _tokens(name: Any) -> list[str]:
+def _tokens(name: object) -> list[str]:
     """Split a name or a path into its keys and indices."""
     text = ".".join(map(str, name)) if isinstance(name, tuple) else str(name)
     return re.findall(r"""[^./\[\],'"\s]+""", text)
@@ -205,7 +215,7 @@ def _is_index(tokens: list[str], shape: tuple[int, ...]) -> bool:
     )
 
 
-def _is_number_list(node: Any) -> bool:
+def _is_number_list(node: object) -> bool:
     return isinstance(node, list) and all(
         isinstance(item, Number) or _is_number_list(item) for item in node
     )

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 from numbers import Number
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
 
 import numpy as np
 
 from fisheral.models.programs import Same
+from fisheral.typing import ModelFn, PyTree
 
 
 class Pinned:
@@ -21,27 +21,22 @@ class Pinned:
     """
 
     def __init__(self, function: FunctionType, callers: tuple[FunctionType, ...] = ()) -> None:
-        code, callers = function.__code__, (*callers, function)
-        used_globals = {
-            name: function.__globals__[name]
-            for name in _names(code)
-            if name in function.__globals__
-        }
-        self.function, self.cells = function, {}
+        code, scope = function.__code__, function.__globals__
+        callers = (*callers, function)
+
+        def pin(value: object) -> Pinned | Same:
+            if isinstance(value, FunctionType) and value.__globals__ is scope:
+                return Same(value) if value in callers else Pinned(value, callers)
+            return Same(value)
+
+        self.function = function
+        self.globals = {name: pin(scope[name]) for name in set(_names(code)) if name in scope}
+        self.cells: dict[str, Pinned | Same] = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # it has no value yet
-                self.cells[name] = cell.cell_contents
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                self.cells[name] = pin(cell.cell_contents)
 
-        def pin(value: Any) -> Any:
-            is_helper = (
-                isinstance(value, FunctionType) and value.__globals__ is function.__globals__
-            )
-            return Pinned(value, callers) if is_helper and value not in callers else Same(value)
-
-        self.globals = {name: pin(value) for name, value in used_globals.items()}
-        self.cells = {name: pin(value) for name, value in self.cells.items()}
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: PyTree, **keywords: PyTree) -> PyTree:
         return self.restored()(*arguments, **keywords)
 
     def restored(self) -> FunctionType:
@@ -50,7 +45,7 @@ class Pinned:
         if self == Pinned(original):
             return original
 
-        def unpinned(held: Any) -> Any:
+        def unpinned(held: Pinned | Same) -> object:
             return held.restored() if isinstance(held, Pinned) else held.item
 
         cells = tuple(
@@ -74,7 +69,7 @@ class Pinned:
     def __hash__(self) -> int:
         return id(self.function)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Pickle the function by name, with those of its globals that are numbers or text."""
         plain = {
             name: held
@@ -83,11 +78,11 @@ class Pinned:
         }
         return Pinned, (self.function,), plain
 
-    def __setstate__(self, plain: dict[str, Any]) -> None:
+    def __setstate__(self, plain: dict[str, "Pinned | Same"]) -> None:
         self.globals |= plain
 
 
-def pinned(function: Any) -> Any:
+def pinned(function: ModelFn) -> ModelFn:
     """Pin a function, a method or a partial of one, and return any other callable unchanged."""
     if isinstance(function, partial):
         return partial(pinned(function.func), *function.args, **function.keywords)

@@ -13,16 +13,26 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
-from fisheral.arrays import Array, PyTree, precision
+from fisheral.arrays import precision
 from fisheral.errors import InputError
 from fisheral.messages import listing
 from fisheral.models.model import Model
 from fisheral.search.ranking import evenly_spaced
 from fisheral.tables.columns import Columns
+from fisheral.typing import Array, PyTree
 
-_NODES, _MOST_ROWS, _MOST_GROUPS, _LEAST_SUBDIVISIONS = 9, 64, 32, 2
+_NODES = 9
+_MOST_ROWS = 64
+_MOST_GROUPS = 32
+_LEAST_SUBDIVISIONS = 2
+
+_Grid = tuple[
+    Float[np.ndarray, " step"], Float[np.ndarray, "step output"], Float[np.ndarray, "step output"]
+]
+"""Steps along a line, with the predictions and their derivatives at each."""
 
 _UNEXPLAINED_SHARE = 0.02
 """The share of the predictions' change that the derivatives may leave unexplained."""
@@ -33,7 +43,7 @@ _SOLVER_NOISE = 3e-3
 
 def check_switches(
     model: Model,
-    values: np.ndarray,
+    values: Float[np.ndarray, " parameter"],
     columns: Columns,
     dtype: np.dtype,
     bounds: ArrayLike = (-np.inf, np.inf),
@@ -50,7 +60,7 @@ def check_switches(
     rows = columns.take(evenly_spaced(columns.size, _MOST_ROWS), _MOST_ROWS)
     values, room = np.asarray(values, dtype), np.reshape(bounds, (2, -1)) - values
 
-    def failing(entries: np.ndarray) -> list[int]:
+    def failing(entries: Int[np.ndarray, " entry"]) -> list[int]:
         """Many parameters are moved together in groups, and a group that fails is divided."""
         found = []
         for group in np.array_split(entries, min(len(entries), _MOST_GROUPS)):
@@ -80,14 +90,14 @@ class _Line(NamedTuple):
     """The parameters `values` + step · `direction`, for steps from `least` to `most`."""
 
     model: Model
-    values: np.ndarray
-    direction: np.ndarray
+    values: Float[np.ndarray, " parameter"]
+    direction: Float[np.ndarray, " parameter"]
     rows: PyTree
     least: float
     most: float
 
-    def sampled(self, start: float, stop: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return a grid of steps, and the predictions and their derivatives as (step, output)."""
+    def sampled(self, start: float, stop: float) -> _Grid:
+        """Evaluate the model on an even grid of steps, as far as the bounds allow."""
         inside = 0.999  # a bound itself may lie beyond a guard in f
         steps = np.linspace(max(start, inside * self.least), min(stop, inside * self.most), _NODES)
         points = (self.values + steps[:, None] * self.direction).astype(self.values.dtype)
@@ -95,7 +105,7 @@ class _Line(NamedTuple):
         outputs, slopes = np.where(np.isfinite(outputs + slopes), [outputs, slopes], np.nan)
         return steps, outputs, slopes
 
-    def first_grid(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def first_grid(self) -> _Grid:
         """Move by a tenth of the parameter each way, or further if no prediction changes.
 
         Move less if that would sweep the predictions over their whole range, as for a date.
@@ -116,7 +126,8 @@ def _misses_a_change(line: _Line) -> bool:
     The interval with the largest unexplained change is subdivided until the derivatives explain it,
     or until rounding prevents a further subdivision.
     """
-    epsilon, (steps, outputs, slopes) = np.finfo(line.values.dtype).eps, line.first_grid()
+    epsilon = np.finfo(line.values.dtype).eps
+    steps, outputs, slopes = line.first_grid()
     spread = np.ptp(outputs[np.isfinite(outputs)]) if (np.abs(slopes) > 0).any() else 0
     largest_change = np.nan_to_num(np.abs(np.diff(outputs, axis=0))).max()
     for subdivisions in itertools.count():
@@ -137,10 +148,15 @@ def _misses_a_change(line: _Line) -> bool:
 
 
 @jax.jit(static_argnums=0)
-def _along(model: Model, points: Array, direction: Array, rows: PyTree) -> tuple[Array, Array]:
-    """The predictions and their directional derivatives, each as (point, example × output)."""
+def _along(
+    model: Model,
+    points: Float[Array, "step parameter"],
+    direction: Float[Array, " parameter"],
+    rows: PyTree,
+) -> tuple[Float[jax.Array, "step output"], Float[jax.Array, "step output"]]:
+    """The predictions for all rows, end to end, and their derivatives along `direction`."""
 
-    def at_row(point: Array, row: PyTree) -> tuple[Array, Array]:
+    def at_row(point: jax.Array, row: PyTree) -> tuple[jax.Array, jax.Array]:
         output, gradient = model.linearize(point, row)
         return output.ravel(), gradient @ direction[model.layout.free].astype(gradient.dtype)
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import Array, PyTree, bucket, precision
+from fisheral.arrays import bucket, precision
 from fisheral.errors import InputError
 from fisheral.models.model import Model
 from fisheral.tables.columns import Columns
+from fisheral.typing import Array, PyTree
 
 _MOST_ROWS = 4096
 
@@ -23,18 +25,24 @@ class Witness:
     Attributes:
         values: the parameters, in the precision that f runs in.
         rows: the labelled rows, or 4,096 evenly spaced ones, with repeats up to a power of two.
-        outputs: f at those rows, as (example, output).
+        outputs: f at those rows.
         identity: the model's identity at that time.
     """
 
-    values: np.ndarray
+    values: Float[np.ndarray, " parameter"]
     rows: PyTree
-    outputs: np.ndarray
+    outputs: Float[np.ndarray, "example output"]
     identity: Hashable
 
     @classmethod
-    def of(cls, model: Model, values: np.ndarray, table: Columns, outputs: np.ndarray) -> "Witness":
-        """Keep a sample of the rows of `table` and of their `outputs`, (example, output)."""
+    def of(
+        cls,
+        model: Model,
+        values: Float[np.ndarray, " parameter"],
+        table: Columns,
+        outputs: Float[np.ndarray, "example output"],
+    ) -> "Witness":
+        """Keep a sample of the rows of `table` and of their `outputs`."""
         size = min(_MOST_ROWS, bucket(table.size, 256))
         sample = np.linspace(0, table.size - 1, size).round().astype(int)
         return cls(values, table.take(sample, size), outputs[sample], model.identity)
@@ -68,5 +76,7 @@ def require_same(then: np.ndarray, now: np.ndarray, role: str) -> None:
 
 
 @jax.jit(static_argnums=0)
-def _outputs(model: Model, values: Array, rows: PyTree) -> Array:
+def _outputs(
+    model: Model, values: Float[Array, " parameter"], rows: PyTree
+) -> Float[jax.Array, "example output"]:
     return jax.vmap(lambda row: model.linearize(values, row)[0].ravel())(rows)

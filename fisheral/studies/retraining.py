@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
-from fisheral.arrays import PyTree, parts
+from fisheral.arrays import parts
 from fisheral.errors import ConvergenceError, InputError, checked_count
 from fisheral.messages import listing
 from fisheral.observations.likelihoods.base import Likelihood
@@ -19,24 +19,26 @@ from fisheral.runtime.checkpoints import Checkpoint
 from fisheral.runtime.devices import Devices, using
 from fisheral.runtime.progress import progress_bar
 from fisheral.selection.call import select
-from fisheral.sources.networks.ensemble import Ensemble
+from fisheral.sources.networks.ensemble import Ensemble, train_ensemble
 from fisheral.sources.networks.examples import Examples
-from fisheral.sources.networks.shards import Shards
+from fisheral.sources.networks.shards import deal_shards
 from fisheral.sources.networks.trained import Trained
 from fisheral.sources.networks.warm_start import DIVERGENCE_ADVICE, prepare, warm_start
 from fisheral.strategies.base import Strategy
 from fisheral.studies.efficiency import Efficiency
 from fisheral.tables.columns import Columns, checked_positions
+from fisheral.typing import ModelFn, PerRow, Positions, PyTree, TableLike
 
-Route = Strategy | Callable[..., Any]
+Route = Strategy | Callable[[Ensemble, TableLike, int, np.ndarray | None], object]
+"""A way to choose a batch: a strategy, or a function of (ensemble, pool, n, error)."""
 
 _TRAINING = "optimizer", "loss", "epochs", "warm_epochs", "batch_size", "anneal"
 
 
 def relative_efficiency(
-    module: Any,
-    x: Any,
-    y: Any,
+    module: ModelFn,
+    x: TableLike,
+    y: PerRow,
     routes: Mapping[str, Route],
     *,
     initial: int = 512,
@@ -52,12 +54,12 @@ def relative_efficiency(
     seed: int = 0,
     params: PyTree = None,
     likelihood: Likelihood = Gaussian(),
-    error: Any = None,
+    error: PerRow = None,
     shards: int = 64,
     standardize: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    mesh: Any = None,
-    **training: Any,
+    mesh: jax.sharding.Mesh | None = None,
+    **training: PyTree,
 ) -> Efficiency:
     """How many random labels each route's batch is worth, on a table whose labels you have.
 
@@ -80,6 +82,9 @@ def relative_efficiency(
         checkpoint: a folder to keep progress in. The same call resumes from it.
         training: `optimizer`, `loss`, `epochs`, `warm_epochs`, `batch_size` or `anneal`. They and
             the remaining arguments are as for `half_sample`.
+
+    Returns:
+        The test errors, from which `Efficiency.efficiency` computes each route's worth.
     """
     if unknown := set(training) - set(_TRAINING):
         raise InputError(
@@ -104,42 +109,47 @@ def relative_efficiency(
         if isinstance(route, type) or not (isinstance(route, Strategy) or callable(route)):
             raise InputError(f"The route {name!r} must be a strategy or a function; got {route!r}.")
 
-    found = []
+    train = partial(warm_start, module=module, params=params, standardize=standardize)
+    results = []
     with using(Devices.of(mesh)), progress_bar("studying", realizations, "realization") as progress:
         for realization in range(realizations):
             rng = np.random.default_rng([seed, realization])
             order = rng.permutation(size) if shuffle else np.arange(size)
-            known, pool, own = (
-                order[:initial],
-                order[initial:][:pool_size],
-                int(rng.integers(2**31)),
-            )
+            labelled, pool = order[:initial], order[initial:][:pool_size]
+            training_seed = int(rng.integers(2**31))
             start = replace(
                 whole,
-                weights=whole.network.start(own),
-                examples=whole.examples.take(known),
-                recipe=replace(whole.recipe, seed=own),
+                weights=whole.network.start(training_seed),
+                examples=whole.examples.take(labelled),
+                recipe=replace(whole.recipe, seed=training_seed),
             )
-            dealt, count = Shards.of(shards, None, Columns.of(known, "x"), rng)
-            judges = whole.examples.take(order[-test:])
+            dealt, count = deal_shards(shards, None, Columns.of(labelled, "x"), rng)
             saved = start.checkpoint(checkpoint, dealt, standardize, warm, whole.examples, test)
             saved = saved.within(f"realization-{realization}")
-            train = partial(warm_start, module=module, params=params, standardize=standardize)
-            ensemble = Ensemble.train(start.warmed(saved, train), dealt, count, saved)
+            ensemble = train_ensemble(start.resumed(saved, train), dealt, count, saved)
 
-            errors = None if error is None else whole.examples.error[pool]
-            errors = None if errors is None else ensemble.shaped(errors)
             table = _rows(x, pool)
+            errors = None if error is None else ensemble.in_label_shape(whole.examples.error[pool])
             chosen = [pool[_choose(r, ensemble, table, batch, errors)] for r in routes.values()]
             sequences = [rng.permutation(pool) for _ in range(draws)]
             batches = [(rows, i) for rows in [pool[:0], *chosen] for i in range(repeats)]
             batches += [(rows[:n], i) for i, rows in enumerate(sequences) for n in added]
-            retrain = _Retraining(ensemble, start, warm, whole.examples, judges, saved)
-            found.append((retrain.errors(batches), *chosen))
+
+            # Every batch is trained with the settings that suited the initial rows.
+            trained = ensemble.trained
+            base = replace(
+                trained,
+                weights=trained.weights if warm or trained.basis is not None else start.weights,
+                recipe=replace(trained.recipe, batch_size=trained.trainer.batch_size),
+            )
+            epochs = trained.recipe.epochs if warm else trained.warm_epochs
+            retrain = partial(_retrain, base, epochs, whole.examples, order[-test:])
+            together = 8 * len(base.trainer.groups(512)[0])
+            results.append((_test_errors(retrain, batches, together, saved), *chosen))
             progress.update()
 
-    errors, *chosen = map(np.array, zip(*found, strict=True))
-    routed, random = np.split(errors, [repeats * (1 + len(routes))], axis=1)
+    test_errors, *chosen = map(np.array, zip(*results, strict=True))
+    routed, random = np.split(test_errors, [repeats * (1 + len(routes))], axis=1)
     before, *after = routed.reshape(realizations, -1, repeats).swapaxes(0, 1)
     return Efficiency(
         initial,
@@ -151,81 +161,87 @@ def relative_efficiency(
     )
 
 
-class _Retraining:
-    """Trains the network on the initial rows and a batch, and tests it."""
+def _test_errors(
+    retrain: Callable[[np.ndarray, np.ndarray], list[np.ndarray]],
+    batches: list[tuple[Positions, int]],
+    together: int,
+    saved: Checkpoint,
+) -> Float[np.ndarray, " batch"]:
+    """Return the test error for each pair (rows, seed), from the checkpoint where it is there.
 
-    def __init__(
-        self,
-        ensemble: Ensemble,
-        start: Trained,
-        warm: bool,
-        table: Examples,
-        judges: Examples,
-        saved: Checkpoint,
-    ) -> None:
-        trained = ensemble.trained
-        self.epochs = trained.recipe.epochs if warm else trained.warm_epochs
-        self.base = replace(
-            trained,
-            weights=trained.weights if warm or trained.basis is not None else start.weights,
-            recipe=replace(trained.recipe, batch_size=trained.trainer.batch_size),
-        )
-        self.table, self.judges, self.saved = table, judges, saved
+    Batches of one size are passed to `retrain` at once, up to `together` of them.
+    """
+    sizes = np.array([len(rows) for rows, _ in batches])
+    errors = np.empty(len(batches))
+    for size in np.unique(sizes):
+        for part in parts(np.flatnonzero(sizes == size), together):
+            rows, seeds = map(np.array, zip(*(batches[i] for i in part), strict=True))
+            name = hashlib.blake2b(rows.tobytes() + seeds.tobytes(), digest_size=8).hexdigest()
+            (errors[part],) = saved.kept(f"errors-{name}", partial(retrain, rows, seeds))
+    return errors
 
-    def errors(self, batches: list[tuple[np.ndarray, int]]) -> np.ndarray:
-        """For each (rows, seed). Batches of one size train together."""
-        sizes, found = np.array([len(rows) for rows, _ in batches]), np.empty(len(batches))
-        together = 8 * len(self.base.trainer.groups(512)[0])
-        for size in np.unique(sizes):
-            for part in parts(np.flatnonzero(sizes == size), together):
-                rows, seeds = map(np.array, zip(*(batches[i] for i in part), strict=True))
-                name = hashlib.blake2b(rows.tobytes() + seeds.tobytes(), digest_size=8).hexdigest()
-                (found[part],) = self.saved.kept(f"errors-{name}", partial(self._test, rows, seeds))
-        return found
 
-    def _test(self, batches: np.ndarray, seeds: np.ndarray) -> list[np.ndarray]:
-        needed, known = np.unique(batches), self.base.examples.size
-        examples = self.base.examples.joined(self.table.take(needed))
-        trained = replace(self.base, examples=examples, stands_for=known + batches.shape[1])
-        rows = [np.append(np.arange(known), known + needed.searchsorted(own)) for own in batches]
-        memory = trained.memory * len(rows[0]) / trained.examples.size
-        lanes = [
-            trained.lane(own.copy, 0, int(seed), memory=memory)
-            for own, seed in zip(rows, seeds, strict=True)
+def _retrain(
+    base: Trained,
+    epochs: float,
+    table: Examples,
+    test_rows: Positions,
+    batches: Int[np.ndarray, "batch pick"],
+    seeds: Int[np.ndarray, " batch"],
+) -> list[Float[np.ndarray, " batch"]]:
+    """Train a copy of the network on the initial rows plus each batch, and test it.
+
+    Args:
+        base: the network that the copies start from, with the initial rows.
+        epochs: how often a copy reads its rows.
+        table: the whole labelled table.
+        test_rows: the positions of the test set in that table.
+        batches: the positions of each batch in it.
+        seeds: for each copy's order of rows and its dropout.
+
+    Returns:
+        The copies' mean squared test errors, as the only item of a list, for a checkpoint.
+    """
+    # The copies share one table, which holds the initial rows and then those of all batches.
+    needed, initial = np.unique(batches), base.examples.size
+    size = initial + batches.shape[1]
+    shared = replace(base, examples=base.examples.joined(table.take(needed)), table_size=size)
+    rows = [np.append(np.arange(initial), initial + needed.searchsorted(b)) for b in batches]
+    decay_epochs = float(base.decay_epochs) * size / shared.examples.size
+    runs = [
+        shared.run_on(positions.copy, 0, int(seed), decay_epochs=decay_epochs)
+        for positions, seed in zip(rows, seeds, strict=True)
+    ]
+    groups, test, errors = shared.trainer.groups(len(runs)), table.take(test_rows), []
+    for weights in shared.train_groups(runs, shared.steps(size, epochs), "retraining", groups):
+        squares = [
+            ((values + shared.mean_offset - test.observed[place]) ** 2).mean(axis=2).sum(axis=1)
+            for place, values in shared.predict_members(weights, test.x)
         ]
-        steps, errors = trained.steps(len(rows[0]), self.epochs), []
-        for weights in trained.copies(
-            lanes, steps, "retraining", trained.trainer.groups(len(lanes))
-        ):
-            squares = [
-                ((values + trained.shift - self.judges.observed[which]) ** 2)
-                .mean(axis=2)
-                .sum(axis=1)
-                for which, values in trained.values(weights, self.judges.x)
-            ]
-            errors.append(np.sum(squares, axis=0) / self.judges.size)
-        if not np.isfinite(found := np.concatenate(errors)).all():
-            raise ConvergenceError(f"A retrained network diverged. {DIVERGENCE_ADVICE}")
-        return [found]
+        errors.extend(np.sum(squares, axis=0) / test.size)
+    if not np.isfinite(errors).all():
+        raise ConvergenceError(f"A retrained network diverged. {DIVERGENCE_ADVICE}")
+    return [np.array(errors)]
 
 
-def _choose(route: Route, ensemble: Ensemble, pool: Any, n: int, error: Any) -> np.ndarray:
+def _choose(
+    route: Route, ensemble: Ensemble, pool: TableLike, n: int, error: np.ndarray | None
+) -> Positions:
+    """Return the positions in the pool that a route picks."""
     if isinstance(route, Strategy):
         seed = ensemble.trained.recipe.seed
         return select(ensemble, pool, n, error=error, strategy=route, seed=seed).indices
     picks = route(ensemble, pool, n, error)
     size = Columns.of(pool, "pool").size
-    if not len(
-        found := checked_positions(getattr(picks, "indices", picks), size, "A route's result")
-    ):
+    positions = checked_positions(getattr(picks, "indices", picks), size, "A route's result")
+    if not len(positions):
         raise InputError("A route returned no positions.")
-    return found
+    return positions
 
 
-def _rows(x: Any, positions: np.ndarray) -> Any:
+def _rows(x: TableLike, positions: Positions) -> TableLike:
+    """Return some rows of the user's table. A data frame stays a data frame."""
     if hasattr(x, "iloc"):
         return x.iloc[positions]
     table = Columns.of(x, "x")
-    return jax.tree.unflatten(
-        table.structure, [np.asarray(leaf)[positions] for leaf in table.leaves]
-    )
+    return table.structure.unflatten([np.asarray(leaf)[positions] for leaf in table.leaves])

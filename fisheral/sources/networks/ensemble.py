@@ -1,14 +1,20 @@
-"""A half-sample ensemble as a source."""
+"""A half-sample ensemble as a source.
+
+Each column j of an orthogonal array splits the labelled rows into two halves, and a member is
+trained on each. The contrast Δⱼ(x) is half the difference of their predictions, and ΔΔ' / (M − 1)
+estimates the covariance of the predictions. This is balanced half-sampling (McCarthy, 1969), as
+used in "On Ensembles, I-Optimality, and Active Learning" (J. Stat. Theory Pract. 15:66, 2021).
+"""
 
 import os
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
-from fisheral.arrays import STATIC, Array, PyTree, pytree
+from fisheral.arrays import pytree
 from fisheral.compat import is_traced
 from fisheral.errors import InputError
 from fisheral.messages import listing
@@ -20,47 +26,42 @@ from fisheral.runtime.devices import Devices, using
 from fisheral.sources.base import Seen
 from fisheral.sources.networks import storage
 from fisheral.sources.networks.examples import Examples
-from fisheral.sources.networks.features import Features, NetworkSource, Staged
-from fisheral.sources.networks.linearized import Linearized
-from fisheral.sources.networks.members import (
-    can_be_checked,
-    check_members,
-    from_origin,
-    from_warm_start,
-    most_stretch,
-    sluggishness,
-)
+from fisheral.sources.networks.features import Features, NetworkResponse, NetworkSource, gather
+from fisheral.sources.networks.linearized import Linearized, linearize_trained
+from fisheral.sources.networks.members import MemberTraining, check_members, most_stretch
 from fisheral.sources.networks.modules import Weights
-from fisheral.sources.networks.network import Network, Scaling
+from fisheral.sources.networks.network import PerOutput, Predictions
+from fisheral.sources.networks.optimizers import Loss, Optimizer
 from fisheral.sources.networks.pilots import optimism
 from fisheral.sources.networks.shards import Shards, group_codes, orthogonal_array
-from fisheral.sources.networks.trained import Trained, expected
+from fisheral.sources.networks.trained import SMALL_TABLE, Trained, expected_labels
 from fisheral.sources.networks.warm_start import continued
 from fisheral.tables.columns import Columns
+from fisheral.typing import Array, ModelFn, PerRow, PyTree, TableLike
 
 
 @pytree
 @dataclass(frozen=True)
-class Members(Staged):
-    """The 2(M − 1) networks. Each output is a block, and z is its contrasts over √(M − 1)."""
+class Members(NetworkResponse):
+    """The 2(M − 1) networks. Each output is a block, whose factor row is Δ / √(M − 1).
 
-    weights: Weights | None
-    scaling: Scaling
-    balance: Array
-    stretch: Array  # for each output
-    noise: Array
-    network: Network = field(metadata=STATIC)
-    likelihood: Likelihood = field(metadata=STATIC)
+    Attributes:
+        balance: for each pair, the factor on its contrast that corrects for unequal halves.
+        stretch: for each output, the factor that corrects for members that agree too well.
+    """
+
+    balance: Float[np.ndarray, " pair"]
+    stretch: PerOutput
 
     @jax.jit
     def features(self, x: Leaves) -> Features:
-        scaling = self.scaling
-        return self.paired(
-            expected(self.network, self.likelihood, self.weights, scaling.offset, scaling.unit, x)
+        offset, unit = self.scaling.offset, self.scaling.unit
+        return self.summarize(
+            expected_labels(self.network, self.likelihood, self.weights, offset, unit, x)
         )
 
-    def paired(self, values: Array) -> Features:
-        """From each member's (example, output) values."""
+    def summarize(self, values: Float[Array, "member example output"]) -> Features:
+        """Reduce the members' predictions to their mean and their scaled contrasts."""
         weight = self.balance / (2 * len(self.balance) ** 0.5)
         rows = (values[0::2] - values[1::2]) * weight[:, None, None].astype(values.dtype)
         rows = rows * self.stretch[None, None].astype(values.dtype)
@@ -74,125 +75,59 @@ class Members(Staged):
         rows = features.rows[:, None]
         return Measurement(rows, noise[:, None], mean.reshape(self.network.result_shape), rows)
 
-    def light(self) -> "Members":
-        return replace(self, weights=None)
-
 
 @pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Ensemble(NetworkSource):
-    """Networks trained on the complementary halves of the labelled rows, from `half_sample`."""
+    """Networks trained on the complementary halves of the labelled rows, from `half_sample`.
+
+    Attributes:
+        members: the networks.
+        sharding: each labelled row's shard and group.
+        held_out: each labelled row's mean prediction by the members that never saw it.
+    """
 
     members: Members
     sharding: Shards
-    held_out: Array  # each labelled row's prediction by the members that never saw it
-
-    @classmethod
-    def train(cls, trained: Trained, shards: Shards, count: int, saved: Checkpoint) -> "Ensemble":
-        """Train members from the warm start, and from the origin if those agree far too well."""
-        arguments = trained, shards, count
-        solved = trained.basis is not None  # its members reach their own optimum
-        if solved or can_be_checked(trained):
-            weights = from_warm_start(*arguments, saved)
-            ensemble, features = cls._raw(trained, shards, weights, from_warm=True)
-            if solved:
-                return ensemble._stretched(features)
-            # What members remember of the warm start shrinks their contrasts and residuals alike.
-            memory = optimism(trained, trained.pilot, ensemble.held_out)
-            stretch = np.maximum(memory, sluggishness(*arguments, weights, saved))
-            if stretch.max() <= most_stretch(trained):
-                return ensemble._stretched(features, stretch, ensemble._noise_for(memory))
-        ensemble, features = cls._raw(trained, shards, from_origin(*arguments, saved))
-        return ensemble._stretched(features)
-
-    @classmethod
-    def _raw(
-        cls, trained: Trained, shards: Shards, weights: Weights, from_warm: bool = False
-    ) -> tuple["Ensemble", Features]:
-        """Judge each member on its own half, and predict the other. `_stretched` finishes it."""
-        examples, recipe = trained.examples, trained.recipe
-        count = len(jax.tree.leaves(weights)[0])
-        array = orthogonal_array(count // 2 + 1)
-        members = Members(
-            weights,
-            trained.scaling,
-            shards.balance(array),
-            np.ones(trained.network.outputs),
-            None,
-            trained.network,
-            recipe.likelihood,
-        )
-        halves = np.stack([array.T > 0, array.T < 0], axis=1).reshape(count, -1)
-        squares, held_out, chunks = np.zeros(count), np.empty_like(examples.observed), []
-        for which, values in trained.values(weights, examples.x):
-            own, means = halves[:, shards.numbers[which]], values + trained.shift
-            with np.errstate(all="ignore"):
-                squares += np.where(own, trained.squares(examples.take(which), means), 0).sum(
-                    axis=1
-                )
-                held_out[which] = np.where(own[..., None], 0, means).sum(axis=0) / (count // 2)
-                chunks.append((which, members.paired(values)))
-        warm, constant = (
-            halves @ np.bincount(shards.numbers, errors, len(array)) for errors in trained.errors()
-        )
-        # Residuals that the warm start may have memorised are no standard for a member.
-        trusted = from_warm and not trained.came_trained
-        check_members(squares, warm if trusted else np.maximum(warm, constant), constant)
-        features = Features.gathered(chunks, examples.size, "x")
-        return cls(trained, members, shards, held_out), features
-
-    def _noise_for(self, stretch: Array = 1.0) -> np.ndarray:
-        """The scatter, if the residuals were this much larger."""
-        examples, recipe = self.trained.examples, self.trained.recipe
-        predictions = self.held_out + (stretch - 1) * (self.held_out - examples.observed)
-        return np.array(recipe.scatter or examples.scatter(recipe.likelihood, predictions))
-
-    def _stretched(
-        self, features: Features, stretch: Array = None, noise: Array = None
-    ) -> "Ensemble":
-        """A `_raw` ensemble with its noise, and with its contrasts stretched for each output."""
-        stretch = self.members.stretch if stretch is None else stretch
-        noise = self._noise_for() if noise is None else noise
-        ensemble = replace(self, members=replace(self.members, stretch=stretch, noise=noise))
-        features.rows[...] *= stretch[:, None]
-        return replace(ensemble, seen=Seen.of(ensemble.labelled(features)))
+    held_out: Predictions
 
     @property
-    def scatter(self) -> Any:
+    def scatter(self) -> Float[np.ndarray, "*output"]:
         """The noise's standard deviation, one per output, from members that never saw each row."""
-        return self.shaped(np.array(self.members.noise)[None])[0]
+        return self.in_label_shape(np.array([self.members.noise]))[0]
 
     @property
-    def residuals(self) -> np.ndarray:
+    def residuals(self) -> Float[np.ndarray, " example *output"]:
         """Each label less its prediction by the members that never saw its row."""
-        return self.shaped(self.trained.examples.observed - self.held_out)
+        return self.in_label_shape(self.trained.examples.observed - self.held_out)
 
     @property
-    def shards(self) -> np.ndarray:
+    def shards(self) -> Int[np.ndarray, " example"]:
         """Each labelled row's shard, which is its row of the orthogonal array."""
         return self.sharding.numbers.copy()
 
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: TableLike) -> Float[np.ndarray, " example *output"]:
         """The members' mean: an expected label, or for a classifier the probabilities."""
-        return self.shaped(self._features(x).values + self.trained.shift)
+        values = self.evaluate(self.trained.network.read(x, "x"), "x").values
+        return self.in_label_shape(values + self.trained.mean_offset)
 
-    def contrasts(self, x: Any) -> np.ndarray:
-        """Δ, half the difference within each pair of members, as (example, [output,] M − 1)."""
-        rows = self._features(x).rows
+    def contrasts(self, x: TableLike) -> Float[np.ndarray, "example *output pair"]:
+        """Δ, half the difference within each of the M − 1 pairs of members."""
+        rows = self.evaluate(self.trained.network.read(x, "x"), "x").rows
         rows *= rows.shape[-1] ** 0.5
-        return self.shaped(rows, rows.shape[-1])
+        return self.in_label_shape(rows)
 
     def update(
         self,
-        x: Any,
-        y: Any,
-        error: Any = None,
-        groups: Any = None,
+        x: TableLike,
+        y: PerRow,
+        error: PerRow = None,
+        groups: PerRow = None,
         *,
-        checkpoint: Any = None,
-        mesh: Any = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        mesh: jax.sharding.Mesh | None = None,
     ) -> "Ensemble":
-        """The ensemble retrained with these labels too, from its warm start.
+        """Return the ensemble retrained with these labels too, from its warm start.
 
         Old rows keep their shards. Rows that `condition` added are forgotten. The arguments are
         those of `half_sample`; if that had each row's own shard, pass the new rows' as `groups`.
@@ -203,20 +138,20 @@ class Ensemble(NetworkSource):
             raise InputError("The labelled rows had groups, so x needs them too. Pass groups=.")
         storage.require_code(old.recipe)
         old.network.check_unchanged()
-        added = Examples.of(old.network, old.recipe.likelihood, x, y, error)
-        start = replace(old, examples=old.examples.joined(added), scatter=self.members.noise)
-        count, rng = len(self.members.balance) + 1, np.random.default_rng(old.recipe.seed)
-        shards = self.sharding.extended(
-            group_codes(groups, Columns.of(x, "x"), "groups"), count, rng
+        examples = old.examples.joined(
+            Examples.read(old.network, old.recipe.likelihood, x, y, error)
         )
-        start = replace(start, groups=shards.groups)
+        count = len(self.members.balance) + 1
+        codes = group_codes(groups, Columns.of(x, "x"), "groups")
+        shards = self.sharding.extended(codes, count, np.random.default_rng(old.recipe.seed))
+        start = replace(old, examples=examples, scatter=self.members.noise, groups=shards.groups)
         with using(Devices.of(mesh)):
             saved = start.checkpoint(checkpoint, shards, count)
-            return Ensemble.train(start.warmed(saved, continued), shards, count, saved)
+            return train_ensemble(start.resumed(saved, continued), shards, count, saved)
 
     def linearize(self, rank: int = 512, *, last_layer: bool = False) -> Linearized:
         """The warm start as a source by its gradients, as from `linearize`, with this noise."""
-        return Linearized.of(self.trained, rank, last_layer, self.members.noise)
+        return linearize_trained(self.trained, rank, last_layer, self.members.noise)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the labelled rows to a folder, which `Ensemble.load` reads.
@@ -225,16 +160,14 @@ class Ensemble(NetworkSource):
             InputError: if the save cannot be written, or could not be loaded again. An earlier
                 save in that folder is then left as it was.
         """
-        ordered = self.seen and Seen(*(part[len(self.held_out) :] for part in self.seen))
-        members = self.members
         stored = storage.Stored(
             self.trained,
             self.sharding,
-            members.weights,
-            members.stretch,
-            members.noise,
+            self.members.weights,
+            self.members.stretch,
+            self.members.noise,
             self.root,
-            ordered,
+            ordered=jax.tree.map(lambda part: part[len(self.held_out) :], self.seen),
         )
         storage.save(path, stored)
 
@@ -242,12 +175,12 @@ class Ensemble(NetworkSource):
     def load(
         cls,
         path: str | os.PathLike[str],
-        module: Any,
+        module: ModelFn,
         params: PyTree = None,
         *,
         likelihood: Likelihood | None = None,
-        optimizer: Any = None,
-        loss: Any = None,
+        optimizer: Optimizer | None = None,
+        loss: Loss | None = None,
     ) -> "Ensemble":
         """Read what `save` wrote. Code is never stored, so pass the same module or function.
 
@@ -258,12 +191,13 @@ class Ensemble(NetworkSource):
             optimizer: with `loss`, needed only by `update`, and only if they were your own.
         """
         stored = storage.load(path, module, params, likelihood, optimizer, loss)
-        ensemble, features = cls._raw(stored.trained, stored.shards, stored.members)
+        ensemble, features = _uncalibrated(stored.trained, stored.shards, stored.members)
         stretch, noise = stored.stretch, stored.noise
-        if stretch is None:  # format 1 holds only a lower limit of the noise
-            own = ensemble._noise_for()
-            stretch, noise = np.maximum(1, noise / np.where(own, own, 1)), np.maximum(own, noise)
-        ensemble = ensemble._stretched(features, stretch, noise)
+        if stretch is None:  # Format 1 holds only a lower limit of the noise.
+            estimate = ensemble._held_out_noise()
+            stretch = np.maximum(1, noise / np.where(estimate, estimate, 1))
+            noise = np.maximum(estimate, noise)
+        ensemble = ensemble._calibrated(features, stretch, noise)
         return replace(ensemble, root=stored.root, seen=stored.ordered.joined(ensemble.seen))
 
     @property
@@ -273,13 +207,90 @@ class Ensemble(NetworkSource):
     def __repr__(self) -> str:
         if is_traced(self):
             return "Ensemble"
-        count, trained = len(self.members.balance), self.trained
+        pairs, trained = len(self.members.balance), self.trained
         return (
-            f"Ensemble of {2 * count} members by OA({count + 1}), from {trained.examples.size:,} "
+            f"Ensemble of {2 * pairs} members by OA({pairs + 1}), from {trained.examples.size:,} "
             f"labels\n  {trained.network.size:,} parameters each, "
             f"{type(trained.recipe.likelihood).__name__}\n"
             f"  scatter {listing(f'{s:.4g}' for s in self.members.noise)}"
         )
 
-    def _features(self, x: Any) -> Features:
-        return self.evaluate(self.trained.network.read(x, "x"), "x")
+    def _held_out_noise(self, factor: PerOutput | float = 1.0) -> PerOutput:
+        """The known scatter, or else its estimate from the held-out residuals times `factor`."""
+        examples, recipe = self.trained.examples, self.trained.recipe
+        predictions = self.held_out + (factor - 1) * (self.held_out - examples.observed)
+        return np.array(recipe.scatter or examples.scatter(recipe.likelihood, predictions))
+
+    def _calibrated(self, features: Features, stretch: PerOutput, noise: PerOutput) -> "Ensemble":
+        """Finish the results of `_uncalibrated`, of which `features` is stretched in place."""
+        ensemble = replace(self, members=replace(self.members, stretch=stretch, noise=noise))
+        np.asarray(features.rows)[...] *= stretch[:, None]
+        return replace(ensemble, seen=Seen.of(ensemble.labelled(features)))
+
+
+def train_ensemble(trained: Trained, shards: Shards, count: int, saved: Checkpoint) -> Ensemble:
+    """Train members from the warm start, and again from scratch if those agree far too well.
+
+    Args:
+        trained: the warm start.
+        shards: each labelled row's shard.
+        count: M, the number of rows of the orthogonal array.
+        saved: where finished members are kept.
+    """
+    job = MemberTraining(trained, shards, count, saved)
+    # The members of a solved model reach their own optimum, and so remember nothing.
+    is_solved = trained.basis is not None
+    if not is_solved and trained.examples.size > SMALL_TABLE and len(trained.pilot.rows):
+        weights = job.train()
+        ensemble, features = _uncalibrated(trained, shards, weights, from_warm_start=True)
+        # What members remember of the warm start shrinks their contrasts and residuals alike.
+        remembered = optimism(trained, ensemble.held_out)
+        stretch = np.maximum(remembered, job.underdispersion(weights))
+        if stretch.max() <= most_stretch(trained):
+            return ensemble._calibrated(features, stretch, ensemble._held_out_noise(remembered))
+    weights = job.train() if is_solved else job.train_from_scratch()
+    ensemble, features = _uncalibrated(trained, shards, weights, from_warm_start=is_solved)
+    return ensemble._calibrated(features, ensemble.members.stretch, ensemble._held_out_noise())
+
+
+def _uncalibrated(
+    trained: Trained, shards: Shards, weights: Weights, from_warm_start: bool = False
+) -> tuple[Ensemble, Features]:
+    """Run the members on the labelled rows: check each on its half, and let it predict the other.
+
+    Returns:
+        An ensemble that still lacks its noise and its stretch, and the labelled rows' features.
+
+    Raises:
+        ConvergenceError: if a member has diverged.
+    """
+    examples, count = trained.examples, len(jax.tree.leaves(weights)[0])
+    array = orthogonal_array(count // 2 + 1)
+    members = Members(
+        weights,
+        trained.scaling,
+        np.zeros(trained.network.outputs),
+        trained.network,
+        trained.recipe.likelihood,
+        shards.balance(array),
+        stretch=np.ones(trained.network.outputs),
+    )
+    reads_shard = np.stack([array.T > 0, array.T < 0], axis=1).reshape(count, -1)
+    errors, held_out, chunks = np.zeros(count), np.empty_like(examples.observed), []
+    for place, values in trained.predict_members(weights, examples.x):
+        reads_row = reads_shard[:, shards.numbers[place]]
+        predictions = values + trained.mean_offset
+        with np.errstate(all="ignore"):
+            squares = trained.squared_errors(examples.take(place), predictions)
+            errors += np.where(reads_row, squares, 0).sum(axis=1)
+            unseen = np.where(reads_row[..., None], 0, predictions)
+            held_out[place] = unseen.sum(axis=0) / (count // 2)
+            chunks.append((place, members.summarize(values)))
+    warm, constant = (
+        reads_shard @ np.bincount(shards.numbers, squares, len(array))
+        for squares in trained.training_errors()
+    )
+    # Residuals that the warm start may have memorised are no standard for a member.
+    trusted = from_warm_start and not trained.came_trained
+    check_members(errors, warm if trusted else np.maximum(warm, constant), constant)
+    return Ensemble(trained, members, shards, held_out), gather(chunks, examples.size, "x")

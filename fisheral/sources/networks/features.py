@@ -1,90 +1,118 @@
-"""A network's rows are dear, so each candidate's are computed once and kept."""
+"""What an ensemble and a linearized network share as sources.
+
+A selection reads each candidate's information rows several times, and running a network is
+expensive. So the network runs once for each candidate, and its results are kept as `Features`.
+"""
 
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import Array, PyTree
+from fisheral.arrays import STATIC
 from fisheral.errors import InputError, Row
 from fisheral.information.criteria import project
 from fisheral.linalg.factorization import invert
 from fisheral.models.binding import SINGLE
 from fisheral.models.inputs import Leaves
 from fisheral.observations.candidates import Candidates
-from fisheral.observations.likelihoods.base import Scattered
+from fisheral.observations.likelihoods.base import Likelihood, Scattered
 from fisheral.observations.response import Measurement, Response
 from fisheral.runtime.devices import active, sharded, thread_map
 from fisheral.runtime.progress import progress_bar
 from fisheral.runtime.resources import cache_room
 from fisheral.sources.base import Source
-from fisheral.sources.networks.network import Network, Scaling
+from fisheral.sources.networks.modules import Weights
+from fisheral.sources.networks.network import HostLeaves, Network, PerOutput, Scaling
 from fisheral.sources.networks.trained import Trained
 from fisheral.tables.columns import Columns, first_row
 from fisheral.tables.spool import scratch
+from fisheral.typing import Array, PyTree, TableLike
 
 _BYTES_IN_MEMORY = 2**32
 
 
 class Features(NamedTuple):
-    """Per candidate: (output,) values, and (output, dimension) rows."""
+    """The results of running the networks, for one candidate or for many.
 
-    values: Array
-    rows: Array
+    Attributes:
+        values: the predictions.
+        rows: for each output, a vector whose inner products are the predictions' prior covariances.
+    """
 
-    @classmethod
-    def gathered(
-        cls, chunks: Iterable[tuple[slice, "Features"]], size: int, name: str
-    ) -> "Features":
-        """Past 4 GiB, the rows go to a temporary file."""
-        whole = None
-        with progress_bar("predicting", size, "row") as progress:
-            for which, part in chunks:
-                whole = whole or cls(*(_empty((size, *column.shape[1:])) for column in part))
-                count = which.stop - which.start
-                for column, found in zip(whole, part, strict=True):
-                    if (faults := ~np.isfinite(found[:count])).any():
-                        raise InputError(
-                            "The network is not finite at ",
-                            Row(which.start + first_row(faults), name),
-                            ". Drop that row or change the network.",
-                        )
-                    column[which] = found[:count]
-                progress.update(count)
-        assert whole is not None
-        return whole
+    values: Float[Array, "*candidate output"]
+    rows: Float[Array, "*candidate output dimension"]
 
 
-class Staged(Response):
-    """A response in two stages. It takes a raw example, or the `Features` of one."""
+def gather(chunks: Iterable[tuple[slice, Features]], size: int, name: str) -> Features:
+    """Join the features of a table's chunks on the host. Past 4 GiB they go to a temporary file.
 
-    network: Network
+    Args:
+        chunks: the place of each chunk, and its features, which may be padded.
+        size: the number of rows in the table.
+        name: what an error message calls the table.
+    """
+    arrays: list[np.ndarray] = []
+    with progress_bar("predicting", size, "row") as progress:
+        for place, features in chunks:
+            arrays = arrays or [_allocate((size, *part.shape[1:])) for part in features]
+            count = place.stop - place.start
+            for array, part in zip(arrays, features, strict=True):
+                if (faults := ~np.isfinite(part[:count])).any():
+                    raise InputError(
+                        "The network is not finite at ",
+                        Row(place.start + first_row(faults), name),
+                        ". Drop that row or change the network.",
+                    )
+                array[place] = part[:count]
+            progress.update(count)
+    return Features(*arrays)
+
+
+@dataclass(frozen=True)
+class NetworkResponse(Response):
+    """A response in two stages, which takes either an example or the `Features` of one.
+
+    Attributes:
+        weights: those of the network, or the stacked weights of an ensemble's members.
+        scaling: the units that the network works in.
+        noise: the standard deviation of a label, apart from its known error.
+        network: the code.
+        likelihood: the labels' distribution.
+    """
+
+    weights: Weights
     scaling: Scaling
+    noise: PerOutput
+    network: Network = field(metadata=STATIC)
+    likelihood: Likelihood = field(metadata=STATIC)
 
     @property
     def chunk_size(self) -> int:
+        """The number of rows for which `features` is called at once."""
         return self.network.chunk_size()
 
     @abstractmethod
     def features(self, x: Leaves) -> Features:
-        """The dear stage, for a chunk of scaled rows."""
+        """The expensive stage: run the network on a chunk of scaled rows."""
 
     @abstractmethod
     def measure(self, features: Features, error: Array) -> Measurement:
-        """The cheap stage, for one candidate."""
+        """The cheap stage: combine one candidate's features with its known error."""
 
-    @abstractmethod
-    def light(self) -> "Staged":
-        """Without the weights, which the cheap stage does not need."""
+    def for_features(self) -> Self:
+        """Drop the large arrays that the cheap stage does not need."""
+        return replace(self, weights=Weights(None, None))
 
     def __call__(self, x: PyTree, error: Array) -> Measurement:
         if not isinstance(x, Features):
-            form = self.network.inputs
-            batch = self.scaling.inputs(tuple(leaf[None] for leaf in form.pick(x)), form)
+            inputs = self.network.inputs
+            batch = self.scaling.inputs(tuple(leaf[None] for leaf in inputs.pick(x)), inputs)
             x = jax.tree.map(
                 lambda leaf: leaf[0].astype(self.scaling.unit.dtype), self.features(batch)
             )
@@ -93,23 +121,13 @@ class Staged(Response):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NetworkSource(Source):
-    """What an ensemble and a linearised network share."""
+    """A source that is made from a network, which `trained` holds with its labelled rows."""
 
     trained: Trained
 
     @property
     @abstractmethod
-    def response(self) -> Staged: ...
-
-    def evaluate(self, x: Leaves, name: str) -> Features:
-        """Every row's features, on the host."""
-        devices = active()
-        with jax.enable_x64(False):
-            response = devices.copy(self.response)
-        size = devices.count * response.chunk_size
-        chunks = response.network.chunks(x, self.trained.scaling, size)
-        found = thread_map(lambda chunk: (chunk[0], _features(devices, response, chunk[1])), chunks)
-        return Features.gathered(found, len(x[0]), name)
+    def response(self) -> NetworkResponse: ...
 
     @property
     def params(self) -> PyTree:
@@ -129,46 +147,61 @@ class NetworkSource(Source):
     def needs_errors(self) -> bool:
         return bool(self.trained.examples.error.any())
 
-    def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
-        features = self.evaluate(self.trained.network.read(x, name), name)
-        return self, self.stored(features, name, SINGLE if dtype is None else dtype)
-
-    def stored(self, features: Features, name: str, dtype: np.dtype = SINGLE) -> Candidates:
-        columns = Columns(name, jax.tree.structure(features), ("", ""), features, (dtype, dtype))
-        likelihood = self.trained.recipe.likelihood
-        shape = self.trained.network.result_shape if isinstance(likelihood, Scattered) else None
-        return Candidates(self.response.light(), columns, dtype, shape, self.plain)
-
     @property
-    def plain(self) -> bool:
-        """Whether the factors are the mean's gradient."""
+    def factors_are_gradients(self) -> bool:
+        """Whether the information factors equal the gradient of the expected label."""
         return True
 
-    def labelled(self, features: Features) -> Candidates:
-        """The labelled rows as candidates, from their features."""
-        return replace(self.stored(features, "x"), error=self.trained.examples.error)
+    def read(
+        self, x: TableLike, name: str, dtype: np.dtype | None = None
+    ) -> tuple[Self, Candidates]:
+        features = self.evaluate(self.trained.network.read(x, name), name)
+        return self, self._as_candidates(features, name, SINGLE if dtype is None else dtype)
 
-    def stderr(self, x: Any) -> np.ndarray:
+    def evaluate(self, x: HostLeaves, name: str) -> Features:
+        """Compute the features of every row of the table called `name`, as arrays on the host."""
+        devices = active()
+        with jax.enable_x64(False):
+            response = devices.copy(self.response)
+        size = devices.count * response.chunk_size
+        chunks = response.network.chunks(x, self.trained.scaling, size)
+        parts = thread_map(lambda chunk: (chunk[0], _features(devices, response, chunk[1])), chunks)
+        return gather(parts, len(x[0]), name)
+
+    def labelled(self, features: Features) -> Candidates:
+        """Turn the features of the labelled rows into candidates, with those rows' known errors."""
+        candidates = self._as_candidates(features, "x", SINGLE)
+        return replace(candidates, error=self.trained.examples.error)
+
+    def stderr(self, x: TableLike) -> Float[np.ndarray, " example *output"]:
         """The standard error of each prediction, counting the rows that `condition` has added."""
         pool = self.read(x, "x")[1].pool("gradient")
         whiten = invert(np.asarray(self.information(pool.shape), np.float64)).mT.astype(SINGLE)
-        found = [
+        norms = [
             np.linalg.norm(project(whiten, np.asarray(rows)[:count]), axis=1).reshape(-1, count)
             for _, count, rows in pool.chunks()
         ]
-        return self.shaped(np.concatenate(found, axis=1).T)
+        return self.in_label_shape(np.concatenate(norms, axis=1).T)
 
-    def shaped(self, array: np.ndarray, *more: int) -> np.ndarray:
-        """From (example, output, ...) to the shape of the user's labels."""
-        return array.reshape(len(array), *self.trained.network.result_shape, *more)
+    def in_label_shape(
+        self, array: Float[Array, "example flat_output ..."]
+    ) -> Float[np.ndarray, "example ..."]:
+        """Give the axis of the outputs the shape of one label, which drops it if there is one."""
+        return np.reshape(array, (len(array), *self.trained.network.result_shape, *array.shape[2:]))
+
+    def _as_candidates(self, features: Features, name: str, dtype: np.dtype) -> Candidates:
+        response = self.response.for_features()
+        columns = Columns(name, jax.tree.structure(features), ("", ""), features, (dtype, dtype))
+        takes_errors = isinstance(response.likelihood, Scattered)
+        error_shape = response.network.result_shape if takes_errors else None
+        return Candidates(response, columns, dtype, error_shape, self.factors_are_gradients)
 
 
 @sharded((None, 0), 0)
-def _features(response: Staged, x: Leaves) -> Features:
+def _features(response: NetworkResponse, x: Leaves) -> Features:
     return response.features(x)
 
 
-def _empty(shape: tuple[int, ...]) -> np.ndarray:
-    return (np.empty if 4 * math.prod(shape) <= cache_room(_BYTES_IN_MEMORY) else scratch)(
-        shape, SINGLE
-    )
+def _allocate(shape: tuple[int, ...]) -> np.ndarray:
+    fits_in_memory = 4 * math.prod(shape) <= cache_room(_BYTES_IN_MEMORY)
+    return np.empty(shape, SINGLE) if fits_in_memory else scratch(shape, SINGLE)

@@ -2,41 +2,42 @@
 
 import os
 from dataclasses import replace
-from typing import Any
 
+import jax
 import numpy as np
 
-from fisheral.arrays import PyTree
 from fisheral.observations.likelihoods.base import Likelihood
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.runtime.devices import Devices, check_memory, using
-from fisheral.sources.networks.ensemble import Ensemble
-from fisheral.sources.networks.shards import Shards
+from fisheral.sources.networks.ensemble import Ensemble, train_ensemble
+from fisheral.sources.networks.optimizers import Loss, Optimizer
+from fisheral.sources.networks.shards import deal_shards
 from fisheral.sources.networks.warm_start import prepare, warm_start
 from fisheral.tables.columns import Columns
+from fisheral.typing import ModelFn, PerRow, PyTree, TableLike
 
 
 def half_sample(
-    module: Any,
-    x: Any,
-    y: Any,
+    module: ModelFn,
+    x: TableLike,
+    y: PerRow,
     params: PyTree = None,
-    shards: Any = 64,
+    shards: PerRow = 64,
     epochs: int = 24,
     seed: int = 0,
     *,
     likelihood: Likelihood = Gaussian(),
-    error: Any = None,
-    groups: Any = None,
-    optimizer: Any = None,
-    loss: Any = None,
+    error: PerRow = None,
+    groups: PerRow = None,
+    optimizer: Optimizer | None = None,
+    loss: Loss | None = None,
     warm_epochs: int | None = None,
     batch_size: int | None = None,
     anneal: bool = True,
     standardize: bool | None = None,
     pretrained: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
-    mesh: Any = None,
+    mesh: jax.sharding.Mesh | None = None,
 ) -> Ensemble:
     """Train a warm start on all rows, then 2(M − 1) members from it on complementary halves.
 
@@ -87,12 +88,12 @@ def half_sample(
         anneal=anneal,
         seed=seed,
     )
-    dealt, count = Shards.of(shards, groups, Columns.of(x, "x"), np.random.default_rng(seed))
+    dealt, count = deal_shards(shards, groups, Columns.of(x, "x"), np.random.default_rng(seed))
     with using(Devices.of(mesh)):
         check_memory(8 * count * start.network.size, "Use fewer shards, or linearize.")
         start = replace(start, groups=dealt.groups)
         saved = start.checkpoint(checkpoint, dealt, count, standardize, params is None, pretrained)
-        trained = start.warmed(
+        trained = start.resumed(
             saved, lambda start: warm_start(start, module, params, standardize, pretrained)
         )
-        return Ensemble.train(trained, dealt, count, saved)
+        return train_ensemble(trained, dealt, count, saved)

@@ -1,13 +1,19 @@
-"""A trained network as a source, by its gradients."""
+"""A trained network as a source, by its gradients: the linearized Laplace approximation.
+
+The network is taken to be linear in its weights, which have a normal prior. With J the Jacobian in
+units of that prior, the information is I + Σ J'WJ over the labelled rows, where W is a label's
+Fisher weight (MacKay, 1992).
+"""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import STATIC, Array, PyTree, precision, pytree
+from fisheral.arrays import STATIC, precision, pytree
 from fisheral.errors import ConvergenceError, checked_count
 from fisheral.linalg.factorization import invert, qr_update
 from fisheral.models.inputs import Leaves
@@ -16,13 +22,18 @@ from fisheral.observations.likelihoods.categorical import Categorical
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.response import Measurement
 from fisheral.sources.base import check_dimensions
-from fisheral.sources.networks import sketch
-from fisheral.sources.networks.features import Features, NetworkSource, Staged
-from fisheral.sources.networks.modules import Weights
-from fisheral.sources.networks.network import Network, Scaling
-from fisheral.sources.networks.pilots import MEMORIES, cross_validated
+from fisheral.sources.networks.features import Features, NetworkResponse, NetworkSource
+from fisheral.sources.networks.network import PerOutput
+from fisheral.sources.networks.pilots import DECAY_EPOCHS, cross_validate
+from fisheral.sources.networks.sketch import (
+    Sketch,
+    draw_sketch,
+    last_layer_leaves,
+    sketched_jacobian,
+)
 from fisheral.sources.networks.trained import Trained
 from fisheral.sources.networks.warm_start import as_given, magnitude, prepare, warm_start
+from fisheral.typing import Array, ModelFn, PerRow, PyTree, TableLike
 
 _ROWS_FOR_SCATTER = 8192
 _DRAWS = 64
@@ -30,57 +41,56 @@ _DRAWS = 64
 
 @pytree
 @dataclass(frozen=True)
-class Slopes(Staged):
-    """The output and its sketched Jacobian, in units in which the prior is the identity.
+class Gradients(NetworkResponse):
+    """The outputs and their sketched Jacobian, in units in which the prior is standard normal.
+
+    For counts, `noise` is the square root of the estimated dispersion less 1.
 
     Attributes:
-        noise: the scatter, or for counts the root of the estimated dispersion less 1.
-        draws: for a classifier, draws from the posterior about the weights, as (dimension, draw).
+        sketch: the projection of the Jacobian.
+        varied: the leaves of the parameters by which it is taken.
+        draws: for a classifier, draws from the posterior, as deviations from the weights.
     """
 
-    weights: Weights | None
-    sketch: sketch.Sketch | None
-    scaling: Scaling
-    noise: Array
-    moving: tuple[int, ...] = field(metadata=STATIC)
-    network: Network = field(metadata=STATIC)
-    likelihood: Likelihood = field(metadata=STATIC)
-    draws: Array | None = None
+    sketch: Sketch
+    varied: tuple[int, ...] = field(metadata=STATIC)
+    draws: Float[np.ndarray, "dimension draw"] | None = None
 
     @property
     def chunk_size(self) -> int:
-        assert self.sketch is not None
         return self.network.chunk_size(self.network.outputs * self.sketch.entries.size)
 
     @jax.jit
     def features(self, x: Leaves) -> Features:
-        assert self.weights is not None
-        assert self.sketch is not None
-        output, rows = sketch.sketched(self.network, self.weights, self.moving, self.sketch, x)
+        output, rows = sketched_jacobian(self.network, self.weights, self.varied, self.sketch, x)
         return Features(output, rows * self.scaling.unit[None, :, None])
 
     def measure(self, features: Features, error: Array) -> Measurement:
-        output = features.values * self.scaling.unit + self.scaling.offset
-        variance = self.noise**2 + jnp.ravel(error) ** 2
-        output = output.reshape(self.network.result_shape)
-        found = Measurement.of(self.likelihood, output, features.rows, variance)
-        if self.draws is None:
-            return found
-        # Near 0 or 1 a probability has no slope, however doubtful its logit. So take the slope of
-        # its mean over the posterior, which by MacKay's approximation has a shrunken logit.
-        logits = jnp.matmul(features.rows, self.draws.astype(output.dtype), precision="highest")
-        if isinstance(self.likelihood, Categorical):  # only differences between logits count
-            doubt = jnp.full(len(logits), 2 * logits.var(axis=0, ddof=1).mean())
-        else:
-            doubt = (logits**2).mean(axis=1)
-        shrink = (1 + jnp.pi * doubt / 8) ** -0.5
-        moderated = shrink * output.ravel(), shrink[:, None] * features.rows
-        return found._replace(
-            gradient=Measurement.of(self.likelihood, *moderated, variance).gradient
-        )
+        """For a classifier, the gradient is that of the probability's mean over the posterior.
 
-    def light(self) -> "Slopes":
-        return replace(self, weights=None, sketch=None)
+        Near 0 or 1 a probability has no slope, however uncertain its logit is. By MacKay's (1992)
+        approximation, its mean is the probability at the logit divided by √(1 + πv / 8), where v is
+        the logit's variance.
+        """
+        output = features.values * self.scaling.unit + self.scaling.offset
+        output = output.reshape(self.network.result_shape)
+        variance = self.noise**2 + jnp.ravel(error) ** 2
+        measurement = Measurement.of(self.likelihood, output, features.rows, variance)
+        if self.draws is None:
+            return measurement
+        logits = jnp.matmul(features.rows, self.draws.astype(output.dtype), precision="highest")
+        if isinstance(self.likelihood, Categorical):  # Only differences between logits count.
+            logit_variance = jnp.full(len(logits), 2 * logits.var(axis=0, ddof=1).mean())
+        else:
+            logit_variance = (logits**2).mean(axis=1)
+        shrink = (1 + jnp.pi * logit_variance / 8) ** -0.5
+        moderated = Measurement.of(
+            self.likelihood, shrink * output.ravel(), shrink[:, None] * features.rows, variance
+        )
+        return measurement._replace(gradient=moderated.gradient)
+
+    def for_features(self) -> Self:
+        return replace(super().for_features(), sketch=jax.tree.map(lambda _: None, self.sketch))
 
 
 @pytree
@@ -88,79 +98,45 @@ class Slopes(Staged):
 class Linearized(NetworkSource):
     """A network taken as linear in its weights, from `linearize`."""
 
-    slopes: Slopes
-
-    @classmethod
-    def of(cls, trained: Trained, rank: int, last_layer: bool, noise: Array | None) -> "Linearized":
-        network, recipe = trained.network, trained.recipe
-        leaves = jax.tree.leaves(trained.weights.params)
-        moving = sketch.last_layer(network) if last_layer else tuple(range(len(leaves)))
-        prior = None if trained.came_trained else trained.prior_widths
-        widths = jax.tree.leaves(prior) or [magnitude(leaf) for leaf in leaves]
-        scales = np.concatenate([np.full(leaves[i].size, widths[i]) for i in moving])
-        check_dimensions(min(checked_count(rank, "rank", 1), len(scales)), "dimensions in rank")
-        slopes = Slopes(
-            trained.weights,
-            sketch.Sketch.of(scales, rank, np.random.default_rng(recipe.seed)),
-            trained.scaling,
-            np.zeros(network.outputs),
-            moving,
-            network,
-            recipe.likelihood,
-        )
-        features = cls(trained, slopes).evaluate(trained.examples.x, "x")
-        if isinstance(recipe.likelihood, Scattered):
-            noise = recipe.scatter or (_scatter(trained, features.rows) if noise is None else noise)
-            slopes = replace(slopes, noise=np.array(noise))
-        elif recipe.likelihood.estimates_dispersion:
-            noise = _scatter(trained, features.rows) if noise is None else noise
-            dispersion = noise**2 / np.maximum(trained.examples.observed.mean(axis=0), 1e-30)
-            slopes = replace(slopes, noise=np.sqrt(np.maximum(dispersion - 1, 0)))
-        blank = cls(trained, slopes)
-        with precision():
-            source = blank.ordered(blank.labelled(features))
-        if not trained.classifies:
-            return source
-        whiten = invert(np.asarray(source.root, np.float64))[0]
-        draws = whiten @ np.random.default_rng(recipe.seed).normal(size=(len(whiten), _DRAWS))
-        return replace(source, slopes=replace(slopes, draws=draws))
+    gradients: Gradients
 
     @property
-    def scatter(self) -> Any:
+    def scatter(self) -> Float[np.ndarray, "*output"] | None:
         """The noise's standard deviation, one per output; `None` if the likelihood has none."""
-        if not isinstance(self.slopes.likelihood, Scattered):
+        if not isinstance(self.gradients.likelihood, Scattered):
             return None
-        return self.shaped(np.array(self.slopes.noise)[None])[0]
+        return self.in_label_shape(np.array([self.gradients.noise]))[0]
 
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: TableLike) -> Float[np.ndarray, " example *output"]:
         """The network's expected labels, or for a classifier its probabilities."""
-        return self.shaped(self.trained.predict(self.trained.network.read(x, "x")))
+        return self.in_label_shape(self.trained.predict(self.trained.network.read(x, "x")))
 
     @property
-    def response(self) -> Slopes:
-        return self.slopes
+    def response(self) -> Gradients:
+        return self.gradients
 
     @property
-    def plain(self) -> bool:
-        return self.slopes.likelihood.is_plain
+    def factors_are_gradients(self) -> bool:
+        return self.gradients.likelihood.is_plain
 
     def __repr__(self) -> str:
         return (
             f"Linearized network of {self.trained.network.size:,} parameters in "
-            f"{np.shape(self.root)[-1]} dimensions, from {self.trained.examples.size:,} labels"
+            f"{self.gradients.sketch.entries.shape[1]} dimensions, from "
+            f"{self.trained.examples.size:,} labels"
         )
 
 
 def linearize(
-    module: Any,
+    module: ModelFn,
     params: PyTree,
-    x: Any,
-    y: Any,
+    x: TableLike,
+    y: PerRow,
     rank: int = 512,
     *,
     last_layer: bool = False,
     likelihood: Likelihood = Gaussian(),
-    error: Any = None,
+    error: PerRow = None,
     seed: int = 0,
 ) -> Linearized:
     """A trained network as a source, by its gradients. The network itself is not changed.
@@ -183,37 +159,97 @@ def linearize(
     """
     checked_count(rank, "rank", 1)
     start = prepare(module, params, x, y, error, likelihood, seed=seed)
-    untrained = params is None and hasattr(module, "apply")
+    untrained = start.network.code.draws_weights
     trained = warm_start(start, module, None, None) if untrained else as_given(start)
-    return Linearized.of(trained, rank, last_layer, None)
+    return linearize_trained(trained, rank, last_layer, None)
 
 
-def _scatter(trained: Trained, rows: np.ndarray) -> np.ndarray:
-    """The error on unseen rows. The network's own residuals may be those of memorised labels."""
+def linearize_trained(
+    trained: Trained, rank: int, last_layer: bool, noise: PerOutput | None
+) -> Linearized:
+    """Sketch the gradients at every labelled row, and sum their information.
+
+    Args:
+        trained: the network and its labelled rows.
+        rank, last_layer: as for `linearize`.
+        noise: its root mean squared error on unseen rows, or `None` to estimate that if needed.
+    """
+    network, recipe, likelihood = trained.network, trained.recipe, trained.recipe.likelihood
+    leaves = jax.tree.leaves(trained.weights.params)
+    varied = last_layer_leaves(network) if last_layer else tuple(range(len(leaves)))
+    training_prior = None if trained.came_trained else trained.prior_widths
+    widths = jax.tree.leaves(training_prior) or [magnitude(leaf) for leaf in leaves]
+    scales = np.concatenate([np.full(leaves[i].size, widths[i]) for i in varied])
+    check_dimensions(min(checked_count(rank, "rank", 1), len(scales)), "dimensions in rank")
+    sketch = draw_sketch(scales, rank, np.random.default_rng(recipe.seed))
+    gradients = Gradients(
+        trained.weights,
+        trained.scaling,
+        np.zeros(network.outputs),
+        network,
+        likelihood,
+        sketch,
+        varied,
+    )
+    features = Linearized(trained, gradients).evaluate(trained.examples.x, "x")
+
+    if recipe.scatter is not None:
+        gradients = replace(gradients, noise=np.array(recipe.scatter))
+    elif isinstance(likelihood, Scattered) or likelihood.estimates_dispersion:
+        noise = _unseen_error(trained, np.asarray(features.rows)) if noise is None else noise
+        if not isinstance(likelihood, Scattered):
+            dispersion = noise**2 / np.maximum(trained.examples.observed.mean(axis=0), 1e-30)
+            noise = np.sqrt(np.maximum(dispersion - 1, 0))
+        gradients = replace(gradients, noise=noise)
+
+    prior = Linearized(trained, gradients)
+    with precision():
+        source = prior.ordered(prior.labelled(features))
+    if not trained.classifies:
+        return source
+    whiten = invert(np.asarray(source.root, np.float64))[0]
+    draws = whiten @ np.random.default_rng(recipe.seed).normal(size=(len(whiten), _DRAWS))
+    return replace(source, gradients=replace(gradients, draws=draws))
+
+
+def _unseen_error(
+    trained: Trained, rows: Float[np.ndarray, "example output dimension"]
+) -> PerOutput:
+    """Estimate the scatter on unseen rows, given the labelled rows' sketched gradients.
+
+    The network's own residuals are only a lower limit, since it may have memorised the labels.
+    """
     examples, likelihood = trained.examples, trained.recipe.likelihood
-    own = examples.scatter(likelihood, trained.predict(examples.x))
+    in_sample = examples.scatter(likelihood, trained.predict(examples.x))
     if (
         isinstance(likelihood, Scattered)
-        and ((left_out := _left_out(trained, rows)) <= 1.25 * own).all()
+        and ((left_out := _leave_one_out_scatter(trained, rows)) <= 1.25 * in_sample).all()
     ):
-        return np.maximum(left_out, own)
+        return np.maximum(left_out, in_sample)
     # The gradients have learnt from every label too, so now only training again can tell.
-    pilot = cross_validated(trained, MEMORIES[-1] if trained.came_trained else trained.memory)
+    decay_epochs = DECAY_EPOCHS[-1] if trained.came_trained else float(trained.decay_epochs)
+    pilot = cross_validate(trained, decay_epochs)
     if not np.isfinite(pilot.predictions).all():
         raise ConvergenceError(
             "The network may have memorised its labels, and the copies that would show its error "
             "on unseen rows diverged. Give the likelihood a scatter or a dispersion."
         )
-    return np.maximum(examples.take(pilot.rows).scatter(likelihood, pilot.predictions), own)
+    return np.maximum(examples.take(pilot.rows).scatter(likelihood, pilot.predictions), in_sample)
 
 
-def _left_out(trained: Trained, rows: np.ndarray) -> np.ndarray:
-    """The scatter by leaving each row out of a regression of the labels on the gradients."""
-    which = np.random.default_rng(0).permutation(len(rows))[
-        : max(64, _ROWS_FOR_SCATTER // rows.shape[1])
-    ]
-    examples, rows = trained.examples.take(which), rows[which].astype(np.float64)
-    y, scatter = examples.observed - trained.scaling.offset, examples.spread / 4
+def _leave_one_out_scatter(
+    trained: Trained, rows: Float[np.ndarray, "example output dimension"]
+) -> PerOutput:
+    """Estimate the scatter by a ridge regression of the labels on the gradients.
+
+    A row's leave-one-out residual is its residual over 1 − h, where h is its leverage. The scatter
+    also weighs the rows, so the regression is done three times. A large table is subsampled.
+    """
+    size = max(64, _ROWS_FOR_SCATTER // rows.shape[1])
+    sample = np.random.default_rng(0).permutation(len(rows))[:size]
+    examples, rows = trained.examples.take(sample), rows[sample].astype(np.float64)
+    y = examples.observed - trained.scaling.offset
+    scatter = examples.spread / 4
     for _ in range(3):
         noise = np.hypot(scatter, examples.error)
         weighted = rows / noise[..., None]

@@ -1,52 +1,122 @@
 """Train an ensemble's members, and measure by how much they agree too well.
 
 Members start from the warm start, which has read every label. They agree too well if they remember
-the half that they never read, or if they hardly move. A small shortfall is made up by stretching.
-For a large one they are trained again from weights that know no label, and so have neither fault.
+the half that they never read, or if they hardly move. A small shortfall in their contrasts is made
+up by stretching those. For a large one they are trained again from weights that know no label, and
+so have neither fault.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from fisheral.errors import ConvergenceError, InputError
 from fisheral.messages import listing
 from fisheral.runtime.checkpoints import Checkpoint
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.shards import Shards, orthogonal_array
-from fisheral.sources.networks.trained import SMALL_TABLE, Trained
-from fisheral.sources.networks.training import Lane
+from fisheral.sources.networks.trained import Trained
+from fisheral.sources.networks.training import TrainingRun
 from fisheral.sources.networks.warm_start import DIVERGENCE_ADVICE
 
 _FEWEST_STEPS = 96
 """With fewer, the members of a small table could neither forget nor reach their own optimum."""
 
 
-def from_warm_start(trained: Trained, shards: Shards, count: int, saved: Checkpoint) -> Weights:
-    """The 2(M − 1) members, for M = `count`."""
-    return _trained(trained, shards, count, _steps(trained), saved, "members")
+@dataclass(frozen=True)
+class MemberTraining:
+    """The job of training the 2(M − 1) members, each on one half of the shards.
 
+    Attributes:
+        start: the network that they start from, which is the warm start unless they restart.
+        shards: each labelled row's shard.
+        count: M, the number of rows of the orthogonal array.
+        saved: where finished members are kept.
+    """
 
-def from_origin(trained: Trained, shards: Shards, count: int, saved: Checkpoint) -> Weights:
-    """Members that each go the whole way on their own half, as the warm start did on all rows."""
-    if trained.came_trained and trained.recipe.optimizer is not None:
-        _check_nothing_is_frozen(trained, _lanes(trained, shards, count)[:2])
-    blank = trained.afresh
-    steps = blank.steps(blank.examples.size / 2, blank.warm_epochs) + _steps(blank)
-    return _trained(blank, shards, count, steps, saved, "restarted")
+    start: Trained
+    shards: Shards
+    count: int
+    saved: Checkpoint
 
+    @property
+    def steps(self) -> int:
+        """The number of steps that a member takes from the warm start."""
+        epochs = self.start.recipe.epochs
+        steps = self.start.steps(self.start.examples.size / 2, epochs)
+        return max(steps, min(_FEWEST_STEPS, 4 * epochs))
 
-def can_be_checked(trained: Trained) -> bool:
-    """Whether a pilot was judged on enough rows to show what members remember."""
-    return trained.examples.size > SMALL_TABLE and len(trained.pilot.rows) > 0
+    def runs(self) -> list[TrainingRun]:
+        """Describe the training of each member."""
+        array, size = orthogonal_array(self.count), self.start.examples.size
+        return [
+            self.start.run_on(partial(self.shards.half, array, member), 1 + member, size)
+            for member in range(2 * (self.count - 1))
+        ]
+
+    def train(self, name: str = "members", extra_steps: int = 0) -> Weights:
+        """Train the members that the checkpoint lacks under `name`, and return all their weights.
+
+        Every leaf has the member as its first axis.
+        """
+        runs, steps = self.runs(), self.steps + extra_steps
+        groups = self.start.trainer.groups(len(runs), self.saved.parts)
+        train = partial(self.start.train_groups, runs, steps, "members", width=len(groups[0]))
+        return self.start.restored_weights(self.saved.stacked(name, groups, train))
+
+    def train_from_scratch(self) -> Weights:
+        """Train members from uninformed weights, for the warm start's epochs and then their own."""
+        if self.start.came_trained and self.start.recipe.optimizer is not None:
+            self._check_nothing_is_frozen()
+        start = self.start.restarted()
+        warm_steps = start.steps(start.examples.size / 2, start.warm_epochs)
+        return replace(self, start=start).train("restarted", warm_steps)
+
+    def underdispersion(self, members: Weights) -> float:
+        """Estimate the factor by which contrasts fall short as members stay near the warm start.
+
+        With weight decay it is 1 / (1 − s), where s is the share of the warm start that the decay
+        leaves. That share counts only up to the ninth that the fastest decay leaves, since the
+        steps erase what a slower decay keeps.
+
+        Under the user's optimizer, the contrast of the first pair of `members` is compared with
+        that of a pair under the default optimizer. It may rightly be smaller by a fifth.
+        """
+        start, examples = self.start, self.start.examples
+        if start.decays:
+            share = np.exp(-self.runs()[0].decay * self.steps * start.trainer.mean_schedule)
+            return float(1 / (1 - min(share, 1 / 9)))
+
+        def contrast_size(pair: list[Trained]) -> np.ndarray:
+            first, second = (member.predict(examples.x) for member in pair)
+            return np.sqrt(np.mean(((first - second) / examples.spread) ** 2))
+
+        def under_default_optimizer() -> list[np.ndarray]:
+            job = replace(self, start=start.with_default_optimizer())
+            return [contrast_size(job.start.train_each(job.runs()[:2], job.steps, "pilot"))]
+
+        actual = contrast_size([start.member(members, i) for i in range(2)])
+        (reference,) = self.saved.kept("contrast", under_default_optimizer)
+        return float(np.fmax(1, reference / (1.2 * actual + 1e-30)))
+
+    def _check_nothing_is_frozen(self) -> None:
+        """Refuse to restart if the user holds some layers fixed, since those would be lost."""
+        moved = self.start.train_each(self.runs()[:1], 8, "pilot")[0].weights.params
+        if any(jax.tree.leaves(jax.tree.map(np.array_equal, moved, self.start.weights.params))):
+            raise InputError(
+                "The network may have memorised these labels, and members cannot forget them while "
+                "the optimizer freezes layers. Pass weights that never saw these labels, with "
+                "pretrained=True, or let every layer train."
+            )
 
 
 def most_stretch(trained: Trained) -> float:
-    """The largest shortfall for which the contrasts keep their shape.
+    """Return the largest shortfall at which the contrasts still have the right shape.
 
-    A link function bends them sooner. How a given network was trained is unknown, so a pilot may
+    A link function distorts them sooner. How a given network was trained is unknown, so a pilot may
     show only part of its shortfall.
     """
     if trained.came_trained:
@@ -54,79 +124,26 @@ def most_stretch(trained: Trained) -> float:
     return 3.0 if trained.recipe.likelihood.is_plain else 2.0
 
 
-def sluggishness(
-    trained: Trained, shards: Shards, count: int, members: Weights, saved: Checkpoint
-) -> float:
-    """The factor by which contrasts fall short because members stay near the warm start.
+def check_members(
+    errors: Float[np.ndarray, " member"],
+    warm: Float[np.ndarray, " member"],
+    constant: Float[np.ndarray, " member"],
+) -> None:
+    """Refuse members whose error is far above the warm start's and near that of a constant.
 
-    With the default optimizer, that is for the share of the warm start that the decay leaves. It
-    counts up to the ninth that the shortest memory leaves, since steps erase what a longer one
-    keeps. With another, the first pair is compared with one that the default optimizer trains,
-    from which it may rightly differ by a fifth.
+    All arguments are sums of squared errors over each member's half.
+
+    Args:
+        errors: those of the member itself.
+        warm: those of the warm start.
+        constant: those of the labels' mean.
     """
-    if trained.decays:
-        decay = _lanes(trained, shards, count)[0].decay
-        left = np.exp(-decay * _steps(trained) * trained.trainer.mean_pace)
-        return float(1 / (1 - min(left, 1 / 9)))
-    default = replace(trained, recipe=replace(trained.recipe, optimizer=None, anneal=True))
-    own = [jax.tree.map(lambda leaf, i=i: leaf[i], members) for i in range(2)]
-
-    def contrast(pair: list[Trained]) -> np.ndarray:
-        first, second = (one.predict(trained.examples.x) for one in pair)
-        return np.sqrt(np.mean(((first - second) / trained.examples.spread) ** 2))
-
-    def reference() -> list[np.ndarray]:
-        lanes = _lanes(default, shards, count)[:2]
-        return [contrast(default.each(lanes, _steps(default), "pilot"))]
-
-    found = contrast([replace(trained, weights=weights) for weights in own])
-    return float(np.fmax(1, saved.kept("contrast", reference)[0] / (1.2 * found + 1e-30)))
-
-
-def check_members(own: np.ndarray, warm: np.ndarray, constant: np.ndarray) -> None:
-    """On its own half, a member must not end both far behind the warm start and near the mean.
-
-    The arguments are the squared errors on each half: its member's, the warm start's, and that of
-    the labels' mean.
-    """
-    constant = np.maximum(constant, constant.mean())  # a few labels may lie near the mean by chance
+    # A few labels may lie near the mean by chance.
+    constant = np.maximum(constant, constant.mean())
     limit = np.minimum(np.maximum(10 * warm, constant / 2), 1.5 * np.maximum(warm, constant))
-    if (lost := np.flatnonzero(~(own <= limit))).size:
+    if (lost := np.flatnonzero(~(errors <= limit))).size:
         raise ConvergenceError(
-            f"{len(lost)} of {len(own)} members diverged (numbers {listing(lost)}). The first has "
-            f"{own[lost[0]] / constant[lost[0]]:.3g} times the squared error of the labels' mean "
-            f"on its own half. {DIVERGENCE_ADVICE}"
+            f"{len(lost)} of {len(errors)} members diverged (numbers {listing(lost)}). The first "
+            f"has {errors[lost[0]] / constant[lost[0]]:.3g} times the squared error of the labels' "
+            f"mean on its own half. {DIVERGENCE_ADVICE}"
         )
-
-
-def _check_nothing_is_frozen(trained: Trained, lanes: list[Lane]) -> None:
-    """Layers that a user holds fixed are meant to be kept, and starting afresh would lose them."""
-    moved = trained.each(lanes, 8, "pilot")[0].weights.params
-    if any(jax.tree.leaves(jax.tree.map(np.array_equal, moved, trained.weights.params))):
-        raise InputError(
-            "The network may have memorised these labels, and members cannot forget them while "
-            "the optimizer freezes layers. Pass weights that never saw these labels, with "
-            "pretrained=True, or let every layer train."
-        )
-
-
-def _steps(trained: Trained) -> int:
-    epochs = trained.recipe.epochs
-    return max(trained.steps(trained.examples.size / 2, epochs), min(_FEWEST_STEPS, 4 * epochs))
-
-
-def _lanes(start: Trained, shards: Shards, count: int) -> list[Lane]:
-    array, size = orthogonal_array(count), start.examples.size
-    return [
-        start.lane(partial(shards.half, array, member), 1 + member, size)
-        for member in range(2 * (count - 1))
-    ]
-
-
-def _trained(
-    start: Trained, shards: Shards, count: int, steps: int, saved: Checkpoint, name: str
-) -> Weights:
-    lanes = _lanes(start, shards, count)
-    groups = start.trainer.groups(len(lanes), saved.parts)
-    train = partial(start.copies, lanes, steps, "members", width=len(groups[0]))
-    return start.like(saved.stacked(name, groups, train))

@@ -1,82 +1,150 @@
-"""Linen modules, NNX modules and plain functions behind one signature."""
+"""Linen modules, NNX modules and plain functions behind one signature.
+
+The contract for a network's form is that it takes one argument, x, in one of three conventions.
+
+| convention | what the network is given                                                          |
+| batch      | a batch of examples, for which it returns one row of outputs each                  |
+| features   | the same, with each plain column of numbers as a matrix (example, 1)               |
+| example    | one example at a time                                                              |
+
+A plain function is always given one example. A module gets the first convention in which it runs
+and treats the examples independently.
+"""
 
 import inspect
-import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.arrays import Array, PyTree
+from fisheral.compat.flax_modules import is_linen, is_nnx, linen_layers_in_mode
 from fisheral.errors import InputError
 from fisheral.models.parameters import Layout
+from fisheral.typing import ModelFn, PyTree
 
-_WHEN_TRAINING = {
+if TYPE_CHECKING:
+    from flax import linen, nnx
+
+Tree = TypeVar("Tree")
+Convention = Literal["batch", "features", "example"]
+
+_FLAGS_IN_TRAINING = {
     "train": True,
     "training": True,
     "is_training": True,
     "deterministic": False,
     "use_running_average": False,
 }
+"""The arguments and fields that tell a module its mode, with their values during training."""
 
 
 class Weights(NamedTuple):
-    """What the optimizer moves, and what training changes besides, such as batch statistics."""
+    """All the arrays of a network.
+
+    Attributes:
+        params: those that the optimizer changes.
+        state: those that the network itself changes in training, such as batch statistics.
+    """
 
     params: PyTree
     state: PyTree
 
 
 class Code(NamedTuple):
-    """`apply(weights, x, key)` gives the outputs and the new state. It trains if given a key."""
+    """A user's network as pure functions.
 
-    apply: Callable[[Weights, PyTree, Array | None], tuple[Array, PyTree]]
-    given: Weights | None
-    draw: Callable[[Array, PyTree], Weights] | None = None
+    Attributes:
+        call: maps the weights, x and a random key to the outputs and the new state. The network is
+            in training mode if it is given a key, and in evaluation mode if that is `None`.
+        start: the weights that the user gave, or a function of a key and x that draws new ones.
+        convention: the form in which those two functions take x.
+    """
 
-    def start(self, key: Array, x: PyTree) -> Weights:
-        """The given weights, or else new ones."""
-        found = self.given if self.draw is None else self.draw(key, x)
-        assert found is not None
-        return found._replace(params=jax.tree.map(_as_single, found.params))
+    call: Callable[[Weights, PyTree, jax.Array | None], tuple[jax.Array, PyTree]]
+    start: Weights | Callable[[jax.Array, PyTree], Weights]
+    convention: Convention = "batch"
+
+    @property
+    def draws_weights(self) -> bool:
+        """Whether the starting weights are random, as for a Linen module without `params`."""
+        return callable(self.start)
+
+    def initialize(self, key: jax.Array, x: PyTree) -> Weights:
+        """Return the given weights, or else draw new ones for a batch like x."""
+        if isinstance(self.start, Weights):
+            return self.start
+        x = jax.tree.map(lambda leaf: leaf[0], x) if self.convention == "example" else x
+        return _in_float32(self.start(key, self._with_feature_axes(x)))
+
+    def apply(self, weights: Weights, x: PyTree, key: jax.Array | None) -> tuple[jax.Array, PyTree]:
+        """Run `call` on a batch, whatever the convention. Single examples change no state."""
+        if self.convention != "example":
+            return self.call(weights, self._with_feature_axes(x), key)
+        keys = None if key is None else jax.random.split(key, len(jax.tree.leaves(x)[0]))
+        return jax.vmap(lambda row, key: self.call(weights, row, key)[0])(x, keys), weights.state
+
+    def _with_feature_axes(self, x: PyTree) -> PyTree:
+        wanted = self.convention == "features"
+        return jax.tree.map(lambda leaf: leaf[:, None] if wanted and leaf.ndim == 1 else leaf, x)
 
 
-def is_module(module: Any) -> bool:
-    return _is_a(module, "flax.linen") or _is_a(module, "flax.nnx")
+def is_module(module: object) -> bool:
+    """Whether this is a Flax module of either kind."""
+    return is_linen(module) or is_nnx(module)
 
 
-def adapt(module: Any, params: PyTree, example: PyTree, by_row: bool = False) -> Code:
-    """The code for batches of rows like `example`. A module may be written for one or for many."""
-    if not is_module(module):
-        return _row_by_row(_function(module, params))
-    code = (_linen if _is_a(module, "flax.linen") else _nnx)(module, params)
+def adapt(module: ModelFn, params: PyTree, example: PyTree, by_example: bool = False) -> Code:
+    """Wrap a network, in the first convention that gives one row of outputs for each example.
+
+    Args:
+        module: a Linen module, an NNX module or a function `f(params, x)` of one example.
+        params: its parameters, if the user gave any.
+        example: the shapes and types of one example.
+        by_example: whether to skip the conventions for batches.
+
+    Raises:
+        Exception: the module's own error in the first convention, if it runs in none.
+    """
+    if is_linen(module):
+        code = _linen(module, params)
+    elif is_nnx(module):
+        code = _nnx(module, params)
+    else:
+        return _function(module, params)
+    conventions: list[Convention] = ["example"] if by_example else ["batch", "features", "example"]
     failures = []
-    batched = [] if by_row else [code, _through(code, _with_feature_axis)]
-    for form in (*batched, _row_by_row(code)):
+    for convention in conventions:
+        code = code._replace(convention=convention)
         try:
-            weights = jax.eval_shape(form.start, jax.random.key(0), batch_of(example, 2))
-            shapes = [
-                jax.eval_shape(form.apply, weights, batch_of(example, size), None)[0].shape
+            weights = jax.eval_shape(code.initialize, jax.random.key(0), batch_of(example, 2))
+            for_two, for_three = (
+                jax.eval_shape(code.apply, weights, batch_of(example, size), None)[0].shape
                 for size in (2, 3)
-            ]
+            )
+            if for_two[:1] == (2,) and for_three == (3, *for_two[1:]):
+                return code
         except InputError:
             raise
         except Exception as error:
             failures.append(error)
-            continue
-        if shapes[0][:1] == (2,) and shapes[1] == (3, *shapes[0][1:]):
-            return form
     raise failures[0]
 
 
 def batch_of(example: PyTree, size: int) -> PyTree:
+    """Return the shapes and types of a batch of `size` such examples."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape), leaf.dtype), example)
 
 
-def real(output: Array) -> Array:
-    """Refuse complex outputs, whose imaginary part a cast would drop."""
+def unflatten_like(template: Tree, leaves: Sequence[object]) -> Tree:
+    """Arrange leaves as a pytree with the structure of `template`."""
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+def require_real(output: jax.Array) -> jax.Array:
+    """Refuse complex outputs, whose imaginary part a cast would drop, and return any other."""
     if jnp.iscomplexobj(output):
         raise InputError(
             "The network returns complex numbers. Return both parts as outputs, such as "
@@ -85,167 +153,108 @@ def real(output: Array) -> Array:
     return output
 
 
-def _is_a(module: Any, library: str) -> bool:
-    return library in sys.modules and isinstance(module, sys.modules[library].Module)
+def _mode_flags(names: Container[str], training: bool) -> dict[str, PyTree]:
+    """The values that set the mode, for those flags that are among `names`."""
+    return {name: value == training for name, value in _FLAGS_IN_TRAINING.items() if name in names}
 
 
-def _flags(names: Any, training: bool) -> dict[str, bool]:
-    return {name: value == training for name, value in _WHEN_TRAINING.items() if name in names}
-
-
-def _single(weights: Weights) -> Weights:
-    """A copy on the host, with its parameters in float32."""
-    params, state = jax.tree.map(np.array, weights)
-    return Weights(jax.tree.map(_as_single, params), state)
-
-
-def _as_single(leaf: Array) -> Array:
-    """In half precision, a small step would be lost to rounding."""
-    _check_real(leaf)
-    return leaf.astype(np.float32)
-
-
-def _check_real(params: PyTree) -> None:
-    if any(np.iscomplexobj(leaf) for leaf in jax.tree.leaves(params)):
+def _in_float32(weights: Weights) -> Weights:
+    """Cast the parameters to float32. In half precision, a small step would be lost to rounding."""
+    if any(map(np.iscomplexobj, jax.tree.leaves(weights.params))):
         raise InputError(
             "The network has complex parameters. Hold their real and imaginary parts as two arrays."
         )
+    return Weights(jax.tree.map(lambda a: a.astype(np.float32), weights.params), weights.state)
 
 
-def _in_form_of(old: PyTree, new: PyTree) -> PyTree:
-    """The state after a step, without what the module has sown, which grows with every call."""
-    found = dict(jax.tree.leaves_with_path(new))
+def _copied(weights: Weights) -> Weights:
+    """Copy the user's weights to the host, so that later changes to them have no effect."""
+    return _in_float32(jax.tree.map(np.array, weights))
 
-    def kept(path: Any, leaf: Any) -> Array:
-        later: Any = found.get(path, leaf)
+
+def _without_sown_values(old: PyTree, new: PyTree) -> PyTree:
+    """Return the `new` state in the form of the `old`. What a module sows grows with every call."""
+    by_path = dict(jax.tree.leaves_with_path(new))
+
+    def updated(path: tuple[object, ...], leaf: jax.Array) -> jax.Array:
+        later = by_path.get(path, leaf)
         return jnp.asarray(later, leaf.dtype) if jnp.shape(later) == leaf.shape else leaf
 
-    return jax.tree.map_with_path(kept, old)
+    return jax.tree.map_with_path(updated, old)
 
 
-def _linen(module: Any, given: PyTree) -> Code:
+def _linen(module: "linen.Module", params: PyTree) -> Code:
     arguments = inspect.signature(module.__call__).parameters
+    settings = {field.name for field in fields(module)} - set(arguments)
 
-    def in_mode(training: bool) -> tuple[Any, dict[str, bool]]:
-        fields = _flags(set(module.__dataclass_fields__) - set(arguments), training)
-        return module.clone(**fields), _flags(arguments, training)
+    def in_mode(training: bool) -> tuple[PyTree, dict[str, bool]]:
+        """A copy of the module with its fields set, and the arguments to call it with."""
+        return module.clone(**_mode_flags(settings, training)), _mode_flags(arguments, training)
 
     def split(variables: PyTree) -> Weights:
         state = dict(variables if "params" in variables else {"params": variables})
         return Weights(state.pop("params"), state)
 
-    def draw(key: Array, x: PyTree) -> Weights:
-        own, flags = in_mode(False)
-        with _layers_in_mode(False):
-            return split(own.init(key, x, **flags))
+    def draw(key: jax.Array, x: PyTree) -> Weights:
+        network, flags = in_mode(False)
+        with linen_layers_in_mode(False):
+            return split(network.init(key, x, **flags))
 
-    def apply(weights: Weights, x: PyTree, key: Array | None) -> tuple[Array, PyTree]:
-        own, flags = in_mode(key is not None)
+    def call(weights: Weights, x: PyTree, key: jax.Array | None) -> tuple[jax.Array, PyTree]:
+        network, flags = in_mode(key is not None)
         variables = {"params": weights.params, **weights.state}
-        with _layers_in_mode(key is not None):
+        with linen_layers_in_mode(key is not None):
             if key is None:
-                return own.apply(variables, x, **flags), weights.state
-            # Linen serves every stream that it lacks, such as "dropout", from "params".
-            output, state = own.apply(
+                return network.apply(variables, x, **flags), weights.state
+            # Linen serves every random stream that it lacks, such as "dropout", from "params".
+            output, state = network.apply(
                 variables, x, rngs={"params": key}, mutable=list(weights.state), **flags
             )
-        return output, _in_form_of(weights.state, state)
+        return output, _without_sown_values(weights.state, state)
 
-    return Code(apply, None, draw) if given is None else Code(apply, _single(split(given)))
-
-
-def _layers_in_mode(training: bool) -> Any:
-    """Set the dropout and batch norm that no flag reaches, as inside a `Sequential`."""
-    from flax import linen
-
-    def call(method: Any, arguments: Any, options: Any, context: Any) -> Any:
-        layer = context.module
-        name = "deterministic" if isinstance(layer, linen.Dropout) else "use_running_average"
-        if (
-            isinstance(layer, linen.Dropout | linen.BatchNorm)
-            and context.method_name == "__call__"
-            and len(arguments) < 2
-            and options.get(name) is None
-            and not getattr(layer, name)
-        ):
-            given = getattr(layer, name)
-            object.__setattr__(layer, name, not training)
-            try:
-                return method(*arguments, **options)
-            finally:
-                object.__setattr__(layer, name, given)
-        return method(*arguments, **options)
-
-    return linen.intercept_methods(call)
+    return Code(call, draw if params is None else _copied(split(params)))
 
 
-def _nnx(module: Any, given: PyTree) -> Code:
+def _nnx(module: "nnx.Module", given: PyTree) -> Code:
     from flax import nnx
 
-    arguments, module = inspect.signature(module.__call__).parameters, nnx.clone(module)
+    arguments = inspect.signature(module.__call__).parameters
+    module = nnx.clone(module)
     if given is not None:
         nnx.update(module, given)
-    kinds: Any = nnx.Param, nnx.RngKey, nnx.RngCount, ...
+    kinds = nnx.Param, nnx.RngKey, nnx.RngCount, ...
     graph, *states = nnx.split(module, *kinds)
     params, keys, counts, state = states
 
-    def apply(weights: Weights, x: PyTree, key: Array | None) -> tuple[Array, PyTree]:
-        old, structure = jax.tree.flatten(keys)
+    def call(weights: Weights, x: PyTree, key: jax.Array | None) -> tuple[jax.Array, PyTree]:
+        streams = jax.tree.leaves(keys)
         if key is not None:
-            old = [jax.random.split(jax.random.fold_in(key, i), k.shape) for i, k in enumerate(old)]
-        own = nnx.merge(
-            graph,
-            weights.params,
-            jax.tree.unflatten(structure, old),
-            counts,
-            weights.state,
-            copy=True,
+            streams = [
+                jax.random.split(jax.random.fold_in(key, i), stream.shape)
+                for i, stream in enumerate(streams)
+            ]
+        network = nnx.merge(
+            graph, weights.params, unflatten_like(keys, streams), counts, weights.state, copy=True
         )
-        own.eval() if key is None else own.train()
-        output = own(x, **_flags(arguments, key is not None))
-        return output, _in_form_of(weights.state, nnx.state(own, *kinds)[-1])
+        network.eval() if key is None else network.train()
+        output = network(x, **_mode_flags(arguments, key is not None))
+        return output, _without_sown_values(weights.state, nnx.state(network, *kinds)[-1])
 
-    return Code(apply, _single(Weights(params, state)))
+    return Code(call, _copied(Weights(params, state)))
 
 
-def _function(f: Any, given: PyTree) -> Code:
+def _function(f: ModelFn, params: PyTree) -> Code:
     if not callable(f):
         raise InputError(
             f"The network must be a Flax module or a function f(params, x); got {type(f).__name__}."
         )
-    if given is None:
+    if params is None:
         raise InputError(
             "A plain function cannot start itself. Pass its starting values as params."
         )
-    _check_real(given)
-    layout, values = Layout.of(given)
+    layout, values = Layout.of(params)
     return Code(
         lambda weights, x, key: (jnp.asarray(f(weights.params, x)), weights.state),
-        _single(Weights(layout.tree(values), {})),
+        _copied(Weights(layout.tree(values), {})),
+        "example",
     )
-
-
-def _row_by_row(code: Code) -> Code:
-    def apply(weights: Weights, x: PyTree, key: Array | None) -> tuple[Array, PyTree]:
-        keys = None if key is None else jax.random.split(key, len(jax.tree.leaves(x)[0]))
-        return jax.vmap(lambda row, own: code.apply(weights, row, own)[0])(x, keys), weights.state
-
-    return _through(code, lambda leaf: leaf[0])._replace(apply=apply)
-
-
-def _through(code: Code, change: Callable[[Array], Array]) -> Code:
-    """With each leaf of x changed first."""
-
-    def draw(key: Array, x: PyTree) -> Weights:
-        return code.start(key, jax.tree.map(change, x))
-
-    return Code(
-        lambda weights, x, key: code.apply(weights, jax.tree.map(change, x), key),
-        code.given,
-        draw if code.draw else None,
-    )
-
-
-def _with_feature_axis(leaf: Array) -> Array:
-    """A column of numbers is one feature, and not one row of many."""
-    return leaf[:, None] if leaf.ndim == 1 else leaf

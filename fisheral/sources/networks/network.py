@@ -4,28 +4,37 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Shaped
 
-from fisheral.arrays import Array, PyTree, pad
-from fisheral.compat import dce_jaxpr
+from fisheral.arrays import pad, precision
+from fisheral.compat.jaxprs import numbers_per_example, snapshot, used_inputs
+from fisheral.compat.rewriting import rewritten
 from fisheral.errors import InputError
 from fisheral.models.codes import check_range
 from fisheral.models.inputs import Inputs, Leaves
 from fisheral.models.model import Model
 from fisheral.models.parameters import Layout
 from fisheral.models.programs import Program
-from fisheral.models.rewriting import at_speed, rewritten
 from fisheral.pools.pool import slices
 from fisheral.runtime.tuning import tuning
-from fisheral.sources.networks.modules import Code, Weights, adapt, is_module, real
-from fisheral.sources.networks.recording import recorded
-from fisheral.tables.columns import Columns
+from fisheral.sources.networks.modules import Code, Weights, adapt, is_module, require_real
+from fisheral.typing import ModelFn, PyTree, TableLike
 
 Result = TypeVar("Result")
+PerOutput = Float[np.ndarray, " output"]
+Predictions = Float[np.ndarray, "example output"]
+HostLeaves = tuple[Shaped[np.ndarray, "example ..."], ...]
+"""The columns that a network reads, as NumPy arrays in the user's units."""
+
+_OneRow = Callable[[Weights, Leaves], Float[jax.Array, " output"]]
+
+_SMALL, _LARGE = (0.2, 0.9), (2.0, 9.0)
+"""Two ranges from which test inputs are drawn."""
 
 _CHANGED = (
     "The network is no longer the one that was trained: a variable or an array that it reads has "
@@ -34,239 +43,264 @@ _CHANGED = (
 
 
 class Scaling(NamedTuple):
-    """The network sees (x − centre) / spread, and its output counts `unit`s from `offset`."""
+    """The network is given (x − centre) / spread, and its output o stands for offset + unit · o.
 
-    centres: Leaves
-    spreads: Leaves
-    offset: Array
-    unit: Array
+    `centres` and `spreads` have an array for each leaf of x, along that leaf's last axis.
+    """
 
-    def inputs(self, leaves: Leaves, form: Inputs) -> Leaves:
-        """On the host this subtracts in float64, so that an offset costs no digits."""
+    centres: tuple[Float[np.ndarray, "*feature"], ...]
+    spreads: tuple[Float[np.ndarray, "*feature"], ...]
+    offset: PerOutput
+    unit: PerOutput
+
+    @classmethod
+    def identity(cls, network: "Network") -> "Scaling":
+        """Return the scaling that changes nothing."""
+        shapes = [leaf.shape[-1:] for leaf in network.inputs.used]
+        centres, spreads = tuple(map(np.zeros, shapes)), tuple(map(np.ones, shapes))
+        return cls(centres, spreads, np.zeros(network.outputs), np.ones(network.outputs))
+
+    def inputs(self, x: Leaves, inputs: Inputs) -> Leaves:
+        """Scale the columns that hold floats, and cast all columns to the network's types.
+
+        On the host the subtraction is in float64, so that a large offset costs no digits.
+        """
         return tuple(
-            ((leaf - centre) / spread if own.dtype == "float32" else leaf).astype(own.dtype)
-            for leaf, centre, spread, own in zip(
-                leaves, self.centres, self.spreads, form.used, strict=True
+            ((leaf - centre) / spread if form.dtype == "float32" else leaf).astype(form.dtype)
+            for leaf, centre, spread, form in zip(
+                x, self.centres, self.spreads, inputs.used, strict=True
             )
         )
 
 
 @dataclass(frozen=True)
 class Network:
-    """Networks of equal `identity`, a digest of their programs, share compiled code.
+    """A traced network, without its weights. Equal networks share compiled code.
 
     Attributes:
-        code: the user's own, which training runs.
-        one_row: the outputs for one scaled row, as the code gave them when it was passed in. Every
-            prediction comes from this, so a variable that the code reads may change afterwards.
-        footprint: how many numbers a forward pass makes of one example.
-        answers: some outputs of code that calls back into Python, which `one_row` cannot keep.
+        inputs: the form of the tables that it reads.
+        identity: a fingerprint of its programs for prediction, training and initialization.
+        names: the names of its weights, which those programs do not hold.
+        code: the user's own code, which training runs.
+        one_row: the outputs for one scaled example, as the code gave them when it was passed in.
+            Every prediction comes from this, so a variable that the code reads may change later.
+        shapes: the shapes and types of its weights.
+        output_shape: the shape of one example's output.
+        footprint: how many intermediate numbers a forward pass makes for one example.
+        witness: for code that calls back into Python, which `one_row` cannot preserve, its outputs
+            at some fixed inputs. They reveal a later change.
     """
 
     inputs: Inputs
     identity: Program
-    names: str  # of the weights, which the programs do not hold
+    names: str
     code: Code = field(compare=False)
-    one_row: Callable[[Weights, Leaves], Array] = field(compare=False)
+    one_row: _OneRow = field(compare=False)
     shapes: Weights = field(compare=False)
     output_shape: tuple[int, ...] = field(compare=False)
     footprint: int = field(compare=False)
-    convolves: bool = field(compare=False)
-    answers: np.ndarray | None = field(default=None, compare=False)
+    witness: Predictions | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, module: Any, params: PyTree, inputs: Inputs) -> "Network":
-        network = cls._traced(module, params, inputs, False)
-        mixes = is_module(module) and network._mixes_rows()
-        network = cls._traced(module, params, inputs, True) if mixes else network
-        return (
-            replace(network, answers=network._answers()) if network.identity.callbacks else network
-        )
+    def of(cls, module: ModelFn, params: PyTree, inputs: Inputs) -> "Network":
+        """Trace a network for tables of the form `inputs`, and run it on a few made-up examples.
 
-    @classmethod
-    def _traced(cls, module: Any, params: PyTree, inputs: Inputs, by_row: bool) -> "Network":
-        key, leaves = jax.random.key(0), inputs.shapes(2)
-
-        def trained(params: PyTree, state: PyTree, x: Leaves, key: Array) -> tuple[Array, PyTree]:
-            output, state = code.apply(Weights(params, state), inputs.tree(x), key)
-            return jnp.square(output.astype(jnp.float32)).sum(), state
-
-        try:
-            example = jax.eval_shape(lambda x: jax.tree.map(lambda a: a[0], inputs.tree(x)), leaves)
-            code = adapt(module, params, example, by_row)
-            start = jax.jit(lambda x, key: code.start(key, inputs.tree(x))).trace(leaves, key)
-            shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), start.out_info)
-            run = jax.jit(rewritten(lambda w, x: code.apply(w, inputs.tree(x), None)))
-            testing = run.trace(shapes, leaves)
-            real(testing.out_info[0])
-            one_row = _recorded(code, inputs, shapes)
-            training = jax.jit(jax.grad(trained, has_aux=True)).trace(*shapes, leaves, key)
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"The network failed on rows of x. {type(error).__name__}: {error}"
-            ) from error
-        programs = [testing, training] + [start] * (code.draw is not None)
-        steps = testing.jaxpr.eqns
-        made = [v.aval.shape for step in steps for v in step.outvars if hasattr(v.aval, "shape")]
-        return cls(
-            inputs,
-            Program.of(*programs),
-            str(shapes),
-            code,
-            one_row,
-            shapes,
-            testing.out_info[0].shape[1:],
-            max(1, sum(math.prod(shape[1:]) for shape in made if shape[:1] == (2,))),
-            any(step.primitive is jax.lax.conv_general_dilated_p for step in steps),
-        )
-
-    @lru_cache(64)  # noqa: B019
-    def _mixes_rows(self) -> bool:
-        """Whether one row's output depends on the next, as if a batch were a single example."""
-        rng = np.random.default_rng(0)
-        weights = self._iterated_local_search(rng)
-        low, high = (
-            [rng.uniform(*span, a.shape[1:]).astype(a.dtype) for a in self.inputs.shapes(1)]
-            for span in ((0.2, 0.9), (2.0, 9.0))
-        )
-
-        def output(first: list[Array], second: list[Array]) -> np.ndarray:
-            x = tuple(map(np.stack, zip(first, second, strict=True)))
-            return self.outputs_of(weights, x)[0]
-
-        return not all(
-            np.allclose(output(row, low), output(row, high), 1e-5, 0, equal_nan=True)
-            for row in (low, high)
-        )
+        Raises:
+            InputError: if it fails on such a table, or if it is complex.
+        """
+        network = _trace(module, params, inputs, by_example=False)
+        if is_module(module) and network._mixes_examples():
+            network = _trace(module, params, inputs, by_example=True)
+        if network.identity.callbacks:
+            return replace(network, witness=network._test_outputs(_SMALL, _SMALL))
+        return network
 
     @cached_property
     def size(self) -> int:
-        """How many parameters it has."""
+        """The number of parameters."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.shapes.params))
 
     @property
     def outputs(self) -> int:
+        """The number of outputs for one example."""
         return math.prod(self.output_shape)
 
     @property
     def result_shape(self) -> tuple[int, ...]:
-        """The shape of a prediction. A lone output is a number."""
+        """The shape of one prediction, in which a single output is a scalar."""
         return () if self.outputs == 1 else self.output_shape
 
     @property
     def needs_rewriting(self) -> bool:
-        """If so, it must also stay out of `vmap`, which would group its convolutions."""
-        return self.convolves and tuning().rewrites_convolutions
+        """Whether it has convolutions, on a device that runs them fast only when `rewritten`.
 
-    def at_speed(self, function: Callable[..., Result]) -> Callable[..., Result]:
-        return at_speed(function) if self.convolves else function
+        It must then also stay out of `vmap`, which would make them slow grouped convolutions.
+        """
+        return self.identity.convolves and tuning().rewrites_convolutions
+
+    def with_fast_convolutions(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        """Rewrite a function that runs this network, if that makes it faster."""
+        return rewritten(function) if self.needs_rewriting else function
 
     @cached_property
     def is_linear(self) -> bool:
-        """Whether its gradient does not depend on its parameters."""
-        gradient = jax.grad(lambda p, s, x: self.apply(Weights(p, s), x)[0].sum())
-        program = jax.make_jaxpr(gradient)(*self.shapes, self.inputs.shapes(2)).jaxpr
-        used = dce_jaxpr(program, [True] * len(program.outvars))[1]
+        """Whether it is linear in its parameters, so that its gradient does not depend on them."""
+        gradient = jax.grad(lambda params, state, x: self.apply(Weights(params, state), x)[0].sum())
+        used = used_inputs(jax.make_jaxpr(gradient)(*self.shapes, self.inputs.shapes(2)))
         return not any(used[: len(jax.tree.leaves(self.shapes.params))])
 
     def start(self, seed: int) -> Weights:
-        """The given weights, or else new ones."""
+        """Return the weights that the user gave, or else draw new ones."""
+        if isinstance(self.code.start, Weights):
+            return self.code.start
         with jax.enable_x64(False):
-            return jax.device_get(
-                _drawn(self, jax.random.key(seed)) if self.code.given is None else self.code.given
-            )
+            return jax.device_get(_initialize(self, jax.random.key(seed)))
 
-    def apply(self, weights: Weights, x: Leaves, key: Array = None) -> tuple[Array, PyTree]:
-        """(example, output) and the new state, for scaled inputs. With a key it is in training."""
+    def apply(
+        self, weights: Weights, x: Leaves, key: jax.Array | None = None
+    ) -> tuple[Float[jax.Array, "example output"], PyTree]:
+        """Run the user's code on scaled inputs, and return the outputs and the new state.
+
+        With a random `key`, the network is in training mode.
+        """
         output, state = self.code.apply(weights, self.inputs.tree(x), key)
         return output.reshape(len(output), -1).astype(jnp.float32), state
 
-    def predict(self, weights: Weights, x: Leaves) -> Array:
-        """(example, output) for scaled inputs, by `one_row`."""
+    def predict(self, weights: Weights, x: Leaves) -> Float[jax.Array, "example output"]:
+        """Compute the outputs for scaled inputs, by the code as it was when it was passed in."""
         return jax.vmap(self.one_row, (None, 0))(weights, x)
 
-    def outputs_of(self, weights: Weights, x: Leaves) -> np.ndarray:
+    def run(self, weights: Weights, x: Leaves) -> Predictions:
+        """Compile `apply`, and return its outputs on the host."""
         with jax.enable_x64(False):
-            return np.asarray(_applied(self, weights, x)[0])
+            return np.asarray(_apply(self, weights, x)[0])
 
     def check_unchanged(self) -> None:
         """Refuse to train with code that no longer computes what `one_row` does."""
-        if self.answers is not None:  # its program is new at every trace, and `read` checks it
+        if self.witness is not None:  # Its program is new at every trace, and `read` checks it.
             return
-        now = _recorded(self.code, self.inputs, self.shapes)
         x = self.inputs.shapes(2)
         with jax.enable_x64(False):
-            before, after = (
-                Program.of(jax.jit(jax.vmap(f, (None, 0))).trace(self.shapes, x)).digest
-                for f in (self.one_row, now)
+            before, now = (
+                Program.of(jax.jit(jax.vmap(one_row, (None, 0))).trace(self.shapes, x)).digest
+                for one_row in (self.one_row, _one_row(self.code, self.inputs, self.shapes))
             )
-        if before != after:
+        if before != now:
             raise InputError(_CHANGED)
 
-    def read(self, x: Any, name: str) -> Leaves:
-        """The checked columns of a table."""
-        if self.answers is not None and not np.allclose(
-            self.answers, self._answers(), 1e-5, 0, True
+    def read(self, x: TableLike, name: str) -> HostLeaves:
+        """Check the user's table called `name`, and return the columns that the network reads.
+
+        Raises:
+            InputError: if the table differs in form from the labelled rows, if an integer code is
+                out of an embedding's range, or if a Python callback of the network has changed.
+        """
+        if self.witness is not None and not _agree(
+            self.witness, self._test_outputs(_SMALL, _SMALL)
         ):
             raise InputError(_CHANGED)
-        leaves, used = self.inputs.read(x, name), self.inputs.used
-        table = Columns(
-            name,
-            jax.tree.structure(leaves),
-            tuple(own.key for own in used),
-            leaves,
-            tuple(np.dtype(own.dtype) for own in used),
-        )
-        layout, nothing = Layout.of(0.0)
-        for i, own in enumerate(used):
-            if own.dtype == "int32" and own.key not in dict(self.inputs.levels):
-                check_range(
-                    Model(self._blank, layout, self), nothing.astype(np.float32), table, i, None
-                )
-        return leaves
+        table = self.inputs.columns(x, name)
+        for i, leaf in enumerate(self.inputs.used):
+            if leaf.dtype == "int32" and leaf.key not in dict(self.inputs.levels):
+                model = Model(self._at_zero_weights, Layout.of(0.0)[0], self)
+                check_range(model, np.zeros(1, np.float32), table, i, None)
+        return table.leaves
 
-    def chunks(self, x: Leaves, scaling: Scaling, size: int) -> Iterator[tuple[slice, Leaves]]:
-        """Where each chunk lies, and its scaled rows padded to `size`."""
-        for which in slices(range(len(x[0])), size):
-            part = scaling.inputs(tuple(leaf[which] for leaf in x), self.inputs)
-            yield which, tuple(pad(leaf, size) for leaf in part)
+    def chunks(self, x: HostLeaves, scaling: Scaling, size: int) -> Iterator[tuple[slice, Leaves]]:
+        """Yield the place of each chunk of x, and its scaled rows padded to `size`."""
+        for place in slices(range(len(x[0])), size):
+            chunk = scaling.inputs(tuple(leaf[place] for leaf in x), self.inputs)
+            yield place, tuple(pad(leaf, size) for leaf in chunk)
 
     def chunk_size(self, extra: int = 0) -> int:
-        """Rows to a chunk, if each also makes `extra` numbers."""
-        most, numbers = tuning().network_chunk_rows, tuning().network_chunk_numbers
-        return min(most, 2 ** int(np.log2(max(1, numbers // (self.footprint + extra)))))
+        """Choose the number of rows in a chunk, if each needs `extra` numbers more than its own."""
+        fitting = max(1, tuning().network_chunk_numbers // (self.footprint + extra))
+        return min(tuning().network_chunk_rows, 2 ** int(np.log2(fitting)))
 
-    def _answers(self) -> np.ndarray:
+    @lru_cache(64)  # noqa: B019
+    def _mixes_examples(self) -> bool:
+        """Whether the first example's output depends on the second's input.
+
+        That happens when a module is written for one example and a batch has a shape that fits.
+        """
+        return not all(
+            _agree(*(self._test_outputs(first, second)[0] for second in (_SMALL, _LARGE)))
+            for first in (_SMALL, _LARGE)
+        )
+
+    def _test_outputs(self, *ranges: tuple[float, float]) -> Predictions:
+        """Run the code on made-up examples, each with inputs drawn from one of the `ranges`.
+
+        The weights are the starting ones plus some noise, so that no zero among them hides an
+        effect. The random numbers are the same at every call.
+        """
         rng = np.random.default_rng(0)
-        x = tuple(rng.uniform(0.2, 0.9, a.shape).astype(a.dtype) for a in self.inputs.shapes(2))
-        return self.outputs_of(self._iterated_local_search(rng), x)
-
-    def _iterated_local_search(self, rng: np.random.Generator) -> Weights:
-        """Starting weights with some noise, so that no zero among them hides anything."""
         params, state = self.start(0)
         params = jax.tree.map(lambda a: (a + rng.normal(0, 0.03, a.shape)).astype(a.dtype), params)
-        return Weights(params, state)
+        x = tuple(
+            np.stack([rng.uniform(*ends, leaf.shape) for ends in ranges]).astype(leaf.dtype)
+            for leaf in self.inputs.used
+        )
+        return self.run(Weights(params, state), x)
 
-    def _blank(self, _: Any, example: Leaves) -> Array:
-        weights = jax.tree.map(jnp.zeros_like, self.shapes)
-        return self.one_row(weights, example)
+    def _at_zero_weights(self, _: object, example: Leaves) -> Float[jax.Array, " output"]:
+        return self.one_row(jax.tree.map(jnp.zeros_like, self.shapes), example)
 
 
-def _recorded(code: Code, inputs: Inputs, shapes: Weights) -> Callable[[Weights, Leaves], Array]:
-    def one_row(weights: Weights, row: Leaves) -> Array:
+def _trace(module: ModelFn, params: PyTree, inputs: Inputs, by_example: bool) -> Network:
+    """Trace the network's initialization, prediction and gradient on a batch of two examples."""
+    key, leaves = jax.random.key(0), inputs.shapes(2)
+
+    def trained(
+        params: PyTree, state: PyTree, x: Leaves, key: jax.Array
+    ) -> tuple[jax.Array, PyTree]:
+        output, state = code.apply(Weights(params, state), inputs.tree(x), key)
+        return jnp.square(output.astype(jnp.float32)).sum(), state
+
+    try:
+        example = jax.eval_shape(lambda x: jax.tree.map(lambda a: a[0], inputs.tree(x)), leaves)
+        code = adapt(module, params, example, by_example)
+        start = jax.jit(lambda x, key: code.initialize(key, inputs.tree(x))).trace(leaves, key)
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), start.out_info)
+        forward = jax.jit(rewritten(lambda w, x: code.apply(w, inputs.tree(x), None)))
+        prediction = forward.trace(shapes, leaves)
+        output = require_real(prediction.out_info[0])
+        one_row = _one_row(code, inputs, shapes)
+        training = jax.jit(jax.grad(trained, has_aux=True)).trace(*shapes, leaves, key)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The network failed on rows of x. {type(error).__name__}: {error}"
+        ) from error
+    identity = Program.of(prediction, training, *([start] if code.draws_weights else []))
+    footprint = max(1, numbers_per_example(prediction.jaxpr, 2))
+    return Network(
+        inputs, identity, str(shapes), code, one_row, shapes, output.shape[1:], footprint
+    )
+
+
+def _one_row(code: Code, inputs: Inputs, shapes: Weights) -> _OneRow:
+    """Take a snapshot of the network's outputs as a function of its weights and one example."""
+
+    def one_row(weights: Weights, row: Leaves) -> Float[jax.Array, " output"]:
         output = code.apply(weights, inputs.tree(tuple(leaf[None] for leaf in row)), None)[0]
         return output.ravel().astype(jnp.float32)
 
-    row = tuple(jax.ShapeDtypeStruct(own.shape, own.dtype) for own in inputs.used)
-    return recorded(one_row, shapes, row)
+    row = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in inputs.used)
+    # Contrasts are small differences, which a GPU's default precision of TF32 would swamp.
+    with precision(np.float32), jax.set_mesh(None):
+        return snapshot(one_row, shapes, row)
+
+
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True)
 
 
 @jax.jit(static_argnums=0)
-def _drawn(network: Network, key: Array) -> Weights:
-    zeros = tuple(map(jnp.zeros_like, network.inputs.shapes(2)))
-    return network.code.start(key, network.inputs.tree(zeros))
+def _initialize(network: Network, key: jax.Array) -> Weights:
+    zeros = tuple(jnp.zeros(leaf.shape, leaf.dtype) for leaf in network.inputs.shapes(2))
+    return network.code.initialize(key, network.inputs.tree(zeros))
 
 
-_applied = jax.jit(Network.apply, static_argnums=0)
+_apply = jax.jit(Network.apply, static_argnums=0)

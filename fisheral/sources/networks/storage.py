@@ -1,17 +1,17 @@
-"""The stored form of an ensemble: arrays and plain settings, and never code."""
+"""The stored form of an ensemble, which holds arrays and plain settings and never any code."""
 
 import ast
 import os
 import shutil
-from dataclasses import asdict, fields
+from dataclasses import asdict, is_dataclass
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from fisheral.arrays import Array, PyTree
+from fisheral.compat.flax_modules import is_linen
 from fisheral.errors import InputError
 from fisheral.models.inputs import Inputs, Leaf
 from fisheral.observations.likelihoods.base import Likelihood
@@ -23,105 +23,133 @@ from fisheral.observations.likelihoods.student_t import StudentT
 from fisheral.sources.base import Seen
 from fisheral.sources.networks import archive
 from fisheral.sources.networks.examples import Examples
-from fisheral.sources.networks.modules import Weights, is_module
-from fisheral.sources.networks.network import Network, Scaling
+from fisheral.sources.networks.modules import Weights, is_module, unflatten_like
+from fisheral.sources.networks.network import Network, PerOutput, Predictions, Scaling
+from fisheral.sources.networks.optimizers import Loss, Optimizer
 from fisheral.sources.networks.shards import Shards
 from fisheral.sources.networks.trained import Recipe, Trained, shuffled
+from fisheral.typing import InformationFactor, ModelFn, PyTree
 
-_KIND = "saved ensemble"
-_LIKELIHOODS = {own.__name__: own for own in (Bernoulli, Categorical, Gaussian, Poisson, StudentT)}
-_CODE = "likelihood", "loss", "optimizer"
+_LIKELIHOODS = {cls.__name__: cls for cls in (Bernoulli, Categorical, Gaussian, Poisson, StudentT)}
+_CODE = "loss", "optimizer"
 _NOT_GIVEN = "not given"
-_TRAINED = (
-    "weights",
-    "scaling",
-    "examples",
-    "scatter",
-    "basis",
-    "magnitudes",
-    "memory",
-    "origin",
-    "came_trained",
-)
+"""What a loaded recipe holds in place of the user's own code, if `load` was not given that."""
+
+_FIELD_BY_KEY = {
+    "weights": "weights",
+    "scaling": "scaling",
+    "examples": "examples",
+    "scatter": "scatter",
+    "basis": "basis",
+    "magnitudes": "magnitudes",
+    "memory": "decay_epochs",
+    "origin": "uninformed",
+    "came_trained": "came_trained",
+}
+"""The fields of `Trained` that are saved, by their keys in the files. The keys must not change."""
 
 
 class Stored(NamedTuple):
-    """What an ensemble is rebuilt from.
+    """What an ensemble is rebuilt from. The fields' names are keys in the files.
 
     Attributes:
-        stretch: of the contrasts. Format 1 has none, and its `noise` is only a lower limit.
+        trained: the warm start, whose own fields are stored under their own keys.
+        shards: each labelled row's shard.
+        members: the members' stacked weights.
+        stretch: the factor on the contrasts, or `None` in format 1.
+        noise: the scatter, or in format 1 a lower limit of it.
+        root: the information after `condition`, if that was called.
         ordered: the rows that `condition` added.
     """
 
     trained: Trained
     shards: Shards
-    members: Any
-    stretch: Array | None
-    noise: Array
-    root: Array
-    ordered: Any
+    members: Weights
+    stretch: PerOutput | None
+    noise: PerOutput
+    root: InformationFactor | None
+    ordered: Seen
 
 
 def save(path: str | os.PathLike[str], stored: Stored) -> None:
-    """Each save is a new numbered folder within `path`, and removes the last once it is whole."""
+    """Write a new numbered folder within `path`, and remove earlier saves once it is known good."""
     path, trained = Path(path), stored.trained
     if path.is_file():
         raise InputError(f"{path} is a file, and an ensemble is saved in a folder.")
     note, earlier = _note(trained), _saves(path)
     for folder in earlier.values():
-        archive.read(folder, _KIND)  # only what is ours may be removed
-    trees = {name: getattr(trained, name) for name in _TRAINED} | stored._asdict()
-    trees |= {"trained": None, "probe": _probe(trained)}
+        archive.read(folder)  # This raises for a folder that is not ours to remove.
+    trees = {key: getattr(trained, name) for key, name in _FIELD_BY_KEY.items()} | stored._asdict()
+    trees |= {"trained": None, "probe": _first_predictions(trained)}
     with archive.drafting(path / f"ensemble-{max(earlier, default=0) + 1}") as draft:
-        archive.write(draft, _KIND, note, **trees)
-        archive.read(draft, _KIND)  # the earlier save goes only once this one is known to open
+        archive.write(draft, note, trees)
+        archive.read(draft)
     for folder in earlier.values():
         shutil.rmtree(folder.rename(folder.with_suffix(".old")))
 
 
 def load(
     path: str | os.PathLike[str],
-    module: Any,
+    module: ModelFn,
     params: PyTree,
     likelihood: Likelihood | None,
-    optimizer: Any,
-    loss: Any,
+    optimizer: Optimizer | None,
+    loss: Loss | None,
 ) -> Stored:
-    if not (saves := _saves(Path(path))):
+    """Read the latest save in `path`, and join it to the code that `Ensemble.load` was given.
+
+    Raises:
+        InputError: if there is no readable save, or if it was made from another network.
+    """
+    path = Path(path)
+    if not (saves := _saves(path)):
         raise InputError(f"{path} does not hold a saved ensemble.")
-    note, trees = archive.read(saves[max(saves)], _KIND)
+    version, note, trees = archive.read(saves[max(saves)])
     network = _network(path, note, trees["weights"], module, params)
-    weights = archive.like(network.shapes, trees["weights"])
-    if note["version"] == 1:
-        _migrate(note, trees, weights, network.outputs)
-    columns, shards = (0,) * len(network.inputs.used), Shards(*trees["shards"])
-    single = {name: leaves[0] for name, leaves in trees.items()}
+    weights = unflatten_like(network.shapes, trees["weights"])
+    if version == 1:  # It has no uninformed weights, and its counts have no dispersion.
+        if note["likelihood"] == "Poisson" and note["options"] is not None:
+            note["options"] = {"dispersion": 1}
+        uninformed = shuffled(weights, network.outputs, note["recipe"]["seed"])
+        trees["origin"] = jax.tree.leaves(uninformed)
+        trees["came_trained"] = [np.array(True)]
+        trees["noise"] = trees["least_scatter"]
+    *x, y, observed, error, mask = trees["examples"]
+    shards = Shards(*trees["shards"])
+    arrays = {key: leaves[0] for key, leaves in trees.items()}
     trained = Trained(
-        weights,
-        archive.like(Scaling(columns, columns, 0, 0), trees["scaling"]),
-        archive.like(Examples(columns, 0, 0, 0, 0), trees["examples"]),
-        single["scatter"],
-        single.get("basis"),
-        archive.like(network.shapes.params, trees["magnitudes"]),
-        single["memory"],
-        archive.like(network.shapes, trees["origin"]),
-        single["came_trained"],
-        network,
-        _recipe(path, note, likelihood, optimizer, loss),
+        weights=weights,
+        scaling=unflatten_like(Scaling.identity(network), trees["scaling"]),
+        examples=Examples(tuple(x), y, observed, error, mask),
+        scatter=arrays["scatter"],
+        basis=arrays.get("basis"),
+        magnitudes=unflatten_like(weights.params, trees["magnitudes"]),
+        decay_epochs=arrays["memory"],
+        uninformed=unflatten_like(network.shapes, trees["origin"]),
+        came_trained=arrays["came_trained"],
+        network=network,
+        recipe=_recipe(path, note, likelihood, {"optimizer": optimizer, "loss": loss}),
         groups=shards.groups,
     )
-    if not (abs(_probe(trained) - single["probe"]) <= 0.02 * trained.examples.spread).all():
+    change = abs(_first_predictions(trained) - arrays["probe"])
+    if not (change <= 0.02 * trained.examples.spread).all():
         raise InputError(
             f"This is not the network that {path} was saved from: its weights fit, but it predicts "
             "otherwise."
         )
-    members, ordered = archive.like(network.shapes, trees["members"]), Seen(*trees["ordered"])
-    stretch, root = single.get("stretch"), single.get("root")
-    return Stored(trained, shards, members, stretch, single["noise"], root, ordered)
+    return Stored(
+        trained,
+        shards,
+        unflatten_like(network.shapes, trees["members"]),
+        arrays.get("stretch"),
+        arrays["noise"],
+        arrays.get("root"),
+        Seen(*trees["ordered"]),
+    )
 
 
 def require_code(recipe: Recipe) -> None:
-    """Refuse to train a loaded ensemble in another way than it was."""
+    """Refuse to train a loaded ensemble without the loss and optimizer that it was trained with."""
     if missing := [name for name in _CODE if getattr(recipe, name) is _NOT_GIVEN]:
         raise InputError(
             f"This ensemble was trained with your own {missing[0]}, which is not stored. Pass it "
@@ -129,129 +157,110 @@ def require_code(recipe: Recipe) -> None:
         )
 
 
-def _migrate(
-    note: dict[str, Any], trees: dict[str, list[Any]], weights: Weights, outputs: int
-) -> None:
-    """From format 1, which did not keep where training began, and knew no dispersion."""
-    if note["likelihood"] == "Poisson" and note["options"] is not None:
-        note["options"] = {"dispersion": 1}
-    trees["origin"] = jax.tree.leaves(shuffled(weights, outputs, note["recipe"]["seed"]))
-    trees["came_trained"] = [np.array(True)]
-    trees["noise"] = trees["least_scatter"]
-
-
-def _note(trained: Trained) -> dict[str, Any]:
-    inputs, recipe, own = trained.network.inputs, trained.recipe, type(trained.recipe.likelihood)
-    params, state = trained.weights
-    if (table := _skeleton(inputs.structure)) is None:
+def _note(trained: Trained) -> archive.Note:
+    """Describe all that is not an array, and refuse a table whose form could not be read back."""
+    inputs, recipe = trained.network.inputs, trained.recipe
+    if (table := _as_literal(inputs.structure)) is None:
         raise InputError("To be saved, x must be made of arrays, dicts and plain tuples.")
     for key, levels in inputs.levels:
         if odd := [level for level in levels if not isinstance(level, str | int | float)]:
             raise InputError(
                 f"To be saved, the categories of x{key} must be text or numbers; one is {odd[0]!r}."
             )
-    return {
-        "x": table,
-        "params": _skeleton(jax.tree.structure(params)),
-        "state": _skeleton(jax.tree.structure(state)),
-        "weights": _shapes(trained.weights),
-        "fields": inputs.fields,
-        "levels": inputs.levels,
-        "order": inputs.order,
-        "recipe": {f.name: getattr(recipe, f.name) for f in fields(recipe) if f.name not in _CODE},
-        "likelihood": own.__name__,
-        "options": asdict(recipe.likelihood) if own in _LIKELIHOODS.values() else None,  # type: ignore[call-overload]
-        "own": [name for name in _CODE[1:] if getattr(recipe, name) is not None],
-    }
-
-
-def _probe(trained: Trained) -> np.ndarray:
-    """A few predictions, by which `load` knows the network again."""
-    return trained.predict(trained.examples.take(slice(16)).x)
-
-
-def _inputs(note: dict[str, Any]) -> Inputs:
-    return Inputs(
-        _structure(note["x"]),
-        tuple(Leaf(key, tuple(shape), *rest) for key, shape, *rest in note["fields"]),
-        tuple((key, tuple(levels)) for key, levels in note["levels"]),
-        note["order"] and tuple(note["order"]),
+    likelihood = recipe.likelihood
+    is_built_in = type(likelihood) in _LIKELIHOODS.values()
+    return archive.Note(
+        x=table,
+        params=_as_literal(jax.tree.structure(trained.weights.params)),
+        state=_as_literal(jax.tree.structure(trained.weights.state)),
+        weights=_names_and_shapes(trained.weights),
+        fields=inputs.fields,
+        levels=inputs.levels,
+        order=inputs.order,
+        recipe={k: v for k, v in vars(recipe).items() if k not in ("likelihood", *_CODE)},
+        likelihood=type(likelihood).__name__,
+        options=asdict(likelihood) if is_built_in and is_dataclass(likelihood) else None,
+        own=[name for name in _CODE if getattr(recipe, name) is not None],
     )
 
 
+def _first_predictions(trained: Trained) -> Predictions:
+    """Predict a few labelled rows, by which `load` recognises the network."""
+    return trained.predict(trained.examples.take(slice(16)).x)
+
+
 def _network(
-    path: str | os.PathLike[str],
-    note: dict[str, Any],
-    leaves: list[Any],
-    module: Any,
-    params: PyTree,
+    path: Path, note: archive.Note, leaves: list[np.ndarray], module: ModelFn, params: PyTree
 ) -> Network:
-    """The user's code, with weights of the saved form."""
-    other = f"This is not the network that {path} was saved from"
+    """Trace the user's code, and check that its weights have the form of the saved `leaves`."""
     if params is None and not is_module(module):
         if note["params"] is None:
             raise InputError(
                 f"{path} was saved from a module, or with parameters of a type of your own. Pass "
                 "that module, or pass parameters of that form as params=."
             )
-        structure = _structure(note["params"])
+        structure = _from_literal(note["params"])
         params = structure.unflatten(leaves[: structure.num_leaves])
-    elif params is None and hasattr(module, "apply") and note["params"] and note.get("state"):
+    elif params is None and is_linen(module) and note["params"] and note.get("state"):
         # A Linen module may have been given other variables than its `init` makes.
-        form = _structure(f"({note['params']}, {note['state']})")
-        own, state = form.unflatten(leaves)
-        params = {"params": own, **state}
+        params, state = _from_literal(f"({note['params']}, {note['state']})").unflatten(leaves)
+        params = {"params": params, **state}
+    inputs = Inputs(
+        _from_literal(note["x"]),
+        tuple(Leaf(key, tuple(shape), dtype, read) for key, shape, dtype, read in note["fields"]),
+        tuple((key, tuple(levels)) for key, levels in note["levels"]),
+        note["order"] and tuple(note["order"]),
+    )
+    mismatch = f"This is not the network that {path} was saved from"
     try:
-        network = Network.of(module, params, _inputs(note))
+        network = Network.of(module, params, inputs)
     except InputError as error:
-        raise InputError(f"{other}. {error}") from error
-    if (found := _shapes(network.shapes)) != note["weights"]:
-        odd = next(
-            saved or own for saved, own in zip_longest(note["weights"], found) if saved != own
-        )
-        raise InputError(f"{other}: see {odd}. If you passed params to half_sample, pass them too.")
+        raise InputError(f"{mismatch}. {error}") from error
+    for saved, traced in zip_longest(note["weights"], _names_and_shapes(network.shapes)):
+        if saved != traced:
+            raise InputError(
+                f"{mismatch}: see {saved or traced}. If you passed params to half_sample, pass "
+                "them too."
+            )
     return network
 
 
 def _recipe(
-    path: str | os.PathLike[str],
-    note: dict[str, Any],
-    likelihood: Likelihood | None,
-    optimizer: Any,
-    loss: Any,
+    path: Path, note: archive.Note, likelihood: Likelihood | None, code: dict[str, object]
 ) -> Recipe:
+    """Rebuild the recipe from the saved settings, and from the user's loss and optimizer."""
     if note["options"] is not None:
         likelihood = _LIKELIHOODS[note["likelihood"]](**note["options"])
-    elif type(likelihood).__name__ != note["likelihood"] or likelihood is None:
+    elif likelihood is None or type(likelihood).__name__ != note["likelihood"]:
         raise InputError(f"{path} needs likelihood={note['likelihood']}(...), which is your own.")
-    given = {"optimizer": optimizer, "loss": loss}
-    given |= {name: _NOT_GIVEN for name in note["own"] if given[name] is None}
-    scatter = note["recipe"]["scatter"]
-    settings = note["recipe"] | {"scatter": scatter and tuple(scatter)}
-    return Recipe(likelihood.split()[0], **given, **settings)
+    settings = note["recipe"].copy()
+    settings |= code | {name: _NOT_GIVEN for name in note["own"] if code[name] is None}
+    settings["scatter"] = settings["scatter"] and tuple(settings["scatter"])
+    return Recipe(likelihood.split()[0], **settings)
 
 
 def _saves(path: Path) -> dict[int, Path]:
+    """Find the saves in a folder, by their numbers."""
     numbers = {folder.name.removeprefix("ensemble-"): folder for folder in path.glob("ensemble-*")}
     return {int(number): folder for number, folder in numbers.items() if number.isdecimal()}
 
 
-def _shapes(weights: Weights) -> list[str]:
-    """Names are those of the keys alone, which do not change with Flax's containers."""
+def _names_and_shapes(weights: Weights) -> list[str]:
+    """Describe each array by its dict keys alone, which do not change with Flax's containers."""
     return [
         "/".join(str(key.key) for key in path if hasattr(key, "key")) + str(list(leaf.shape))
         for path, leaf in jax.tree.leaves_with_path(weights)
     ]
 
 
-def _skeleton(structure: Any) -> str | None:
-    """A pytree's form as a Python literal, or `None` if it has other containers."""
+def _as_literal(structure: jax.tree_util.PyTreeDef) -> str | None:
+    """Write a pytree's form as a Python literal, or return `None` if it has other containers."""
     try:
         text = repr(structure.unflatten([0] * structure.num_leaves))
-        return text if _structure(text) == structure else None
-    except Exception:  # a container of the user's own may fail in any way
+        return text if _from_literal(text) == structure else None
+    except Exception:  # A container of the user's own may fail in any way.
         return None
 
 
-def _structure(text: str) -> PyTree:
+def _from_literal(text: str) -> jax.tree_util.PyTreeDef:
     return jax.tree.structure(ast.literal_eval(text))

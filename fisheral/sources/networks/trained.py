@@ -1,15 +1,17 @@
-"""A network with its weights, units and labelled rows: what a source of either kind starts from."""
+"""A network with its weights, units and labelled rows, from which both kinds of source are made."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from fisheral.arrays import STATIC, Array, PyTree, pytree
+from fisheral.arrays import STATIC, pytree
 from fisheral.models.inputs import Leaves
 from fisheral.observations.candidates import zero_noise_error
 from fisheral.observations.likelihoods.base import Likelihood, Scattered
@@ -19,29 +21,42 @@ from fisheral.runtime.checkpoints import Checkpoint
 from fisheral.runtime.devices import thread_map
 from fisheral.runtime.progress import progress_bar
 from fisheral.runtime.tuning import tuning
-from fisheral.sources.networks import archive
-from fisheral.sources.networks.examples import Examples, has_no_units
-from fisheral.sources.networks.modules import Weights
-from fisheral.sources.networks.network import Network, Scaling
-from fisheral.sources.networks.optimizers import adam
-from fisheral.sources.networks.training import Batches, Lane, Trainer
+from fisheral.sources.networks.examples import Examples, is_location_scale
+from fisheral.sources.networks.modules import Weights, unflatten_like
+from fisheral.sources.networks.network import HostLeaves, Network, PerOutput, Predictions, Scaling
+from fisheral.sources.networks.optimizers import Loss, Optimizer, adam
+from fisheral.sources.networks.training import Trainer, TrainingData, TrainingRun
+from fisheral.typing import Array, Positions, PyTree
 
 SMALL_TABLE = 60
-"""Up to this many labels, a fifth of them is too few to judge a pilot by."""
+"""Up to this many labels, a fifth of them is too few to validate a pilot on."""
 
 _PRIOR_WIDTH = 2.5
 _WHITENED_RATE = 0.05
-_WARMED = "weights", "scaling", "scatter", "memory", "origin", "came_trained", "pilot"
+
+_CHECKPOINTED = (
+    "weights",
+    "scaling",
+    "scatter",
+    "decay_epochs",
+    "uninformed",
+    "came_trained",
+    "pilot",
+)
+"""The fields that a checkpoint of the warm start holds, in order. `basis` follows if it is set."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train. `None` leaves a choice to the size of the network and of the data."""
+    """How to train: the checked arguments of `half_sample`, with `None` for their defaults.
 
-    likelihood: Likelihood  # without its scatter
+    The likelihood is held without its scatter. `scatter` is that for each output, if it is known.
+    """
+
+    likelihood: Likelihood
     scatter: tuple[float, ...] | None
-    loss: Any
-    optimizer: Any
+    loss: Loss | None
+    optimizer: Optimizer | None
     epochs: int
     warm_epochs: int | None
     batch_size: int | None
@@ -52,8 +67,8 @@ class Recipe:
 class Pilot(NamedTuple):
     """Some labelled rows' positions, and their predictions by a network that never saw them."""
 
-    rows: Array
-    predictions: Array
+    rows: Positions
+    predictions: Predictions
 
 
 NO_PILOT = Pilot(np.empty(0, int), np.empty((0, 0)))
@@ -62,53 +77,73 @@ NO_PILOT = Pilot(np.empty(0, int), np.empty((0, 0)))
 @pytree
 @dataclass(frozen=True, eq=False)
 class Trained:
-    """The warm start.
+    """A network at some stage of its training. Once trained on all rows, it is the warm start.
 
     Attributes:
-        scatter: what weighs the rows in training, beside their errors.
-        basis: for a model that `fit` has solved, the steps that whiten its parameters.
+        weights: its present weights.
+        scaling: the units that it works in.
+        examples: the labelled rows.
+        scatter: the standard deviation that, with their known errors, weighs the rows in training.
+        basis: for a model that `fit` has solved, the matrix that whitens its parameters.
         magnitudes: how large each leaf of the parameters was at the start.
-        memory: over how many epochs weights decay. Without decay, a member would remember from the
-            warm start the half that it never reads, and understate the noise and its own error.
-        origin: weights that know none of the labels, from which pilots start.
+        decay_epochs: the timescale of the weight decay. Without decay, a member would remember from
+            the warm start the half that it never reads, and understate the noise and its own error.
+        uninformed: weights that know none of the labels, from which pilots start.
         came_trained: whether the user may have fitted the network to these rows, by unknown means.
-        groups: a code for each row's group, or -1 or `None` without groups.
-        stands_for: the size of the table that each copy stands for, if that is not `examples`.
+        network: its code.
+        recipe: how to train it.
+        pilot: the predictions by which its error on unseen rows is known.
+        groups: a code for each row's group. Without groups the codes are −1, or this is `None`.
+        table_size: if `examples` pools the tables of several copies, the size of each. Otherwise 0.
     """
 
     weights: Weights
     scaling: Scaling
     examples: Examples
-    scatter: Array
-    basis: Array | None
+    scatter: PerOutput
+    basis: Float[np.ndarray, "parameter parameter"] | None
     magnitudes: PyTree
-    memory: Array
-    origin: Weights
-    came_trained: Array
+    decay_epochs: Float[np.ndarray, ""]
+    uninformed: Weights
+    came_trained: Bool[np.ndarray, ""]
     network: Network = field(metadata=STATIC)
     recipe: Recipe = field(metadata=STATIC)
     pilot: Pilot = NO_PILOT
-    groups: Array | None = None
-    stands_for: int = 0
+    groups: Int[np.ndarray, " example"] | None = None
+    table_size: int = 0
 
-    @property
-    def afresh(self) -> "Trained":
-        """At its origin. An optimizer that is meant for a trained network may not get far there."""
-        default = replace(self.recipe, optimizer=None, anneal=True)
-        return replace(
-            self, weights=self.origin, recipe=default if self.came_trained else self.recipe
-        )
+    def with_default_optimizer(self) -> "Trained":
+        """Return the same network, to be trained as if the user had passed no optimizer."""
+        return replace(self, recipe=replace(self.recipe, optimizer=None, anneal=True))
 
-    @property
-    def labels(self) -> int:
-        return self.stands_for or self.examples.size
+    def restarted(self) -> "Trained":
+        """Return the network at its `uninformed` weights.
+
+        An optimizer that was meant for a trained network may not get far from there, so it is
+        replaced by the default.
+        """
+        start = self.with_default_optimizer() if self.came_trained else self
+        return replace(start, weights=self.uninformed)
 
     @property
     def classifies(self) -> bool:
+        """Whether the outputs are logits."""
         return isinstance(self.recipe.likelihood, Bernoulli | Categorical)
 
     @property
+    def is_standardized(self) -> bool:
+        """Whether the network works in other units than the user's."""
+        identity = Scaling.identity(self.network)
+        return not jax.tree.all(jax.tree.map(np.array_equal, self.scaling, identity))
+
+    @property
+    def decays(self) -> bool:
+        """Whether the weights decay, as they do under the default optimizer."""
+        return self.recipe.optimizer is None and self.basis is None
+
+    @property
     def trainer(self) -> Trainer:
+        """The recipe's settings for one step, with the defaults filled in."""
         recipe = self.recipe
         return Trainer(
             self.network,
@@ -119,206 +154,206 @@ class Trained:
             recipe.anneal,
         )
 
-    def steps(self, rows: float, epochs: float) -> int:
-        return int(np.ceil(rows * epochs / self.trainer.batch_size))
-
     @property
     def warm_epochs(self) -> float:
-        """The paper's 64, and for a small table as many as make 2,000 steps."""
-        if self.recipe.warm_epochs is not None:
-            return self.recipe.warm_epochs
-        return float(np.clip(2000 * self.trainer.batch_size / self.examples.size, 64, 256))
+        """The warm start's epochs: by default as many as make 2,000 steps, from 64 to 256."""
+        default = np.clip(2000 * self.trainer.batch_size / self.examples.size, 64, 256)
+        return self.recipe.warm_epochs or float(default)
 
     @property
-    def is_standardized(self) -> bool:
-        plain = self.examples.as_written(self.network)
-        return not jax.tree.all(jax.tree.map(np.array_equal, self.scaling, plain))
+    def prior_widths(self) -> PyTree:
+        """The standard deviation of each leaf's normal prior, or `None` if there is no prior.
 
-    @property
-    def decays(self) -> bool:
-        """Whether weights decay, as they do under the default optimizer."""
-        return self.recipe.optimizer is None and self.basis is None
+        Only a small table of classes or counts gets one. A network fits such a table perfectly, and
+        Adam would then drive its logits ever further out.
+        """
+        is_small = (self.table_size or self.examples.size) <= SMALL_TABLE
+        has_link = not self.recipe.likelihood.is_plain and self.recipe.loss is None
+        if self.decays and is_small and has_link:
+            return jax.tree.map(lambda size: _PRIOR_WIDTH * size, self.magnitudes)
+        return None
 
-    def lane(self, rows: Callable[[], np.ndarray], *seed: int, memory: float | None = None) -> Lane:
-        steps = self.steps(self.examples.size, self.memory if memory is None else memory)
-        return Lane(rows, (self.recipe.seed, *seed), self.decays / max(32, steps))
+    def steps(self, rows: float, epochs: float) -> int:
+        """Count the steps in so many epochs of so many rows."""
+        return int(np.ceil(rows * epochs / self.trainer.batch_size))
 
-    def loss_units(self) -> tuple[np.ndarray, np.ndarray]:
-        """The offset and unit in which the loss sees labels: the network's own where it may."""
-        if self.recipe.loss is None and has_no_units(self.recipe.likelihood):
+    def run_on(
+        self, rows: Callable[[], Positions], *seed: int, decay_epochs: float | None = None
+    ) -> TrainingRun:
+        """Describe the training of a copy on some rows. `seed` is appended to the recipe's."""
+        decay_steps = self.steps(self.examples.size, decay_epochs or float(self.decay_epochs))
+        decay = 1 / max(32, decay_steps) if self.decays else 0.0
+        return TrainingRun(rows, (self.recipe.seed, *seed), decay)
+
+    def loss_units(self) -> tuple[PerOutput, PerOutput]:
+        """Return the offset and the unit of the labels that the loss sees.
+
+        They are the network's own if that changes no estimate, and otherwise the user's.
+        """
+        if self.recipe.loss is None and is_location_scale(self.recipe.likelihood):
             return self.scaling.offset, self.scaling.unit
         return np.zeros_like(self.scaling.offset), np.ones_like(self.scaling.unit)
 
-    def batches(self) -> Batches:
+    def training_data(self) -> TrainingData:
+        """Convert the labelled rows to the units of training, in float32.
+
+        The rows are weighted so that the loss is about half a mean squared error in the network's
+        units. An optimizer's learning rate then means the same for any scatter.
+        """
         examples, scaling, likelihood = self.examples, self.scaling, self.recipe.likelihood
         offset, unit = self.loss_units()
-        y = (examples.y - offset) / unit if likelihood.is_plain else examples.y
         if examples.weigh_equally(likelihood):
             variance = np.broadcast_to((scaling.unit / unit) ** 2, examples.error.shape)
         else:
             variance = (self.scatter**2 + examples.error**2) / unit**2
-            if not variance.all() and has_no_units(likelihood):
+            if not variance.all() and is_location_scale(likelihood):
                 raise zero_noise_error(variance == 0, "x")
-        # Scaled to be like half a mean squared error in the network's units, for any optimizer.
-        relative = (scaling.unit / unit) ** 2 / np.where(variance > 0, variance, np.inf)
-        weight = np.full(examples.size, 1 / (relative.mean() or 1))
+        curvature = (scaling.unit / unit) ** 2 / np.where(variance > 0, variance, np.inf)
+        weight = np.full(examples.size, 1 / (curvature.mean() or 1))
         if self.recipe.loss is not None:
-            weight *= relative.mean(axis=1) / np.mean(scaling.unit**2)
-        plain = 1.0 if self.basis is None else _WHITENED_RATE
-        rates = jax.tree.map(lambda size: size if self.decays else plain, self.magnitudes)
-        rest = (
-            y,
-            variance * isinstance(likelihood, Scattered),
-            weight,
-            (scaling.offset - offset) / unit,
-            scaling.unit / unit,
-            self.basis,
-            rates,
-            jax.tree.map(lambda width: 1 / (self.labels * width**2), self.prior_widths),
+            weight *= curvature.mean(axis=1) / np.mean(scaling.unit**2)
+        rate = 1.0 if self.basis is None else _WHITENED_RATE
+        labels = self.table_size or examples.size
+        data = TrainingData(
+            x=(),
+            y=(examples.y - offset) / unit if likelihood.is_plain else examples.y,
+            variance=variance * isinstance(likelihood, Scattered),
+            weight=weight,
+            offset=(scaling.offset - offset) / unit,
+            unit=scaling.unit / unit,
+            basis=self.basis,
+            rates=jax.tree.map(lambda size: size if self.decays else rate, self.magnitudes),
+            penalty=jax.tree.map(lambda width: 1 / (labels * width**2), self.prior_widths),
         )
-        return Batches(
-            scaling.inputs(examples.x, self.network.inputs), *jax.tree.map(np.float32, rest)
-        )
+        x = scaling.inputs(examples.x, self.network.inputs)  # Its codes must stay integers.
+        return jax.tree.map(np.float32, data)._replace(x=x)
 
-    @property
-    def prior_widths(self) -> PyTree:
-        """For a small table of classes or counts, each leaf's normal prior. Otherwise `None`.
+    def train_groups(
+        self,
+        runs: Sequence[TrainingRun],
+        steps: int,
+        title: str,
+        groups: Sequence[range],
+        width: int = 0,
+    ) -> Iterator[Weights]:
+        """Run `Trainer.train` from the present weights, under a progress bar with this title."""
+        data, width = self.training_data(), width or len(groups[0])
+        with progress_bar(title, sum(map(len, groups)) * steps, "step") as progress:
+            yield from self.trainer.train(
+                self.weights, data, runs, steps, groups, width, progress.update
+            )
 
-        A network fits a few of those perfectly, and Adam then drives its logits ever further out.
-        """
-        recipe, size = self.recipe, self.labels
-        if (
-            not self.decays
-            or recipe.likelihood.is_plain
-            or recipe.loss is not None
-            or size > SMALL_TABLE
-        ):
-            return None
-        return jax.tree.map(lambda own: _PRIOR_WIDTH * own, self.magnitudes)
+    def train_each(self, runs: Sequence[TrainingRun], steps: int, title: str) -> list["Trained"]:
+        """Train a few copies from the present weights, and return each as a network."""
+        singles = [range(i, i + 1) for i in range(len(runs))]
+        return [self.member(copy, 0) for copy in self.train_groups(runs, steps, title, singles)]
 
-    def checkpoint(self, folder: Any, *more: Any) -> Checkpoint:
-        """For the run that this start and `more` determine, optimizer and loss included."""
+    def member(self, stacked: Weights, i: int) -> "Trained":
+        """Return the network with the weights of copy `i`."""
+        return replace(self, weights=jax.tree.map(lambda leaf: leaf[i], stacked))
 
-        def code() -> PyTree:
-            recipe = repr(replace(self.recipe, loss=None, optimizer=None))
-            return self.network.identity.digest, self.trainer.program(self.batches()), recipe, self
+    def checkpoint(self, folder: str | os.PathLike[str] | None, *more: object) -> Checkpoint:
+        """Open the checkpoint of the call that starts from this network and `more` arguments."""
+
+        def code() -> tuple[bytes, bytes, str, Trained]:
+            settings = repr(replace(self.recipe, loss=None, optimizer=None))
+            step = self.trainer.digest(self.training_data())
+            return self.network.identity.digest, step, settings, self
 
         return Checkpoint.of(folder, (self.examples, self.recipe.seed, more), code)
 
-    def like(self, leaves: list[Any]) -> Weights:
-        """Leaves from a checkpoint, with the form and types of these weights."""
-        found = archive.like(self.weights, leaves)
-        return jax.tree.map(lambda leaf, own: np.asarray(leaf, own.dtype), found, self.weights)
+    def restored_weights(self, leaves: list[np.ndarray]) -> Weights:
+        """Give leaves from a checkpoint the structure and the types of this network's weights."""
+        stored = unflatten_like(self.weights, leaves)
+        return jax.tree.map(lambda leaf, model: np.asarray(leaf, model.dtype), stored, self.weights)
 
-    def warmed(self, saved: Checkpoint, train: Callable[["Trained"], "Trained"]) -> "Trained":
-        """`train(self)`, from the checkpoint if it is there, and the same in every process."""
+    def resumed(self, saved: Checkpoint, train: Callable[["Trained"], "Trained"]) -> "Trained":
+        """Return `train(self)`, from the checkpoint if it is there, and alike in every process."""
 
-        def compute() -> list[Any]:
-            done = train(self)
-            return jax.tree.leaves(([getattr(done, name) for name in _WARMED], done.basis))
+        def compute() -> list[np.ndarray]:
+            result = train(self)
+            return jax.tree.leaves([getattr(result, name) for name in (*_CHECKPOINTED, "basis")])
 
-        leaves, form = saved.kept("warm-start", compute), [getattr(self, name) for name in _WARMED]
-        basis = leaves.pop() if len(leaves) > len(jax.tree.leaves(form)) else None
-        found = dict(zip(_WARMED, archive.like(form, leaves), strict=True))
-        found |= {name: self.like(jax.tree.leaves(found[name])) for name in ("weights", "origin")}
-        return replace(self, basis=basis, **found)
-
-    def copies(
-        self, lanes: Sequence[Lane], steps: int, title: str, groups: Sequence[range], width: int = 0
-    ) -> Iterator[Weights]:
-        """Train a copy from these weights for each lane of the groups, and yield each group's."""
-        with progress_bar(title, sum(map(len, groups)) * steps, "step") as progress:
-            yield from self.trainer.run(
-                self.weights,
-                self.batches(),
-                lanes,
-                steps,
-                groups,
-                width or len(groups[0]),
-                progress.update,
-            )
-
-    def each(self, lanes: Sequence[Lane], steps: int, title: str) -> list["Trained"]:
-        """`copies`, for a few lanes."""
-        alone = [range(i, i + 1) for i in range(len(lanes))]
-        return [
-            replace(self, weights=jax.tree.map(lambda leaf: leaf[0], weights))
-            for weights in self.copies(lanes, steps, title, alone)
-        ]
-
-    def further(self, epochs: float) -> "Trained":
-        """After more training on all rows."""
-        size = self.examples.size
-        lane = self.lane(partial(np.arange, size), 0, size)
-        return self.each([lane], self.steps(size, epochs), "warm start")[0]
+        leaves = saved.kept("warm-start", compute)
+        template = [getattr(self, name) for name in _CHECKPOINTED]
+        basis = leaves.pop() if len(leaves) > len(jax.tree.leaves(template)) else None
+        stored = dict(zip(_CHECKPOINTED, unflatten_like(template, leaves), strict=True))
+        for name in ("weights", "uninformed"):
+            stored[name] = self.restored_weights(jax.tree.leaves(stored[name]))
+        return replace(self, basis=basis, **stored)
 
     @property
-    def shift(self) -> np.ndarray:
-        """What `expected` leaves out, to be added in float64."""
+    def mean_offset(self) -> PerOutput:
+        """The offset that `expected_labels` leaves out, to be added in float64."""
         return self.scaling.offset * self.recipe.likelihood.is_plain
 
-    def values(self, members: Weights, x: Leaves) -> Iterator[tuple[slice, np.ndarray]]:
-        """Each chunk's place, and its `expected` values as (member, example, output)."""
-        size = self.network.chunk_size()
+    def predict_members(
+        self, members: Weights, x: HostLeaves
+    ) -> Iterator[tuple[slice, Float[np.ndarray, "member example output"]]]:
+        """Yield the place of each chunk of x, and its `expected_labels` under stacked weights."""
         with jax.enable_x64(False):
-            fixed = jax.device_put((members, self.scaling.offset, self.scaling.unit))
+            on_device = jax.device_put((members, self.scaling.offset, self.scaling.unit))
 
-        def job(chunk: tuple[slice, Leaves]) -> tuple[slice, np.ndarray]:
-            which, rows = chunk
-            found = expected(self.network, self.recipe.likelihood, *fixed, rows)
-            return which, np.asarray(found)[:, : which.stop - which.start]
+        def predict_chunk(chunk: tuple[slice, Leaves]) -> tuple[slice, np.ndarray]:
+            place, rows = chunk
+            padded = expected_labels(self.network, self.recipe.likelihood, *on_device, rows)
+            return place, np.asarray(padded)[:, : place.stop - place.start]
 
-        return thread_map(job, self.network.chunks(x, self.scaling, size))
+        chunks = self.network.chunks(x, self.scaling, self.network.chunk_size())
+        return thread_map(predict_chunk, chunks)
 
-    def predict(self, x: Leaves) -> np.ndarray:
-        """The expected labels, as (example, output)."""
-        alone = jax.tree.map(lambda leaf: leaf[None], self.weights)
-        return np.concatenate([part[0] for _, part in self.values(alone, x)]) + self.shift
+    def predict(self, x: HostLeaves) -> Predictions:
+        """Compute the expected labels, in the user's units."""
+        chunks = self.predict_members(jax.tree.map(lambda leaf: leaf[None], self.weights), x)
+        return np.concatenate([values[0] for _, values in chunks]) + self.mean_offset
 
-    def squares(self, examples: Examples, predictions: np.ndarray) -> np.ndarray:
-        """Squared residuals, summed over the outputs once those are on one scale."""
+    def squared_errors(
+        self, examples: Examples, predictions: Float[np.ndarray, "*copy example output"]
+    ) -> Float[np.ndarray, "*copy example"]:
+        """Sum the squared residuals over the outputs, once those are on a common scale."""
         unit = self.examples.spread if self.recipe.likelihood.is_plain else 1
         with np.errstate(all="ignore"):
             return (((examples.observed - predictions) / unit) ** 2).sum(axis=-1)
 
-    def errors(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each labelled row's `squares` under this network, and under the labels' mean."""
-        examples = self.examples
-        guesses = self.predict(examples.x), examples.observed.mean(axis=0)
-        return self.squares(examples, guesses[0]), self.squares(examples, guesses[1])
+    def training_errors(self) -> list[Float[np.ndarray, " example"]]:
+        """Return the labelled rows' `squared_errors` under this network and under their mean."""
+        predictions = self.predict(self.examples.x), self.examples.observed.mean(axis=0)
+        return [self.squared_errors(self.examples, prediction) for prediction in predictions]
 
 
 def shuffled(weights: Weights, outputs: int, seed: int) -> Weights:
-    """Weights of the same magnitudes that know nothing.
+    """Permute the entries of each leaf, which gives weights of the same sizes that know nothing.
 
     A short vector cannot hold labels, and may hold each output's offset, so it stays as it is.
     """
     rng = np.random.default_rng(seed)
 
-    def mixed(leaf: np.ndarray) -> np.ndarray:
+    def permuted(leaf: np.ndarray) -> np.ndarray:
         return rng.permuted(leaf) if leaf.ndim > 1 or leaf.size > max(16, outputs) else leaf
 
-    return Weights(jax.tree.map(mixed, weights.params), weights.state)
+    return Weights(jax.tree.map(permuted, weights.params), weights.state)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def expected(
+def expected_labels(
     network: Network,
     likelihood: Likelihood,
     members: Weights,
-    offset: Array,
-    unit: Array,
+    offset: Float[Array, " output"],
+    unit: Float[Array, " output"],
     x: Leaves,
-) -> Array:
-    """Each member's expected labels. A plain mean lacks its offset, which float32 would blur."""
+) -> Float[jax.Array, "member example output"]:
+    """Compute each member's expected labels for scaled inputs.
 
-    def one(weights: Weights) -> Array:
+    If the network returns the mean itself, the offset is left out, because adding it in float32
+    would blur the small differences between members.
+    """
+
+    def of_member(weights: Weights) -> Float[jax.Array, "example output"]:
         output = network.predict(weights, x) * unit[None].astype(jnp.float32)
         if likelihood.is_plain:
             return output
         return jax.vmap(likelihood.mean)(output + offset[None].astype(jnp.float32))
 
-    together = 2**28 // (network.footprint * len(x[0]))
-    return jax.lax.map(
-        network.at_speed(one), members, batch_size=None if tuning().is_host else max(1, together)
-    )
+    together = None if tuning().is_host else max(1, 2**28 // (network.footprint * len(x[0])))
+    return jax.lax.map(network.with_fast_convolutions(of_member), members, batch_size=together)

@@ -1,49 +1,53 @@
-"""From a user's network and labelled rows to the one trained network that the rest starts from."""
+"""From a user's network and labelled rows to the warm start: one network trained on all rows."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import Array, PyTree
 from fisheral.errors import ConvergenceError, FisheralError, InputError, checked_count
 from fisheral.linalg.factorization import Inverse, rank_tolerance
-from fisheral.models.inputs import Leaves
 from fisheral.observations.likelihoods.base import Likelihood, Scattered, check_likelihood
 from fisheral.sources.fits.fitting import fit
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.modules import Weights, is_module
-from fisheral.sources.networks.network import Network
-from fisheral.sources.networks.optimizers import check_optimizer
-from fisheral.sources.networks.pilots import MEMORIES, piloted
-from fisheral.sources.networks.probing import inputs_of
+from fisheral.sources.networks.network import Network, Scaling
+from fisheral.sources.networks.optimizers import Loss, Optimizer, check_optimizer
+from fisheral.sources.networks.pilots import DECAY_EPOCHS, tuned
+from fisheral.sources.networks.probing import OutputRange, inputs_of, output_range
 from fisheral.sources.networks.trained import NO_PILOT, Recipe, Trained, shuffled
+from fisheral.typing import ModelFn, PerRow, PyTree, TableLike
 
-_FEW = 16
-_FEW_IF_LINEAR = 512
+_MOST_IN_A_FORMULA = 16
+_MOST_IN_A_LINEAR_MODEL = 512
+"""The numbers of parameters up to which a model is solved by `fit`, and not trained."""
 
 DIVERGENCE_ADVICE = "Lower the optimizer's learning rate, or check the loss and the inputs' units."
 
 
 def prepare(
-    module: Any,
+    module: ModelFn,
     params: PyTree,
-    x: Any,
-    y: Any,
-    error: Any,
+    x: TableLike,
+    y: PerRow,
+    error: PerRow,
     likelihood: Likelihood,
-    aside: tuple[Any, ...] = (),
+    aside: tuple[PerRow, ...] = (),
     *,
-    optimizer: Any = None,
-    loss: Any = None,
+    optimizer: Optimizer | None = None,
+    loss: Loss | None = None,
     epochs: int = 24,
     warm_epochs: int | None = None,
     batch_size: int | None = None,
     anneal: bool = True,
     seed: int = 0,
 ) -> Trained:
-    """Check everything, and train nothing yet."""
+    """Check the arguments of `half_sample`, and return the network at its starting weights.
+
+    `aside` holds further arguments that may name columns of x, which are then no inputs.
+    """
     check_likelihood(likelihood)
     if loss is not None and not callable(loss):
         raise InputError(f"loss must be a function of one output and its label; got {loss!r}.")
@@ -52,16 +56,16 @@ def prepare(
     network = Network.of(module, params, inputs_of(module, params, x, (y, error, *aside)))
     if optimizer is not None:
         check_optimizer(optimizer, network)
-    code, fixed = likelihood.split()
-    if np.size(fixed) not in (1, network.outputs):
+    likelihood, scatter = likelihood.split()
+    if np.size(scatter) not in (1, network.outputs):
         raise InputError(
-            f"scatter has the shape {np.shape(fixed)}, but the network returns "
+            f"scatter has the shape {np.shape(scatter)}, but the network returns "
             f"{network.output_shape}."
         )
-    known = isinstance(likelihood, Scattered) and fixed is not None
+    known = isinstance(likelihood, Scattered) and scatter is not None
     recipe = Recipe(
-        code,
-        tuple(np.broadcast_to(np.ravel(fixed) * 1.0, network.outputs).tolist()) if known else None,
+        likelihood,
+        tuple(np.full(network.outputs, np.ravel(scatter), float).tolist()) if known else None,
         loss,
         optimizer,
         checked_count(epochs, "epochs", 1),
@@ -70,119 +74,144 @@ def prepare(
         bool(anneal),
         checked_count(seed, "seed"),
     )
-    examples = Examples.of(network, code, x, y, error)
+    examples = Examples.read(network, likelihood, x, y, error)
     if not np.ptp(examples.y, axis=0).any():
         raise InputError(
             f"All {examples.size} labels are equal, so the network has nothing to learn. Label "
             "more rows, or use fit with a prior."
         )
-    scaling = examples.as_written(network)
     weights = network.start(seed)
-    magnitudes = jax.tree.map(magnitude, weights.params)
-    memory = np.array(MEMORIES[0])
     return Trained(
-        weights,
-        scaling,
-        examples,
-        examples.spread,
-        None,
-        magnitudes,
-        memory,
-        weights,
-        np.array(False),
-        network,
-        recipe,
+        weights=weights,
+        scaling=Scaling.identity(network),
+        examples=examples,
+        scatter=examples.spread,
+        basis=None,
+        magnitudes=jax.tree.map(magnitude, weights.params),
+        decay_epochs=np.array(DECAY_EPOCHS[0]),
+        uninformed=weights,
+        came_trained=np.array(False),
+        network=network,
+        recipe=recipe,
     )
 
 
 def warm_start(
-    start: Trained, module: Any, params: PyTree, standardize: bool | None, pretrained: bool = False
+    start: Trained,
+    module: ModelFn,
+    params: PyTree,
+    standardize: bool | None,
+    pretrained: bool = False,
 ) -> Trained:
-    """Train `start`, unless `params` were given and already beat the labels' mean."""
-    network, examples = start.network, start.examples
-    formula = network.size <= _FEW and not is_module(module)
-    reach = _Reach(False, False) if formula else _reach(start)
-    if all(reach) and start.classifies and start.recipe.loss is None:
+    """Train the network on all rows, unless the user gave weights that already fit them.
+
+    Weights count as fitted if they predict the labels better than the labels' mean does.
+
+    Args:
+        start: the result of `prepare`.
+        module, params, standardize, pretrained: as for `half_sample`.
+
+    Raises:
+        InputError: if a classifier returns probabilities, or if float32 cannot resolve the data.
+        ConvergenceError: if the training diverged.
+    """
+    network, recipe = start.network, start.recipe
+    is_formula = network.size <= _MOST_IN_A_FORMULA and not is_module(module)
+    outputs = OutputRange() if is_formula else output_range(start)
+    if outputs.positive and outputs.bounded and start.classifies and recipe.loss is None:
         raise InputError("The network must return logits. Leave out its last sigmoid or softmax.")
-    fresh = params is None and hasattr(module, "apply")
-    works_as_written = not fresh and _beats_the_mean(start)
-    fitted = works_as_written and not standardize
-    if not (fitted or formula) if standardize is None else standardize:
-        start = _standardized(start, reach)
-    examples.check_resolution(network, start.scaling)
-    given = params is not None and fitted
-    fitted = works_as_written or (not fresh and start.is_standardized and _beats_the_mean(start))
-    # The optimum does not depend on the optimizer, which a trained model needs only for members.
-    solvable = start.recipe.loss is None and (fitted or start.recipe.optimizer is None)
-    if solvable and (formula or _is_small_and_linear(start)):
+
+    has_weights = not network.code.draws_weights
+    fitted = has_weights and _relative_error(start) < 1
+    usable_as_given = params is not None and fitted and not standardize
+    if standardize or (standardize is None and not fitted and not is_formula):
+        start = _standardized(start, outputs)
+        # The weights may have been trained in these units.
+        fitted = fitted or (has_weights and _relative_error(start) < 1)
+    start.examples.check_resolution(network, start.scaling)
+
+    # The optimum does not depend on the optimizer, which a fitted model needs only for members.
+    solvable = recipe.loss is None and (fitted or recipe.optimizer is None)
+    if solvable and (is_formula or _is_small_and_linear(start)):
         try:
             return _solved(start)
         except FisheralError:
-            if formula and start.recipe.optimizer is None:
+            if is_formula and recipe.optimizer is None:
                 raise
-    start = piloted(
-        _doubted(start) if fitted and not pretrained else replace(start, origin=start.weights)
+    start = tuned(
+        _possibly_memorised(start)
+        if fitted and not pretrained
+        else replace(start, uninformed=start.weights)
     )
-    return start if given else _checked(start.further(start.warm_epochs))
+    return start if usable_as_given else _trained_on_all_rows(start, start.warm_epochs)
 
 
-def _doubted(start: Trained) -> Trained:
-    """For weights that may have been fitted to these very rows.
+def as_given(start: Trained) -> Trained:
+    """Accept the user's weights without any training, provided that they fit the labels."""
+    start.examples.check_resolution(start.network, start.scaling)
+    if not (ratio := _relative_error(start)) < 1:
+        raise InputError(
+            f"The network's squared error on x and y is {ratio:.3g} times that of the labels' "
+            "mean. Train it first, and pass x and y in the units it was trained in."
+        )
+    return _possibly_memorised(start)
+
+
+def continued(trained: Trained) -> Trained:
+    """Update a warm start whose `examples` have grown.
+
+    By default its weights are shrunk and perturbed first (Ash and Adams, 2020). Hidden units that
+    the old rows did not need have died, and only noise revives them.
+    """
+    if trained.basis is not None:
+        return _solved(trained)
+    trained = replace(trained, pilot=NO_PILOT)
+    if not trained.decays or not trained.is_standardized:
+        epochs = max(trained.recipe.epochs, trained.warm_epochs / 2)
+        return _trained_on_all_rows(tuned(trained), epochs)
+    rng = np.random.default_rng(trained.recipe.seed)
+
+    def shrink_and_perturb(leaf: np.ndarray, size: np.ndarray) -> np.ndarray:
+        noise = rng.normal(0, 0.8 * size, leaf.shape) if leaf.ndim > 1 else 0
+        return np.asarray(leaf / 2 + noise, np.float32)
+
+    params = jax.tree.map(shrink_and_perturb, trained.weights.params, trained.magnitudes)
+    start = replace(trained, weights=Weights(params, trained.weights.state))
+    start = tuned(_standardized(start, output_range(trained)))
+    return _trained_on_all_rows(start, start.warm_epochs)
+
+
+def magnitude(leaf: Float[np.ndarray, "..."]) -> Float[np.ndarray, ""]:
+    """Return a leaf's root mean square, but at least what is usual for weights of its shape."""
+    usual = 0.125 if leaf.ndim < 2 else 0.5 * (leaf.shape[-1] / leaf.size) ** 0.5
+    return np.maximum(np.sqrt(np.mean(leaf**2)), np.float32(usual))
+
+
+def _possibly_memorised(start: Trained) -> Trained:
+    """Mark weights that may have been fitted to these very rows, and find uninformed ones.
 
     Residuals alone cannot tell labels that were memorised from a function that was learnt
-    elsewhere. So the weights are an origin only if they are too few to hold the labels, or if the
-    residuals are as large as a known noise.
+    elsewhere. So the weights count as uninformed only if they are too few to hold the labels, or if
+    the residuals are as large as a known noise. Otherwise a shuffled copy takes that part.
     """
     examples, network, scatter = start.examples, start.network, start.recipe.scatter
     harmless = 4 * network.size <= examples.size
     if scatter is not None and not harmless:
         squares = ((examples.observed - start.predict(examples.x)) ** 2).mean(axis=0)
-        known = (np.square(scatter) + examples.error**2).mean(axis=0)
-        harmless = bool(((known / 1.5 < squares) & (squares < 1.5 * known)).all())
-    origin = start.weights
-    if not harmless:
-        origin = shuffled(origin, network.outputs, start.recipe.seed)
-    return replace(start, origin=origin, came_trained=np.array(True))
+        variance = (np.square(scatter) + examples.error**2).mean(axis=0)
+        harmless = bool(((variance / 1.5 < squares) & (squares < 1.5 * variance)).all())
+    uninformed = (
+        start.weights if harmless else shuffled(start.weights, network.outputs, start.recipe.seed)
+    )
+    return replace(start, uninformed=uninformed, came_trained=np.array(True))
 
 
-def as_given(start: Trained) -> Trained:
-    """For weights that must already be trained."""
-    start.examples.check_resolution(start.network, start.scaling)
-    own, constant = start.errors()
-    if not own.mean() < constant.mean():
-        raise InputError(
-            f"The network's squared error on x and y is {own.mean() / constant.mean():.3g} times "
-            "that of the labels' mean. Train it first, and pass x and y in the units it was "
-            "trained in."
-        )
-    return _doubted(start)
-
-
-def continued(trained: Trained) -> Trained:
-    """The warm start once its examples have grown."""
-    if trained.basis is not None:
-        return _solved(trained)
-    trained = replace(trained, pilot=NO_PILOT)
-    if not trained.decays or not trained.is_standardized:
-        trained = piloted(trained)
-        return _checked(trained.further(max(trained.recipe.epochs, trained.warm_epochs / 2)))
-    rng, old = np.random.default_rng(trained.recipe.seed), trained.weights
-
-    def loosened(leaf: np.ndarray, size: np.ndarray) -> np.ndarray:
-        """Units that the old rows did not need have died, and only noise revives them."""
-        noise = rng.normal(0, 0.8 * size, leaf.shape) if leaf.ndim > 1 else 0
-        return np.asarray(leaf / 2 + noise, np.float32)
-
-    weights = Weights(jax.tree.map(loosened, old.params, trained.magnitudes), old.state)
-    start = piloted(_standardized(replace(trained, weights=weights), _reach(trained)))
-    return _checked(start.further(start.warm_epochs))
-
-
-def _standardized(start: Trained, reach: "_Reach") -> Trained:
+def _standardized(start: Trained, outputs: OutputRange) -> Trained:
+    """Standardize the inputs, and the labels as far as the range of the `outputs` can follow."""
     likelihood = start.recipe.likelihood
     scaling = start.examples.standardized(start.network, likelihood)
-    if reach.positive or reach.bounded:  # such an output could not follow centred labels
-        unit = np.ones_like(scaling.unit) if reach.bounded else scaling.unit
+    if outputs.positive or outputs.bounded:
+        unit = np.ones_like(scaling.unit) if outputs.bounded else scaling.unit
         scaling = scaling._replace(offset=0 * scaling.offset, unit=unit)
     return replace(
         start, scaling=scaling, scatter=scaling.unit if likelihood.is_plain else start.scatter
@@ -190,80 +219,51 @@ def _standardized(start: Trained, reach: "_Reach") -> Trained:
 
 
 def _is_small_and_linear(start: Trained) -> bool:
-    """Each half of the rows must determine it, or members would keep what the other half taught."""
-    size, labels = start.network.size, start.examples.size * start.network.outputs
-    return size <= min(_FEW_IF_LINEAR, labels / 3) and start.network.is_linear
+    """Whether the model is linear, and small enough for each half of the rows to determine it.
+
+    If a half did not, its member would keep what the other half had taught the warm start.
+    """
+    labels = start.examples.size * start.network.outputs
+    most = min(_MOST_IN_A_LINEAR_MODEL, labels / 3)
+    return start.network.size <= most and start.network.is_linear
 
 
-def magnitude(leaf: np.ndarray) -> np.ndarray:
-    """Its root mean square, or for a leaf that starts near zero what is usual for its shape."""
-    usual = 0.125 if leaf.ndim < 2 else 0.5 * (leaf.shape[-1] / leaf.size) ** 0.5
-    return np.maximum(np.sqrt(np.mean(leaf**2)), np.float32(usual))
+def _relative_error(trained: Trained) -> float:
+    """The mean squared error on the labelled rows, as a multiple of that of the labels' mean."""
+    errors, constant = trained.training_errors()
+    with np.errstate(all="ignore"):
+        return float(errors.mean() / constant.mean())
 
 
-class _Reach(NamedTuple):
-    """Of a network's outputs, whatever its weights."""
-
-    positive: bool
-    bounded: bool
-
-
-def _reach(start: Trained) -> _Reach:
-    """By trying huge weights of either sign."""
-    network, rng, reach = start.network, np.random.default_rng(0), _Reach(True, True)
-    x = tuple(
-        np.full(leaf.shape, leaf.dtype.kind == "f", leaf.dtype) for leaf in network.inputs.shapes(2)
-    )
-    for _ in range(24):
-        params = jax.tree.map(
-            lambda leaf, size: (leaf + size) * np.float32(rng.choice([-1e6, 1e6])),
-            start.weights.params,
-            start.magnitudes,
-        )
-        output = network.outputs_of(Weights(params, start.weights.state), x)
-        reach = _Reach(
-            reach.positive and not (output < 0).any(),
-            reach.bounded and not (abs(output) > 1e3).any(),
-        )
-        if not any(reach):
-            break
-    return reach
-
-
-def _beats_the_mean(trained: Trained) -> bool:
-    own, constant = trained.errors()
-    return bool(own.mean() < constant.mean())
-
-
-def _checked(trained: Trained) -> Trained:
-    own, constant = trained.errors()
-    if not own.mean() < 2 * constant.mean():
+def _trained_on_all_rows(start: Trained, epochs: float) -> Trained:
+    size = start.examples.size
+    run = start.run_on(partial(np.arange, size), 0, size)
+    (trained,) = start.train_each([run], start.steps(size, epochs), "warm start")
+    if not (ratio := _relative_error(trained)) < 2:
         raise ConvergenceError(
-            f"The warm start diverged: its squared error is {own.mean() / constant.mean():.3g} "
-            f"times that of the labels' mean. {DIVERGENCE_ADVICE} If it needs x in raw units, "
-            "pass standardize=False."
+            f"The warm start diverged: its squared error is {ratio:.3g} times that of the labels' "
+            f"mean. {DIVERGENCE_ADVICE} If it needs x in raw units, pass standardize=False."
         )
     return trained
 
 
 def _solved(start: Trained) -> Trained:
-    """A small or linear model is solved by `fit`, and its members step in whitened parameters.
+    """Solve a small or linear model by `fit`, and let its members step in whitened parameters.
 
     Plain gradient steps would barely move along its weak directions, and so understate its errors.
+    With R'R the information of n rows, the whitening basis is √n R⁻¹.
     """
-    network, examples, recipe = start.network, start.examples, start.recipe
-    data, unit = start.batches(), start.loss_units()[1]
+    examples, recipe = start.examples, start.recipe
+    data, unit = start.training_data(), start.loss_units()[1]
 
-    def f(params: PyTree, row: Leaves) -> Array:
+    def f(params: PyTree, row: tuple[jax.Array, ...]) -> Float[jax.Array, " output"]:
         weights = Weights(params, start.weights.state)
-        return (
-            network.apply(weights, tuple(leaf[None] for leaf in row))[0][0] * data.unit
-            + data.offset
-        )
+        outputs, _ = start.network.apply(weights, tuple(leaf[None] for leaf in row))
+        return outputs[0] * data.unit + data.offset
 
     likelihood = recipe.likelihood
-    if recipe.scatter is not None:
-        likelihood = replace(likelihood, scatter=recipe.scatter / unit)  # type: ignore[type-var]
+    if recipe.scatter is not None and isinstance(likelihood, Scattered):
+        likelihood = replace(likelihood, scatter=recipe.scatter / unit)
     error = examples.error / unit if examples.error.any() else None
     result = fit(f, start.weights.params, data.x, data.y, error, likelihood)
     whiten = Inverse.of(result.root, rank_tolerance(np.float32)).whiten[0]

@@ -8,7 +8,7 @@ from flax import linen as nn
 
 import fisheral as fal
 from experiments.halves.networks import Convolutional, Perceptron
-from fisheral.models.rewriting import rewritten
+from fisheral.compat.rewriting import rewritten
 from fisheral.sources.networks import features
 from tests.support.networks import BRIEF, SMALL, Regularized, algorithm_1, rms, wave
 

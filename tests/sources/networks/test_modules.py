@@ -67,6 +67,13 @@ def test_sown_values_and_half_precision_train_and_are_saved(library, tmp_path):
     assert np.array_equal(fal.Ensemble.load(tmp_path, module).stderr(X), ensemble.stderr(X))
 
 
+def test_a_plain_column_of_numbers_is_one_feature():
+    params = {"kernel": np.array([[2.0]]), "bias": np.ones(1)}
+    x = X[:, 0]
+    source = fal.linearize(nn.Dense(1), params, x, 2 * x + 1, likelihood=fal.Gaussian(0.1))
+    assert source.predict(x) == pytest.approx(2 * x + 1, abs=1e-5)
+
+
 def test_complex_numbers_are_refused_by_name():
     def rotated(w, x):
         return jnp.exp(1j * (w @ x))
@@ -78,9 +85,9 @@ def test_complex_numbers_are_refused_by_name():
         (nn.Sequential([nn.Dense(1, param_dtype=jnp.complex64), abs]), None, X),
         (lambda w, x: abs(w @ x), np.ones(2, complex), X),
     ]:
-        with pytest.raises(fal.InputError, match=r"complex (numbers|parameters)"):
+        with pytest.raises(fal.InputError, match=r"complex (numbers|parameters)|must be real"):
             fal.half_sample(f, x, Y, params, **PAIR)
-        with pytest.raises(fal.InputError, match=r"complex (numbers|parameters)"):
+        with pytest.raises(fal.InputError, match=r"complex (numbers|parameters)|must be real"):
             fal.linearize(f, params, x, Y)
 
 

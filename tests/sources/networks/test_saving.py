@@ -65,16 +65,16 @@ def test_nothing_is_overwritten_or_misread(ensemble, tmp_path, monkeypatch):
 def test_an_interrupted_run_resumes_to_the_same_result(ensemble, tmp_path, monkeypatch):
     x, y = wave(256)
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
-    run, trained = training.Trainer.run, []
+    train, trained = training.Trainer.train, []
 
-    def interrupted(self, start, data, lanes, *rest):
-        for weights in run(self, start, data, lanes, *rest):
-            trained.append(len(lanes))
+    def interrupted(self, start, data, runs, *rest):
+        for weights in train(self, start, data, runs, *rest):
+            trained.append(len(runs))
             yield weights
             if trained.count(14) == 1:
                 raise KeyboardInterrupt
 
-    monkeypatch.setattr(training.Trainer, "run", interrupted)
+    monkeypatch.setattr(training.Trainer, "train", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fal.half_sample(SMALL, x, y, checkpoint=tmp_path, **BRIEF)
     before = len(trained)
@@ -136,9 +136,9 @@ def test_counts_of_format_version_1_have_no_dispersion(monkeypatch):
     read = archive.read
 
     def as_counts(*arguments):
-        note, trees = read(*arguments)
+        version, note, trees = read(*arguments)
         trees["probe"] = [np.exp(trees["probe"][0])]
-        return note | {"likelihood": "Poisson", "options": {}}, trees
+        return version, note | {"likelihood": "Poisson", "options": {}}, trees
 
     monkeypatch.setattr(archive, "read", as_counts)
     stored = storage.load(STORED / "ensemble-version-1", SMALL, None, None, None, None)

@@ -4,12 +4,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fisheral as fal
-from fisheral.sources.networks.shards import Shards, group_codes
+from fisheral.sources.networks.shards import deal_shards, group_codes
 from fisheral.tables.columns import Columns
 
 
 def deal(size, shards, groups=None, seed=0):
-    return Shards.of(shards, groups, Columns.of(np.zeros(size), "x"), np.random.default_rng(seed))
+    return deal_shards(shards, groups, Columns.of(np.zeros(size), "x"), np.random.default_rng(seed))
 
 
 @pytest.mark.parametrize("size", [4, 16, 128])

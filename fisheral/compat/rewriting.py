@@ -1,8 +1,8 @@
 """Rewrite convolutions and max pooling into the forms that XLA runs fast on a CPU.
 
 Inside a loop, XLA runs a convolution fast only if the channels are on the last axis. Those that
-autodiff produces have other layouts, and make a training step 20 times slower. XLA's gradient of
-max pooling takes as long as the rest of a step.
+autodiff produces have other layouts. For the CIFAR-10 network of the experiments, rewriting makes a
+training step 20 times as fast. The gradient of max pooling contributes a factor of 1.25 to that.
 """
 
 import itertools
@@ -14,10 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-
-from fisheral.arrays import Array
-from fisheral.compat import ClosedJaxpr, Literal, bind
-from fisheral.runtime.tuning import tuning
+from jax.extend.core import ClosedJaxpr, Literal
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 
@@ -37,19 +34,14 @@ def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def at_speed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Apply `rewritten` on a CPU, and leave the function unchanged on other devices."""
-    return rewritten(function) if tuning().rewrites_convolutions else function
-
-
-def _run(closed: ClosedJaxpr, arguments: list[Array]) -> list[Array]:
+def _run(closed: ClosedJaxpr, arguments: list[jax.Array]) -> list[jax.Array]:
     """Evaluate a jaxpr one equation at a time, with fast forms in place of the slow ones."""
     program = closed.jaxpr
     environment = dict(
         zip([*program.constvars, *program.invars], [*closed.consts, *arguments], strict=True)
     )
 
-    def read(variables: Any) -> list[Array]:
+    def read(variables: Any) -> list[jax.Array]:
         return [v.val if isinstance(v, Literal) else environment[v] for v in variables]
 
     for equation in program.eqns:
@@ -61,12 +53,13 @@ def _run(closed: ClosedJaxpr, arguments: list[Array]) -> list[Array]:
         elif primitive is lax.select_and_scatter_add_p and _is_plain_pooling(**options):
             outputs = [_unpool(inputs[0], inputs[1], options["window_dimensions"])]
         else:
-            outputs = bind(equation, inputs)
+            result = primitive.bind(*inputs, **primitive.get_bind_params(options))
+            outputs = result if primitive.multiple_results else [result]
         environment.update(zip(equation.outvars, outputs, strict=True))
     return read(program.outvars)
 
 
-def _channels_last(image: Array, kernel: Array, **options: Any) -> Array:
+def _channels_last(image: jax.Array, kernel: jax.Array, **options: Any) -> jax.Array:
     """Compute the same convolution with its operands transposed to put the channels last."""
     given, last = options.pop("dimension_numbers"), image.ndim - 1
 
@@ -97,7 +90,7 @@ def _is_plain_pooling(
     )
 
 
-def _unpool(cotangent: Array, image: Array, window: tuple[int, ...]) -> Array:
+def _unpool(cotangent: jax.Array, image: jax.Array, window: tuple[int, ...]) -> jax.Array:
     """The gradient of max pooling: each window's cotangent goes to its first maximum."""
     covered = [count * size for count, size in zip(cotangent.shape, window, strict=True)]
     tiles = image[tuple(map(slice, covered))].reshape(np.ravel([cotangent.shape, window], "F"))

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fisheral.compat import Jaxpr, Literal, dce_jaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 _ROOTS_AND_LOGARITHMS = {"pow", "sqrt", "rsqrt", "cbrt", "log", "log1p"}
 _INVERSE_ANGLES = {"atan2", "asin", "acos", "acosh", "atanh"}
@@ -28,15 +29,16 @@ class Traits(NamedTuple):
     switches: bool = False
 
     @classmethod
-    def of(cls, program: Jaxpr) -> "Traits":
+    def of(cls, program: ClosedJaxpr) -> "Traits":
         """Analyse a program that maps (parameters, leaves of x) to (output, Jacobian)."""
-        linear = not dce_jaxpr(program, [False, True])[1][0]
-        forward = dce_jaxpr(program, [True, False], instantiate=True)[0]
+        linear = not dce_jaxpr(program.jaxpr, [False, True])[1][0]
+        forward = dce_jaxpr(program.jaxpr, [True, False], instantiate=True)[0]
         values, *columns = forward.invars
         by_parameters = [step for step, _ in _dependent_steps(forward, [values])]
         # An array of parameters and constants, such as a grid of doses, can hold a zero as x can.
         over_a_grid = any(
-            step.primitive.name in _ROOTS_AND_LOGARITHMS and step.outvars[0].aval.shape
+            step.primitive.name in _ROOTS_AND_LOGARITHMS
+            and getattr(step.outvars[0].aval, "shape", ())
             for step in by_parameters
         )
         by_x = any(_is_singular(*step) for step in _dependent_steps(forward, columns))
@@ -45,7 +47,7 @@ class Traits(NamedTuple):
         )
 
 
-def _dependent_steps(program: Jaxpr, sources: list[Any]) -> Iterator[tuple[Any, list[bool]]]:
+def _dependent_steps(program: Jaxpr, sources: list[Var]) -> Iterator[tuple[JaxprEqn, list[bool]]]:
     """Yield each operation that depends on `sources`, with a flag for each operand that does.
 
     Inside a loop or a branch that depends on them, every input is assumed to depend on them.
@@ -65,15 +67,16 @@ def _dependent_steps(program: Jaxpr, sources: list[Any]) -> Iterator[tuple[Any, 
                 )
 
 
-def _is_singular(step: Any, operands: list[bool]) -> bool:
+def _is_singular(step: JaxprEqn, operands: list[bool]) -> bool:
     """Whether the operation's derivative can be infinite or undefined, as a root's is at 0."""
     name = step.primitive.name
     divides = (name == "div" and operands[1]) or (name == "integer_pow" and step.params["y"] < 0)
     return divides or name in _ROOTS_AND_LOGARITHMS | _INVERSE_ANGLES
 
 
-def _is_switch(step: Any) -> bool:
+def _is_switch(step: JaxprEqn) -> bool:
     """Whether the operation compares or rounds, which includes casting a float to an integer."""
     if step.primitive.name == "convert_element_type":
-        return step.invars[0].aval.dtype.kind == "f" and step.params["new_dtype"].kind in "iub"
+        operand: Any = step.invars[0].aval
+        return operand.dtype.kind == "f" and step.params["new_dtype"].kind in "iub"
     return step.primitive.name in _COMPARISONS | _ROUNDINGS
