@@ -48,14 +48,18 @@ class CandidateInputs(NamedTuple):
 class Process(Protocol):
     """What the state needs of a Gaussian process. Blocks are draws of its hyperparameters."""
 
+    @property
+    def whiten(self) -> Float[Array, "block known known"]:
+        """W such that W'W is the inverse covariance of the known labels. S is W·`with_known`."""
+
     def diagonal(self, x: Inputs) -> ByBlock:
         """Return the prior variances."""
 
     def gram(self, a: Inputs, b: Inputs) -> Float[Array, "block a b"]:
         """Return the prior covariance of two sets of inputs."""
 
-    def explained(self, x: Inputs) -> Float[Array, "block known example"]:
-        """Return the columns of S at these inputs, with a row for each known input."""
+    def with_known(self, x: Inputs) -> Float[Array, "block known example"]:
+        """Return the prior covariance of the labelled and pending inputs with these."""
 
     def noise(self, error: PerCandidate) -> ByBlock:
         """Return the variances of the labels' noise."""
@@ -125,7 +129,7 @@ class KernelCovariance(NamedTuple):
         explained = (self.stack[:, :, index] * self.signs[None])[:, None] @ self.stack
         variance, *rest = (part[:, index, None] for part in (self.variance, self.noise, self.prior))
         scale = jnp.sqrt(self._label_precision(sign * variance, *rest))
-        at_points = None if self.cross is None else self.cross[:, index] * scale
+        at_points = None if self.cross is None else _row_apart(self.cross, index) * scale
         return (column - explained[:, 0]) * scale, at_points
 
     def after(self, step: ByBlock, at_points: Array | None, sign: Scalar) -> "KernelCovariance":
@@ -225,7 +229,7 @@ class KernelState(InformationState):
     def value(self, weights: PerCandidate) -> Scalar:
         chex.assert_shape(weights, (self.size,))
         process, (x, error) = self.process, self.candidates
-        explained = process.explained(x)
+        explained = process.whiten @ process.with_known(x)
         noise = jnp.maximum(process.noise(error), resolution(explained.dtype) * process.diagonal(x))
         # The square root of a weight has no derivative at zero, although the criterion has one.
         scale = jnp.sqrt((weights[None] + jnp.finfo(noise.dtype).tiny ** 0.5) / noise)[..., None]
@@ -233,7 +237,7 @@ class KernelState(InformationState):
         whiten = lapack.whitening(jnp.eye(self.size, dtype=noise.dtype)[None] + covariance)
         if self.points is None:
             return 2 * jnp.log(jnp.diagonal(whiten, axis1=1, axis2=2)).sum()
-        at_points = process.explained(self.points)
+        at_points = process.whiten @ process.with_known(self.points)
         cross = whiten @ (scale * (process.gram(x, self.points) - explained.mT @ at_points))
         left = process.diagonal(self.points) - (at_points**2).sum(axis=1) - (cross**2).sum(axis=1)
         return left.mean(axis=1).sum()
@@ -259,8 +263,8 @@ class KernelState(InformationState):
     def covariance(self) -> KernelCovariance:
         """Compute the candidates' posterior covariance, in the form that picks update."""
         process, (x, error) = self.process, self.candidates
-        points = self.points and (process.gram(x, self.points), process.explained(self.points))
-        parts = process.diagonal(x), process.noise(error), process.explained(x)
+        points = self.points and (process.gram(x, self.points), process.with_known(self.points))
+        parts = process.diagonal(x), process.noise(error), process.whiten, process.with_known(x)
         return _covariance(*parts, points or None, self.room)
 
 
@@ -268,13 +272,15 @@ class KernelState(InformationState):
 def _covariance(
     prior: ByBlock,
     noise: ByBlock,
-    explained: Float[Array, "block known candidate"],
+    whiten: Float[Array, "block known known"],
+    with_known: Float[Array, "block known candidate"],
     points: tuple[Float[Array, "block candidate point"], Float[Array, "block known point"]] | None,
     room: int,
 ) -> KernelCovariance:
+    explained = whiten @ with_known
     stack = jnp.pad(explained, ((0, 0), (0, room), (0, 0)))
     variance = prior - jnp.square(explained).sum(axis=1)
-    cross = None if points is None else points[0] - explained.mT @ points[1]
+    cross = None if points is None else points[0] - explained.mT @ (whiten @ points[1])
     signs = jnp.ones(stack.shape[1], stack.dtype)
     return KernelCovariance(
         prior, variance, noise, stack, signs, jnp.int32(explained.shape[1]), cross
@@ -284,6 +290,16 @@ def _covariance(
 @jax.jit
 def _sensitivities(covariance: KernelCovariance) -> PerCandidate:
     return total(covariance.forms()[0])
+
+
+def _row_apart(
+    cross: Float[Array, "block candidate point"], index: Index
+) -> Float[Array, "block point"]:
+    """Read one row in a step of its own.
+
+    XLA would otherwise fuse the read into the update of `cross`, and copy all of it to be safe.
+    """
+    return jax.lax.cond(index >= 0, lambda: cross[:, index], lambda: jnp.zeros_like(cross[:, 0]))
 
 
 def _stored_column(gram: Float[Array, "block candidate candidate"], index: Index) -> ByBlock:

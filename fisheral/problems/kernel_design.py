@@ -54,7 +54,7 @@ class KernelDesignProblem(DesignProblem):
     def among(self, positions: Positions) -> Self:
         return replace(self, pool=self.pool.take(positions))
 
-    def state(self, listed: Positions, members: Positions) -> KernelState:
+    def state(self, listed: Positions, members: Positions, is_reused: bool) -> KernelState:
         inputs = self.pool.take(pad(listed, _SHORTLIST))
         gram = np.asarray(self.process.gram(inputs.x, inputs.x))
         return KernelState(self._given(members), inputs, self.points, _ROOM, self.rule, gram)
@@ -81,8 +81,11 @@ class KernelDesignProblem(DesignProblem):
         return part._over_pool(self._given(members), lambda state: self.rule(state.covariance()))
 
     def greedy_runs(self, constraints: Constraints) -> Iterator[Batch]:
-        """The loop runs on the whole pool, and computes a column of the kernel for each pick."""
+        """A long search runs on the whole pool, and computes a column for each pick."""
         count, size = constraints.picks_to_make, len(self.pool.error)
+        if size <= _SHORTLIST and count <= _ROOM:
+            yield from self._greedy_on_shortlist(constraints)
+            return
         step = max(_SHORTLIST, bucket(size, 8) // 8)
         inputs = jax.tree.map(lambda leaf: pad(leaf, step * -(-size // step)), self.pool)
         process, room = self._given(constraints.forced), _PICKS_A_RUN * -(-count // _PICKS_A_RUN)

@@ -95,6 +95,8 @@ class ProcessRequest(Request):
             return self.dense.design_problem(criterion)
         if criterion.points is None:
             return self._design_problem(_some(self.inputs.x))
+        if criterion.points is self.points:
+            return self._design_problem(self._predictions[0])
         return self._design_problem(self.source.kernel.read(criterion.points, "points"))
 
     def problem(self, n: int) -> tuple[Problem, np.dtype]:

@@ -57,8 +57,9 @@ class DenseDesignProblem(DesignProblem):
     def among(self, positions: Positions) -> Self:
         return replace(self, pool=self.pool.among(positions))
 
-    def state(self, listed: Positions, members: Positions) -> DenseState:
-        rows = self.pool.take_padded(listed, self.shortlist_size)
+    def state(self, listed: Positions, members: Positions, is_reused: bool) -> DenseState:
+        is_short = is_reused and self.pool.size <= self.shortlist_size // 8
+        rows = self.pool.take_padded(listed, self.shortlist_size // (8 if is_short else 1))
         return DenseState(self.criterion, self._root(members), rows)
 
     def loss(self, members: Positions) -> float:
@@ -92,10 +93,7 @@ class DenseDesignProblem(DesignProblem):
         elif count == 1:
             runs = _single_pick(criterion, root, pool, eligible)
         elif eligible.count <= pool.shortlist_size:
-            listed, forced = eligible.first(), constraints.forced
-            sweep = replace(start, criterion=criterion).sweep(constraints, listed, forced, forced)
-            slots = (sweep.greedy(count - done) for done in range(0, count, SLOTS))
-            runs = (Batch(listed[run.members], np.asarray(run.scores)) for run in slots)
+            runs = replace(start, criterion=criterion)._greedy_on_shortlist(constraints)
         else:
             runs = Screening(criterion, root, pool, eligible, constraints.replicates).picks(count)
         for number, (positions, scores) in enumerate(runs):

@@ -18,7 +18,7 @@ from fisheral.pools.eligible import Eligible
 from fisheral.search.constraints import Constraints
 from fisheral.search.ranking import best_positions
 from fisheral.search.relaxation import Relaxed
-from fisheral.search.sweep import Sweep
+from fisheral.search.sweep import SLOTS, Sweep
 from fisheral.search.tracker import Tracker
 from fisheral.typing import Positions
 
@@ -54,8 +54,12 @@ class DesignProblem(ABC):
         """Return the problem for only the candidates at these ascending positions."""
 
     @abstractmethod
-    def state(self, listed: Positions, members: Positions) -> InformationState:
-        """Return the state of the candidates at `listed`, padded, once `members` are labelled."""
+    def state(self, listed: Positions, members: Positions, is_reused: bool) -> InformationState:
+        """Return the state of the candidates at `listed`, padded, once `members` are labelled.
+
+        `is_reused` says that many searches of this size will follow, so that less padding is worth
+        compiling for.
+        """
 
     @abstractmethod
     def loss(self, members: Positions) -> float:
@@ -115,10 +119,22 @@ class DesignProblem(ABC):
     def relaxed(self, weights: OverPool, working: Positions) -> Relaxed:
         """Return the problem of adding weight to the `working` candidates, on top of `weights`."""
 
+    def _greedy_on_shortlist(self, constraints: Constraints) -> Iterator[Batch]:
+        """Yield exact greedy picks with their scores, if one shortlist holds every candidate."""
+        listed, forced, count = (
+            constraints.open.first(),
+            constraints.forced,
+            constraints.picks_to_make,
+        )
+        sweep = self.sweep(constraints, listed, forced, forced)
+        for done in range(0, count, SLOTS):
+            slots = sweep.greedy(count - done)
+            yield Batch(listed[slots.members], np.asarray(slots.scores))
+
     def sweep(
         self, constraints: Constraints, listed: Positions, fixed: Positions, members: Positions
     ) -> Sweep:
         """Start a search among `listed` for the batch `members`, of which `fixed` will not move."""
-        state = self.state(listed, fixed)
+        state = self.state(listed, fixed, is_reused=not constraints.are_plain)
         tracker = Tracker.of(constraints, listed, members, state.size)
         return Sweep(lambda picked: state.given(picked).scores(), tracker)

@@ -36,22 +36,20 @@ _MOST_SWEEPS = 16
 
 
 class Merit(NamedTuple):
-    """Ranks candidates by scale·gain^power + bonus. A scale of 1 / cost gives the gain per cost."""
+    """Ranks candidates by scale·gain + bonus. A scale of 1 / cost gives the gain per cost."""
 
     scale: PerCandidate | float = 1.0
     bonus: PerCandidate | float = 0.0
-    power: Scalar = 1.0
 
     def __call__(self, gains: PerCandidate) -> PerCandidate:
-        return self.scale * namespace(gains).maximum(gains, 0) ** self.power + self.bonus
+        return self.scale * gains + self.bonus
 
     def among(self, positions: Positions) -> "Merit":
         """Return the same rule for only the candidates at these positions."""
-        scale, bonus = (
+        return Merit._make(
             np.asarray(term)[positions] if np.ndim(term) else np.full(len(positions), term)
-            for term in (self.scale, self.bonus)
+            for term in self
         )
-        return Merit(scale, bonus, self.power)
 
 
 class Slots(NamedTuple):
@@ -60,9 +58,9 @@ class Slots(NamedTuple):
     Attributes:
         members: the picks, as indices into the list of candidates. An empty slot has -1.
         scores: their scores when they were picked.
-        top_members: the candidates with the very highest score at each pick. They differ from
+        top_members: the candidates with the very highest merit at each pick. They differ from
             `members` where a lower index won a tie.
-        top_scores: those highest scores.
+        top_scores: those highest merits, which without a `Merit` are scores.
         steps: the picks' update vectors, if the scores have any.
     """
 
@@ -101,6 +99,7 @@ class _Loop(NamedTuple):
         slack: by how much swaps may still raise the criterion in all.
         visits: how many times a slot has been filled.
         changed_at: the value of `visits` when a slot last got another occupant.
+        is_blocked: whether an empty slot could not be filled, which ends the search for good.
     """
 
     slots: Slots
@@ -109,25 +108,13 @@ class _Loop(NamedTuple):
     slack: Scalar
     visits: Index = 0
     changed_at: Index = 0
+    is_blocked: Flag = False
 
     def is_unfinished(self, rules: _Rules) -> Flag:
         """Return whether sweeps remain and some slot has not been visited since the last change."""
-        return (self.visits < rules.sweeps * rules.slots) & (
-            self.visits < self.changed_at + rules.slots
-        )
-
-
-class _Move(NamedTuple):
-    """The loop's next step, which adds (`sign` 1) or removes (-1) the candidate of `entry`.
-
-    `rise` is by how much a swap would raise the criterion. The step is not possible if the slot is
-    empty and no candidate may fill it.
-    """
-
-    entry: Slots
-    sign: Scalar
-    rise: Scalar
-    is_possible: Flag
+        xp = namespace(self.present)
+        most_visits = xp.minimum(rules.sweeps * rules.slots, self.changed_at + rules.slots)
+        return (self.visits < most_visits) & xp.logical_not(self.is_blocked)
 
 
 class Sweep:
@@ -153,6 +140,7 @@ class Sweep:
         """Make up to `count` more greedy picks, and at most `SLOTS`.
 
         There are fewer if no candidate is allowed, or if the best one's score is not above `floor`.
+        The search cannot go on after that.
         """
         empty = np.full(min(count, SLOTS), -1)
         return self._run(empty, False, _Rules(len(empty), merit=merit, floor=float(floor)))
@@ -200,59 +188,56 @@ class Sweep:
         return jax.tree.map(lambda column: column[: loop.present.sum()], loop.slots)
 
 
-def _next_move(running: RunningScores, loop: _Loop, rules: _Rules) -> _Move:
+def _sweep(running: RunningScores, loop: _Loop, rules: _Rules) -> tuple[RunningScores, _Loop]:
+    """Make moves until the search ends or the scores go stale."""
+
+    def should_continue(carry: tuple[RunningScores, _Loop]) -> Flag:
+        running, loop = carry
+        return loop.is_unfinished(rules) & namespace(loop.present).logical_not(running.stale)
+
+    return while_loop(should_continue, lambda carry: _move(*carry, rules), (running, loop))
+
+
+def _move(running: RunningScores, loop: _Loop, rules: _Rules) -> tuple[RunningScores, _Loop]:
     """Remove the current slot's occupant if it is present, and otherwise fill the slot."""
     xp, scores = namespace(loop.present), running.scores
     slot = xp.mod(loop.visits, rules.slots)
-    occupant, removing = loop.slots.members[slot], loop.present[slot]
+    occupant, is_removal = loop.slots.members[slot], loop.present[slot]
+
+    # Find the best candidate that is allowed, and let it in unless the occupant is as good.
     allowed = loop.tracker.allowed()
-    allowed_scores = xp.where(allowed, scores, -1)
     if rules.merit is None:
-        merits, best, rises = scores, running.winner(allowed_scores), xp.zeros_like(scores)
+        merits = gains = xp.where(allowed, scores, -1)
+        best = running.winner(merits)
+        kept_merit = scores[occupant]
     else:
         gains = running.gain(xp.maximum(scores, 0))
-        merits, rises = rules.merit(gains), gains[occupant] - gains
-        allowed &= rises <= loop.slack
-        best = first_best(xp.where(allowed, merits, -xp.inf))
-    is_better = merits[best] - rules.swap_tolerance * abs(merits[best]) > merits[occupant]
-    replaces = ~removing & allowed[best] & (is_better | (occupant < 0))
-    index, top = xp.where(replaces, best, occupant), allowed_scores.max()
-    is_worthwhile = (scores[index] * (1 - TIE) > rules.floor) | loop.tracker.has_unmet_quota()
-    return _Move(
-        Slots(index, scores[index], xp.asarray(first_at_least(allowed_scores, top)), top),
-        xp.where(removing, -1.0, 1.0),
-        rises[index],
-        (occupant >= 0) | (replaces & is_worthwhile),
+        allowed &= gains >= gains[occupant] - loop.slack
+        merits = xp.where(allowed, rules.merit(gains), -xp.inf)
+        best = first_best(merits)
+        kept_merit = rules.merit(gains)[occupant]
+    is_better = allowed[best] & (
+        merits[best] - rules.swap_tolerance * abs(merits[best]) > kept_merit
     )
+    index = xp.where((occupant < 0) | (is_better & ~is_removal), best, occupant)
+    is_worthwhile = (scores[index] * (1 - TIE) > rules.floor) | loop.tracker.has_unmet_quota()
+    is_blocked = (occupant < 0) & ~(allowed[index] & is_worthwhile)
 
-
-def _sweep(running: RunningScores, loop: _Loop, rules: _Rules) -> tuple[RunningScores, _Loop]:
-    """Make moves until the search ends or the scores go stale."""
-    Carry = tuple[RunningScores, _Loop, _Move]
-    xp = namespace(loop.present)
-
-    def step(carry: Carry) -> Carry:
-        running, loop, move = carry
-        slot, index = xp.mod(loop.visits, rules.slots), move.entry.members
-        tracker = loop.tracker.after(index, move.sign)
-        running = running.update(index, move.sign, tracker.eligible)
-        entry = move.entry._replace(steps=running.steps)
-        visits = loop.visits + (move.sign > 0)
-        loop = _Loop(
-            jax.tree.map(lambda column, value: set_at(column, slot, value), loop.slots, entry),
-            set_at(loop.present, slot, move.sign > 0),
-            tracker,
-            loop.slack - move.rise,
-            visits,
-            xp.where(index == loop.slots.members[slot], loop.changed_at, visits),
-        )
-        return running, loop, _next_move(running, loop, rules)
-
-    def should_continue(carry: Carry) -> Flag:
-        running, loop, move = carry
-        return loop.is_unfinished(rules) & move.is_possible & xp.logical_not(running.stale)
-
-    return while_loop(should_continue, step, (running, loop, _next_move(running, loop, rules)))[:2]
+    sign, is_filled = xp.where(is_removal, -1.0, 1.0), ~is_removal & ~is_blocked
+    tracker = loop.tracker.after(index, sign)
+    updated = running.update(index, sign, tracker.eligible)
+    top = merits.max()
+    entry = Slots(index, scores[index], xp.asarray(first_at_least(merits, top)), top, updated.steps)
+    visits = loop.visits + is_filled
+    return updated, _Loop(
+        jax.tree.map(lambda column, value: set_at(column, slot, value), loop.slots, entry),
+        set_at(loop.present, slot, is_filled),
+        tracker,
+        loop.slack - (gains[occupant] - gains[index]),
+        visits,
+        xp.where(index == occupant, loop.changed_at, visits),
+        is_blocked,
+    )
 
 
 _compiled_sweep = jax.jit(_sweep, donate_argnums=0)

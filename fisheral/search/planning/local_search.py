@@ -75,7 +75,7 @@ def _merits(constraints: Constraints) -> list[Merit]:
         return [Merit()]
     typical = constraints.budget / constraints.count if constraints.count else np.median(costs) / 4
     is_tight = constraints.budget < _SMALL_BATCH * costs.max()
-    cheapest_of_any_use = [Merit(1 / cost, power=0.1)] if is_tight else []
+    cheapest_of_any_use = [Merit((costs.min() / cost.clip(costs.min())) ** 10)] if is_tight else []
     return [Merit(), *cheapest_of_any_use, Merit(1 / cost), Merit(1 / (cost + typical))]
 
 

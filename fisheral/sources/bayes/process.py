@@ -201,9 +201,9 @@ class GaussianProcess(Source):
         """The prior covariance, as (block, a, b)."""
         return over_draws("gram", self.kernel, self.draws, a, b)
 
-    def explained(self, x: Inputs) -> Float[Array, "block known example"]:
-        """Return S such that the known rows lower the prior covariance at `x` by S'S."""
-        return self.whiten @ self.gram(self.known.x, x)
+    def with_known(self, x: Inputs) -> Float[Array, "block known example"]:
+        """Return the prior covariance of the known rows with `x`."""
+        return self.gram(self.known.x, x)
 
     def prior_column(self, x: Inputs) -> PriorColumn:
         """Return the function from an index into `x` to that column of the prior covariance."""
@@ -212,12 +212,12 @@ class GaussianProcess(Source):
     def mean(self, x: Inputs) -> ByBlock:
         """Return the posterior means, as a pure function."""
         prior = over_draws("mean", self.kernel, self.draws, x)
-        return prior + (self.weights[:, None] @ self.gram(self.known.x, x))[:, 0]
+        return prior + (self.weights[:, None] @ self.with_known(x))[:, 0]
 
     def covariance(self, a: Inputs, b: Inputs) -> np.ndarray:
         """The posterior covariance of a few rows, likewise."""
         padded = [tuple(pad(leaf, bucket(len(leaf), 128)) for leaf in x) for x in (a, b)]
-        left, right = (self.whiten @ np.asarray(self.gram(self.known.x, x)) for x in padded)
+        left, right = (self.whiten @ np.asarray(self.with_known(x)) for x in padded)
         return (np.asarray(self.gram(*padded)) - left.mT @ right)[:, : len(a[0]), : len(b[0])]
 
     def check_batch(self, picks: int) -> None:
@@ -249,7 +249,7 @@ class GaussianProcess(Source):
         with precision():
             for which, rows in self.chunks(x, len(self.known.y)):
                 cross, prior = (
-                    np.asarray(self.gram(self.known.x, rows)),
+                    np.asarray(self.with_known(rows)),
                     np.asarray(self.diagonal(rows)),
                 )
                 mean = np.asarray(over_draws("mean", self.kernel, self.draws, rows))
@@ -297,7 +297,7 @@ class GaussianProcess(Source):
         inverse, rise = self.whiten.mT @ self.whiten, 0.0
         with precision():
             for which, rows in self.chunks(x, len(self.known.y)):
-                cross = np.asarray(self.gram(self.known.x, rows))[..., : which.stop - which.start]
+                cross = np.asarray(self.with_known(rows))[..., : which.stop - which.start]
                 rise = rise + np.square(inverse @ cross).sum(axis=2)
         own = np.diagonal(inverse, axis1=1, axis2=2)
         return (rise / np.where(own > 0, own, 1)).mean(axis=0)[self.known.mask] / len(x[0])

@@ -215,22 +215,13 @@ def _network(
     try:
         network = Network.of(module, params, inputs)
     except InputError as error:
-<<<<<<< HEAD
-        raise InputError(f"{other}. ", *error.args) from error
-    if (found := _shapes(network.shapes)) != note["weights"]:
-        odd = next(
-            saved or own for saved, own in zip_longest(note["weights"], found) if saved != own
-        )
-        raise InputError(f"{other}: see {odd}. If you passed params to half_sample, pass them too.")
-=======
-        raise InputError(f"{mismatch}. {error}") from error
+        raise InputError(f"{mismatch}. ", *error.args) from error
     for saved, traced in zip_longest(note["weights"], _names_and_shapes(network.shapes)):
         if saved != traced:
             raise InputError(
                 f"{mismatch}: see {saved or traced}. If you passed params to half_sample, pass "
                 "them too."
             )
->>>>>>> networks
     return network
 
 
