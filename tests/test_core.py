@@ -1,6 +1,5 @@
 """The pure core inside a user's own transformations."""
 
-import re
 from dataclasses import dataclass
 
 import chex
@@ -13,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fisheral as fal
 from fisheral.arrays import pytree
+from fisheral.compat.jaxprs import subjaxprs
 from fisheral.core import Status
 from fisheral.information.criteria import DCriterion, DsCriterion, LCriterion
 from tests.support import oracle
@@ -82,6 +82,7 @@ def test_failures_are_statuses(strict):
     assert (picks.status, list(picks.indices)) == (Status.OK, [5, 4])
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU deadlocks")
 def test_no_stack_of_matrices_reaches_lapack_on_a_cpu(strict, rng):
     """Concurrent batched calls deadlock jaxlib 0.10's thread pool."""
 
@@ -89,13 +90,22 @@ def test_no_stack_of_matrices_reaches_lapack_on_a_cpu(strict, rng):
         fit, _ = fal.core.fit(lambda w, x: x @ w, np.zeros(6), x, y, prior=dist.Normal(0, 1))
         return [fal.core.greedy(fit, x, 2, rule, [0, 1]) for rule in (fal.DOptimal(), fal.Bait())]
 
-    text = (
-        jax.jit(jax.vmap(one))
-        .lower(rng.normal(size=(3, 20, 6)), rng.normal(size=(3, 20)))
-        .as_text()
-    )
-    if jax.default_backend() == "cpu":
-        assert set(re.findall(r'num_batch_dims = "(\d)', text)) == {"0"}
+    def matrix_ranks(program):
+        for step in program.eqns:
+            if step.primitive.name in (
+                "qr",
+                "geqrf",
+                "svd",
+                "eigh",
+                "cholesky",
+                "triangular_solve",
+            ):
+                yield step.invars[0].aval.ndim
+        for inner in subjaxprs(program):
+            yield from matrix_ranks(inner)
+
+    program = jax.make_jaxpr(jax.vmap(one))(rng.normal(size=(3, 20, 6)), rng.normal(size=(3, 20)))
+    assert set(matrix_ranks(program.jaxpr)) == {2}
 
 
 def test_sources_are_pytrees(strict, rng):

@@ -28,7 +28,7 @@ from fisheral.linalg import lapack
 from fisheral.linalg.semidefinite import resolution
 from fisheral.typing import Array, Index, Mask, PerCandidate, Scalar
 
-Inputs: TypeAlias = tuple[Shaped[Array, "example ..."], ...]
+KernelInputs: TypeAlias = tuple[Shaped[Array, "example ..."], ...]
 """The columns of x that a kernel reads."""
 
 ByBlock: TypeAlias = Float[Array, "block candidate"]
@@ -38,7 +38,7 @@ PriorColumn: TypeAlias = Callable[[Index], ByBlock]
 class CandidateInputs(NamedTuple):
     """A process's candidates: their inputs, and the known errors of their labels."""
 
-    x: Inputs
+    x: KernelInputs
     error: PerCandidate
 
     def take(self, which: slice | Shaped[Array, " _"]) -> "CandidateInputs":
@@ -52,19 +52,19 @@ class Process(Protocol):
     def whiten(self) -> Float[Array, "block known known"]:
         """W such that W'W is the inverse covariance of the known labels. S is W·`with_known`."""
 
-    def diagonal(self, x: Inputs) -> ByBlock:
+    def diagonal(self, x: KernelInputs) -> ByBlock:
         """Return the prior variances."""
 
-    def gram(self, a: Inputs, b: Inputs) -> Float[Array, "block a b"]:
+    def gram(self, a: KernelInputs, b: KernelInputs) -> Float[Array, "block a b"]:
         """Return the prior covariance of two sets of inputs."""
 
-    def with_known(self, x: Inputs) -> Float[Array, "block known example"]:
+    def with_known(self, x: KernelInputs) -> Float[Array, "block known example"]:
         """Return the prior covariance of the labelled and pending inputs with these."""
 
     def noise(self, error: PerCandidate) -> ByBlock:
         """Return the variances of the labels' noise."""
 
-    def prior_column(self, x: Inputs) -> PriorColumn:
+    def prior_column(self, x: KernelInputs) -> PriorColumn:
         """Return the function from an index into `x` to that column of the prior covariance.
 
         It is a pytree if JAX can trace the kernel.
@@ -217,7 +217,7 @@ class KernelState(InformationState):
 
     process: Process
     candidates: CandidateInputs
-    points: Inputs | None
+    points: KernelInputs | None
     room: int = field(metadata=STATIC)
     rule: Rule = field(default=gains, metadata=STATIC)
     gram: Float[Array, "block candidate candidate"] | None = None

@@ -10,7 +10,7 @@ import numpy as np
 from fisheral.arrays import bucket, pad
 from fisheral.information.assembly import assembled
 from fisheral.information.criteria import LCriterion
-from fisheral.information.kernel import CandidateInputs, Inputs, KernelState, Rule, gains
+from fisheral.information.kernel import CandidateInputs, KernelInputs, KernelState, Rule, gains
 from fisheral.pools.batch import Batch
 from fisheral.search.constraints import Constraints
 from fisheral.search.problem import DesignProblem, OverPool
@@ -42,7 +42,7 @@ class KernelDesignProblem(DesignProblem):
 
     process: GaussianProcess
     pool: CandidateInputs
-    points: Inputs | None
+    points: KernelInputs | None
     rule: Rule = gains
 
     passes, rounds = 1, 2  # each round factors the kernel matrix again
@@ -136,7 +136,7 @@ class KernelDesignProblem(DesignProblem):
         return self.process.given(self.pool.take(support), weights[support])
 
     @staticmethod
-    def _mean_variance(process: GaussianProcess, points: Inputs) -> float:
+    def _mean_variance(process: GaussianProcess, points: KernelInputs) -> float:
         return float(process.moments(points, "points")[1].mean(axis=1).sum())
 
     def _over_pool(

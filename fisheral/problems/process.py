@@ -15,7 +15,7 @@ from jaxtyping import Float
 from fisheral.arrays import pad, pytree
 from fisheral.errors import Status
 from fisheral.information.criteria import Criterion, DCriterion, ICriterion
-from fisheral.information.kernel import CandidateInputs, Inputs, KernelState, variances
+from fisheral.information.kernel import CandidateInputs, KernelInputs, KernelState, variances
 from fisheral.information.state import InformationState, RunningScores
 from fisheral.models.binding import DOUBLE
 from fisheral.observations.response import Measurement
@@ -77,7 +77,7 @@ class ProcessRequest(Request):
         self.inputs = self.source.read_inputs(
             self.parts.whole, self.error, self.parts.name, self.x_error
         )
-        self.source = self.source.pending(self.inputs.take(self.pending))
+        self.source = self.source.with_pending(self.inputs.take(self.pending))
 
     @cached_property
     def dense(self) -> DenseRequest:
@@ -129,7 +129,7 @@ class ProcessRequest(Request):
     def information_gain(self, about_target: Criterion) -> tuple[float, float, float]:
         return process_gain(self.source, self.inputs, np.random.default_rng(self.seed))
 
-    def _design_problem(self, points: Inputs | None) -> KernelDesignProblem:
+    def _design_problem(self, points: KernelInputs | None) -> KernelDesignProblem:
         return KernelDesignProblem(self.source, self._checked_inputs, points)
 
     @cached_property
@@ -146,7 +146,7 @@ class ProcessRequest(Request):
         return nystrom(self.source, self._checked_inputs)
 
     @cached_property
-    def _predictions(self) -> tuple[Inputs, str, Float[np.ndarray, " 1"], float]:
+    def _predictions(self) -> tuple[KernelInputs, str, Float[np.ndarray, " 1"], float]:
         """The predictions before the batch.
 
         Returns:
@@ -165,7 +165,7 @@ problem_class.register(GaussianProcess, lambda _: ProcessProblem)
 request_class.register(GaussianProcess, lambda _: ProcessRequest)
 
 
-def _some(pool: Inputs) -> Inputs:
+def _some(pool: KernelInputs) -> KernelInputs:
     """Return the random part of the pool over which the variance is averaged by default."""
     size = len(pool[0])
     chosen = np.random.default_rng(0).permutation(size)[: 1024 if size <= 2**15 else 512]

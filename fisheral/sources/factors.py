@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.arrays import Array, pytree
+from fisheral.arrays import pytree
 from fisheral.errors import InputError
 from fisheral.models.binding import DOUBLE, SINGLE, is_single
 from fisheral.observations.candidates import Candidates, Part
@@ -18,6 +18,7 @@ from fisheral.pools.pool import Places, Pool
 from fisheral.runtime.devices import Devices
 from fisheral.sources.base import Source, check_dimensions, check_rows_fit
 from fisheral.tables.columns import Columns, is_text, numbers
+from fisheral.typing import Array, InformationFactor, Scalar, TableLike
 
 
 @pytree
@@ -32,14 +33,16 @@ class Factors(Source):
         scatter: the standard deviation of a label's noise, on top of its `error`.
     """
 
-    scatter: Any = 1.0
-    root: Array = field(default=None, kw_only=True, repr=False)
+    scatter: Scalar = 1.0
+    root: InformationFactor | None = field(default=None, kw_only=True, repr=False)
 
     @property
     def response(self) -> Response:
         return _Given(1.0 * self.scatter)
 
-    def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
+    def read(
+        self, x: TableLike, name: str, dtype: np.dtype | None = None
+    ) -> tuple[Self, Candidates]:
         check_spread(self.scatter, "scatter")
         if np.ndim(self.scatter):
             raise InputError(
@@ -77,14 +80,14 @@ class _GivenCandidates(Candidates):
         return replace(super().pool(part, cache), compiles=self._noise is None)
 
     @cached_property
-    def _noise(self) -> Any:
+    def _noise(self) -> np.floating | None:
         """The noise that all rows share, or `None` if the rows must be computed on the device."""
         noise = np.hypot(self.response.scatter, self.error) if not self.error.ndim else 0  # type: ignore[attr-defined]
         height, width = self.shapes.factors.shape[2:]
         return self.dtype.type(noise) if 1e-12 < noise < 1e12 and height <= width else None
 
     def _launch(
-        self, reader: Any, which: Places, size: int, devices: Devices
+        self, reader: Callable[[Measurement], Array], which: Places, size: int, devices: Devices
     ) -> Callable[[], Array]:
         if self._noise is None or getattr(reader, "part", "") not in (
             "rows",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from fisheral.sources.base import Source
 from fisheral.tables.chunks import from_chunks
 from fisheral.tables.columns import Columns
 from fisheral.tables.parquet import Parquet
+from fisheral.typing import PerRow, TableLike
 
 
 class Parts(NamedTuple):
@@ -24,19 +25,19 @@ class Parts(NamedTuple):
     Columns from a file or from chunks are read on demand.
 
     Attributes:
-        own: the rows of this process.
+        local: the rows of this process.
         span: their positions in the whole pool.
         whole: all rows.
         name: what error messages call it.
     """
 
-    own: Any
+    local: TableLike
     span: range
-    whole: Any
+    whole: TableLike
     name: str = "pool"
 
     @classmethod
-    def of(cls, pool: Any, devices: Devices) -> "Parts":
+    def of(cls, pool: TableLike, devices: Devices) -> "Parts":
         """Open a user's pool, and find this process's share of its rows."""
         if isinstance(pool, str | os.PathLike):
             pool = devices.together(partial(Parquet.at, Path(pool)))
@@ -57,15 +58,15 @@ class Parts(NamedTuple):
         return cls(local_rows, span, pool)
 
     def candidates(
-        self, source: Source, error: Any, dtype: np.dtype | None, x_error: Any = None
+        self, source: Source, error: PerRow, dtype: np.dtype | None, x_error: PerRow = None
     ) -> tuple[Source, Candidates]:
         """Call `Source.candidates` on each process's rows, and check that all read them alike."""
         devices, span, size = active(), self.span, Columns.of(self.whole, self.name).size
         if len(span) == size:
-            source, rows = source.candidates(self.own, error, self.name, dtype, x_error)
+            source, rows = source.candidates(self.local, error, self.name, dtype, x_error)
             return source, replace(rows, devices=devices.alone)
 
-        def local_part(given: Any) -> Any:
+        def local_part(given: PerRow) -> PerRow:
             if isinstance(given, Mapping):
                 return {key: local_part(value) for key, value in given.items()}
             if isinstance(given, str) or not np.ndim(given) or len(given) != size:
@@ -75,7 +76,7 @@ class Parts(NamedTuple):
         name = f"pool[{span.start}:{span.stop}]"
         source, rows = devices.together(
             partial(
-                source.candidates, self.own, local_part(error), name, dtype, local_part(x_error)
+                source.candidates, self.local, local_part(error), name, dtype, local_part(x_error)
             )
         )
         reading = f"{rows.dtype} with the text values {dict(source.codes)}"

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
-from fisheral.arrays import STATIC, Array, PyTree, precision, pytree
+from fisheral.arrays import STATIC, precision, pytree
 from fisheral.errors import InputError
 from fisheral.messages import listing
 from fisheral.models.binding import DOUBLE, bind
@@ -17,6 +17,7 @@ from fisheral.models.parameters import Layout
 from fisheral.models.switches import check_switches
 from fisheral.observations.candidates import cast
 from fisheral.tables.columns import Columns
+from fisheral.typing import Array, PyTree, TargetJacobian, TargetLike
 
 
 @pytree
@@ -27,30 +28,30 @@ class Target:
     By the delta method, their covariance is L'M⁻¹L for the information M.
 
     Attributes:
-        jacobian: L, as (block, dimension, target).
+        jacobian: the targets' gradients L.
         layout: the pytree in which results go back to the user.
         names: the name of each scalar target.
         columns: their dimensions, if the targets are parameters and not a function of them.
-        draws: their values at each of a posterior's draws, as (draw, target).
+        draws: their values at each of a posterior's draws.
     """
 
-    jacobian: Array
+    jacobian: TargetJacobian
     layout: Layout = field(metadata=STATIC)
     names: tuple[str, ...] = field(metadata=STATIC)
     columns: tuple[int, ...] | None = field(default=None, metadata=STATIC)
-    draws: Array | None = None
+    draws: Float[Array, "draw target"] | None = None
 
     @property
     def may_depend(self) -> bool:
         """Whether one target could be a linear combination of the others."""
         return len(self.names) > (1 if self.columns is None else len(set(self.columns)))
 
-    def describe(self, which: Array | None = None) -> str:
+    def describe(self, which: Bool[Array, " target"] | None = None) -> str:
         """List the targets' names for a message: all of them, or those that `which` selects."""
         return listing(self.names if which is None else np.array(self.names)[which])
 
 
-def named(layout: Layout, target: Any) -> Target:
+def named(layout: Layout, target: TargetLike) -> Target:
     """Make a target of the parameters that a name, a path or a list of them covers.
 
     Frozen parameters are left out, unless all are frozen, which is an error.
@@ -78,24 +79,24 @@ def named(layout: Layout, target: Any) -> Target:
 
 def derived(
     layout: Layout,
-    values: Array,
+    values: Float[Array, "block parameter"],
     function: Callable[[PyTree], PyTree],
     dtype: np.dtype | None,
-    draws: Array | None = None,
+    draws: Float[Array, "draw parameter"] | None = None,
 ) -> Target:
     """Make a target of a function of the parameters, linearized in each block.
 
     Args:
         layout: the layout of the parameters.
-        values: where to linearize, as (block, parameter).
+        values: where to linearize.
         function: maps the pytree of parameters to a pytree of real numbers.
         dtype: the precision in which the function is compiled and checked. With `None` it is only
             traced, as the pure core requires.
-        draws: a posterior's draws at which to evaluate it too, as (draw, parameter).
+        draws: a posterior's draws at which to evaluate it too.
     """
     result_layouts = []
 
-    def flat(params: PyTree, _: Any) -> Array:
+    def flat(params: PyTree, _: object) -> Array:
         leaves, structure = jax.tree.flatten(function(params))
         if any(map(jnp.iscomplexobj, leaves)):
             raise InputError("The target is complex. Return its real and imaginary parts.")
@@ -134,7 +135,11 @@ def derived(
     return target
 
 
-def _evaluate(model: Model, values: Array, draws: Array | None) -> tuple[Array, Array | None]:
+def _evaluate(
+    model: Model,
+    values: Float[Array, "block parameter"],
+    draws: Float[Array, "draw parameter"] | None,
+) -> tuple[Array, Array | None]:
     """The Jacobians at `values` as (block, target, dimension), and the targets at any `draws`."""
     gradient = jax.vmap(lambda point: model.linearize(point, None)[1])(values)
     return gradient, None if draws is None else jax.vmap(lambda point: model(point, None))(draws)

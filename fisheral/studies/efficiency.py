@@ -33,7 +33,7 @@ class Efficiency:
     errors: dict[str, Float[np.ndarray, "realization repeat"]]
     chosen: dict[str, Int[np.ndarray, "realization pick"]]
 
-    def efficiency(self, name: str) -> Interval:
+    def efficiency(self, name: str) -> Interval[float]:
         """The number of random labels that reach this route's error, over the number it used.
 
         Errors are averaged in their logarithm. Those of random batches form a learning curve, which

@@ -79,7 +79,7 @@ def test_limits_hold_and_the_bound_never_exceeds_the_truth(seed, kind, features)
     if best > 1e-3:  # some batch determines the target
         truth = precision(kind, known, pool, picks.indices) / best
         assert 0 < picks.efficiency <= truth + 1e-6
-        assert truth > 0.6
+        assert truth > 1 - 1e-6  # on nine candidates, the search finds the best batch
 
 
 @pytest.mark.parametrize("name", designs.KNOWN)

@@ -1,11 +1,17 @@
 """What must hold for every source with every strategy."""
 
+from dataclasses import dataclass, replace
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fisheral as fal
+from tests.support.models import LINE, Loudest, decay, line
 from tests.support.networks import wave
 
 OPTIMAL = [fal.DOptimal(), fal.AOptimal(), fal.IOptimal()]
@@ -15,6 +21,10 @@ SOURCES = ["fit", "guess", "posterior", "process", "ensemble", "linearized", "fa
 POOL = wave(40, seed=3)[0]
 POOL.flags.writeable = False
 START = {"a": 1.0, "b": 0.5, "c": 0.3}
+
+every = pytest.mark.parametrize(
+    "strategy", [*STRATEGIES, fal.DOptimal(refine=False), Loudest()], ids=repr
+)
 
 
 def curve(params, x):
@@ -55,9 +65,12 @@ def select(source, request):
 
 
 def test_the_cases(select, tmp_path):
-    picks = select(POOL, 6).indices
+    batch = select(POOL, 6)
+    picks = batch.indices
+    assert (picks.dtype, batch.gains.shape) == (np.int64, (6,))
+    assert batch.efficiency is None or select.rule in OPTIMAL
     assert len(set(select(np.repeat(POOL[: 2 + select.blank], 5, axis=0), 6).indices)) == 6
-    assert len(set(select(POOL[:10], 8).indices)) == 8
+    assert sorted(select(POOL[:8], 8).indices) == list(range(8))
     assert not len(select(POOL, 0))
     assert len(select(POOL[:3], 5, replicates=True)) == 5
     for size in (3, 0):
@@ -125,6 +138,109 @@ def test_each_constraint_holds_or_is_refused_with_the_reason(select):
                 select(POOL, 6, **options)
     goal = 1.001 * select(POOL, 8).stderr
     assert select(POOL, None, until=goal).stderr <= goal * (1 + 1e-5)
+
+
+TARGETS = {
+    "a name": "b",
+    "a list": ["c", "a"],
+    "a function": lambda params: params["a"] * params["b"],
+    "dependent functions": lambda params: jnp.stack(
+        [params["a"], params["b"], params["a"] + params["b"]]
+    ),
+}
+
+
+def assert_the_core_agrees(source, rule, target):
+    """On random pools, errors and exclusions, `select` without exchange is `core.greedy`."""
+    rule = replace(rule, refine=False) if rule in OPTIMAL else rule
+    pure = jax.jit(lambda *given: fal.core.greedy(source, given[0], 5, rule, target, *given[1:]))
+    is_single = isinstance(source, fal.Ensemble | fal.Linearized)
+
+    @settings(max_examples=4)
+    @given(st.integers(0, 10**6))
+    def agree(seed):
+        rng = np.random.default_rng(seed)
+        pool, error = rng.uniform(-2, 2, (40, 2)), rng.uniform(0.05, 1, 40)
+        excluded = rng.random(40) < 0.3
+        picks = fal.select(source, pool, 5, target, error, rule, exclude=excluded)
+        with jax.enable_x64(True):
+            indices, gains, status = map(np.asarray, pure(pool, error, ~excluded))
+        assert status == fal.core.Status.OK
+        assert_array_equal(indices, picks.indices)
+        assert_allclose(gains, picks.gains, rtol=2e-3 if is_single else 1e-5)
+
+    agree()
+
+
+def test_the_core_makes_the_same_picks(select, source):
+    if isinstance(select.rule, fal.Random):
+        pytest.skip("select draws positions, and the core scores; each is tested to be uniform")
+    assert_the_core_agrees(source, select.rule, None)
+
+
+@pytest.mark.parametrize("source", ["fit", "guess", "posterior"], indirect=True)
+@pytest.mark.parametrize("rule", OPTIMAL[:2], ids=repr)
+@pytest.mark.parametrize("kind", TARGETS)
+def test_the_core_makes_the_same_picks_for_a_target(source, rule, kind):
+    assert_the_core_agrees(source, rule, TARGETS[kind])
+
+
+@pytest.mark.parametrize("source", ["process"], indirect=True)
+def test_a_users_strategy_sees_the_predictions_and_the_pool(source):
+    @dataclass(frozen=True)
+    class Highest(Loudest):
+        def init(self, problem):
+            return problem.measure().mean + problem.pool[:, 0], fal.core.Status.OK
+
+    expected = np.argsort(-source.predict(POOL) - POOL[:, 0])[:3]
+    assert_array_equal(fal.select(source, POOL, 3, strategy=Highest()).indices, expected)
+    assert_the_core_agrees(source, Highest(), None)
+
+
+@every
+def test_the_forecast_is_the_refit_with_the_batch_added(either_path, strategy, rng):
+    t, pool, errors = rng.uniform(0, 3, 20), rng.uniform(0, 5, 60), rng.uniform(0.05, 0.5, 80)
+    y = 5 * np.exp(-t) + 0.6 * rng.normal(size=20)
+    fit = fal.fit(decay, {"dose": 4, "rate": 2}, t, y, errors[:20])
+    picks = fal.select(
+        fit, pool, 7, ["rate", "dose"], errors[20:], strategy, pending=[3, 4], exclude=[5]
+    )
+    assert not {3, 4, 5} & set(picks.indices)
+    rows = np.concatenate([np.arange(20), 20 + picks.indices, [23, 24]])
+    times, noise = np.concatenate([t, pool])[rows], np.hypot(fit.forecast_scatter, errors[rows])
+    curve = np.exp(-fit.params["rate"] * times) / noise
+    jacobian = np.column_stack([-fit.params["dose"] * times * curve, curve])
+    assert_allclose(
+        picks.stderr, np.sqrt(np.diag(np.linalg.inv(jacobian.T @ jacobian))), rtol=1e-10
+    )
+
+
+@every
+def test_a_bad_row_is_named_even_if_nobody_would_pick_it(strategy):
+    source = fal.assume(lambda p, x: p["a"] + jnp.sqrt(p["b"] + x), {"a": 1, "b": 0})
+    with pytest.raises(fal.InputError, match="gradient is not finite at row 2"):
+        fal.select(source, [1.0, 2.0, 0.0, 3.0], 2, "b", strategy=strategy)
+    silent = fal.assume(line, LINE, fal.Gaussian(scatter=0))
+    with pytest.raises(fal.InputError, match="both zero at row 1 "):
+        fal.select(silent, [1.0, 2.0, 3.0], 2, error=[1, 0, 1], strategy=strategy)
+
+
+@every
+def test_the_core_masks_and_reports(strict, line_fit, strategy, rng):
+    pool, mask = rng.normal(size=40), np.arange(40) % 3 > 0
+    run = jax.jit(lambda pool, mask: fal.core.greedy(line_fit, pool, 5, strategy, "b", mask=mask))
+    indices, _, status = run(pool, mask)
+    assert status == fal.core.Status.OK
+    assert len(set(np.asarray(indices))) == 5
+    assert mask[indices].all()
+    assert run(pool, np.arange(40) < 4).status == fal.core.Status.TOO_FEW_CANDIDATES
+    if strategy != fal.Random():
+        assert run(np.where(mask, np.nan, pool), mask).status == fal.core.Status.NOT_FINITE
+        if not getattr(strategy, "refine", False):
+            assert_array_equal(
+                indices,
+                fal.select(line_fit, pool, 5, "b", strategy=strategy, exclude=~mask).indices,
+            )
 
 
 def test_what_cannot_fit_is_refused_at_once(line_fit):

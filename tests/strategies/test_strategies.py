@@ -1,4 +1,4 @@
-"""The contract that every strategy keeps, and what each promises besides."""
+"""What each strategy promises besides the contract that all of them keep."""
 
 import itertools
 from dataclasses import dataclass
@@ -12,96 +12,9 @@ from scipy.special import expit
 
 import fisheral as fal
 from tests.support import oracle
-from tests.support.models import LINE, Loudest, absorption, decay, line, linear
+from tests.support.models import LINE, absorption, line, linear
 
 OPTIMAL = [fal.AOptimal(), fal.DOptimal(), fal.IOptimal()]
-BLIND = [fal.CoreSet(), fal.Lcmd(), fal.MaxVariance()]
-EVERY = [
-    *OPTIMAL,
-    fal.DOptimal(refine=False),
-    fal.AdjustedFisher(),
-    fal.Random(),
-    Loudest(),
-    fal.Bait(),
-    *BLIND,
-]
-every = pytest.mark.parametrize("strategy", EVERY, ids=repr)
-informed = pytest.mark.parametrize(
-    "strategy", [s for s in EVERY if s not in (fal.Random(), *BLIND)], ids=repr
-)
-
-
-@every
-def test_twins_still_give_distinct_indices(line_fit, strategy):
-    picks = fal.select(line_fit, np.repeat([-1.0, 2.0], 5), 6, "b", strategy=strategy)
-    assert len(set(picks.indices)) == 6
-    assert picks.indices.dtype == np.int64
-    assert picks.gains.shape == (6,)
-    assert (picks.efficiency is None) != getattr(strategy, "refine", False)
-
-
-@every
-def test_batch_sizes(line_fit, strategy):
-    with pytest.raises(fal.InputError, match=r"5 .* 3"):
-        fal.select(line_fit, [1.0, 2.0, 3.0], 5, strategy=strategy)
-    with pytest.raises(fal.InputError, match=r"5 .* 0"):
-        fal.select(line_fit, [], 5, strategy=strategy)
-    for pool in ([], [1.0, 2.0]):
-        assert fal.select(line_fit, pool, 0, strategy=strategy).indices.shape == (0,)
-    assert sorted(fal.select(line_fit, [1.0, 2.0, 4.0], 3, strategy=strategy).indices) == [0, 1, 2]
-    assert len(fal.select(line_fit, [1.0, 2.0], 5, strategy=strategy, replicates=True)) == 5
-
-
-@every
-def test_the_forecast_is_the_refit_with_the_batch_added(either_path, strategy, rng):
-    t, pool, errors = rng.uniform(0, 3, 20), rng.uniform(0, 5, 60), rng.uniform(0.05, 0.5, 80)
-    y = 5 * np.exp(-t) + 0.6 * rng.normal(size=20)
-    fit = fal.fit(decay, {"dose": 4, "rate": 2}, t, y, errors[:20])
-    picks = fal.select(
-        fit, pool, 7, ["rate", "dose"], errors[20:], strategy, pending=[3, 4], exclude=[5]
-    )
-    assert not {3, 4, 5} & set(picks.indices)
-    rows = np.concatenate([np.arange(20), 20 + picks.indices, [23, 24]])
-    times, noise = np.concatenate([t, pool])[rows], np.hypot(fit.forecast_scatter, errors[rows])
-    curve = np.exp(-fit.params["rate"] * times) / noise
-    jacobian = np.column_stack([-fit.params["dose"] * times * curve, curve])
-    assert_allclose(
-        picks.stderr, np.sqrt(np.diag(np.linalg.inv(jacobian.T @ jacobian))), rtol=1e-10
-    )
-
-
-@informed
-def test_the_quieter_twin_wins(line_fit, strategy):
-    assert fal.select(line_fit, [3.0, 3.0], 1, "b", [0.1, 10], strategy).indices == [0]
-    assert fal.select(line_fit, [3.0, 3.0], 1, "b", [10, 0.1], strategy).indices == [1]
-
-
-@every
-def test_a_bad_row_is_named_even_if_nobody_would_pick_it(strategy):
-    source = fal.assume(lambda p, x: p["a"] + jnp.sqrt(p["b"] + x), {"a": 1, "b": 0})
-    with pytest.raises(fal.InputError, match="gradient is not finite at row 2"):
-        fal.select(source, [1.0, 2.0, 0.0, 3.0], 2, "b", strategy=strategy)
-    silent = fal.assume(line, LINE, fal.Gaussian(scatter=0))
-    with pytest.raises(fal.InputError, match="both zero at row 1 "):
-        fal.select(silent, [1.0, 2.0, 3.0], 2, error=[1, 0, 1], strategy=strategy)
-
-
-@every
-def test_the_core_masks_and_reports(strict, line_fit, strategy, rng):
-    pool, mask = rng.normal(size=40), np.arange(40) % 3 > 0
-    run = jax.jit(lambda pool, mask: fal.core.greedy(line_fit, pool, 5, strategy, "b", mask=mask))
-    indices, _, status = run(pool, mask)
-    assert status == fal.core.Status.OK
-    assert len(set(np.asarray(indices))) == 5
-    assert mask[indices].all()
-    assert run(pool, np.arange(40) < 4).status == fal.core.Status.TOO_FEW_CANDIDATES
-    if strategy != fal.Random():
-        assert run(np.where(mask, np.nan, pool), mask).status == fal.core.Status.NOT_FINITE
-        if not getattr(strategy, "refine", False):
-            assert_array_equal(
-                indices,
-                fal.select(line_fit, pool, 5, "b", strategy=strategy, exclude=~mask).indices,
-            )
 
 
 def test_pending_rows_count_as_information(line_fit, rng):

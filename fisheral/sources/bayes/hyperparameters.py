@@ -3,20 +3,21 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Float, Int, PRNGKeyArray
 
-from fisheral.arrays import Array, PyTree, precision
+from fisheral.arrays import precision
 from fisheral.errors import ConvergenceError, InputError, checked_count
 from fisheral.inference import nuts
 from fisheral.inference.forecast_scatter import Residuals, forecast_variance
 from fisheral.inference.latent import Latent
 from fisheral.inference.nuts import Chains, Nuts
 from fisheral.linalg import lapack
-from fisheral.linalg.newton import find_mode
+from fisheral.linalg.newton import Mode, find_mode
 from fisheral.models.binding import DOUBLE
 from fisheral.models.derivatives import with_mended_slopes
 from fisheral.models.parameters import Layout
@@ -24,31 +25,40 @@ from fisheral.observations.candidates import cast, checked_errors
 from fisheral.observations.likelihoods.base import check_spread
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.runtime.footprint import refusing_what_cannot_fit
-from fisheral.sources.bayes.kernel import Kernel, over_draws
+from fisheral.sources.bayes.conditioning import (
+    Known,
+    centred_labels,
+    check_conditioning,
+    label_covariance,
+)
+from fisheral.sources.bayes.kernel import Draws, Kernel, Values
 from fisheral.sources.bayes.plausible import LABELS_A_VALUE, plausible_draws
-from fisheral.sources.bayes.process import GaussianProcess, Known, check_conditioning
+from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.bayes.sampling import with_scatter
 from fisheral.sources.fits.fitting import checked_labels
 from fisheral.tables.columns import Columns
+from fisheral.typing import Array, ModelFn, PerRow, PyTree, Scalar, Square, TableLike
+
+Spectrum = Float[np.ndarray, " labelled"]
 
 _JITTER = 1e-10
 """Added to the diagonal, relatively, only while hyperparameters are sought."""
 
 
 def gaussian_process(
-    kernel: Any,
-    x: Any,
-    y: Any = None,
+    kernel: ModelFn,
+    x: TableLike,
+    y: PerRow = None,
     scatter: float | None = None,
     *,
-    error: Any = None,
-    mean: Any = 0.0,
+    error: PerRow = None,
+    mean: ModelFn | float = 0.0,
     params: PyTree = None,
     prior: PyTree = None,
-    scatter_prior: Any = None,
+    scatter_prior: PyTree = None,
     sampler: Nuts = Nuts(draws=500, warmup=200),
     seed: int = 0,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
 ) -> GaussianProcess:
     """A Gaussian process given labelled rows. It computes in float64.
 
@@ -82,8 +92,8 @@ def gaussian_process(
     layout, values = (None, np.empty(0)) if params is None else Layout.of(params)
     if latent is not None:
         layout, values = latent.layout, np.ones(latent.layout.offsets[-1])
-    own, table = Kernel.of(kernel, mean, layout, values, x, (y, error)), Columns.of(x, "x")
-    leaves = own.read(x, "x")
+    bound, table = Kernel.of(kernel, mean, layout, values, x, (y, error)), Columns.of(x, "x")
+    leaves = bound.read(x, "x")
     if y is None:
         known = Known.of(tuple(leaf[:1] for leaf in leaves), np.zeros(1), np.zeros(1))
         known = known._replace(mask=np.zeros_like(known.mask))
@@ -98,39 +108,43 @@ def gaussian_process(
             if scatter is None:
                 latent = with_scatter(latent, scatter_prior, known.y, known.mask, ())
             key, names = jax.random.key(checked_count(seed, "seed")), [*layout.names, "scatter"]  # type: ignore[union-attr]
-            arguments = own, known, scatter, cast(latent, DOUBLE), key
+            arguments = bound, known, scatter, cast(latent, DOUBLE), key
             chains, diagnostics = nuts.converged(
                 _sample, arguments, sampler, names[: latent.layout.offsets[-1]], mesh
             )
             draws = chains.flat
         elif params is not None:
-            draws = _fitted(own, known, scatter, values)[None]
+            draws = _fitted(bound, known, scatter, values)[None]
         else:
             draws = np.empty((1, 0))
 
-    def split(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def split(draws: Draws) -> tuple[Draws, Float[Array, " draw"]]:
+        """Separate the kernel's hyperparameters from the scatter."""
         scatters = abs(draws[:, -1]) if scatter is None else np.full(len(draws), float(scatter))
         return draws[:, : len(values)], scatters
 
     if latent is None and scatter is None:
-        spectrum = _spectrum(own, known, fitted := draws[:, : len(values)])
+        fitted = draws[:, : len(values)]
+        spectrum = _spectrum(bound, known, fitted[0])
         estimate = _best_scatter(*spectrum) if params is None else abs(draws[0, -1])
         wider = _forecast_scatter(*spectrum, estimate)
-        process = GaussianProcess.of(own, known, fitted, wider, estimated_scatter=estimate)
+        process = GaussianProcess.conditioned(
+            bound, known, fitted, wider, estimated_scatter=estimate
+        )
     else:
-        process = GaussianProcess.of(own, known, *split(draws), diagnostics)
+        process = GaussianProcess.conditioned(bound, known, *split(draws), diagnostics)
     if params is None or known.mask.sum() >= LABELS_A_VALUE * draws.shape[1]:
         return process
     start = np.append(values, 0.3 * _spread(known))[: draws.shape[1]]
     with precision():
-        draws = np.asarray(_plausible(own, known, scatter, start, draws[0]))
-    return replace(process, plausible=GaussianProcess.of(own, known, *split(draws)))
+        draws = np.asarray(_plausible(bound, known, scatter, start, draws[0]))
+    return replace(process, plausible=GaussianProcess.conditioned(bound, known, *split(draws)))
 
 
 def label_moments(
-    kernel: Kernel, known: Known, scatter: Array | None, values: Array
-) -> tuple[Array, Array]:
-    """The labels' prior covariance and mean. An unknown scatter is the last of `values`."""
+    kernel: Kernel, known: Known, scatter: Scalar | None, values: Values
+) -> tuple[Square, Float[Array, " dimension"]]:
+    """Return the labels' prior covariance and mean. An unknown scatter is the last of `values`."""
     values, scatter = (values[:-1], values[-1]) if scatter is None else (values, scatter)
     gram, used = kernel.gram(values, known.x, known.x), known.mask
     noise = scatter**2 + known.error**2 + _JITTER * jnp.diag(gram)
@@ -140,21 +154,22 @@ def label_moments(
     return covariance, jnp.where(used, kernel.mean(values, known.x), 0)
 
 
-def log_evidence(kernel: Kernel, known: Known, scatter: Array | None, values: Array) -> Array:
-    """The log marginal likelihood, less a constant."""
+def log_evidence(kernel: Kernel, known: Known, scatter: Scalar | None, values: Values) -> Scalar:
+    """Return the log marginal likelihood, less a constant."""
     covariance, mean = label_moments(kernel, known, scatter, values)
     return _log_normal(covariance, jnp.where(known.mask, known.y - mean, 0))
 
 
 @jax.custom_jvp
-def _log_normal(covariance: Array, centred: Array) -> Array:
+def _log_normal(covariance: Square, centred: Float[Array, " dimension"]) -> Scalar:
+    """Return the log density of a centred normal vector, less a constant."""
     whiten = lapack.whitening(covariance)
     return jnp.log(jnp.diag(whiten)).sum() - jnp.square(whiten @ centred).sum() / 2
 
 
 @_log_normal.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    """In closed form, which is several times faster than going back through the Cholesky factor."""
+    """The closed form is several times faster than going back through the Cholesky factor."""
     whiten = lapack.whitening(primals[0])
     whitened = whiten @ primals[1]
     weights = whitened @ whiten
@@ -162,10 +177,13 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     return jnp.log(jnp.diag(whiten)).sum() - whitened @ whitened / 2, slope - weights @ tangents[1]
 
 
-def _fitted(kernel: Kernel, known: Known, scatter: float | None, start: np.ndarray) -> np.ndarray:
-    """The best of a few searches, since one from a long length scale ends by calling all noise."""
+def _fitted(kernel: Kernel, known: Known, scatter: float | None, start: Values) -> Values:
+    """Maximise the marginal likelihood, with an unknown scatter as the last value.
+
+    Several starts are tried, since a search from a long length scale ends by calling all noise.
+    """
     spread = _spread(known)
-    found = [
+    modes = [
         jax.device_get(
             _search(
                 kernel,
@@ -176,8 +194,8 @@ def _fitted(kernel: Kernel, known: Known, scatter: float | None, start: np.ndarr
         )
         for stretch, share in ((1, 0.1), (1, 0.5), (0.2, 0.1), (5, 0.1))
     ]
-    least = min(mode.loss for mode in found)
-    best = next(mode for mode in found if mode.loss <= least + 1e-3)
+    least = min(mode.loss for mode in modes)
+    best = next(mode for mode in modes if mode.loss <= least + 1e-3)
     if not (np.isfinite(best.loss) and best.gap < 0.01):
         raise ConvergenceError(
             "The marginal likelihood has no maximum that could be found from params. Start nearer, "
@@ -187,20 +205,24 @@ def _fitted(kernel: Kernel, known: Known, scatter: float | None, start: np.ndarr
 
 
 def _spread(known: Known) -> float:
-    return known.y[known.mask].std() or 1.0
+    """Return the labels' standard deviation, or 1 if they are all equal."""
+    return float(known.y[known.mask].std()) or 1.0
 
 
 def _on_arcsinh_scale(
-    kernel: Kernel, known: Known, scatter: Array | None, start: Array
-) -> tuple[Callable[[Array], Array], Array]:
-    """The loss on a scale that crosses orders of magnitude quickly and signs too, and its unit."""
+    kernel: Kernel, known: Known, scatter: Scalar | None, start: Values
+) -> tuple[Callable[[Values], Scalar], Values]:
+    """Return the loss as a function of arcsinh(value / unit), and that unit.
+
+    On this scale a search crosses orders of magnitude quickly, and can also change a sign.
+    """
     unit = jnp.where(start == 0, 1, jnp.abs(start)) / 10
     return lambda free: -log_evidence(kernel, known, scatter, unit * jnp.sinh(free)), unit
 
 
 @refusing_what_cannot_fit("Fit the hyperparameters to fewer labels, and then fix the kernel.")
 @jax.jit(static_argnums=0)
-def _search(kernel: Kernel, known: Known, scatter: Array | None, start: Array) -> Any:
+def _search(kernel: Kernel, known: Known, scatter: Scalar | None, start: Values) -> Mode:
     loss, unit = _on_arcsinh_scale(kernel, known, scatter, start)
     smooth = with_mended_slopes(loss) if kernel.singular else loss
     mode = find_mode(smooth, jnp.arcsinh(start / unit), jnp.full(len(start), 10.0), 1e-9)
@@ -209,33 +231,34 @@ def _search(kernel: Kernel, known: Known, scatter: Array | None, start: Array) -
 
 @jax.jit(static_argnums=0)
 def _plausible(
-    kernel: Kernel, known: Known, scatter: Array | None, start: Array, estimate: Array
-) -> Array:
+    kernel: Kernel, known: Known, scatter: Scalar | None, start: Values, estimate: Values
+) -> Draws:
     loss, unit = _on_arcsinh_scale(kernel, known, scatter, start)
     return unit[None] * jnp.sinh(
         plausible_draws(loss, *(jnp.arcsinh(a / unit) for a in (start, estimate)))
     )
 
 
-def _spectrum(kernel: Kernel, known: Known, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The labels as independent combinations: their variances without a scatter, and squares."""
+def _spectrum(kernel: Kernel, known: Known, values: Values) -> tuple[Spectrum, Spectrum]:
+    """Rotate the labels into independent combinations.
+
+    Returns:
+        The variances of those without a scatter, and their squares.
+    """
     check_conditioning(0, len(known.y))
-    used = known.mask
-    with precision():
-        gram = np.asarray(over_draws("gram", kernel, values, known.x, known.x))[0][used][:, used]
-        centred = (known.y - np.asarray(over_draws("mean", kernel, values, known.x))[0])[used]
-    if not np.isfinite(gram).all() or not np.isfinite(centred).all():
-        return np.ones(1), np.ones(1)  # the process will name the row
-    sizes, directions = np.linalg.eigh(gram + np.diag(known.error[used] ** 2))
-    return np.maximum(sizes, _JITTER * sizes.max()), (centred @ directions) ** 2
+    centred = centred_labels(kernel, known, values)
+    variances, directions = np.linalg.eigh(
+        label_covariance(kernel, known, values, 0.0, len(centred))
+    )
+    return np.maximum(variances, _JITTER * variances.max()), (centred @ directions) ** 2
 
 
-def _best_scatter(sizes: np.ndarray, squares: np.ndarray) -> float:
-    """From the `_spectrum` of a fixed kernel, which may be one in NumPy."""
+def _best_scatter(variances: Spectrum, squares: Spectrum) -> float:
+    """Maximise the marginal likelihood over the scatter alone, given the result of `_spectrum`."""
     from scipy import optimize
 
     def loss(logarithm: float) -> float:
-        total = sizes + np.exp(2 * logarithm)
+        total = variances + np.exp(2 * logarithm)
         return (np.log(total) + squares / total).sum()
 
     grid = np.log(np.sqrt(squares.mean()) or 1.0) + np.arange(-14, 1.1, 0.5)
@@ -243,9 +266,9 @@ def _best_scatter(sizes: np.ndarray, squares: np.ndarray) -> float:
     return np.exp(optimize.minimize_scalar(loss, bounds=(near - 0.5, near + 0.5)).x)
 
 
-def _forecast_scatter(sizes: np.ndarray, squares: np.ndarray, estimate: float) -> np.ndarray:
-    """From a `_spectrum`, as for a fit."""
-    precisions = 1 / (sizes + estimate**2)[:, None]
+def _forecast_scatter(variances: Spectrum, squares: Spectrum, estimate: float) -> np.ndarray:
+    """Widen an estimated scatter as a fit does, given the result of `_spectrum`."""
+    precisions = 1 / (variances + estimate**2)[:, None]
     residuals = Residuals(precisions, np.ones_like(precisions), squares[:, None] * precisions)
     return np.sqrt(forecast_variance(residuals, np.array([estimate**2]), 1.0))
 
@@ -253,12 +276,12 @@ def _forecast_scatter(sizes: np.ndarray, squares: np.ndarray, estimate: float) -
 def _sample(
     kernel: Kernel,
     known: Known,
-    scatter: Array | None,
+    scatter: Scalar | None,
     latent: Latent,
-    key: Array,
+    key: PRNGKeyArray,
     settings: Nuts,
-    acceptance: Array,
-    numbers: Array,
+    acceptance: Scalar,
+    numbers: Int[Array, " chain"],
 ) -> Chains:
     return nuts.run(
         partial(log_evidence, kernel, known, scatter),

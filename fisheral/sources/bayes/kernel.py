@@ -1,56 +1,71 @@
 """A user's kernel and mean function, joined to the columns that they read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import Array, PyTree, parts, precision
+from fisheral.arrays import parts, precision
 from fisheral.errors import InputError
+from fisheral.information.kernel import KernelInputs
 from fisheral.models.binding import DOUBLE, bind
-from fisheral.models.inputs import Inputs, Leaf, Leaves
+from fisheral.models.inputs import Inputs, Leaf
 from fisheral.models.model import Model
 from fisheral.models.parameters import Layout
 from fisheral.models.pinning import pinned
 from fisheral.models.witness import require_same
 from fisheral.search.ranking import evenly_spaced
 from fisheral.tables.columns import Columns
+from fisheral.typing import Array, ModelFn, PerRow, PyTree, TableLike
+
+Values = Float[Array, " hyperparameter"]
+Draws = Float[Array, "draw hyperparameter"]
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Kernel:
-    """Kernels of equal `identity` share compiled code. One that is not `traceable` runs in NumPy.
+    """A kernel and a mean function, as functions of a vector of hyperparameters.
 
     Attributes:
-        layout: that of the hyperparameters, or `None` if the kernel is fixed.
+        inputs: the columns of x that they read.
+        layout: the layout of the hyperparameters, or `None` if the kernel is fixed.
+        identity: what stands for the functions when kernels are compared. Equal kernels share
+            compiled code.
+        traceable: whether JAX can trace the kernel. If not, it runs in NumPy.
+        function, mean_function: the user's kernel, and their mean as a function or a number.
         singular: whether autodiff may give NaN, as for a norm at distance 0.
-        witness: some hyperparameters and labelled rows, and what it computed for those at first.
+        witness: some hyperparameters and labelled rows, and what the kernel first gave for those,
+            so that a later change of the user's functions is detected.
     """
 
     inputs: Inputs
     layout: Layout | None
-    identity: Any
+    identity: Hashable
     traceable: bool
-    function: Any = field(compare=False)
-    mean_function: Any = field(compare=False)
+    function: ModelFn = field(compare=False)
+    mean_function: ModelFn | float = field(compare=False)
     singular: bool = False
-    witness: tuple[np.ndarray, Leaves, np.ndarray] | None = field(default=None, compare=False)
+    witness: tuple[Values, KernelInputs, np.ndarray] | None = field(default=None, compare=False)
 
     @classmethod
     def of(
         cls,
-        function: Any,
-        mean: Any,
+        function: ModelFn,
+        mean: ModelFn | float,
         layout: Layout | None,
-        values: np.ndarray,
-        x: Any,
-        aside: tuple[Any, ...],
+        values: Values,
+        x: TableLike,
+        aside: tuple[PerRow, ...],
     ) -> "Kernel":
-        """Try the table as it is, then a data frame as a matrix, then the same in NumPy."""
+        """Find the form in which the user's functions take the rows of `x`.
+
+        The table is tried as it is, then a data frame as a matrix without the columns in `aside`,
+        and then both again in NumPy.
+        """
         if not callable(function):
             raise InputError(f"kernel must be a function kernel(x1, x2); got {function!r}.")
         table = Columns.of(x, "x")
@@ -78,56 +93,62 @@ class Kernel:
             f"one. {type(failure).__name__}: {failure}"
         ) from failure
 
-    def gram(self, values: Array, a: Leaves, b: Leaves) -> Array:
+    def gram(self, values: Values, a: KernelInputs, b: KernelInputs) -> Float[Array, "a b"]:
+        """Return the covariance of two sets of inputs."""
         kernel = self.function if self.layout is None else self.function(self.layout.tree(values))
-        found = kernel(self.inputs.tree(a), self.inputs.tree(b))
-        if found.shape != (len(a[0]), len(b[0])):
-            raise ValueError(f"it has the shape {found.shape} for {len(a[0])} and {len(b[0])} rows")
-        return _real(found, "kernel").astype(values.dtype)
+        result = kernel(self.inputs.tree(a), self.inputs.tree(b))
+        if result.shape != (len(a[0]), len(b[0])):
+            raise ValueError(
+                f"it has the shape {result.shape} for {len(a[0])} and {len(b[0])} rows"
+            )
+        return _real(result, "kernel").astype(values.dtype)
 
-    def diagonal(self, values: Array, x: Leaves) -> Array:
+    def diagonal(self, values: Values, x: KernelInputs) -> Float[Array, " example"]:
+        """Return the variance at each input."""
         if self.traceable:
             rows = tuple(leaf[:, None] for leaf in x)
             return jax.vmap(lambda row: self.gram(values, row, row)[0, 0])(rows)
         pieces = zip(*(parts(leaf, 64) for leaf in x), strict=True)
         return np.concatenate([np.diag(self.gram(values, piece, piece)) for piece in pieces])
 
-    def mean(self, values: Array, x: Leaves) -> Array:
+    def mean(self, values: Values, x: KernelInputs) -> Float[Array, " example"]:
+        """Return the prior mean at each input."""
         if not callable(self.mean_function):
             return np.full(len(x[0]), float(self.mean_function))
         known = () if self.layout is None else (self.layout.tree(values),)
-        found = jax.vmap(lambda row: self.mean_function(*known, row))(self.inputs.tree(x))
-        return _real(found, "mean").reshape(len(x[0])).astype(values.dtype)
+        result = jax.vmap(lambda row: self.mean_function(*known, row))(self.inputs.tree(x))
+        return _real(result, "mean").reshape(len(x[0])).astype(values.dtype)
 
-    def read(self, x: Any, name: str) -> Leaves:
+    def read(self, x: TableLike, name: str) -> KernelInputs:
+        """Check a user's table, and return the columns that the kernel reads."""
         if self.witness is not None:
             values, rows, then = self.witness
             require_same(then, self._moments(values, rows), "The kernel or the mean")
         leaves = self.inputs.read(x, name)
         return tuple(
-            np.asarray(a, own.dtype) for a, own in zip(leaves, self.inputs.used, strict=True)
+            np.asarray(a, leaf.dtype) for a, leaf in zip(leaves, self.inputs.used, strict=True)
         )
 
-    def _witnessed(self, values: np.ndarray, x: Any) -> "Kernel":
+    def _witnessed(self, values: Values, x: TableLike) -> "Kernel":
         leaves = self.read(x, "x")
         rows = tuple(leaf[evenly_spaced(len(leaf), 16)] for leaf in leaves)
         return replace(self, witness=(values, rows, self._moments(values, rows)))
 
-    def _moments(self, values: np.ndarray, rows: Leaves) -> np.ndarray:
-        """The Gram matrix and the mean, without compiled code that could be stale."""
+    def _moments(self, values: Values, rows: KernelInputs) -> np.ndarray:
+        """Stack the Gram matrix and the mean, without compiled code that could be stale."""
         with precision():
             values, rows = jax.tree.map(
                 jnp.asarray if self.traceable else np.asarray, (values, rows)
             )
             return np.vstack([self.gram(values, rows, rows), self.mean(values, rows)])
 
-    def _traced(self, values: np.ndarray, table: Columns) -> "Kernel":
-        """With only the columns that are read, and the digest of its program."""
+    def _traced(self, values: Values, table: Columns) -> "Kernel":
+        """Trace the functions, to find the columns that they read and to identify their program."""
         inputs = self.inputs
         if inputs.order is not None:
-            table = table.only(tuple(own.key for own in inputs.fields))
+            table = table.only(tuple(leaf.key for leaf in inputs.fields))
 
-        def probe(values: Array, row: PyTree) -> Array:
+        def probe(values: Values, row: PyTree) -> Array:
             leaves = tuple(leaf[None] for leaf in jax.tree.leaves(row))
             both = [tuple(leaf.repeat(n, axis=0) for leaf in leaves) for n in (2, 3)]
             return self.gram(values, *both).sum() + self.mean(values, leaves).sum()
@@ -140,7 +161,8 @@ class Kernel:
             self, inputs=inputs, identity=bound.model.identity, singular=bound.model.traits.singular
         )
 
-    def _tried(self, x: Any) -> "Kernel":
+    def _tried(self, x: TableLike) -> "Kernel":
+        """Check that a kernel in NumPy works on a few rows."""
         leaves = self.read(x, "x")
         few = [tuple(leaf[:1].repeat(n, axis=0) for leaf in leaves) for n in (2, 3)]
         try:
@@ -156,10 +178,10 @@ class Kernel:
         return self
 
 
-def _real(found: Array, name: str) -> Array:
-    if np.iscomplexobj(found):
+def _real(result: Array, name: str) -> Array:
+    if np.iscomplexobj(result):
         raise InputError(f"The {name} returns complex numbers, and a process's labels are real.")
-    return found
+    return result
 
 
 def _as_given(table: Columns) -> Inputs:
@@ -168,16 +190,16 @@ def _as_given(table: Columns) -> Inputs:
     return Inputs(table.structure, fields, ())
 
 
-def over_draws(method: str, kernel: Kernel, draws: Array, *rows: Leaves) -> Array:
-    """A method of the kernel at each draw of the hyperparameters, stacked."""
+def over_draws(method: str, kernel: Kernel, draws: Draws, *rows: KernelInputs) -> Array:
+    """Call a method of the kernel at each draw of the hyperparameters, and stack the results."""
     if kernel.traceable:
         return _compiled(method, kernel, draws, *rows)
     return np.stack([np.asarray(getattr(kernel, method)(values, *rows)) for values in draws])
 
 
 @jax.jit(static_argnums=(0, 1))
-def _compiled(method: str, kernel: Kernel, draws: Array, *rows: Leaves) -> Array:
-    def one(values: Array) -> Array:
+def _compiled(method: str, kernel: Kernel, draws: Draws, *rows: KernelInputs) -> Array:
+    def one(values: Values) -> Array:
         return jnp.asarray(getattr(kernel, method)(values, *rows))
 
     return one(draws[0])[None] if len(draws) == 1 else jax.vmap(one)(draws)

@@ -44,7 +44,10 @@ def nystrom(process: GaussianProcess, pool: CandidateInputs) -> tuple[Factors, M
             xp.asarray(process.moments(pool.x, "pool")[0]),
         )
     else:
-        features, mean = whiten @ process.gram(anchors, x), process.mean(pool.x)
+        features, mean = (
+            whiten @ process.gram(anchors, x),
+            process.mean(pool.x, process.with_known(pool.x)),
+        )
     factors = features.transpose(2, 0, 1)[:, :, None]
     noise = xp.sqrt(process.noise(xp.concatenate([pool.error, known.error]))).T[..., None]
     seen = Seen(factors[size:], keep_rows(known.mask, noise[size:], 1), known.mask)

@@ -9,12 +9,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
 
-from fisheral.arrays import Array
+from fisheral.sources.bayes.kernel import Draws, Values
 from fisheral.sources.bayes.process import BLOCKS
+from fisheral.typing import Array, Scalar
 
 LABELS_A_VALUE = 30
-"""With this many labels for each fitted value, their doubt hardly changes an error bar."""
+"""With this many labels for each fitted value, their uncertainty hardly changes an error bar."""
 
 _STEPS, _TAPER = 200, 2.0
 
@@ -22,23 +24,32 @@ _STUCK = 8.0
 """A chain whose log likelihood trails by this, beyond one for each value, has found no mode."""
 
 
-def plausible_draws(loss: Callable[[Array], Array], start: Array, estimate: Array) -> Array:
-    """(draw, value), for minus the log marginal likelihood. Each draw ends a chain of its own."""
+def plausible_draws(loss: Callable[[Values], Scalar], start: Values, estimate: Values) -> Draws:
+    """Draw hyperparameters, each as the end of a chain of its own.
+
+    Args:
+        loss: minus the log marginal likelihood.
+        start: the user's starting values.
+        estimate: the values that minimise the loss.
+    """
     low, high = jnp.minimum(start, estimate), jnp.maximum(start, estimate)
 
-    def tapered(point: Array) -> Array:
+    def tapered(point: Values) -> Scalar:
         beyond = (point - jnp.clip(point, low, high)) / _TAPER
         return loss(point) + beyond @ beyond / 2
 
-    def step(state: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
+    def step(state: tuple[Array, Array], key: PRNGKeyArray) -> tuple[tuple[Array, Array], None]:
         (points, losses), keys = state, jax.random.split(key, 4)
         others = points[jax.random.permutation(keys[0], BLOCKS)]
         stride = jax.random.uniform(keys[1], (BLOCKS, 1)) * 2.38 / points.shape[1] ** 0.5
-        shake = jax.random.normal(keys[2], points.shape) * (0.2 * points.std(axis=0) + 1e-3)[None]
-        trials = points + stride * (others - jnp.roll(others, 1, axis=0) + shake)
-        found = jax.vmap(tapered)(trials)
-        accept = found < losses + jax.random.exponential(keys[3], (BLOCKS,))
-        return (jnp.where(accept[:, None], trials, points), jnp.where(accept, found, losses)), None
+        jitter = jax.random.normal(keys[2], points.shape) * (0.2 * points.std(axis=0) + 1e-3)[None]
+        trials = points + stride * (others - jnp.roll(others, 1, axis=0) + jitter)
+        trial_losses = jax.vmap(tapered)(trials)
+        accept = trial_losses < losses + jax.random.exponential(keys[3], (BLOCKS,))
+        return (
+            jnp.where(accept[:, None], trials, points),
+            jnp.where(accept, trial_losses, losses),
+        ), None
 
     # Chains that all began at the estimate would seldom find another mode.
     points = jnp.linspace(estimate, start, BLOCKS)
