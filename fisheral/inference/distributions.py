@@ -1,22 +1,28 @@
 """Find the NumPyro distributions in a user's prior, and the parameter names that they are for."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
-from fisheral.arrays import PyTree
 from fisheral.compat import is_traced
-from fisheral.errors import InputError
+from fisheral.errors import InputError, optional
+from fisheral.typing import (
+    PyTree,
+)
+
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
 
 
 class Joint(str):
     """A joint prior's key: a tuple of names, held as text so that JAX can sort a dict's keys."""
 
-    names: tuple[Any, ...]
+    names: tuple[str | int, ...]
 
-    def __new__(cls, names: tuple[Any, ...]) -> "Joint":
+    def __new__(cls, names: tuple[str | int, ...]) -> "Joint":
         key = super().__new__(cls, ", ".join(map(str, names)))
         key.names = names
         return key
@@ -32,11 +38,11 @@ class Named(NamedTuple):
     """
 
     name: str
-    distribution: Any
+    distribution: "Distribution"
     parts: list[str]
 
 
-def distributions_in(prior: PyTree) -> tuple[list[Named], Any]:
+def distributions_in(prior: PyTree) -> tuple[list[Named], jax.tree_util.PyTreeDef]:
     """Check a prior, and return its distributions and the pytree structure that holds them."""
     leaves, structure = jax.tree.flatten_with_path(_sortable(prior), _is_distribution)
     named = []
@@ -59,14 +65,17 @@ def distributions_in(prior: PyTree) -> tuple[list[Named], Any]:
     return named, structure
 
 
-def family(distribution: Any) -> Any:
+def family(distribution: "Distribution") -> "Distribution":
     """Strip the wrappers that only give a distribution its shape, from `expand` or `to_event`."""
-    while type(distribution).__name__ in ("ExpandedDistribution", "Independent"):
+    numpyro = optional("numpyro.distributions", "priors")
+    while isinstance(distribution, numpyro.ExpandedDistribution | numpyro.Independent):
         distribution = distribution.base_dist
     return distribution
 
 
-def particular(distributions: Sequence[Any], entries: Sequence[np.ndarray]) -> tuple[int, ...]:
+def particular(
+    distributions: Sequence["Distribution"], entries: Sequence[Int[np.ndarray, "..."]]
+) -> tuple[int, ...]:
     """The entries whose distribution has settings, such as a mean, that differ between them."""
     return tuple(
         int(entry)
@@ -76,14 +85,14 @@ def particular(distributions: Sequence[Any], entries: Sequence[np.ndarray]) -> t
     )
 
 
-def _is_distribution(node: Any) -> bool:
+def _is_distribution(node: object) -> bool:
     return hasattr(node, "log_prob")
 
 
 def _sortable(prior: PyTree) -> PyTree:
     """Replace tuple keys by `Joint`, and their siblings by text, so that JAX can sort them."""
 
-    def renamed(node: Any) -> Any:
+    def renamed(node: object) -> object:
         if type(node) is not dict:
             return node
         joint = any(isinstance(key, tuple) for key in node)
@@ -97,7 +106,7 @@ def _sortable(prior: PyTree) -> PyTree:
     )
 
 
-def _is_rounded(distribution: Any) -> bool:
+def _is_rounded(distribution: "Distribution") -> bool:
     """Whether the location is in float32, with a spacing of more than half the scale."""
     attributes = vars(distribution)
     centre, width = attributes.get("loc"), attributes.get("scale_tril", attributes.get("scale"))

@@ -4,7 +4,8 @@ The squared scatter v has a posterior distribution: the restricted likelihood of
 times a prior that is flat in √v where the rows' errors dominate and flat in log v where they do
 not. Forecasts use the s for which ±1.96 s is the 95% posterior predictive interval of a new label's
 scatter. For Gaussian labels without errors, this is Student's result: the estimate times t / 1.96,
-where t is the 97.5% quantile on the residual degrees of freedom.
+where t is the 97.5% quantile on the residual degrees of freedom. Any other noise parameter is
+widened in the same way, with its variance component in the place of v.
 """
 
 from typing import NamedTuple
@@ -12,10 +13,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 from scipy import special
 
-from fisheral.arrays import Array, namespace
+from fisheral.arrays import namespace
 from fisheral.errors import Argument, InputError
+from fisheral.typing import Array
 
 _TAIL_PROBABILITY = 0.05
 _QUANTILE = float(special.ndtri(1 - _TAIL_PROBABILITY / 2))
@@ -30,7 +33,7 @@ _GROUPS, _GROUP_RATIO = 16, 3.0
 class Residuals(NamedTuple):
     """The statistics on which the restricted likelihood of the scatter depends.
 
-    Each has the shape (row or group of rows, output).
+    An example may also be a group of rows.
 
     Attributes:
         precision: one over the label's variance at the estimate, or 0 for padding.
@@ -38,9 +41,9 @@ class Residuals(NamedTuple):
         squares: the squared standardised residual.
     """
 
-    precision: Array
-    freedom: Array
-    squares: Array
+    precision: Float[Array, "example output"]
+    freedom: Float[Array, "example output"]
+    squares: Float[Array, "example output"]
 
     def pooled(self) -> "Residuals":
         """Pool the rows by precision, keeping the score and the information about the variance."""
@@ -52,15 +55,12 @@ class Residuals(NamedTuple):
         group = xp.clip(level, 0, _GROUPS - 1).astype(np.int32)
         cell = (group * outputs + xp.arange(outputs, dtype=np.int32)[None]).ravel()
 
-        def total(values: Array) -> Array:
+        def total(values: Float[Array, "example output"]) -> Float[Array, "group output"]:
             length = {"length" if xp is jnp else "minlength": _GROUPS * outputs}
             return xp.bincount(cell, values.ravel(), **length).reshape(_GROUPS, outputs)
 
-        first_moment, second_moment = (
-            total(self.freedom * relative_precision),
-            total(self.freedom * relative_precision**2),
-        )
-        typical = second_moment / xp.maximum(first_moment, tiny)
+        first_moment = total(self.freedom * relative_precision)
+        typical = total(self.freedom * relative_precision**2) / xp.maximum(first_moment, tiny)
         divisor = xp.where(typical > 0, typical, np.inf)
         return Residuals(
             typical * peak,
@@ -69,12 +69,14 @@ class Residuals(NamedTuple):
         )
 
 
-def forecast_variance(residuals: Residuals, estimate: Array, efficiency: float) -> Array:
+def forecast_variance(
+    residuals: Residuals, estimate: Float[Array, " output"], efficiency: float
+) -> Float[Array, " output"]:
     """Compute the squared scatter s² that forecasts use, by quadrature over its posterior.
 
     Args:
         residuals: the labelled rows' statistics at the estimate.
-        estimate: the restricted maximum likelihood estimate of the squared scatter, as (output,).
+        estimate: the restricted maximum likelihood estimate of the squared scatter.
         efficiency: a label's information about its variance, relative to a Gaussian label's.
 
     Returns:
@@ -112,10 +114,12 @@ def require_freedom(freedom: float, name: str) -> None:
         )
 
 
-def _predictive_limit(log_variance: Array, mass: Array) -> Array:
+def _predictive_limit(
+    log_variance: Float[Array, "node output"], mass: Float[Array, "node output"]
+) -> Float[Array, " output"]:
     """Find the variance of the normal that has the same 95% interval as a mixture of normals.
 
-    The components have mean 0, and their log variances and weights are given as (node, output).
+    The components have mean 0, these log variances, and the weights `mass`.
     Newton's method solves for the logarithm of the result.
     """
     xp = namespace(log_variance, mass)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from scipy import special
 
 from fisheral.linalg.factorization import Inverse, column_norms, triangular
@@ -36,19 +37,19 @@ class LackOfFit(NamedTuple):
     @classmethod
     def of(
         cls,
-        output: np.ndarray,
-        jacobian: np.ndarray,
-        slope: np.ndarray,
-        weight: np.ndarray,
-        leverage: np.ndarray | None,
+        output: Float[np.ndarray, "example output"],
+        jacobian: Float[np.ndarray, "example output free"],
+        slope: Float[np.ndarray, "example output"],
+        weight: Float[np.ndarray, "example output"],
+        leverage: Float[np.ndarray, "example output"] | None,
         normal: bool,
         errors: bool,
     ) -> "LackOfFit | None":
         """Run the tests on the labelled rows.
 
         Args:
-            output: f at each row, as (example, output).
-            jacobian: its Jacobian, as (example, output, free parameter).
+            output: f at each row.
+            jacobian: its Jacobian.
             slope: the derivative of the negative log likelihood with respect to each output.
             weight: the square root of the Fisher information about each output, or 0 to omit it.
             leverage: each output's leverage. If `None`, the leverages sum to the Jacobian's rank.
@@ -120,23 +121,25 @@ class LackOfFit(NamedTuple):
         return [f"{text} (p = {p:.1g})" for p, text in tests if p < _SIGNIFICANCE_LEVEL]
 
 
-def _whiten(matrix: np.ndarray) -> np.ndarray:
+def _whiten(matrix: Float[np.ndarray, "residual free"]) -> Float[np.ndarray, "free rank"]:
     """Return H such that `matrix` @ H is an orthonormal basis of the column space."""
     inverse = Inverse.of(triangular(matrix), 1e-13)
     return inverse.whiten[:, : inverse.rank]
 
 
-def _p_explained(residuals: np.ndarray, basis: np.ndarray, extra: np.ndarray) -> float:
+def _p_explained(
+    residuals: Float[np.ndarray, " residual"],
+    basis: Float[np.ndarray, "residual rank"],
+    extra: Float[np.ndarray, "residual term"],
+) -> float:
     """The p-value of the F test that `extra` explains nothing beyond the orthonormal `basis`."""
     extra = extra / column_norms(extra)
     directions, singular_values, _ = np.linalg.svd(
         extra - basis @ (basis.T @ extra), full_matrices=False
     )
     directions = directions[:, singular_values > 1e-5]
-    extra_freedom, residual_freedom = (
-        directions.shape[1],
-        len(residuals) - basis.shape[1] - directions.shape[1],
-    )
+    extra_freedom = directions.shape[1]
+    residual_freedom = len(residuals) - basis.shape[1] - extra_freedom
     explained = ((residuals @ directions) ** 2).sum()
     unexplained = residuals @ residuals - ((residuals @ basis) ** 2).sum() - explained
     if not extra_freedom or residual_freedom < 1:

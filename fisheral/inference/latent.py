@@ -6,18 +6,30 @@ NumPyro maps each distribution's support to the whole real line, for instance by
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import STATIC, Array, PyTree, namespace, pytree
+from fisheral.arrays import STATIC, namespace, pytree
 from fisheral.errors import InputError, optional
 from fisheral.inference.distributions import Joint, distributions_in, family
 from fisheral.linalg import lapack
 from fisheral.linalg.factorization import invert, join
 from fisheral.models.parameters import Layout
+from fisheral.observations.observation_model import Parameters
+from fisheral.typing import (
+    Array,
+    Positions,
+    PyTree,
+    Scalar,
+)
+
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
+    from numpyro.distributions.transforms import Transform
 
 _DRAWS_FOR_WIDTHS = 256
 
@@ -34,7 +46,7 @@ class Latent:
             end to end. The two orders can differ if the prior has a joint key.
     """
 
-    distributions: tuple[Any, ...]
+    distributions: tuple["Distribution", ...]
     layout: Layout = field(metadata=STATIC)
     order: tuple[int, ...] = field(metadata=STATIC)
 
@@ -44,9 +56,12 @@ class Latent:
         named, structure = distributions_in(prior)
         if not named:
             raise InputError("prior must give a NumPyro distribution for each parameter.")
+        numpyro = optional("numpyro.distributions", "priors")
         positions, start = [], 0
         for name, distribution, parts in named:
-            if distribution.support.is_discrete or type(distribution).__name__ == "ImproperUniform":
+            if distribution.support.is_discrete or isinstance(
+                distribution, numpyro.ImproperUniform
+            ):
                 raise InputError(f"The prior of {name!r} must be continuous and proper.")
             if parts and distribution.shape()[:1] != (len(parts),):
                 raise InputError(
@@ -62,22 +77,23 @@ class Latent:
     @property
     def is_normal(self) -> bool:
         """Whether every distribution is normal."""
+        numpyro = optional("numpyro.distributions", "priors")
         return all(
-            type(family(distribution)).__name__ in ("Normal", "MultivariateNormal")
+            isinstance(family(distribution), numpyro.Normal | numpyro.MultivariateNormal)
             for distribution in self.distributions
         )
 
     @property
-    def entries(self) -> list[np.ndarray]:
+    def entries(self) -> list[Positions]:
         """For each distribution, where its values lie in the flat vector."""
         return np.split(np.argsort(self.order), self._offsets[1:-1])
 
-    def plus(self, distribution: Any) -> "Latent":
+    def plus(self, distribution: "Distribution") -> "Latent":
         """Append the values of one more distribution to the vector."""
         whole = Latent.of((*self.distributions, distribution))
         return replace(whole, order=self.order + whole.order[len(self.order) :])
 
-    def constrain(self, free: Array) -> tuple[Array, Array]:
+    def constrain(self, free: Float[Array, " dimension"]) -> tuple[Parameters, Scalar]:
         """Map an unconstrained vector to the parameters.
 
         Returns:
@@ -95,22 +111,19 @@ class Latent:
             )
         return self._arranged(jnp.concatenate([value.ravel() for value in values])), log_density
 
-    def release(self, values: Array) -> Array:
+    def release(self, values: Parameters) -> Float[Array, " dimension"]:
         """Map parameters to the unconstrained vector, which inverts `constrain`."""
         pieces = jnp.split(values[np.argsort(self.order)], self._offsets[1:-1])
-        leaves = [
-            piece.reshape(distribution.shape())
-            for piece, distribution in zip(pieces, self.distributions, strict=True)
-        ]
+        parts = zip(self._transforms, pieces, self.distributions, strict=True)
         return jnp.concatenate(
-            [t.inv(v).ravel() for t, v in zip(self._transforms, leaves, strict=True)]
+            [transform.inv(piece.reshape(d.shape())).ravel() for transform, piece, d in parts]
         )
 
-    def draw(self, key: Array, count: int) -> Array:
-        """Draw `count` vectors from the prior, as (draw, parameter)."""
+    def draw(self, key: jax.Array, count: int) -> Float[Array, "draw parameter"]:
+        """Draw `count` vectors from the prior."""
         return self._arranged(self._draw(key, count))
 
-    def _draw(self, key: Array, count: int) -> Array:
+    def _draw(self, key: jax.Array, count: int) -> Float[Array, "draw parameter"]:
         """Like `draw`, but with the parameters in the order of `distributions`."""
         keys = jax.random.split(key, len(self.distributions))
         parts = [
@@ -119,23 +132,26 @@ class Latent:
         ]
         return jnp.concatenate([part.reshape(count, -1) for part in parts], axis=1).astype(float)
 
-    def free_draws(self, key: Array) -> Array:
-        """Draw 256 unconstrained vectors from the prior, as (draw, dimension)."""
+    def free_draws(self, key: jax.Array) -> Float[Array, "draw dimension"]:
+        """Draw 256 unconstrained vectors from the prior."""
         return jax.vmap(self.release)(self.draw(key, _DRAWS_FOR_WIDTHS))
 
     @jax.jit
-    def root(self) -> Array:
+    def root(self) -> Float[Array, "parameter parameter"]:
         """Return R such that R'R is the inverse of the prior's covariance.
 
         This serves as the prior's information, since a uniform prior has a variance but no
         curvature. Where the variance is infinite or unknown, it is estimated from the quartiles of
         draws.
         """
+        numpyro = optional("numpyro.distributions", "priors")
         draws, blocks = self._draw(jax.random.key(0), 16 * _DRAWS_FOR_WIDTHS), []
         for distribution, start in zip(self.distributions, self._offsets, strict=False):
             size = math.prod(distribution.shape())
             if (
-                type(distribution).__name__.endswith("MultivariateNormal")
+                isinstance(
+                    distribution, numpyro.MultivariateNormal | numpyro.LowRankMultivariateNormal
+                )
                 and not distribution.batch_shape
             ):
                 blocks.append(lapack.invert_triangular(distribution.scale_tril.T).T)
@@ -155,7 +171,9 @@ class Latent:
             )
         return self._arranged(jax.scipy.linalg.block_diag(*blocks))
 
-    def _arranged(self, array: Array) -> Array:
+    def _arranged(
+        self, array: Float[Array, "*leading parameter"]
+    ) -> Float[Array, "*leading parameter"]:
         """Reorder the last axis from the order of `distributions` to that of `layout`."""
         return (
             array if self.order == tuple(sorted(self.order)) else array[..., np.array(self.order)]
@@ -171,7 +189,7 @@ class Latent:
         ]
 
     @property
-    def _transforms(self) -> list[Any]:
+    def _transforms(self) -> list["Transform"]:
         biject = optional("numpyro.distributions", "priors").biject_to
         return [biject(distribution.support) for distribution in self.distributions]
 
@@ -179,7 +197,7 @@ class Latent:
 def _by_name(tree: PyTree) -> PyTree:
     """Replace each joint key by its names, each with its own entry of the key's array."""
 
-    def expanded(node: Any) -> Any:
+    def expanded(node: object) -> object:
         if not isinstance(node, dict):
             return node
         pairs = [
@@ -198,7 +216,7 @@ def _by_name(tree: PyTree) -> PyTree:
     return jax.tree.map(expanded, tree, is_leaf=lambda node: type(node) is dict)
 
 
-def widths(draws: Array) -> Array:
+def widths(draws: Float[Array, "draw dimension"]) -> Float[Array, " dimension"]:
     """Estimate each column's standard deviation as its interquartile range over 1.349.
 
     This is consistent for normal draws, and robust to heavy tails.
@@ -207,16 +225,16 @@ def widths(draws: Array) -> Array:
     return (ordered[-quarter - 1] - ordered[quarter]) / 1.349
 
 
-def information_of(draws: Array, floor: float = 0.0) -> Array:
-    """Return R such that R'R is the inverse sample covariance of `draws`, (draw, parameter).
+def information_of(
+    draws: Float[Array, "draw parameter"], floor: float = 0.0
+) -> Float[Array, "parameter parameter"]:
+    """Return R such that R'R is the inverse sample covariance of `draws`.
 
     A ridge keeps the standard deviation in every direction at no less than `floor` times that of
     the widest parameter.
     """
-    xp, centred = (
-        namespace(draws),
-        (draws - draws.mean(axis=0, keepdims=True)) / (len(draws) - 1) ** 0.5,
-    )
+    xp = namespace(draws)
+    centred = (draws - draws.mean(axis=0, keepdims=True)) / (len(draws) - 1) ** 0.5
     ridge = (
         floor * xp.linalg.norm(centred, axis=0).max() * xp.eye(draws.shape[1], dtype=draws.dtype)
     )

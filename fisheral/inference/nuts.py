@@ -6,21 +6,33 @@ curvature there. With many parameters, the prior's widths take the place of the 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from fisheral.arrays import Array, PyTree, namespace
+from fisheral.arrays import namespace
 from fisheral.errors import ConvergenceError, InputError, checked_count, optional
 from fisheral.inference.latent import Latent, widths
 from fisheral.linalg.newton import Mode, find_mode
 from fisheral.messages import listing
 from fisheral.models.derivatives import with_mended_slopes
+from fisheral.observations.observation_model import Parameters
 from fisheral.runtime.agreement import check_same_arguments
 from fisheral.runtime.devices import Devices, using
 from fisheral.runtime.footprint import refusing_what_cannot_fit
+from fisheral.typing import (
+    Array,
+    Scalar,
+)
+
+if TYPE_CHECKING:
+    from numpyro.infer.hmc import HMCState
+
+Position = Float[Array, " dimension"]
+"""A point in the unconstrained space in which the chains run."""
 
 _MOST_FOR_NEWTON = 128
 _STARTS_PER_CHAIN = 4
@@ -57,27 +69,25 @@ class Chains(NamedTuple):
     """The draws of several chains.
 
     Attributes:
-        values: the draws, as (chain, draw, parameter).
+        values: the draws.
         divergences: the number of divergent transitions in each chain after its warmup.
     """
 
-    values: Array
-    divergences: Array
+    values: Float[Array, "chain draw parameter"]
+    divergences: Int[Array, " chain"]
 
     @property
-    def flat(self) -> Array:
-        """The draws of all chains together, as (draw, parameter)."""
+    def flat(self) -> Float[Array, "draw parameter"]:
+        """The draws of all chains together."""
         return self.values.reshape(-1, self.values.shape[-1])
 
     @property
-    def r_hat(self) -> Array:
+    def r_hat(self) -> Float[Array, " parameter"]:
         """The split R-hat of each value; infinite if the chains are stuck or not finite."""
         xp, (chains, draws, _) = namespace(self.values), self.values.shape
         halves = self.values[:, : draws // 2 * 2].reshape(2 * chains, draws // 2, -1)
-        within, between = (
-            halves.var(axis=1, ddof=1).mean(axis=0),
-            halves.mean(axis=1).var(0, ddof=1),
-        )
+        within = halves.var(axis=1, ddof=1).mean(axis=0)
+        between = halves.mean(axis=1).var(axis=0, ddof=1)
         ratio = 1 - 2 / draws + between / xp.where(within > 0, within, 1)
         return xp.where(within > 0, xp.sqrt(ratio), np.inf)
 
@@ -85,19 +95,19 @@ class Chains(NamedTuple):
 class Diagnostics(NamedTuple):
     """Each parameter's rank-normalised R-hat and effective sample size, and the divergences."""
 
-    r_hat: Array
-    effective_size: Array
-    divergences: Array
+    r_hat: Float[Array, " parameter"]
+    effective_size: Float[Array, " parameter"]
+    divergences: Int[Array, ""]
 
 
 def run(
-    log_likelihood: Callable[[Array], Array],
+    log_likelihood: Callable[[Parameters], Float[Array, ""]],
     latent: Latent,
-    key: Array,
+    key: jax.Array,
     settings: Nuts,
-    acceptance: Array,
-    start: Array | None = None,
-    numbers: Array | None = None,
+    acceptance: Scalar,
+    start: Parameters | None = None,
+    numbers: Int[Array, " chain"] | None = None,
     *,
     singular: bool,
 ) -> Chains:
@@ -118,19 +128,18 @@ def run(
         The chains. One whose starting density is not finite holds NaN.
     """
 
-    def negative_log_posterior(free: Array) -> Array:
+    def negative_log_posterior(free: Position) -> Float[Array, ""]:
         values, log_prior = latent.constrain(free)
         return -log_prior - log_likelihood(values)
 
     potential = with_mended_slopes(negative_log_posterior) if singular else negative_log_posterior
 
-    def chain(key: Array, mode: Mode) -> tuple[Array, Array]:
-        def whitened(z: Array) -> Array:
-            return potential(
-                mode.point + mode.whiten @ z
-                if mode.whiten.ndim == 2
-                else mode.point + mode.whiten * z
-            )
+    def chain(key: jax.Array, mode: Mode) -> tuple[Float[Array, "draw parameter"], Int[Array, ""]]:
+        def unwhitened(z: Position) -> Position:
+            return mode.point + (mode.whiten @ z if mode.whiten.ndim == 2 else mode.whiten * z)
+
+        def whitened(z: Position) -> Float[Array, ""]:
+            return potential(unwhitened(z))
 
         initialize, advance = optional("numpyro.infer.hmc", "priors").hmc(whitened, algo="NUTS")
         start_key, chain_key = jax.random.split(key)
@@ -138,19 +147,14 @@ def run(
         z = jnp.where(whitened(z) < mode.loss + 10 * len(z), z, 0)
         state = initialize(z, settings.warmup, target_accept_prob=acceptance, rng_key=chain_key)
 
-        def step(state: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        def step(state: "HMCState", _: None) -> tuple["HMCState", tuple[Position, Bool[Array, ""]]]:
             state = advance(state)
             return state, (state.z, state.diverging)
 
-        z, diverged = jax.lax.scan(step, state, length=settings.warmup + settings.draws)[1]
-        z = z[settings.warmup :]
-        free = mode.point[None] + (
-            z @ mode.whiten.T if mode.whiten.ndim == 2 else z * mode.whiten[None]
-        )
-        values = jax.vmap(latent.constrain)(free)[0]
-        return jnp.where(jnp.isfinite(mode.loss), values, jnp.nan), diverged[
-            settings.warmup :
-        ].sum()
+        path, diverged = jax.lax.scan(step, state, length=settings.warmup + settings.draws)[1]
+        values = jax.vmap(lambda z: latent.constrain(unwhitened(z))[0])(path[settings.warmup :])
+        divergences = diverged[settings.warmup :].sum()
+        return jnp.where(jnp.isfinite(mode.loss), values, jnp.nan), divergences
 
     search_key, sample_key = jax.random.split(key)
     modes = _starts(potential, latent, search_key, settings.chains, start)
@@ -160,7 +164,11 @@ def run(
 
 
 def converged(
-    sample: Callable[..., Chains], arguments: PyTree, settings: Nuts, names: list[str], mesh: Any
+    sample: Callable[..., Chains],
+    arguments: tuple[object, ...],
+    settings: Nuts,
+    names: list[str],
+    mesh: jax.sharding.Mesh | None,
 ) -> tuple[Chains, Diagnostics]:
     """Sample until the diagnostics pass, with at most one more attempt in smaller steps.
 
@@ -217,7 +225,7 @@ def converged(
 
 def _sample_on_devices(
     sample: Callable[..., Chains],
-    arguments: PyTree,
+    arguments: tuple[object, ...],
     settings: Nuts,
     acceptance: float,
     devices: Devices,
@@ -238,20 +246,22 @@ def _sample_on_devices(
 @refusing_what_cannot_fit("Sample with fewer labels or chains.")
 @jax.jit(static_argnums=(0, 1, 2))
 def _sample(
-    sample: Callable[..., Chains], settings: Nuts, devices: Devices, *rest: PyTree
+    sample: Callable[..., Chains], settings: Nuts, devices: Devices, *rest: object
 ) -> Chains:
-    def shard(arguments: PyTree, acceptance: Array, numbers: Array) -> Chains:
+    def shard(
+        arguments: tuple[object, ...], acceptance: Scalar, numbers: Int[Array, " chain"]
+    ) -> Chains:
         return sample(*arguments, settings, acceptance, numbers)
 
     return devices.split(shard, (None, None, 0), 0)(*rest)
 
 
 def _starts(
-    potential: Callable[[Array], Array],
+    potential: Callable[[Position], Float[Array, ""]],
     latent: Latent,
-    key: Array,
+    key: jax.Array,
     chains: int,
-    start: Array | None,
+    start: Parameters | None,
 ) -> Mode:
     """Choose a mode for each chain. Competing modes get different chains, so R-hat detects them.
 
@@ -264,7 +274,7 @@ def _starts(
         small = jax.random.uniform(near_zero, (count, draws.shape[1]), draws.dtype, -2, 2)
         points = jnp.concatenate([draws[np.arange(count) % len(draws)], small])
     else:
-        points = latent.release(start)[None]
+        points = jnp.asarray(latent.release(start))[None]
     if draws.shape[1] > _MOST_FOR_NEWTON:
         losses = jnp.nan_to_num(jax.vmap(potential)(points), nan=jnp.inf, posinf=jnp.inf)
         best = jnp.argsort(losses)[np.arange(chains) % len(points)]

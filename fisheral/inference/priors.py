@@ -3,18 +3,38 @@
 import math
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 
-from fisheral.arrays import STATIC, Array, PyTree, precision, pytree
-from fisheral.errors import InputError
+from fisheral.arrays import STATIC, precision, pytree
+from fisheral.errors import InputError, optional
 from fisheral.inference.distributions import Named, distributions_in, family
 from fisheral.linalg import lapack
 from fisheral.linalg.newton import find_mode
 from fisheral.models.parameters import Layout
+from fisheral.observations.observation_model import Parameters
+from fisheral.typing import (
+    Array,
+    Name,
+    PyTree,
+)
+
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
+
+Names: TypeAlias = Name | list[Name]
+"""The name of a parameter or of a branch of them, or a list of such names."""
+
+Bounds: TypeAlias = dict[Name, PyTree]
+"""A user's bounds: a pair (lower, upper) for each name, or a further dict for a branch."""
+
+Limits: TypeAlias = tuple[Float[np.ndarray, " parameter"], Float[np.ndarray, " parameter"]]
+"""The lower and the upper bound of every parameter. An open side is infinite."""
 
 
 class PriorTerms(NamedTuple):
@@ -22,13 +42,13 @@ class PriorTerms(NamedTuple):
 
     Attributes:
         loss: the negative log density.
-        gradient: its gradient, as (free parameter,).
+        gradient: its gradient with respect to the free parameters.
         root: R such that R'R is its Hessian without the directions of negative curvature.
     """
 
-    loss: Array
-    gradient: Array
-    root: Array
+    loss: Float[Array, ""]
+    gradient: Float[Array, " free"]
+    root: Float[Array, "free free"]
 
 
 @pytree
@@ -48,8 +68,8 @@ class Prior:
         layout: the layout of the model's parameters.
     """
 
-    distributions: tuple[Any, ...]
-    entries: tuple[np.ndarray, ...]
+    distributions: tuple["Distribution", ...]
+    entries: tuple[Int[np.ndarray, "..."], ...]
     layout: Layout = field(metadata=STATIC)
 
     @classmethod
@@ -63,8 +83,9 @@ class Prior:
             name, distribution = named.name, named.distribution
             support = getattr(distribution.support, "base_constraint", distribution.support)
             is_interval = hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
+            real = optional("numpyro.distributions", "priors").constraints.real
             if distribution.support.is_discrete or not (
-                is_interval or type(support).__name__ == "_Real"
+                is_interval or isinstance(support, type(real))
             ):
                 raise InputError(
                     f"The prior of {name!r} has the support {distribution.support}, and only "
@@ -74,7 +95,7 @@ class Prior:
         distributions = tuple(named.distribution for named in all_named)
         return cls(distributions, tuple(entries), layout) if all_named else None
 
-    def bounds(self) -> list[tuple[np.ndarray, Any, Any]]:
+    def bounds(self) -> list[tuple[Int[np.ndarray, "..."], ArrayLike | None, ArrayLike | None]]:
         """List (entries, lower, upper) for each distribution's support; `None` is an open side."""
         supports = [getattr(d.support, "base_constraint", d.support) for d in self.distributions]
         return [
@@ -83,17 +104,18 @@ class Prior:
         ]
 
     @jax.jit
-    def edges(self, values: Array) -> tuple[Array, Array]:
+    def edges(self, values: Parameters) -> tuple[Float[Array, " free"], Float[Array, " free"]]:
         """Return the lower and the upper edge of each free parameter's support.
 
         An edge is infinite where there is none, and where the prior is uniform. `values` only gives
         the length and the dtype of the vector.
         """
+        numpyro = optional("numpyro.distributions", "priors")
         lower, upper = jnp.full_like(values, -jnp.inf), jnp.full_like(values, jnp.inf)
         for distribution, (entries, low, high) in zip(
             self.distributions, self.bounds(), strict=True
         ):
-            if type(family(distribution)).__name__ not in ("Uniform", "ImproperUniform"):
+            if not isinstance(family(distribution), numpyro.Uniform | numpyro.ImproperUniform):
                 lower = (
                     lower if low is None else lower.at[entries].max(jnp.asarray(low, lower.dtype))
                 )
@@ -103,14 +125,14 @@ class Prior:
         return lower[self.layout.free], upper[self.layout.free]
 
     @jax.jit
-    def inside(self, values: Array) -> Array:
+    def inside(self, values: Parameters) -> Parameters:
         """Move any parameter that lies exactly on an edge a little way into the support."""
         (lower, upper), free = self.edges(values), values[self.layout.free]
         step = 1e-3 * jnp.minimum(upper - lower, 1 + jnp.abs(free))
         moved = jnp.where(free == lower, free + step, jnp.where(free == upper, free - step, free))
-        return values.at[self.layout.free].set(moved)
+        return jnp.asarray(values).at[self.layout.free].set(moved)
 
-    def off_the_edges(self, guess: np.ndarray) -> np.ndarray:
+    def off_the_edges(self, guess: Parameters) -> Parameters:
         """Return the guess, with the parameters whose support has an edge at the prior's mode.
 
         The log density curves most near an edge, so a guess there would otherwise count as precise
@@ -121,25 +143,28 @@ class Prior:
             return np.asarray(self._mode(self.inside(guess), has_edge)) if has_edge.any() else guess
 
     @jax.jit
-    def _mode(self, values: Array, moving: Array) -> Array:
+    def _mode(self, values: Parameters, moving: Bool[Array, " free"]) -> Parameters:
         """Maximise the density over the parameters marked `moving`, with the others held fixed."""
         start = values[self.layout.free]
 
-        def loss(free: Array) -> Array:
+        def loss(free: Float[Array, " free"]) -> Float[Array, ""]:
             held = jnp.where(moving, 0, free - start)
             return self.loss(values, jnp.where(moving, free, start)) + held @ held
 
         mode = find_mode(loss, start, jnp.full_like(start, 1e100), 1e-16)
-        return values.at[self.layout.free].set(mode.point)
+        return jnp.asarray(values).at[self.layout.free].set(mode.point)
 
-    def loss(self, values: Array, free: Array) -> Array:
+    def loss(self, values: Parameters, free: Float[Array, " free"]) -> Float[Array, ""]:
         """The negative log density in the unconstrained space, which includes the Jacobian.
 
         Args:
             values: all parameters, of which only the frozen ones matter.
             free: the free parameters, on their own scale.
         """
-        (lower, upper), full = self.edges(values), values.at[self.layout.free].set(free)
+        (lower, upper), full = (
+            self.edges(values),
+            jnp.asarray(values).at[self.layout.free].set(free),
+        )
         gaps = jnp.concatenate([free - lower, upper - free])
         log_jacobian = jnp.log(jnp.where(jnp.isinf(gaps), 1, gaps)).sum()
         pairs = zip(self.distributions, self.entries, strict=True)
@@ -149,7 +174,7 @@ class Prior:
         )
 
     @jax.jit
-    def terms(self, values: Array) -> PriorTerms:
+    def terms(self, values: Parameters) -> PriorTerms:
         """Evaluate the loss at all parameters `values`, and differentiate it by the free ones."""
         loss, free = partial(self.loss, values), values[self.layout.free]
         hessian = jax.hessian(loss)(free)
@@ -161,7 +186,7 @@ class Prior:
         return PriorTerms(*jax.value_and_grad(loss)(free), root)
 
 
-def _covered(named: Named, layout: Layout) -> np.ndarray:
+def _covered(named: Named, layout: Layout) -> Int[np.ndarray, "..."]:
     """The positions that a distribution covers, in its order and a shape that it broadcasts to."""
     name, shape = named.name, named.distribution.shape()
     if named.parts and not layout.has(name):  # a tuple may also be one parameter's path
@@ -185,19 +210,16 @@ def _covered(named: Named, layout: Layout) -> np.ndarray:
     return entries
 
 
-def box(layout: Layout, bounds: Any, prior: Prior | None) -> tuple[np.ndarray, np.ndarray]:
-    """Intersect the user's `bounds` with the supports of the prior.
-
-    Returns:
-        The lower and the upper bound of every parameter, frozen ones included. An open side is
-        infinite.
-    """
+def box(layout: Layout, bounds: Bounds | None, prior: Prior | None) -> Limits:
+    """Intersect the user's `bounds` with the supports of the prior, for frozen parameters too."""
     limits = [] if prior is None else prior.bounds()
     if bounds is not None and not isinstance(bounds, dict):
         raise InputError(f"bounds must be a dict such as {{'b': (0, None)}}; got {bounds!r}.")
-    for path, pair in jax.tree.leaves_with_path(
-        _by_name(bounds or {}), is_leaf=lambda node: not isinstance(node, dict)
-    ):
+    by_name = {
+        ".".join(map(str, key)) if isinstance(key, tuple) else str(key): pair
+        for key, pair in (bounds or {}).items()
+    }
+    for path, pair in jax.tree.leaves_with_path(by_name, lambda node: not isinstance(node, dict)):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InputError(f"The bounds of {name!r} must be a pair (lower, upper); got {pair!r}.")
@@ -222,10 +244,3 @@ def box(layout: Layout, bounds: Any, prior: Prior | None) -> tuple[np.ndarray, n
             "value, use frozen=."
         )
     return lower, upper
-
-
-def _by_name(bounds: dict[Any, Any]) -> dict[str, Any]:
-    return {
-        ".".join(map(str, key)) if isinstance(key, tuple) else str(key): pair
-        for key, pair in bounds.items()
-    }

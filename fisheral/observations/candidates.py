@@ -4,26 +4,33 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Real
 
-from fisheral.arrays import Array, PyTree, precision
+from fisheral.arrays import precision
 from fisheral.errors import InputError, Row
 from fisheral.models.binding import DOUBLE, bind
 from fisheral.models.codes import check_complete
 from fisheral.models.model import Model
 from fisheral.models.parameters import Layout
-from fisheral.observations.response import Measurement, Response
+from fisheral.observations.response import Errors, Measurement, Response
 from fisheral.pools.pool import Places, Pool, read_ahead, slices
 from fisheral.runtime.devices import Devices
 from fisheral.runtime.tuning import tuning
 from fisheral.tables.columns import Columns, blocks, first_row, numbers, rows_of
 from fisheral.tables.spool import spooled
+from fisheral.typing import Array, PerRow, Positions, PyTree, TableLike
 
 Part: TypeAlias = Literal["rows", "factors", "gradient", "mean", "noise"]
+
+PartOfChunk: TypeAlias = Callable[[Measurement], Float[Array, "candidate ..."]]
+"""A function that computes one array from the measurements of a chunk of candidates."""
+
+Tree = TypeVar("Tree")
 
 _CHUNK_NUMBERS = 2**18
 
@@ -49,7 +56,7 @@ class Candidates:
     dtype: np.dtype
     error_shape: tuple[int, ...] | None
     plain: bool
-    error: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    error: Float[np.ndarray, "..."] = field(default_factory=lambda: np.zeros(()))
     devices: Devices = field(default_factory=Devices)
     place: tuple[int, int] | None = None
 
@@ -64,14 +71,14 @@ class Candidates:
         start = 0 if self.place is None else self.place[0]
         return range(start, start + self.columns.size)
 
-    def with_error(self, error: Any, x: Any) -> "Candidates":
+    def with_error(self, error: PerRow, x: TableLike) -> "Candidates":
         """Attach `error`: a number, an array, a column's name or a function of one row of x."""
         if error is None:
             return self
         table = replace(Columns.of(x, self.columns.name), levels=self.columns.levels)
         return replace(self, error=checked_errors(error, table, self.error_shape))
 
-    def subset(self, positions: np.ndarray) -> "Candidates":
+    def subset(self, positions: Positions) -> "Candidates":
         """Return the candidates at these positions, with a copy of them in every process."""
         arrays = [*self.columns.leaves, *[self.error] * bool(self.error.ndim)]
         rows = self.devices.fetch(
@@ -100,14 +107,13 @@ class Candidates:
 
         The pool's rows have the axes (candidate, block, row, dimension).
         """
-        blocks, height, width = getattr(self.shapes, "factors" if part == "rows" else part).shape[
-            1:
-        ]
+        array = getattr(self.shapes, "factors" if part == "rows" else part)
+        _, blocks, height, width = array.shape
         shape = blocks, min(height, width) if part == "rows" else height, width
         launch = partial(self._launch, Reader(part))
         return Pool(launch, self.size, shape, self.dtype, self.own, self.devices, cache)
 
-    def collect(self, reader: Part | Callable[[Measurement], Array]) -> np.ndarray:
+    def collect(self, reader: Part | PartOfChunk) -> Float[np.ndarray, "candidate ..."]:
         """Compute a part of every candidate's measurement, as one array on the host.
 
         Args:
@@ -119,7 +125,7 @@ class Candidates:
         width, count = max(numbers_read, math.prod(self.shapes.gradient.shape)), self.devices.count
         size = count * chunk_size(len(self.own) // count, width)
 
-        def collect_local() -> np.ndarray:
+        def collect_local() -> Float[np.ndarray, "candidate ..."]:
             result, start = np.empty(0), 0
             for chunk in read_ahead(launch, slices(self.own, size), size, self.devices):
                 part = np.asarray(chunk.rows)[: chunk.used]
@@ -130,7 +136,35 @@ class Candidates:
 
         return self.devices.joined(collect_local)
 
-    def inputs(self, which: Places, size: int) -> tuple[PyTree, np.ndarray]:
+    def each_row(
+        self,
+        function: Callable[..., Tree],
+        response: Response,
+        columns: tuple[object, ...],
+        size: int,
+    ) -> Tree:
+        """Evaluate `function(response, x, error, *entries)` for each row, as float64 on the host.
+
+        Args:
+            function: a pure function of one row, which returns a pytree.
+            response: its first argument, which is the same for all rows.
+            columns: pytrees of arrays with an entry for each row.
+            size: how many rows to evaluate at once. The last chunk is padded to that size, so that
+                more rows need no new compilation.
+        """
+        response = cast(response, self.dtype)
+
+        def chunk(which: Places) -> Tree:
+            entries = jax.tree.map(lambda a: rows_of(a, which, size).astype(self.dtype), columns)
+            return map_rows(function, response, *self.inputs(which, size), *entries)
+
+        with precision(self.dtype):
+            chunks = map(chunk, slices(range(self.size), size))
+            return jax.tree.map(
+                lambda *parts: np.concatenate(parts, dtype=np.float64)[: self.size], *chunks
+            )
+
+    def inputs(self, which: Places, size: int) -> tuple[PyTree, Float[np.ndarray, "..."]]:
         """Return x and the errors for some rows of `columns`, padded to `size` rows."""
         return self.columns.take(which, size), rows_of(self.error, which, size).astype(
             self.dtype, copy=False
@@ -154,14 +188,15 @@ class Candidates:
         return which - start
 
     def _launch(
-        self, reader: Callable[[Measurement], Array], which: Places, size: int, devices: Devices
-    ) -> Callable[[], Array]:
+        self, reader: PartOfChunk, which: Places, size: int, devices: Devices
+    ) -> Callable[[], Float[jax.Array, "candidate ..."]]:
         """Start to compute a chunk, and return a function that waits for it and checks it."""
-        which, response = self._local(which), self._copies if devices.mesh else self._response
+        which = self._local(which)
+        response = self._copies if devices.mesh else self._response
         with precision(self.dtype):
             result, checksums = _measure(devices, response, reader, *self.inputs(which, size))
 
-        def checked() -> Array:
+        def checked() -> Float[jax.Array, "candidate ..."]:
             if not np.isfinite(checksums).all():
                 with precision(self.dtype):
                     self._explain(result, which, size)
@@ -169,7 +204,7 @@ class Candidates:
 
         return checked
 
-    def _explain(self, result: Array, which: Places, size: int) -> None:
+    def _explain(self, result: Float[jax.Array, "candidate ..."], which: Places, size: int) -> None:
         """Raise an error naming the first non-finite row, unless only the checksum overflowed."""
         measurement = jax.tree.map(
             np.asarray, _measure_all(self._response, *self.inputs(which, size))
@@ -206,9 +241,9 @@ _ZERO_NOISE = (
 )
 
 
-def zero_noise_error(exact: Array, name: str) -> InputError:
+def zero_noise_error(exact: Bool[Array, "example ..."], name: str) -> InputError:
     """Build the error for the first row that `exact` marks in the table called `name`."""
-    return InputError(_ZERO_NOISE[0], Row(first_row(exact), name), _ZERO_NOISE[1])
+    return InputError(_ZERO_NOISE[0], Row(first_row(np.asarray(exact)), name), _ZERO_NOISE[1])
 
 
 @jax.tree_util.register_static
@@ -218,7 +253,7 @@ class Reader:
 
     part: Part
 
-    def __call__(self, measurement: Measurement) -> Array:
+    def __call__(self, measurement: Measurement) -> Float[Array, "candidate ..."]:
         return getattr(measurement, self.part)
 
 
@@ -226,13 +261,15 @@ class Reader:
 def _measure(
     devices: Devices,
     response: Response,
-    reader: Callable[[Measurement], Array],
+    reader: PartOfChunk,
     x: PyTree,
-    error: Array,
-) -> tuple[Array, Array]:
+    error: Errors,
+) -> tuple[Float[Array, "candidate ..."], Float[Array, " device"]]:
     """Apply `reader` to a chunk's measurements, with sums that reveal any non-finite value."""
 
-    def shard(response: Response, reader: Any, x: PyTree, error: Array) -> tuple[Array, Array]:
+    def shard(
+        response: Response, reader: PartOfChunk, x: PyTree, error: Errors
+    ) -> tuple[Float[Array, "candidate ..."], Float[Array, "1"]]:
         measurement = response.over(x, error)
         result = reader(measurement)
         # A row that may be picked needs a prediction too; a score needs only the gradient.
@@ -243,12 +280,19 @@ def _measure(
     return devices.split(shard, axes, 0)(response, reader, x, error)
 
 
-@jax.jit
-def _measure_all(response: Response, x: PyTree, error: Array) -> Measurement:
-    return response.over(x, error)
+_measure_all = jax.jit(lambda response, x, error: response.over(x, error))
 
 
-def cast(tree: PyTree, dtype: np.dtype) -> PyTree:
+@jax.jit(static_argnums=0)
+def map_rows(
+    function: Callable[..., Tree], response: Response, x: PyTree, error: Errors, *columns: object
+) -> Tree:
+    """Evaluate `function(response, x, error, *columns)` for each row, as one compiled program."""
+    axes = 0, 0 if error.ndim else None, *(0 for _ in columns)
+    return jax.vmap(partial(function, response), axes)(x, error, *columns)
+
+
+def cast(tree: Tree, dtype: np.dtype) -> Tree:
     """Return the tree with every leaf as a NumPy array, and its floats in `dtype`."""
     arrays = jax.tree.map(np.asarray, tree)
     return jax.tree.map(
@@ -268,7 +312,9 @@ def chunk_size(rows: int, width: int, small: int = 4096) -> int:
     return large if rows > large else min(small, large)
 
 
-def checked_errors(error: Any, table: Columns, shape: tuple[int, ...] | None) -> np.ndarray:
+def checked_errors(
+    error: PerRow, table: Columns, shape: tuple[int, ...] | None
+) -> Float[np.ndarray, "..."]:
     """Resolve and check a user's `error` argument, for a label of this `shape`.
 
     Returns:
@@ -297,7 +343,7 @@ def checked_errors(error: Any, table: Columns, shape: tuple[int, ...] | None) ->
     return values
 
 
-def per_row(value: Any, table: Columns, name: str) -> np.ndarray:
+def per_row(value: PerRow, table: Columns, name: str) -> Float[np.ndarray, "..."]:
     """Resolve a number, an array, a column's name or a function of one row into finite numbers."""
     if isinstance(value, str):
         return numbers(table.column(value), f"{name} column {value!r}")
@@ -330,5 +376,5 @@ def per_row(value: Any, table: Columns, name: str) -> np.ndarray:
 
 
 @jax.jit(static_argnums=0)
-def _values(model: Model, x: PyTree) -> Array:
+def _values(model: Model, x: PyTree) -> Real[Array, "candidate ..."]:
     return jax.vmap(lambda row: model(jnp.zeros(1), row))(x)

@@ -3,12 +3,45 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
-from fisheral.arrays import Array, PyTree
+from fisheral.errors import InputError
 from fisheral.linalg.factorization import triangular
-from fisheral.observations.likelihoods.base import Likelihood
+from fisheral.observations.likelihoods.base import Likelihood, Variance
+from fisheral.typing import (
+    Array,
+    PyTree,
+)
+
+Error = Float[Array, "..."] | float
+"""The known standard deviation of one label, as one number or in the label's shape."""
+
+Errors = Float[Array, "..."]
+"""The known standard deviations of a table's labels, as one number or with the row first."""
+
+
+def returned(
+    owner: object, method: str, result: Array, shape: tuple[int | set[int] | None, ...]
+) -> Array:
+    """Return the result of a method that a user may have written, after checking its shape.
+
+    Args:
+        owner: the object whose method it is.
+        method: the method's name, for the error message.
+        result: what it returned.
+        shape: the expected shape, in which `None` is any length and a set is a choice of lengths.
+    """
+    try:
+        chex.assert_shape(jnp.asarray(result), shape)
+    except AssertionError:
+        raise InputError(
+            f"{type(owner).__name__}.{method} has the shape {jnp.shape(result)}, but must have "
+            f"the shape {str(shape).replace('None', 'any')}."
+        ) from None
+    return result
 
 
 class Measurement(NamedTuple):
@@ -24,38 +57,45 @@ class Measurement(NamedTuple):
         gradient: the Jacobian of the expected label, as (block, output, dimension).
     """
 
-    factors: Array
-    noise: Array
-    mean: Array
-    gradient: Array
+    factors: Float[Array, "*candidate block row dimension"]
+    noise: Float[Array, "*candidate block row"]
+    mean: Float[Array, "..."]
+    gradient: Float[Array, "*candidate block output dimension"]
 
     @classmethod
     def of(
-        cls, likelihood: Likelihood, output: Array, jacobian: Array, variance: Array
+        cls,
+        likelihood: Likelihood,
+        output: Float[Array, "*output"],
+        jacobian: Float[Array, "output dimension"],
+        variance: Variance,
     ) -> "Measurement":
         """Compute one example's measurement, which has a single block.
 
         Args:
             likelihood: the distribution of the label.
             output: the model's output.
-            jacobian: its Jacobian, as (output, dimension).
-            variance: scatter² + error², as (output,).
+            jacobian: its Jacobian.
+            variance: what the likelihood's methods receive, such as scatter² + error².
         """
         flat = output.ravel()
         root = likelihood.fisher_root(flat)
+        returned(likelihood, "fisher_root", root, (None,) * (jnp.ndim(root) > 1) + flat.shape)
         factors = root[:, None] * jacobian if root.ndim == 1 else root @ jacobian
-        noise = likelihood.noise(flat, variance)[: len(factors)]
+        noise = likelihood.noise(flat, variance)
+        noise = returned(likelihood, "noise", noise, ({len(flat), len(factors)},))[: len(factors)]
         mean, mean_derivative = jax.linearize(likelihood.mean, flat)
+        mean = returned(likelihood, "mean", mean, flat.shape).reshape(output.shape)
         gradient = jax.vmap(mean_derivative, in_axes=1, out_axes=1)(jacobian.astype(flat.dtype))
-        return cls(factors[None], noise[None], mean.reshape(output.shape), gradient[None])
+        return cls(factors[None], noise[None], mean, gradient[None])
 
     @property
-    def weighted(self) -> Array:
+    def weighted(self) -> Float[Array, "*candidate block row dimension"]:
         """The factors divided by the noise, g = z / s."""
         return self.factors / self.noise[..., None]
 
     @property
-    def rows(self) -> Array:
+    def rows(self) -> Float[Array, "*candidate block row dimension"]:
         """The rows g, or their triangular QR factor if they outnumber the dimensions.
 
         Both have the same information g'g.
@@ -72,10 +112,18 @@ class Response(ABC):
     """
 
     @abstractmethod
-    def __call__(self, x: PyTree, error: Array) -> Measurement:
+    def __call__(self, x: PyTree, error: Error) -> Measurement:
         """Measure one candidate. `error` is a number or has the shape of its label."""
 
-    def over(self, x: PyTree, error: Array | None) -> Measurement:
+    def over(self, x: PyTree, error: Errors | float | None) -> Measurement:
         """Measure many candidates. `error` is `None`, one number or one entry per candidate."""
-        error = jnp.asarray(0.0 if error is None else error)
-        return jax.vmap(self, in_axes=(0, 0 if error.ndim else None))(x, error)
+
+        def checked(x: PyTree, error: Error) -> Measurement:
+            result = self(x, error)
+            shape = returned(self, "__call__(...).factors", result.factors, (None,) * 3).shape
+            returned(self, "__call__(...).noise", result.noise, shape[:2])
+            returned(self, "__call__(...).gradient", result.gradient, (shape[0], None, shape[2]))
+            return result
+
+        errors = jnp.asarray(0.0 if error is None else error)
+        return jax.vmap(checked, in_axes=(0, 0 if errors.ndim else None))(x, errors)

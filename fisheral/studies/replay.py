@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import DTypeLike
 
-from fisheral.arrays import Array, PyTree
 from fisheral.errors import Argument, InputError
 from fisheral.models.binding import DOUBLE, checked_dtype
 from fisheral.models.parameters import Layout
@@ -20,19 +21,20 @@ from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.fitting import checked_labels, fit
 from fisheral.strategies.base import Strategy
 from fisheral.studies.asymptotics import variance_shares
-from fisheral.studies.campaign import Campaign, Offer, Sizes
+from fisheral.studies.campaign import Campaign, Picked, RoundPool, Sizes
 from fisheral.studies.learner import Labels, Learner, Refit, checked_learner
 from fisheral.studies.study import Study
+from fisheral.typing import Array, Mask, ModelFn, PerRow, PyTree, TableLike, TargetLike
 
 
 def replay(
-    f: Any,
+    f: ModelFn,
     init: PyTree,
-    x: Any,
-    y: Any,
+    x: TableLike,
+    y: PerRow,
     strategies: Mapping[str, Strategy],
-    target: Any = None,
-    error: Any = None,
+    target: TargetLike | None = None,
+    error: PerRow = None,
     learner: Learner | None = None,
     *,
     likelihood: Likelihood = Gaussian(),
@@ -41,8 +43,8 @@ def replay(
     batch: int = 15,
     realizations: int = 100,
     seed: int = 0,
-    dtype: Any = None,
-    mesh: Any = None,
+    dtype: DTypeLike | None = None,
+    mesh: jax.sharding.Mesh | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Study:
     """Show what each strategy would have gained on a table that is already labelled.
@@ -53,12 +55,13 @@ def replay(
 
     Args:
         f, init, x, y, error, likelihood: as for `fit`; `init` holds the starting values.
-        strategies, target, learner, dtype, mesh, checkpoint: as for `simulate`.
+        strategies, target, learner, initial, rounds, batch, realizations, seed, dtype, mesh,
+            checkpoint: as for `simulate`.
     """
     sizes, learner = Sizes(initial, rounds, batch, realizations, seed), checked_learner(learner)
     learner = replace(learner, params=init) if learner.params is None else learner
     likelihood, dtype = learner.likelihood or likelihood, checked_dtype(dtype)
-    whole = fit(
+    full_fit = fit(
         f,
         learner.params,
         x,
@@ -70,7 +73,7 @@ def replay(
         frozen=learner.frozen,
         dtype=DOUBLE if dtype is None else dtype,
     )
-    whole, table = whole.at_estimate().candidates(x, error, "x")
+    full_fit, table = full_fit.at_estimate().candidates(x, error, "x")
     needed, dtype = int(sizes.labels[-1]), table.dtype
     if needed >= table.size:
         raise InputError(
@@ -83,13 +86,13 @@ def replay(
             f", the campaign needs {needed} labels, so the table must have more than that; it has "
             f"{table.size}.",
         )
-    shape, point = table.shapes.mean.shape[1:], whole.linearization
+    shape, point = table.shapes.mean.shape[1:], full_fit.linearization
     rows, errors = table.inputs(slice(None), table.size)
     labels = Labels(rows, errors, checked_labels(y, x, likelihood, shape).astype(dtype))
     if isinstance(strategies, Mapping):
-        strategies = {name: _with_read_points(rule, whole) for name, rule in strategies.items()}
+        strategies = {name: _with_read_points(rule, full_fit) for name, rule in strategies.items()}
     campaign = Campaign(
-        Refit.of(f, learner, likelihood, shape, point.model.traits.linear, whole.needs_errors),
+        Refit.of(f, learner, likelihood, shape, point.model.traits.linear, full_fit.needs_errors),
         strategies,
         target,
         sizes,
@@ -97,9 +100,9 @@ def replay(
         Devices.of(mesh),
     )
     if target is None:
-        reference_stderr = np.sqrt(np.diag(whole.covariance))[point.model.layout.free]
+        reference_stderr = np.sqrt(np.diag(full_fit.covariance))[point.model.layout.free]
     else:
-        reference_stderr = Layout.of(select(whole, x, 0, target, error).stderr)[1]
+        reference_stderr = Layout.of(select(full_fit, x, 0, target, error).stderr)[1]
 
     orders = [
         np.random.default_rng([seed, i]).choice(table.size, needed, replace=False)
@@ -114,39 +117,50 @@ def replay(
     )
     chosen = {name: track.chosen.astype(np.int64) for name, track in tracks.items()}
 
-    def shares(name: str) -> np.ndarray:
-        return variance_shares(whole, target, table.subset(chosen[name].ravel()), realizations)
+    def shares(name: str) -> Float[np.ndarray, " realization"]:
+        return variance_shares(full_fit, target, table.subset(chosen[name].ravel()), realizations)
 
     return Study.of(
         campaign, tracks, campaign.reference(point.values), chosen, shares, reference_stderr
     )
 
 
-def _with_read_points(strategy: Any, source: Fit) -> Any:
-    """The core takes arrays, where points may be a data frame with text."""
-    if getattr(strategy, "points", None) is None:
+def _with_read_points(strategy: Strategy, source: Fit) -> Strategy:
+    """Convert a strategy's `points`, which may be a data frame with text, to the core's arrays."""
+    if (points := getattr(strategy, "points", None)) is None:
         return strategy
-    points = source.read(strategy.points, "points")[1]
-    return replace(strategy, points=points.inputs(slice(None), points.size)[0])
+    rows = source.read(points, "points")[1]
+    # Strategies are dataclasses, which the type checker cannot know.
+    return replace(strategy, points=rows.inputs(slice(None), rows.size)[0])  # type: ignore[type-var]
 
 
 @dataclass(frozen=True)
 class _Table:
+    """The `Environment` of a replay, whose pool in every round is the table's unlabelled rows.
+
+    Attributes:
+        labels: the whole table.
+        order: some of its rows in random order. The first `initial` start the campaign, and the
+            others are picked in a round without a usable fit.
+        initial: the number of initial rows.
+    """
+
     labels: Labels
-    order: Array  # random rows: the initial ones, then spares
+    order: Int[Array, " example"]
     initial: int
 
-    def begin(self, key: Array) -> tuple[Labels, Array]:
+    def initial_labels(self, key: jax.Array) -> tuple[Labels, Mask]:
         first = self.order[: self.initial]
-        return self.offer(key).labels(first), jnp.ones(len(self.labels.y), bool).at[first].set(
-            False
-        )
+        unlabelled = jnp.ones(len(self.labels.y), bool).at[first].set(False)
+        return self.pool(key).reveal(first), unlabelled
 
-    def offer(self, key: Array) -> Offer:
-        return Offer(self.labels.x, self.labels.error, lambda indices, *_: self.labels.y[indices])
+    def pool(self, key: jax.Array) -> RoundPool:
+        x, error, y = self.labels
+        return RoundPool(x, error, lambda indices, *_: y[indices])
 
-    def at_random(self, mask: Array, count: int) -> Array:
+    def at_random(self, mask: Mask | None, count: int) -> Picked:
+        assert mask is not None
         return self.order[jnp.flatnonzero(mask[self.order], size=count)]
 
-    def record(self, indices: Array, labels: Labels) -> PyTree:
+    def record(self, indices: Picked, labels: Labels) -> Picked:
         return indices

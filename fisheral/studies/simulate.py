@@ -1,38 +1,48 @@
-"""The streaming pool of the Fisher paper: a new pool each round, labels from a known truth."""
+"""Simulated campaigns as in the Fisher paper, with a new pool each round and a known truth."""
 
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import DTypeLike
 
-from fisheral.arrays import Array, PyTree, precision
+from fisheral.arrays import precision
 from fisheral.errors import FisheralError, InputError, checked_count
 from fisheral.models.binding import DOUBLE, checked_dtype
 from fisheral.observations.candidates import cast
 from fisheral.observations.likelihoods.base import Likelihood, check_spread
 from fisheral.observations.likelihoods.gaussian import Gaussian
-from fisheral.observations.linearization import Linearization
+from fisheral.observations.observation_model import ObservationModel
+from fisheral.observations.response import Error, Errors
 from fisheral.runtime.devices import Devices
 from fisheral.sources.fits.fitting import assume
 from fisheral.strategies.base import Strategy
 from fisheral.studies.asymptotics import variance_shares
-from fisheral.studies.campaign import Campaign, Offer, Sizes
+from fisheral.studies.campaign import Campaign, Picked, RoundPool, Sizes
 from fisheral.studies.learner import Labels, Learner, Refit, checked_learner
 from fisheral.studies.study import Study
+from fisheral.typing import Array, Mask, ModelFn, PyTree, TargetLike
+
+Draw: TypeAlias = Callable[[jax.Array, int], PyTree]
+"""A user's function `draw(key, m)`, which returns m candidates."""
+
+PoolError: TypeAlias = float | Callable[[jax.Array, PyTree], Errors] | None
+"""The candidates' known errors: a number, or a function `error(key, x)` of a whole pool."""
 
 
 def simulate(
-    f: Any,
+    f: ModelFn,
     truth: PyTree,
-    draw: Callable[[Array, int], PyTree],
+    draw: Draw,
     strategies: Mapping[str, Strategy],
-    target: Any = None,
+    target: TargetLike | None = None,
     likelihood: Likelihood = Gaussian(scatter=1.0),
-    error: Any = None,
+    error: PoolError = None,
     learner: Learner | None = None,
     *,
     pool_size: int = 200,
@@ -41,8 +51,8 @@ def simulate(
     batch: int = 1,
     realizations: int = 1000,
     seed: int = 0,
-    dtype: Any = None,
-    mesh: Any = None,
+    dtype: DTypeLike | None = None,
+    mesh: jax.sharding.Mesh | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Study:
     """Run many campaigns with each strategy, on the same initial rows, pools and noise.
@@ -55,9 +65,15 @@ def simulate(
         draw: `draw(key, m)` returns m candidates, as an array or a pytree of arrays.
         strategies: by name. Gains are measured against `Random()`.
         target: as for `select`. By default, all parameters.
-        likelihood: generates the labels, so its scatter must be given.
+        likelihood: generates the labels, so its noise parameters must be stated.
         error: the candidates' known errors: a number, or `error(key, x)` for a whole pool.
         learner: how the campaigns refit.
+        pool_size: the number of candidates in each round.
+        initial: the number of random rows that are labelled before the first round.
+        rounds: the number of rounds of selection.
+        batch: the number of picks in each round.
+        realizations: the number of independent campaigns.
+        seed: for the pools, the labels and any strategy that draws.
         dtype: float64 unless float32 is asked for or the model holds its state in it.
         mesh: a `jax.sharding.Mesh` whose devices and processes share the realizations.
         checkpoint: a folder to keep progress in. The same call resumes from it.
@@ -70,18 +86,17 @@ def simulate(
     example, example_error = _example(draw, error, DOUBLE if forced is None else forced)
     source, candidates = source.candidates(example, example_error, "draw's result")
     dtype, shape = candidates.dtype, candidates.shapes.mean.shape[1:]
-    true = replace(
-        source.linearization, variance=np.broadcast_to(source.linearization.variance, shape)
-    )
+    true = source.linearization.broadcast(shape)
     if target is not None:
         source.target(target, DOUBLE)
 
+    # The truth with the learner's frozen parameters, for the slopes and the information in picks.
+    at_truth = assume(f, truth, likelihood, frozen=learner.frozen, dtype=forced)
     if true.model.traits.switches:
         with precision(dtype):
             drawn = jax.device_get(draw(jax.random.key(seed), pool_size))
-        known = assume(f, truth, likelihood, frozen=learner.frozen, dtype=forced)
-        known, rows = known.read(drawn, "draw's result")
-        known.check_slopes(rows)
+        at_truth, rows = at_truth.read(drawn, "draw's result")
+        at_truth.check_slopes(rows)
 
     linear = true.model.traits.linear
     if learner.params is None:
@@ -100,26 +115,17 @@ def simulate(
         raise InputError("The learner's params must have the same names and shapes as truth.")
     campaign = Campaign(refit, strategies, target, sizes, dtype, Devices.of(mesh))
 
-    def world(values: tuple[Array, Array], _: None) -> _Stream:
-        return _Stream(
-            replace(true, values=values[0], variance=values[1]),
-            draw,
-            error,
-            initial,
-            pool_size,
-            candidates.columns.dtypes,
-        )
+    def stream(truth: ObservationModel, _: None) -> _Stream:
+        return _Stream(truth, draw, error, initial, pool_size, candidates.columns.dtypes)
 
-    tracks = campaign.run(
-        world, cast((true.values, true.variance), dtype), None, pool_size, checkpoint
-    )
+    tracks = campaign.run(stream, cast(true, dtype), None, pool_size, checkpoint)
 
-    def shares(name: str) -> np.ndarray:
+    def shares(name: str) -> Float[np.ndarray, " realization"]:
         x, errors = jax.tree.map(
             lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tracks[name].chosen
         )
-        known = assume(f, truth, likelihood, frozen=learner.frozen, dtype=forced)
-        return variance_shares(known, target, known.candidates(x, errors, "x")[1], realizations)
+        picks = at_truth.candidates(x, errors, "x")[1]
+        return variance_shares(at_truth, target, picks, realizations)
 
     chosen = {name: track.chosen[0] for name, track in tracks.items()}
     return Study.of(campaign, tracks, campaign.reference(true.values), chosen, shares)
@@ -127,33 +133,37 @@ def simulate(
 
 @dataclass(frozen=True)
 class _Stream:
-    truth: Linearization
-    draw: Callable[[Array, int], PyTree]
-    error: Any
+    """The `Environment` of a simulation, which draws each pool anew and labels it by the truth.
+
+    Attributes:
+        truth: the model that generates the labels.
+        draw, error, initial, pool_size: as for `simulate`.
+        dtypes: the type in which the model reads each leaf of x.
+    """
+
+    truth: ObservationModel
+    draw: Draw
+    error: PoolError
     initial: int
     pool_size: int
-    dtypes: tuple[np.dtype, ...]  # of the leaves of x, as the model reads them
+    dtypes: tuple[np.dtype, ...]
 
-    def begin(self, key: Array) -> tuple[Labels, None]:
-        return self._offer(key, self.initial).labels(
-            jnp.arange(self.initial, dtype=jnp.int32)
-        ), None
+    def initial_labels(self, key: jax.Array) -> tuple[Labels, None]:
+        pool = replace(self, pool_size=self.initial).pool(key)
+        return pool.reveal(jnp.arange(self.initial, dtype=jnp.int32)), None
 
-    def offer(self, key: Array) -> Offer:
-        return self._offer(key, self.pool_size)
-
-    def at_random(self, mask: Array | None, count: int) -> Array:
+    def at_random(self, mask: Mask | None, count: int) -> Picked:
         return jnp.arange(count, dtype=jnp.int32)
 
-    def record(self, indices: Array, labels: Labels) -> PyTree:
+    def record(self, indices: Picked, labels: Labels) -> tuple[PyTree, Errors | None]:
         return labels.x, None if self.error is None else labels.error
 
-    def _offer(self, key: Array, size: int) -> Offer:
-        truth, dtype = self.truth, self.truth.values.dtype
+    def pool(self, key: jax.Array) -> RoundPool:
+        dtype = self.truth.values.dtype
         pool_key, error_key, noise_key = jax.random.split(key, 3)
         drawn = jax.tree.map(
             lambda leaf: leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf,
-            self.draw(pool_key, size),
+            self.draw(pool_key, self.pool_size),
         )
         leaves, structure = jax.tree.flatten(drawn)
         pool = jax.tree.unflatten(structure, map(jnp.asarray, leaves, self.dtypes))
@@ -162,23 +172,21 @@ class _Stream:
         if callable(self.error):  # a negative error becomes a failure that is counted
             error = jnp.where(error >= 0, error, jnp.nan)
 
-        def label(index: Array, x: PyTree, error: Array) -> Array:
-            output = truth.model(truth.values, x).astype(dtype)
-            flat = output.ravel()
+        def label(index: Int[Array, ""], x: PyTree, error: Error) -> Float[Array, "*label"]:
             # Keyed by position, so a candidate has the same label whichever strategy picks it.
-            y = truth.likelihood.sample(
-                jax.random.fold_in(noise_key, index), flat, truth.total_variance(flat, error)
-            )
-            return y.reshape(truth.likelihood.label_shape(output.shape))
+            return self.truth.sample(jax.random.fold_in(noise_key, index), x, error)
 
-        return Offer(pool, error, jax.vmap(label))
+        return RoundPool(pool, error, jax.vmap(label))
 
 
-def _example(draw: Any, error: Any, dtype: np.dtype) -> tuple[PyTree, Any]:
-    """Stand-ins for a pool and its errors, with their shapes and types."""
+def _example(draw: Draw, error: PoolError, dtype: np.dtype) -> tuple[PyTree, Errors | float | None]:
+    """Check `draw` and `error`, and return a pool and its errors in their shapes and types.
+
+    The functions are traced and not run, so every entry of the results is 1.
+    """
     size = 7
 
-    def traced(name: str, function: Callable[[Array], PyTree]) -> PyTree:
+    def traced(name: str, function: Callable[[jax.Array], PyTree]) -> PyTree:
         try:
             with precision(dtype):
                 shapes = jax.eval_shape(function, jax.random.key(0))

@@ -1,5 +1,7 @@
 """Simulations and replays against closed forms and against the checked level, round by round."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -349,3 +351,39 @@ def test_lack_of_fit_is_calibrated_and_finds_each_fault(rng):
         linear, np.zeros(2), x, rng.negative_binomial(2, 0.2, 200), likelihood=fal.Poisson(1)
     )
     assert "lack of fit" in repr(counts)
+
+
+def test_a_learner_selects_from_its_own_source_and_a_checkpoint_knows_it(tmp_path):
+    class KnownIntercept(fal.Learner):
+        """It selects as if the intercept were known."""
+
+        def source(self, fit):
+            return replace(fit, root=jnp.diag(jnp.array([1e6, 1.0]))[None], root_at_estimate=None)
+
+    def study(learner, **options):
+        def draw(key, m):
+            return 3 + normal(key, m)
+
+        sizes = {"pool_size": 8, "rounds": 3, "realizations": 4}
+        strategies = {"ours": fal.DOptimal()}
+        return fal.simulate(line, TRUTH, draw, strategies, "b", learner=learner, **sizes, **options)
+
+    plain, own = study(None, checkpoint=tmp_path), study(KnownIntercept())
+    assert_array_equal(own.stderr["ours"][:, 0], plain.stderr["ours"][:, 0])
+    # With the intercept known, the largest x is best. Otherwise the smallest is as good.
+    assert (own.chosen["ours"] >= plain.chosen["ours"]).all()
+    assert (own.chosen["ours"] > plain.chosen["ours"]).any()
+    with pytest.raises(fal.InputError, match="other data, settings"):
+        study(KnownIntercept(), checkpoint=tmp_path)
+
+
+def test_only_a_users_own_stacked_decompositions_keep_groups_apart(monkeypatch):
+    def solving(params, x):
+        return line(params, jnp.linalg.solve(jnp.eye(2) * (1 + x**2), jnp.ones(2))[0])
+
+    limits, run = [], campaign.thread_map
+    monkeypatch.setattr(campaign, "thread_map", lambda *a: limits.append(a[-1]) or run(*a))
+    sizes = {"pool_size": 8, "rounds": 1, "realizations": 4}
+    fal.simulate(linear, np.ones(5), lambda key, m: jax.random.normal(key, (m, 5)), PAIR, **sizes)
+    fal.simulate(solving, TRUTH, normal, {"random": fal.Random()}, **sizes)
+    assert limits == [4, 1]

@@ -2,58 +2,72 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Real
 
-from fisheral.arrays import Array
 from fisheral.compat import is_traced
-from fisheral.errors import InputError
+from fisheral.errors import Argument, InputError
+from fisheral.observations.noise_parameters import NoiseParameter, Scatter, Spread
+from fisheral.typing import Array
+
+Output = Float[Array, " output"]
+"""What f returns for one example, flattened to a vector."""
+
+Label = Float[Array, "*label"]
+"""One example's label. It is flattened like `Output` if it has the shape that f returns."""
+
+Variance = Float[Array, "*component output"]
+"""One example's variance components. The first axis exists only if there are several."""
 
 
 class Likelihood(ABC):
     """The distribution of one label. Subclass it as a frozen dataclass.
 
-    `output` is f's result for one example, flattened to a vector. `variance` has the same shape
-    and holds scatter² + error² if the class derives from `Scattered`. One label's
-    Fisher information about `output` is A'A, where A is `fisher_root` with its rows divided by
-    `noise`.
+    `output` is f's result for one example, flattened to a vector. `variance` has the same shape. It
+    holds the likelihood's noise parameter, or scatter² + error² if the class derives from
+    `Scattered`. With several noise parameters it has a row for each. One label's Fisher information
+    about `output` is A'A, where A is `fisher_root` with its rows divided by `noise`.
     """
 
     labels: ClassVar[str] = "finite numbers"
     """What `accepts` lets through, for the error message."""
 
+    @property
+    def noise_parameters(self) -> tuple[NoiseParameter, ...]:
+        """The fields that are parameters. A subclass may set this as a class attribute."""
+        return ()
+
     @abstractmethod
-    def log_prob(self, output: Array, y: Array, variance: Array) -> Array:
+    def log_prob(self, output: Output, y: Label, variance: Variance) -> Float[Array, "..."]:
         """The log probability of `y`. An array is summed."""
 
-    def variance_score(self, output: Array, y: Array, variance: Array) -> Array:
-        """The derivative of `log_prob` with respect to each output's `variance`."""
-        return jax.grad(lambda trial_variance: self.log_prob(output, y, trial_variance).sum())(
-            variance
-        )
+    def variance_score(self, output: Output, y: Label, variance: Variance) -> Variance:
+        """The derivative of `log_prob` with respect to `variance`."""
+        return jax.grad(lambda trial: self.log_prob(output, y, trial).sum())(variance)
 
-    def fisher_root(self, output: Array) -> Array:
+    def fisher_root(self, output: Output) -> Float[Array, "*row output"]:
         """The root of the Fisher weight: a vector for independent outputs, else a matrix."""
         return jnp.ones_like(output)
 
-    def noise(self, output: Array, variance: Array) -> Array:
+    def noise(self, output: Output, variance: Variance) -> Output:
         """The standard deviation that divides each row of `fisher_root`."""
         return jnp.ones_like(output)
 
-    def mean(self, output: Array) -> Array:
+    def mean(self, output: Output) -> Output:
         """The expected label, which `predict` returns."""
         return output
 
-    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+    def sample(self, key: jax.Array, output: Output, variance: Variance) -> Label:
         """Draw a label. Only `simulate` and `Bald` need this."""
         raise InputError(
             f"{type(self).__name__} needs a sample(key, output, variance) method for this."
         )
 
-    def support(self, outputs: int) -> np.ndarray | None:
+    def support(self, outputs: int) -> Real[np.ndarray, " outcome *label"] | None:
         """Every possible label, if there are few. `Bald` then needs no `sample`."""
         return None
 
@@ -61,11 +75,11 @@ class Likelihood(ABC):
         """The shape of one label."""
         return output_shape
 
-    def observed(self, output: Array, y: Array) -> Array:
+    def observed(self, output: Output, y: Label) -> Output:
         """The label on the scale of `mean`."""
         return y
 
-    def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
+    def accepts(self, y: Float[np.ndarray, "*shape"], outputs: int) -> Bool[np.ndarray, "*shape"]:
         """Mark the labels in `y` that are possible, for a model with this number of outputs."""
         return np.ones(y.shape, bool)
 
@@ -76,43 +90,58 @@ class Likelihood(ABC):
         return (cls.fisher_root, cls.mean) == (Likelihood.fisher_root, Likelihood.mean)
 
     @property
+    def open_parameters(self) -> tuple[NoiseParameter, ...]:
+        """The noise parameters whose fields are `None`, and which are therefore to be estimated."""
+        return tuple(p for p in self.noise_parameters if getattr(self, p.name) is None)
+
+    @property
     def estimates_dispersion(self) -> bool:
-        """Whether `variance` is estimated, although the likelihood has no scatter."""
-        return False
+        """Whether the dispersion of a quasi-likelihood is to be estimated."""
+        return any(parameter.quasi for parameter in self.open_parameters)
 
     @property
     def scatter_efficiency(self) -> float:
         """One label's information about its variance, relative to a Gaussian label's."""
         return 1.0
 
-    def split(self) -> tuple[Self, Any]:
-        """Return this likelihood without its scatter, and the scatter itself.
+    def split(self) -> tuple[Self, Spread | None]:
+        """Return this likelihood with its noise parameters left open, and its scatter.
 
-        The likelihood is static under `jit` while the scatter is traced, so a new scatter needs no
-        new compilation. The scatter is `None` if it is to be estimated, and 0 if there is none.
+        The likelihood is static under `jit` while `variance` is traced, so a new value of a noise
+        parameter needs no new compilation. A stated quasi-dispersion stays in the likelihood. The
+        scatter is `None` if it is to be estimated, and 0 if there is none.
         """
-        return self, 0.0
+        blanks = {p.name: None for p in self.noise_parameters if not p.quasi}
+        # Subclasses are dataclasses, which the type checker cannot know.
+        opened = replace(self, **blanks) if blanks else self  # type: ignore[type-var]
+        return opened, self.scatter if isinstance(self, Scattered) else 0.0
 
 
 @dataclass(frozen=True)
 class Scattered(Likelihood):
     """A likelihood that takes each row's known `error` and an intrinsic `scatter` on top of it.
 
-    `scatter` is a standard deviation, or one per output. `None` has `fit` estimate it.
+    `scatter` is a standard deviation, or one per output. `None` has `fit` estimate it. A subclass
+    that declares further noise parameters lists them after this one.
     """
 
-    scatter: Any = None
+    scatter: Spread | None = None
+
+    noise_parameters = (Scatter(),)
 
     def __post_init__(self) -> None:
         if self.scatter is not None:
             check_spread(self.scatter, "scatter")
 
-    def split(self) -> tuple[Self, Any]:
-        return replace(self, scatter=None), self.scatter
 
+def check_likelihood(likelihood: object, *, parametric: bool = False) -> None:
+    """Refuse anything but a `Likelihood` that defines its Fisher information.
 
-def check_likelihood(likelihood: Any) -> None:
-    """Refuse anything but a `Likelihood` that defines its Fisher information."""
+    Args:
+        likelihood: what the user passed.
+        parametric: whether it is for a fit or a posterior. Those take any noise parameters, while
+            a network takes only a scatter or a quasi-dispersion.
+    """
     if not isinstance(likelihood, Likelihood):
         raise InputError(
             f"likelihood must be an instance such as Gaussian() or Bernoulli(); got {likelihood!r}."
@@ -122,9 +151,45 @@ def check_likelihood(likelihood: Any) -> None:
         raise InputError(
             f"{cls.__name__} must define fisher_root or noise, which set the error bars."
         )
+    for parameter in likelihood.noise_parameters:
+        if not (isinstance(parameter, NoiseParameter) and hasattr(likelihood, parameter.name)):
+            raise InputError(
+                f"Each of {cls.__name__}.noise_parameters must be a NoiseParameter that names one "
+                f"of its fields; got {parameter!r}."
+            )
+        if not (parametric or parameter.quasi or parameter == Scatter()):
+            raise InputError(
+                f"A network cannot take the noise parameter {parameter.name!r} of {cls.__name__}. "
+                "Make it a fixed setting of the likelihood, or use fit or sample_posterior."
+            )
+        if (value := getattr(likelihood, parameter.name)) is not None:
+            check_spread(value, parameter.name)
 
 
-def check_spread(value: Any, name: str) -> None:
+def require_stated(likelihood: Likelihood, has_scatter: bool = False, or_else: str = "") -> None:
+    """Refuse a noise parameter that is left open where there are no labels to estimate it from.
+
+    Args:
+        likelihood: the user's likelihood.
+        has_scatter: whether the scatter comes from another argument.
+        or_else: how to pass that argument, for the message.
+    """
+    for parameter in likelihood.open_parameters:
+        if not (parameter.quasi or (has_scatter and parameter == Scatter())):
+            raise InputError(
+                f"With no labels the {parameter.name} cannot be estimated. Pass ",
+                stating(likelihood, parameter),
+                f"{or_else if parameter == Scatter() else ''}.",
+            )
+
+
+def stating(likelihood: Likelihood, parameter: NoiseParameter, within: str = "{}") -> Argument:
+    """The part of an error message that shows how to state a noise parameter, inside `within`."""
+    call = f"{type(likelihood).__name__}({parameter.name}=...)"
+    return Argument(parameter.name, within.format(call))
+
+
+def check_spread(value: object, name: str) -> None:
     """Refuse anything that is not a standard deviation. Traced values cannot be checked."""
     if is_traced(value):
         return

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
-from fisheral.arrays import Array
-from fisheral.observations.likelihoods.base import Likelihood
+from fisheral.observations.likelihoods.base import Label, Likelihood, Output, Variance
 
 
 @dataclass(frozen=True)
@@ -16,20 +16,20 @@ class Bernoulli(Likelihood):
 
     labels = "0 or 1"
 
-    def log_prob(self, output: Array, y: Array, variance: Array) -> Array:
+    def log_prob(self, output: Output, y: Label, variance: Variance) -> Output:
         return jax.nn.log_sigmoid((2 * y - 1) * output)
 
-    def fisher_root(self, output: Array) -> Array:
+    def fisher_root(self, output: Output) -> Output:
         return 0.5 / jnp.cosh(output / 2)  # sqrt(p(1 - p)), exact in the tails
 
-    def mean(self, output: Array) -> Array:
+    def mean(self, output: Output) -> Output:
         return jax.nn.sigmoid(output)
 
-    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+    def sample(self, key: jax.Array, output: Output, variance: Variance) -> Label:
         return jax.random.bernoulli(key, self.mean(output)).astype(output.dtype)
 
-    def support(self, outputs: int) -> np.ndarray | None:
+    def support(self, outputs: int) -> Float[np.ndarray, "outcome output"] | None:
         return np.array(list(np.ndindex((2,) * outputs)), np.float32) if outputs <= 6 else None
 
-    def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
+    def accepts(self, y: Float[np.ndarray, "*shape"], outputs: int) -> Bool[np.ndarray, "*shape"]:
         return np.isin(y, (0, 1))

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from fisheral.arrays import Array
 from fisheral.errors import InputError
-from fisheral.observations.likelihoods.base import Likelihood
+from fisheral.observations.likelihoods.base import Label, Likelihood, Output, Variance
+from fisheral.typing import Array
 
 
 @dataclass(frozen=True)
@@ -20,16 +21,16 @@ class Categorical(Likelihood):
 
     labels = "class numbers, from 0 to one less than the number of logits"
 
-    def log_prob(self, output: Array, y: Array, variance: Array) -> Array:
+    def log_prob(self, output: Output, y: Label, variance: Variance) -> Float[Array, ""]:
         return jax.nn.log_softmax(output)[y.astype(jnp.int32)]
 
-    def fisher_root(self, output: Array) -> Array:
+    def fisher_root(self, output: Output) -> Float[Array, "row output"]:
         root = jnp.exp(jax.nn.log_softmax(output) / 2)
         other_probabilities = (1 - jnp.eye(len(output), dtype=output.dtype)) * root[None] ** 2
         # diag(√p) - √p p', with 1 - p summed from the other classes to stay accurate as p → 1.
         return root[:, None] * (jnp.diag(other_probabilities.sum(axis=1)) - other_probabilities)
 
-    def mean(self, output: Array) -> Array:
+    def mean(self, output: Output) -> Output:
         return jax.nn.softmax(output)
 
     def label_shape(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -40,14 +41,14 @@ class Categorical(Likelihood):
             )
         return ()
 
-    def observed(self, output: Array, y: Array) -> Array:
+    def observed(self, output: Output, y: Label) -> Output:
         return (jnp.arange(len(output), dtype=y.dtype) == y).astype(output.dtype)
 
-    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+    def sample(self, key: jax.Array, output: Output, variance: Variance) -> Label:
         return jax.random.categorical(key, output).astype(output.dtype)
 
-    def support(self, outputs: int) -> np.ndarray:
+    def support(self, outputs: int) -> Int[np.ndarray, " outcome"]:
         return np.arange(outputs)
 
-    def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
+    def accepts(self, y: Float[np.ndarray, "*shape"], outputs: int) -> Bool[np.ndarray, "*shape"]:
         return np.isin(y, np.arange(outputs))

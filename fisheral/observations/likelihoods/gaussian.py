@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from fisheral.arrays import Array
-from fisheral.observations.likelihoods.base import Scattered, check_spread
+from fisheral.observations.likelihoods.base import Label, Output, Scattered, Variance, check_spread
 
 
 @dataclass(frozen=True)
@@ -24,21 +23,21 @@ class Gaussian(Scattered):
         super().__post_init__()
         check_spread(self.proportional, "proportional")
 
-    def log_prob(self, output: Array, y: Array, variance: Array) -> Array:
+    def log_prob(self, output: Output, y: Label, variance: Variance) -> Output:
         variance = self._total_variance(output, variance)
         return -((y - output) ** 2 / variance + jnp.log(2 * jnp.pi * variance)) / 2
 
-    def noise(self, output: Array, variance: Array) -> Array:
+    def noise(self, output: Output, variance: Variance) -> Output:
         variance = self._total_variance(output, variance)
         if not self.proportional:
             return jnp.sqrt(variance)
         # The variance depends on the mean, which adds to the Fisher information about the mean.
         return jnp.sqrt(variance / (1 + 2 * self.proportional**4 * output**2 / variance))
 
-    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+    def sample(self, key: jax.Array, output: Output, variance: Variance) -> Label:
         return output + jnp.sqrt(self._total_variance(output, variance)) * jax.random.normal(
             key, output.shape, output.dtype
         )
 
-    def _total_variance(self, output: Array, variance: Array) -> Array:
+    def _total_variance(self, output: Output, variance: Variance) -> Variance:
         return variance + (self.proportional * output) ** 2 if self.proportional else variance

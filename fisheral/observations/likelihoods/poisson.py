@@ -7,13 +7,11 @@ from numbers import Real
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
-from fisheral.arrays import Array
 from fisheral.errors import InputError
-from fisheral.observations.likelihoods.base import Likelihood
-
-LEAST_FREEDOM_FOR_DISPERSION = 0.999
-"""A dispersion is estimated only with one residual degree of freedom or more, up to rounding."""
+from fisheral.observations.likelihoods.base import Label, Likelihood, Output, Variance
+from fisheral.observations.noise_parameters import NoiseParameter, QuasiDispersion
 
 
 @dataclass(frozen=True)
@@ -21,7 +19,7 @@ class Poisson(Likelihood):
     """y is a count with the mean exp(f), and `dispersion` times that as its variance.
 
     This is the quasi-Poisson model of Wedderburn (1974). The `variance` that its methods receive is
-    the estimated dispersion less 1.
+    the estimated dispersion less 1, and 0 if the dispersion is stated.
 
     Args:
         dispersion: 1 or more, where 1 is Poisson's own law. `None` has it estimated as Pearson's χ²
@@ -38,17 +36,18 @@ class Poisson(Likelihood):
             raise InputError(f"dispersion must be a finite number, 1 or more; got {given!r}.")
 
     @property
-    def estimates_dispersion(self) -> bool:
-        return self.dispersion is None
+    def noise_parameters(self) -> tuple[NoiseParameter, ...]:
+        least = float(self.dispersion or 1)
+        return (QuasiDispersion("dispersion", start=least, least=least),)
 
-    def dispersion_at(self, variance: Array) -> Array:
-        """The dispersion φ = Var(y) / E(y), given the estimated excess `variance`."""
-        return float(self.dispersion or 1) + variance
+    def dispersion_at(self, variance: Variance) -> Variance:
+        """The dispersion φ = Var(y) / E(y), given its variance component."""
+        return self.noise_parameters[0].from_variance(variance)
 
-    def log_prob(self, output: Array, y: Array, variance: Array) -> Array:
+    def log_prob(self, output: Output, y: Label, variance: Variance) -> Output:
         return (y * output - jnp.exp(output) - jax.lax.lgamma(y + 1)) / self.dispersion_at(variance)
 
-    def variance_score(self, output: Array, y: Array, variance: Array) -> Array:
+    def variance_score(self, output: Output, y: Label, variance: Variance) -> Variance:
         """The score of the dispersion φ, with the Pearson residual r treated as N(0, φ).
 
         A quasi-likelihood has no score for φ, so this is (r² / φ − 1) / 2φ.
@@ -57,16 +56,16 @@ class Poisson(Likelihood):
         dispersion = self.dispersion_at(variance)
         return (pearson**2 / dispersion - 1) / (2 * dispersion)
 
-    def fisher_root(self, output: Array) -> Array:
+    def fisher_root(self, output: Output) -> Output:
         return jnp.exp(output / 2)
 
-    def noise(self, output: Array, variance: Array) -> Array:
+    def noise(self, output: Output, variance: Variance) -> Output:
         return jnp.broadcast_to(jnp.sqrt(self.dispersion_at(variance)), output.shape)
 
-    def mean(self, output: Array) -> Array:
+    def mean(self, output: Output) -> Output:
         return jnp.exp(output)
 
-    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+    def sample(self, key: jax.Array, output: Output, variance: Variance) -> Label:
         """Draw φ · Poisson(rate / φ) for the dispersion φ, rounded at random to a whole count."""
         dispersion = self.dispersion_at(variance)
         count = dispersion * jax.random.poisson(key, self.mean(output) / dispersion).astype(
@@ -75,5 +74,5 @@ class Poisson(Likelihood):
         uniform = jax.random.uniform(jax.random.fold_in(key, 1), output.shape, output.dtype)
         return jnp.floor(count) + (uniform < count % 1).astype(output.dtype)
 
-    def accepts(self, y: np.ndarray, outputs: int) -> np.ndarray:
+    def accepts(self, y: Float[np.ndarray, "*shape"], outputs: int) -> Bool[np.ndarray, "*shape"]:
         return (y >= 0) & (y == np.round(y))

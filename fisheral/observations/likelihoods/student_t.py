@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 
-from fisheral.arrays import Array
 from fisheral.errors import InputError
-from fisheral.observations.likelihoods.base import Scattered
+from fisheral.observations.likelihoods.base import Label, Output, Scattered, Variance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +31,7 @@ class StudentT(Scattered):
     def scatter_efficiency(self) -> float:
         return self.df / (self.df + 3)
 
-    def log_prob(self, output: Array, y: Array, variance: Array) -> Array:
+    def log_prob(self, output: Output, y: Label, variance: Variance) -> Output:
         df = self.df
         constant = math.lgamma((df + 1) / 2) - math.lgamma(df / 2) - math.log(df * math.pi) / 2
         return (
@@ -40,8 +39,8 @@ class StudentT(Scattered):
             - (jnp.log(variance) + (df + 1) * jnp.log1p((y - output) ** 2 / (df * variance))) / 2
         )
 
-    def sample(self, key: Array, output: Array, variance: Array) -> Array:
+    def sample(self, key: jax.Array, output: Output, variance: Variance) -> Label:
         return output + jnp.sqrt(variance) * jax.random.t(key, self.df, output.shape, output.dtype)
 
-    def noise(self, output: Array, variance: Array) -> Array:
+    def noise(self, output: Output, variance: Variance) -> Output:
         return jnp.sqrt(variance * (self.df + 3) / (self.df + 1))

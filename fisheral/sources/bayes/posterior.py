@@ -1,49 +1,58 @@
-"""Draws from a posterior, as a source."""
+"""Draws from a posterior, as a source.
+
+A criterion for a posterior is the mean of the local criterion over some of the draws, as in
+Chaloner and Verdinelli (1995). Each of those draws is one block, with an information matrix of its
+own: that of the prior, plus the Fisher information of the labelled rows at that draw.
+"""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float, Inexact, Int, Shaped
 
-from fisheral.arrays import STATIC, Array, PyTree, pytree
+from fisheral.arrays import STATIC, pytree
 from fisheral.errors import InputError, UnidentifiedError
 from fisheral.inference.latent import information_of
 from fisheral.inference.nuts import Diagnostics
 from fisheral.linalg.factorization import Inverse, invert, rank_tolerance, triangular
 from fisheral.observations.candidates import Candidates
-from fisheral.observations.likelihoods.base import Likelihood, Scattered
+from fisheral.observations.likelihoods.base import Likelihood, Scattered, require_stated
 from fisheral.observations.likelihoods.gaussian import Gaussian
-from fisheral.observations.linearization import Linearization
-from fisheral.observations.response import Measurement, Response
+from fisheral.observations.noise_parameters import Spread
+from fisheral.observations.observation_model import ObservationModel, Parameters
+from fisheral.observations.response import Error, Measurement, Response
 from fisheral.sources import targets
 from fisheral.sources.base import Source
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.fitting import unfitted
 from fisheral.tables.columns import Levels, numbers
+from fisheral.typing import Array, InformationFactor, ModelFn, PerRow, PyTree, TableLike, TargetLike
 
 BLOCKS = 32
 """How many draws a criterion is averaged over."""
 
-_FOR_PREDICTION = 1024
+_DRAWS_FOR_PREDICTION = 1024
 
 
-def thinned(draws: Array, count: int) -> Array:
-    """At most `count` of them, evenly spaced."""
+def thinned(draws: Shaped[Array, "draw ..."], count: int) -> Shaped[Array, "kept ..."]:
+    """Return at most `count` of the draws, evenly spaced."""
     return draws[np.linspace(0, len(draws) - 1, min(count, len(draws))).astype(int)]
 
 
 @pytree
 @dataclass(frozen=True)
 class Draws(Response):
-    """The model at several draws, which are the blocks. Both arrays have the draw first."""
+    """The observation model at several draws, each of which gives one block of a measurement.
 
-    points: Linearization
+    Attributes:
+        points: the observation model, with the draw as the first axis of its arrays.
+    """
 
-    def thinned(self, count: int) -> "Draws":
-        return jax.tree.map(lambda draws: thinned(draws, count), self)
+    points: ObservationModel
 
-    def __call__(self, x: PyTree, error: Array) -> Measurement:
+    def __call__(self, x: PyTree, error: Error) -> Measurement:
         each = jax.vmap(lambda point: point(x, error))(self.points)
         return Measurement(
             each.factors[:, 0], each.noise[:, 0], each.mean.mean(axis=0), each.gradient[:, 0]
@@ -53,44 +62,61 @@ class Draws(Response):
 @pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior(Source):
-    """Draws of a model's parameters, from `sample_posterior` or `Posterior.from_draws`."""
+    """Draws of a model's parameters, from `sample_posterior` or `Posterior.from_draws`.
 
-    centre: Fit  # at the draws' mean
-    values: Array
-    variances: Array
+    Attributes:
+        centre: the model and the labelled rows at the draws' mean.
+        values: the draws of f's parameters.
+        variances: the noise parameters at each draw, as variance components.
+        diagnostics: the sampler's diagnostics, if the draws come from `sample_posterior`.
+        blocks: how many of the draws a criterion is averaged over.
+        normal: whether the prior is normal, or for `from_draws` whether the draws look normal.
+        unconditioned_root: `root` as it was before `condition` added rows, if it has.
+    """
+
+    centre: Fit
+    values: Float[Array, "draw parameter"]
+    variances: Float[Array, "draw ..."]
     diagnostics: Diagnostics | None = None
     blocks: int = field(default=BLOCKS, metadata=STATIC)
-    normal: bool = field(default=False, metadata=STATIC)  # its prior, or its draws
-    own_root: Array = None  # `root` as the draws know it, once `condition` has added to that
+    normal: bool = field(default=False, metadata=STATIC)
+    unconditioned_root: InformationFactor | None = None
 
     parametric = True
 
     @classmethod
     def from_draws(
-        cls, f: Any, samples: PyTree, likelihood: Likelihood = Gaussian(), *, scatter: Any = None
+        cls,
+        f: ModelFn,
+        samples: PyTree,
+        likelihood: Likelihood = Gaussian(),
+        *,
+        scatter: Spread | str | None = None,
     ) -> "Posterior":
-        """From a sampler of your own, such as NumPyro's `mcmc.get_samples()`.
+        """Take the draws of your own sampler, such as NumPyro's `mcmc.get_samples()`.
 
-        Their covariance stands for what is known, so the labelled rows are not needed.
+        The inverse of their covariance stands for the information so far, so the labelled rows
+        are not needed.
 
         Args:
             f: the model, as for `fit`. It receives one draw.
             samples: a pytree with the draws on the first axis of each leaf.
-            likelihood: that of the labels to come.
-            scatter: its draws, or their name in `samples`, if the likelihood leaves it open.
+            likelihood: that of the labels to come. Its noise parameters must be stated, apart
+                from a scatter whose draws are given.
+            scatter: the scatter's draws, or their name in `samples`.
         """
         if isinstance(scatter, str):
             if scatter not in samples:
                 raise InputError(f"samples has no {scatter!r}; it has {', '.join(samples)}.")
-            scatter, samples = samples[scatter], {k: v for k, v in samples.items() if k != scatter}
+            others = {name: draws for name, draws in samples.items() if name != scatter}
+            return cls.from_draws(f, others, likelihood, scatter=samples[scatter])
+        noise = {} if scatter is None else {"scatter": numbers(scatter, "scatter")}
         samples = jax.tree.map_with_path(
             lambda path, leaf: np.atleast_1d(numbers(leaf, f"samples{jax.tree_util.keystr(path)}")),
             samples,
         )
         leaves = jax.tree.leaves(samples)
-        counts = {len(leaf) for leaf in leaves} | (
-            {np.size(scatter, 0)} if np.ndim(scatter) else set()
-        )
+        counts = {len(leaf) for leaf in [*leaves, *noise.values()] if leaf.ndim}
         if len(counts) != 1 or min(counts) < 8:
             raise InputError(
                 f"Each array needs the same 8 or more draws; they have {sorted(counts)}."
@@ -99,17 +125,12 @@ class Posterior(Source):
         values = np.hstack([leaf.reshape(count, -1) for leaf in leaves], dtype=np.float64)
         means = jax.tree.map(lambda leaf: leaf.mean(axis=0, dtype=np.float64), samples)
         centre = unfitted(f, means, likelihood, None, None, None)[0]
-        centre = replace(centre, conventions=centre.conventions._replace(guessed=True))
-        if scatter is not None and not isinstance(likelihood, Scattered):
+        require_stated(likelihood, scatter is not None, ', or its draws, as in scatter="sigma"')
+        if noise and not isinstance(likelihood, Scattered):
             raise InputError(f"{type(likelihood).__name__} has no scatter.")
-        if (
-            scatter := likelihood.split()[1] if scatter is None else numbers(scatter, "scatter")
-        ) is None:
-            raise InputError(
-                'Pass the scatter\'s draws, as in scatter="sigma", or fix it in the likelihood.'
-            )
-        shape = np.shape(scatter)[np.shape(scatter)[:1] == (count,) :]
-        variances = np.broadcast_to(np.square(scatter, dtype=np.float64), (count, *shape))
+        points = centre.linearization.with_noise(noise)
+        if not any(draws.ndim for draws in noise.values()):
+            points = points.broadcast((count, *points.components.shape[:-1]))
         spread = triangular((values - values.mean(axis=0)) / np.sqrt(count - 1))
         tolerance = 10 * rank_tolerance(np.float32)  # the draws may have been rounded to it
         if (tied := Inverse.of(spread[None], tolerance).involved(tolerance)).any():
@@ -117,22 +138,27 @@ class Posterior(Source):
                 f"The draws of {centre.describe(tied)} are constant or determine each other. Pass "
                 "only the sampled sites that f reads, and more draws than parameters."
             )
-        point = replace(centre.linearization, variance=variances.mean(axis=0))
-        centre = replace(centre, linearization=point, root=triangular(information_of(values))[None])
+        centre = replace(
+            centre,
+            linearization=replace(points, variance=points.variance.mean(axis=0)),
+            conventions=centre.conventions._replace(guessed=True),
+            root=triangular(information_of(values))[None],
+        )
+        # Under normality the skewness has the variance 6 / n and the excess kurtosis 24 / n.
         scores = (values - values.mean(axis=0)) / values.std(axis=0)
         moments = np.array(
             [(scores**3).mean(axis=0) / 6**0.5, ((scores**4).mean(axis=0) - 3) / 24**0.5]
         )
         normal = bool((abs(moments) < 6 / count**0.5).all())
-        return cls(centre, values, variances, normal=normal).knowing(centre.root[0])
+        return cls(centre, values, points.variance, normal=normal).with_information(centre.root[0])
 
-    def knowing(self, root: Array) -> "Posterior":
-        """With the same information for every draw."""
+    def with_information(self, root: Float[Array, "parameter parameter"]) -> Self:
+        """Give every block the information R'R, where R is `root`."""
         return replace(self, root=root[None].repeat(min(self.blocks, len(self.values)), axis=0))
 
     @property
     def samples(self) -> PyTree:
-        """A pytree like the prior, with the draws on the first axis."""
+        """The draws, as a pytree like the prior with the draw on the first axis of each leaf."""
         return self.centre.linearization.model.layout.trees(self.values)
 
     @property
@@ -146,44 +172,50 @@ class Posterior(Source):
         return self._tree(self.values.std(axis=0, ddof=1))
 
     @property
-    def scatter(self) -> Array:
-        """The scatter's draws; `None` if the likelihood has none."""
-        return None if self.centre.scatter is None else self.variances**0.5
+    def noise_params(self) -> dict[str, Float[Array, " draw *output"]]:
+        """The draws of each noise parameter by name. One that was not sampled is constant."""
+        return self.draws.points.noise_params
 
     @property
-    def dispersion(self) -> Array:
-        """The variance of counts over their mean; `None` for other labels."""
+    def scatter(self) -> Float[Array, " draw *output"] | None:
+        """The scatter's draws; `None` if the likelihood has none."""
+        return self.noise_params.get("scatter")
+
+    @property
+    def dispersion(self) -> Float[Array, "*output"] | None:
+        """The variance of counts over their mean; `None` if the likelihood has no dispersion."""
         return self.centre.dispersion
 
     @property
     def r_hat(self) -> PyTree:
-        """Each parameter's split R-hat; `None` unless these draws are from NUTS here."""
+        """Each parameter's split R-hat; `None` unless the draws are from `sample_posterior`."""
         return self.diagnostics and self._tree(self.diagnostics.r_hat)
 
     @property
     def effective_size(self) -> PyTree:
-        """Each parameter's effective sample size, likewise."""
+        """Each parameter's effective sample size; `None` where `r_hat` is."""
         return self.diagnostics and self._tree(self.diagnostics.effective_size)
 
     @property
-    def divergences(self) -> Array:
-        """How many steps diverged, likewise."""
-        return self.diagnostics and self.diagnostics.divergences
+    def divergences(self) -> Int[Array, ""] | None:
+        """The number of divergent transitions; `None` where `r_hat` is."""
+        return None if self.diagnostics is None else self.diagnostics.divergences
 
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: TableLike) -> Inexact[np.ndarray, "example ..."]:
         """The expected label of each row of `x`, averaged over the draws."""
-        source, rows = replace(self, blocks=_FOR_PREDICTION).read(x, "x")
+        source, rows = replace(self, blocks=_DRAWS_FOR_PREDICTION).read(x, "x")
         return source.centre.linearization.model.as_given(rows.collect("mean"))
 
     @property
     def draws(self) -> Draws:
+        """The observation model at every draw."""
         return Draws(
             replace(self.centre.linearization, values=self.values, variance=self.variances)
         )
 
     @property
     def response(self) -> Draws:
-        return self.draws.thinned(self.blocks)
+        return jax.tree.map(lambda draws: thinned(draws, self.blocks), self.draws)
 
     @property
     def block_weight(self) -> float:
@@ -195,73 +227,80 @@ class Posterior(Source):
 
     @property
     def has_ordered_rows(self) -> bool:
-        """Whether `condition` has added rows that the draws know nothing of."""
+        """Whether `condition` has added rows whose labels are not reflected in the draws."""
         labelled = 0 if self.centre.seen is None else len(self.centre.seen.mask)
         return self.seen is not None and len(self.seen.mask) > labelled
 
-    def point_estimate(self) -> Linearization:
+    def point_estimate(self) -> ObservationModel:
         return self.centre.linearization
 
     @property
     def codes(self) -> Levels:
         return self.centre.codes
 
-    def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
+    def read(
+        self, x: TableLike, name: str, dtype: np.dtype | None = None
+    ) -> tuple[Self, Candidates]:
         centre, candidates = self.centre.read(x, name, dtype)
         source = replace(self, centre=centre)
         return source, replace(candidates, response=source.response)
 
-    def target(self, target: Any, dtype: np.dtype | None = None) -> targets.Target:
+    def target(self, target: TargetLike, dtype: np.dtype | None = None) -> targets.Target:
         layout, blocks = self.centre.linearization.model.layout, thinned(self.values, self.blocks)
         if callable(target):
             return targets.derived(layout, blocks, target, dtype, self.values)
-        found = targets.named(layout, target)
+        named = targets.named(layout, target)
         return replace(
-            found,
-            jacobian=found.jacobian.repeat(len(blocks), axis=0),
-            draws=self.values[:, np.array(found.columns)],
+            named,
+            jacobian=named.jacobian.repeat(len(blocks), axis=0),
+            draws=self.values[:, np.array(named.columns)],
         )
 
     def check_slopes(self, candidates: Candidates) -> None:
         self.centre.check_slopes(candidates)
 
-    def condition(self, x: Any, error: Any = None, x_error: Any = None) -> Self:
-        return replace(super().condition(x, error, x_error), own_root=self._root_of_draws)
+    def condition(self, x: TableLike, error: PerRow = None, x_error: PerRow = None) -> Self:
+        return replace(super().condition(x, error, x_error), unconditioned_root=self._root_of_draws)
 
-    def calibrated(self, target: targets.Target, variances: np.ndarray) -> np.ndarray:
-        """They start from the draws' own spread, however far from normal that is.
+    def calibrated(
+        self, target: targets.Target, variances: Float[np.ndarray, " target"]
+    ) -> Float[np.ndarray, " target"]:
+        """Rescale forecast variances so that they start from the variance of the draws.
 
-        Labels add their precision to it. But where the gradients miss some of the spread, labels
-        shrink it only by the factor that they shrink the rest.
+        Let S be a target's variance over the draws, and V and V' the variances that the
+        information gives before and after the new labels. If S < V, the labels add their precision
+        to that of the draws, which gives 1 / (1/S + 1/V' − 1/V). Otherwise the gradients miss some
+        of the spread, and the forecast is S V' / V.
         """
+        assert target.draws is not None
         whiten = invert(np.asarray(self._root_of_draws, float))
-        local = self.block_weight * np.square(whiten.mT @ target.jacobian).sum(axis=(0, 1))
-        spread = np.var(target.draws, axis=0, ddof=1)  # type: ignore[arg-type]
-        left, ratio = variances / local, spread / local
-        return spread * left / (left + (1 - left) * np.minimum(ratio, 1))
+        before = self.block_weight * np.square(whiten.mT @ target.jacobian).sum(axis=(0, 1))
+        of_draws = np.var(target.draws, axis=0, ddof=1)
+        share = variances / before
+        return of_draws * share / (share + (1 - share) * np.minimum(of_draws / before, 1))
 
-    def describe(self, dimensions: np.ndarray) -> str:
+    def describe(self, dimensions: Bool[np.ndarray, " parameter"]) -> str:
         return self.centre.describe(dimensions)
 
     def __repr__(self) -> str:
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(self)):
             return "Posterior"
-        names, found = self.centre.names, self.diagnostics
+        names, diagnostics = self.centre.names, self.diagnostics
         lines, width = [f"Posterior of {len(self.values):,} draws"], max(map(len, names[:20]))
         for name, draws in zip(names[:20], self.values.T, strict=False):
             digits = int(np.clip(3 + np.log10(abs(draws.mean()) / draws.std() + 1), 4, 15))
             lines.append(f"  {name:<{width}}  {draws.mean():.{digits}g} ± {draws.std():.3g}")
         lines += [f"  and {len(names) - 20} more"] * (len(names) > 20)
-        if found is not None:
+        if diagnostics is not None:
             lines.append(
-                f"  R-hat up to {found.r_hat.max():.3f}, effective size from "
-                f"{found.effective_size.min():.0f}, {found.divergences} divergences"
+                f"  R-hat up to {diagnostics.r_hat.max():.3f}, effective size from "
+                f"{diagnostics.effective_size.min():.0f}, {diagnostics.divergences} divergences"
             )
         return "\n".join(lines)
 
     @property
-    def _root_of_draws(self) -> Array:
-        return self.root if self.own_root is None else self.own_root
+    def _root_of_draws(self) -> InformationFactor:
+        return self.root if self.unconditioned_root is None else self.unconditioned_root
 
-    def _tree(self, vector: Array) -> PyTree:
+    def _tree(self, vector: Parameters) -> PyTree:
         return self.centre.linearization.model.layout.tree(vector)

@@ -1,16 +1,22 @@
-"""`sample_posterior`, checked and as a pure function."""
+"""`sample_posterior`, and the same as a pure function.
+
+The sampler sees one vector: the parameters of f, followed by the open noise parameters. The
+dispersion of a quasi-likelihood has no density, so it is estimated at the draws' mean, and the
+draws are then taken again.
+"""
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from fisheral.arrays import Array, PyTree, bucket, keep_rows, namespace, pad, precision
+from fisheral.arrays import STATIC, bucket, keep_rows, namespace, pad, precision, pytree
 from fisheral.errors import InputError, Status, checked_count, optional
 from fisheral.inference import nuts
 from fisheral.inference.distributions import particular
@@ -19,46 +25,116 @@ from fisheral.inference.nuts import Chains, Diagnostics, Nuts
 from fisheral.inference.priors import PriorTerms
 from fisheral.linalg.factorization import join, qr_update
 from fisheral.models.binding import DOUBLE
-from fisheral.models.model import Model, as_real
+from fisheral.models.model import as_real
 from fisheral.models.parameters import Layout
 from fisheral.observations.candidates import cast, zero_noise_error
-from fisheral.observations.likelihoods.base import Likelihood
+from fisheral.observations.likelihoods.base import Likelihood, require_stated
 from fisheral.observations.likelihoods.gaussian import Gaussian
-from fisheral.observations.likelihoods.poisson import LEAST_FREEDOM_FOR_DISPERSION
-from fisheral.observations.linearization import Linearization
+from fisheral.observations.noise_parameters import NoiseParameter, Scatter, Spread
+from fisheral.observations.observation_model import ObservationModel, Parameters
+from fisheral.observations.response import Errors
 from fisheral.sources.base import Seen
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
+from fisheral.sources.fits.estimation import traced_model
+from fisheral.sources.fits.fit import Conventions, Fit
 from fisheral.sources.fits.fitting import checked_labels, labelled_terms, unfitted
-from fisheral.sources.fits.objective import Terms, examine, masked_terms
+from fisheral.sources.fits.noise_scoring import NoiseScoring
+from fisheral.sources.fits.objective import Settings, Terms, examine, masked_terms
+from fisheral.typing import (
+    Array,
+    ModelFn,
+    PerRow,
+    PyTree,
+    Scalar,
+    TableLike,
+)
+
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
+
+Report = TypeVar("Report")
 
 _CHUNKS, _LEAST_ROWS = 32, 4096
-"""Labels are read in as many chunks as they fill, so more of them need no new code."""
+"""Labels are padded and cut into this many chunks, of which only the filled ones are read.
+
+A table can therefore grow without a new compilation, and without paying for its padding.
+"""
 
 _MOST_R_HAT_IN_THE_CORE = 1.2
-"""Looser than the checked limit, since studies run many short chains."""
+"""This is looser than the limit of the checked call, since studies run many short chains."""
 
 
 class LabelledRows(NamedTuple):
+    """Labelled rows, with a mask that is false for padding."""
+
     x: PyTree
-    y: Array
-    error: Array
-    mask: Array
+    y: Float[Array, " example *label"]
+    error: Errors | float
+    mask: Bool[Array, " example"]
+
+
+@pytree
+@dataclass(frozen=True)
+class _Unknowns:
+    """The observation model as a function of the vector that is sampled.
+
+    Attributes:
+        point: the model, with the values of the noise parameters that are not sampled.
+        sampled: the noise parameters that follow the parameters of f in the vector.
+    """
+
+    point: ObservationModel
+    sampled: tuple[NoiseParameter, ...] = field(metadata=STATIC)
+
+    @classmethod
+    def of(cls, point: ObservationModel, likelihood: Likelihood, shape: tuple[int, ...]) -> Self:
+        """Sample what the user's likelihood leaves open, for outputs of this shape."""
+        open_parameters = likelihood.open_parameters
+        sampled = tuple(parameter for parameter in open_parameters if not parameter.quasi)
+        return cls(point.broadcast(shape) if open_parameters else point, sampled)
+
+    def at(self, vectors: Float[Array, "*draw unknown"]) -> ObservationModel:
+        """Return the model at one vector, or at many, with the draw as its arrays' first axis."""
+        xp, point, draws = namespace(vectors), self.point, vectors.shape[:-1]
+        values, noise = xp.split(vectors, [len(point.values)], axis=-1)
+        shape = point.components.shape[:-1]
+        noise = xp.moveaxis(noise.reshape(*draws, len(self.sampled), *shape), len(draws), 0)
+        return replace(point.broadcast(draws + shape), values=values).with_noise(
+            {parameter.name: value for parameter, value in zip(self.sampled, noise, strict=True)}
+        )
+
+    def log_likelihood(
+        self, rows: LabelledRows, vector: Float[Array, " unknown"]
+    ) -> Float[Array, ""]:
+        """The log likelihood of the rows at one vector."""
+        each = jax.vmap(self.at(vector).log_prob)(rows.x, rows.y, rows.error)
+        return jnp.where(rows.mask, each, 0).sum()
+
+    def prior(
+        self, latent: Latent, scatter_prior: "Distribution | None", rows: LabelledRows
+    ) -> Latent:
+        """Extend the prior of f's parameters to the whole vector."""
+        for parameter in self.sampled:
+            given = scatter_prior if parameter == Scatter() else None
+            shape = self.point.components.shape[:-1]
+            latent = with_scatter(latent, given, rows.y, rows.mask, shape, parameter)
+        return latent
 
 
 def sample_posterior(
-    f: Any,
+    f: ModelFn,
     prior: PyTree,
-    x: Any = None,
-    y: Any = None,
+    x: TableLike = None,
+    y: PerRow = None,
     likelihood: Likelihood = Gaussian(),
     seed: int = 0,
     *,
-    error: Any = None,
-    scatter_prior: Any = None,
+    error: PerRow = None,
+    scatter_prior: "Distribution | None" = None,
     start: PyTree = None,
     sampler: Nuts = Nuts(),
     blocks: int = BLOCKS,
-    mesh: Any = None,
+    mesh: jax.sharding.Mesh | None = None,
 ) -> Posterior:
     """Draw the parameters from their posterior by NUTS, or with no labels from their prior.
 
@@ -67,8 +143,9 @@ def sample_posterior(
         prior: a NumPyro distribution for each parameter, as a pytree that `f` takes.
         x: the labelled examples.
         y: their labels.
-        likelihood: the labels' distribution. A scatter that it leaves open is sampled too. A
-            dispersion is estimated at the draws' mean, and if it exceeds 1 they are drawn again.
+        likelihood: the labels' distribution. The noise parameters that it leaves open are sampled
+            too. Poisson's dispersion is instead estimated at the draws' mean, and if it exceeds 1
+            they are drawn again.
         seed: for the draws.
         error: each row's known standard deviation, as for `fit`.
         scatter_prior: by default a half-Cauchy as wide as the labels' standard deviation.
@@ -88,211 +165,231 @@ def sample_posterior(
         raise InputError("Pass both x and y, or neither.")
     checked_count(blocks, "blocks", 1)
     zeros = latent.layout.tree(np.zeros(latent.layout.offsets[-1]))
-    centre, unknown = (
-        unfitted(f, zeros, likelihood, None, None, None)[0],
-        likelihood.split()[1] is None,
-    )
-    unlike = particular(latent.distributions, latent.entries)
-    centre = replace(centre, conventions=centre.conventions._replace(particular=unlike))
-    if scatter_prior is not None and not unknown:
+    centre = unfitted(f, zeros, likelihood, None, None, None)[0]
+    conventions = Conventions(particular=particular(latent.distributions, latent.entries))
+    if scatter_prior is not None and Scatter() not in likelihood.open_parameters:
         raise InputError("scatter_prior needs a likelihood whose scatter is left open.")
-    with precision():
-        root = np.asarray(cast(latent, DOUBLE).root())
 
     if x is None:
-        if unknown and scatter_prior is None:
-            raise InputError(
-                f"With no labels, pass {type(likelihood).__name__}(scatter=...) or scatter_prior=."
-            )
-        shape = scatter_prior.shape() if unknown else np.shape(centre.linearization.variance)
+        require_stated(likelihood, scatter_prior is not None, " or scatter_prior=")
+        shape = centre.linearization.components.shape[:-1]
         with precision():
-            whole = latent.plus(scatter_prior) if unknown else latent
-            draws = np.asarray(
-                _prior_draws(cast(whole, DOUBLE), key, sampler.chains * sampler.draws)
-            )
-        values, variances, point = _split(draws, centre.linearization, shape)
-        conventions = centre.conventions._replace(guessed=True)
-        centre = replace(
-            centre, linearization=point, conventions=conventions, root=join(root)[None]
-        )
-        return Posterior(centre, values, variances, None, blocks, latent.is_normal).knowing(
-            centre.root[0]
-        )
+            root = np.asarray(cast(latent, DOUBLE).root())
+            joint = latent
+            if scatter_prior is not None:
+                joint, shape = latent.plus(scatter_prior), scatter_prior.shape()
+            draws = _prior_draws(cast(joint, DOUBLE), key, sampler.chains * sampler.draws)
+        points = _Unknowns.of(centre.linearization, likelihood, shape).at(np.asarray(draws))
+        centre = Fit(_mean(points), None, conventions._replace(guessed=True), root=join(root)[None])
+        source = Posterior(centre, points.values, points.variance, None, blocks, latent.is_normal)
+        return source.with_information(centre.root[0])
 
-    centre, table = centre.candidates(x, error, "x")
+    centre, table = replace(centre, conventions=conventions).candidates(x, error, "x")
     shape, count = table.shapes.mean.shape[1:], table.size
     labels = checked_labels(y, x, likelihood, shape)
     exact = (np.atleast_1d(table.error) == 0) & (not np.all(centre.linearization.variance))
-    if (
-        table.error_shape is not None
-        and exact.any()
-        and likelihood == Gaussian(likelihood.split()[1])
-    ):
+    if exact.any() and centre.linearization.likelihood == Gaussian():
         raise zero_noise_error(exact, "x")
     size = bucket(count, _LEAST_ROWS)
     inputs, errors = table.inputs(slice(None), size)
     errors = errors if errors.ndim else np.full(size, errors)
     rows = LabelledRows(inputs, pad(labels, size), errors, np.arange(size) < count)
     chunks = jax.tree.map(lambda leaf: leaf.reshape(_CHUNKS, -1, *leaf.shape[1:]), rows)
-    names = centre.names + ["scatter"] * unknown * math.prod(shape)
+    unknowns = _Unknowns.of(centre.linearization, likelihood, shape)
+    names = centre.names + [p.name for p in unknowns.sampled for _ in range(math.prod(shape))]
     with precision(table.dtype):
-        whole = (
-            with_scatter(latent, scatter_prior, labels, rows.mask[:count], shape)
-            if unknown
-            else latent
-        )
-        begin = None if start is None else _begin(start, latent, whole, labels)
+        joint = unknowns.prior(latent, scatter_prior, rows)
+    first = None if start is None else _starting_vector(start, latent, unknowns, rows)
 
-    def sampled(point: Linearization) -> tuple[Array, Array, Linearization, Terms, Diagnostics]:
+    def sample(unknowns: _Unknowns) -> tuple[Float[Array, "draw unknown"], Diagnostics]:
         with precision(table.dtype):
-            arguments = cast((point, whole, chunks, begin), table.dtype)
-            arguments = *arguments, -(-count * _CHUNKS // size), key
+            filled_chunks = math.ceil(count * _CHUNKS / size)
+            arguments = *cast((unknowns, joint, chunks, first), table.dtype), filled_chunks, key
             chains, diagnostics = nuts.converged(_sample, arguments, sampler, names, mesh)
-        values, variances, point = _split(chains.flat.astype(DOUBLE), point, shape)
-        return values, variances, point, labelled_terms(point, table, labels), diagnostics
+        return chains.flat.astype(DOUBLE), diagnostics
 
-    first = centre.linearization
-    if likelihood.estimates_dispersion:
-        first = replace(first, variance=np.zeros(shape))
-    values, variances, point, terms, diagnostics = sampled(first)
-    if likelihood.estimates_dispersion and (wider := _dispersed(point, terms, root)).variance.any():
-        values, variances, point, terms, diagnostics = sampled(wider)
-    own = join(root, terms.rows.reshape(-1, len(root)))
-    conventions = centre.conventions._replace(had_errors=bool(np.any(table.error)))
-    centre = replace(terms.fit(point, own, np.ones(count, bool)), conventions=conventions)
-    centre = centre.witnessed(table)
-    source = Posterior(centre, values, variances, diagnostics, blocks, latent.is_normal).knowing(
-        root
-    )
+    terms = partial(labelled_terms, candidates=table, labels=labels)
     with precision():
+        source, diagnostics = _before_labels(
+            sample, terms, unknowns, likelihood, cast(latent, DOUBLE), rows.mask[:count], blocks
+        )
+        conventions = centre.conventions._replace(had_errors=bool(np.any(table.error)))
+        centre = replace(source.centre, conventions=conventions).witnessed(table)
+        source = replace(source, centre=centre, diagnostics=diagnostics)
         return source.ordered(replace(table, response=source.response))
 
 
 def sample_pure(
-    f: Any,
+    f: ModelFn,
     prior: PyTree,
     rows: LabelledRows,
     likelihood: Likelihood,
-    key: Array,
-    scatter_prior: Any,
+    key: jax.Array,
+    scatter_prior: "Distribution | None",
     sampler: Nuts,
     blocks: int,
-) -> tuple[Posterior, Array]:
-    """See `fisheral.core.sample_posterior`."""
-    latent, (code, scatter) = Latent.of(prior), likelihood.split()
-    model, zeros = Model.of(f, latent.layout), jnp.zeros(latent.layout.offsets[-1])
-    example = jax.tree.map(lambda leaf: leaf[0], rows.x)
-    model, shape = model.with_traits(zeros, example), jax.eval_shape(model, zeros, example).shape
-    y = as_real(rows.y).astype(zeros.dtype).reshape(len(rows.y), *code.label_shape(shape))
-    error = rows.error if rows.error.ndim else jnp.full(len(y), rows.error)
-    # Padding takes a labelled row's place, since even a masked NaN would spoil the gradient.
+) -> tuple[Posterior, Int[Array, ""]]:
+    """The pure sampler; see `fisheral.core.sample_posterior`."""
+    latent = Latent.of(prior)
+    zeros = jnp.zeros(latent.layout.offsets[-1])
+    model, shape = traced_model(f, latent.layout, zeros, rows.x)
+    y = as_real(rows.y).astype(zeros.dtype).reshape(len(rows.y), *likelihood.label_shape(shape))
+    error = jnp.broadcast_to(rows.error, jnp.shape(rows.error) or len(y))
+    # Padding is replaced by a labelled row, since even a masked NaN would spoil the gradient.
     stand_in = jnp.where(rows.mask, jnp.arange(len(y)), jnp.argmax(rows.mask))
-    rows = jax.tree.map(lambda leaf: leaf[stand_in], LabelledRows(rows.x, y, error, None))._replace(
-        mask=rows.mask
-    )
-    point = Linearization(zeros, jnp.square(1.0 if scatter is None else 1.0 * scatter), model, code)
-    whole = with_scatter(latent, scatter_prior, y, rows.mask, shape) if scatter is None else latent
-    root = latent.root()
+    x, y, error = jax.tree.map(lambda leaf: leaf[stand_in], (rows.x, y, error))
+    rows = LabelledRows(x, y, error, rows.mask)
+    unknowns = _Unknowns.of(ObservationModel.of(zeros, model, likelihood), likelihood, shape)
+    joint = unknowns.prior(latent, scatter_prior, rows)
 
-    def sampled(point: Linearization) -> tuple[Chains, Array, Array, Linearization, Terms]:
-        log_likelihood = partial(_log_likelihood, point, rows)
+    def sample(unknowns: _Unknowns) -> tuple[Float[Array, "draw unknown"], Chains]:
+        log_likelihood = partial(unknowns.log_likelihood, rows)
         chains = nuts.run(
-            log_likelihood, whole, key, sampler, sampler.acceptance, singular=model.traits.singular
+            log_likelihood, joint, key, sampler, sampler.acceptance, singular=model.traits.singular
         )
-        values, variances, point = _split(chains.flat, point, shape)
-        terms = masked_terms(point, rows.x, rows.error, rows.y, rows.mask)
-        return chains, values, variances, point, terms
+        return chains.flat, chains
 
-    def once(point: Linearization, _: None) -> tuple[Linearization, PyTree]:
-        found = sampled(point)
-        return _dispersed(*found[-2:], root), found
-
-    if code.estimates_dispersion:  # twice, in a loop so that the sampler is compiled once
-        point = replace(point, variance=jnp.zeros(shape, zeros.dtype))
-        found = jax.tree.map(lambda both: both[1], jax.lax.scan(once, point, length=2)[1])
-    else:
-        found = sampled(point)
-    chains, values, variances, point, terms = found
-    centre = terms.fit(point, join(root, terms.rows.reshape(-1, len(root))), rows.mask)
-    source = Posterior(centre, values, variances, None, blocks, latent.is_normal).knowing(root)
-    each = source.response.over(rows.x, rows.error)
+    terms = partial(masked_terms, x=x, error=error, y=y, mask=rows.mask)
+    source, chains = _before_labels(sample, terms, unknowns, likelihood, latent, rows.mask, blocks)
+    each = source.response.over(x, error)
     root = qr_update(source.root, keep_rows(rows.mask, each.weighted))
     good = (chains.r_hat <= _MOST_R_HAT_IN_THE_CORE).all()
-    good &= chains.divergences.sum() <= 5 * nuts.MOST_DIVERGING * len(values)
+    good &= chains.divergences.sum() <= 5 * nuts.MOST_DIVERGING * len(source.values)
     status = jnp.where(good, Status.OK, Status.NOT_CONVERGED)
-    status = jnp.where(jnp.isfinite(values).all(), status, Status.NOT_FINITE).astype(jnp.int32)
-    return replace(source, root=root, seen=Seen(each.factors, each.noise, rows.mask)), status
+    status = jnp.where(jnp.isfinite(source.values).all(), status, Status.NOT_FINITE)
+    seen = Seen(each.factors, each.noise, rows.mask)
+    return replace(source, root=root, seen=seen), status.astype(jnp.int32)
+
+
+def _before_labels(
+    sample: Callable[[_Unknowns], tuple[Float[Array, "draw unknown"], Report]],
+    terms_at: Callable[[ObservationModel], Terms],
+    unknowns: _Unknowns,
+    likelihood: Likelihood,
+    latent: Latent,
+    mask: Bool[Array, " example"],
+    blocks: int,
+) -> tuple[Posterior, Report]:
+    """Sample, and build the posterior with only the prior's information in its blocks.
+
+    Args:
+        sample: runs the sampler, and returns its draws and a report on their convergence.
+        terms_at: computes the labelled rows' terms at a point.
+        unknowns: the model that is sampled.
+        likelihood: the user's likelihood.
+        latent: the prior of f's parameters.
+        mask: false for the rows that are padding.
+        blocks: how many of the draws a criterion is averaged over.
+
+    Returns:
+        The posterior, to whose blocks the caller adds the labelled rows, and the report.
+    """
+    xp = namespace(mask)
+    root = xp.asarray(latent.root())
+
+    def run(unknowns: _Unknowns, _: None = None) -> tuple[_Unknowns, tuple[Posterior, Report]]:
+        draws, report = sample(unknowns)
+        points = unknowns.at(draws)
+        terms = terms_at(mean := _mean(points))
+        centre = terms.fit(mean, join(root, terms.rows.reshape(-1, len(root))), mask)
+        source = Posterior(centre, points.values, points.variance, None, blocks, latent.is_normal)
+        if likelihood.estimates_dispersion:
+            unknowns = replace(unknowns, point=_with_dispersion(mean, likelihood, terms, root))
+        return unknowns, (source.with_information(root), report)
+
+    if xp is jnp and likelihood.estimates_dispersion:  # a loop compiles the sampler only once
+        return jax.tree.map(lambda both: both[1], jax.lax.scan(run, unknowns, length=2)[1])
+    dispersed, result = run(unknowns)
+    is_wider = likelihood.estimates_dispersion and dispersed.point.variance.any()
+    return run(dispersed)[1] if is_wider else result
 
 
 def with_scatter(
-    latent: Latent, given: Any, y: Array, mask: Array, shape: tuple[int, ...]
+    latent: Latent,
+    given: "Distribution | None",
+    y: Float[Array, " example *label"],
+    mask: Bool[Array, " example"],
+    shape: tuple[int, ...],
+    parameter: NoiseParameter = Scatter(),
 ) -> Latent:
-    """The prior of the parameters and then of each output's scatter."""
+    """Extend a prior by that of a noise parameter, which is by default the scatter.
+
+    Args:
+        latent: the prior so far.
+        given: the user's prior for it. By default it is a half-Cauchy (Gelman, 2006) whose scale is
+            the parameter's starting value. For a scatter that is the labels' standard deviation.
+        y: the labels.
+        mask: false for the rows that are padding.
+        shape: the shape of f's output. Each output has a value of its own.
+        parameter: the noise parameter.
+    """
     if given is None:
-        xp, count = namespace(y, mask), mask.sum()
-        mean = keep_rows(mask, y).sum(axis=0, keepdims=True) / count
-        spread = xp.sqrt(keep_rows(mask, (y - mean) ** 2).sum(axis=0) / count)
-        spread = xp.where(spread > 0, spread, xp.where(mean[0] != 0, abs(mean[0]), 1))
-        given = optional("numpyro.distributions", "priors").HalfCauchy(spread)
-    whole = latent.plus(given)
-    return whole if given.shape() == shape else latent.plus(given.expand(shape))
+        scale = _typical_value(parameter, y, mask)
+        given = optional("numpyro.distributions", "priors").HalfCauchy(scale)
+    joint = latent.plus(given)  # which also checks it
+    return joint if given.shape() == shape else latent.plus(given.expand(shape))
 
 
-def _dispersed(point: Linearization, terms: Terms, prior_root: Array) -> Linearization:
-    """With the dispersion that Pearson's residuals at `point` give, less 1, as its variance."""
-    xp, zeros = namespace(terms), 0 * point.values
-    unbounded, epsilon = zeros > 0, float(np.finfo(zeros.dtype).eps)
-    prior = PriorTerms(zeros.sum(), zeros, prior_root)
-    local = examine(terms, prior, point.values, unbounded, unbounded, epsilon)
-    excess = xp.where(local.freedom < LEAST_FREEDOM_FOR_DISPERSION, 0, local.variance_step)
-    return replace(point, variance=xp.maximum(excess, 0).reshape(point.variance.shape))
+def _typical_value(
+    parameter: NoiseParameter, y: Float[Array, " example *label"], mask: Bool[Array, " example"]
+) -> Spread:
+    """The value from which a fit to these labels would start to estimate a noise parameter."""
+    return parameter.search_range(y, np.zeros(()), mask, float(np.finfo(y.dtype).eps))[0]
 
 
-def _begin(start: PyTree, latent: Latent, whole: Latent, labels: np.ndarray) -> np.ndarray:
+def _with_dispersion(
+    point: ObservationModel,
+    likelihood: Likelihood,
+    terms: Terms,
+    prior_root: Float[Array, "parameter parameter"],
+) -> ObservationModel:
+    """Estimate the quasi-dispersion by one scoring step, which reaches Pearson's estimate."""
+    noise = NoiseScoring.of(point, {p: p.least for p in likelihood.open_parameters if p.quasi})
+    zeros, variance = 0 * point.values, point.variance.reshape(noise.least.shape)
+    settings = Settings(zeros - np.inf, zeros + np.inf, noise, float(np.finfo(zeros.dtype).eps))
+    local = examine(
+        terms, PriorTerms(zeros.sum(), zeros, prior_root), point.values, variance, settings
+    )
+    variance = noise.moved(variance, local.noise.step)
+    return replace(point, variance=variance.reshape(point.variance.shape))
+
+
+def _starting_vector(
+    start: PyTree, latent: Latent, unknowns: _Unknowns, rows: LabelledRows
+) -> Float[np.ndarray, " unknown"]:
+    """The user's starting values, followed by a quarter of each noise parameter's typical value."""
     layout, values = Layout.of(start)
     if layout != latent.layout:
         raise InputError("start must have the same names and shapes as prior.")
-    return np.append(values, np.full(whole.layout.offsets[-1] - len(values), labels.std() / 4 or 1))
+    shape = unknowns.point.components.shape[:-1]
+    noise = [np.full(shape, _typical_value(p, rows.y, rows.mask) / 4) for p in unknowns.sampled]
+    return np.append(values, noise)
 
 
-def _split(
-    draws: Array, point: Linearization, shape: tuple[int, ...]
-) -> tuple[Array, Array, Linearization]:
-    """The draws' parameters and squared scatters, and the model at their means."""
-    xp, size = namespace(draws), len(point.values)
-    values, scatters = draws[:, :size], draws[:, size:]
-    if scatters.size:
-        variances = scatters.reshape(len(draws), *shape) ** 2
-    else:
-        variances = xp.broadcast_to(point.variance, (len(draws), *xp.shape(point.variance)))
-    return (
-        values,
-        variances,
-        replace(point, values=values.mean(axis=0), variance=variances.mean(axis=0)),
-    )
+def _mean(points: ObservationModel) -> ObservationModel:
+    """The model at the mean of its draws."""
+    return jax.tree.map(lambda draws: draws.mean(axis=0), points)
 
 
-def _log_likelihood(point: Linearization, rows: LabelledRows, values: Array) -> Array:
-    size = len(point.values)
-    point = replace(
-        point,
-        values=values[:size],
-        variance=values[size:] ** 2 if len(values) > size else point.variance,
-    )
-    return jnp.where(rows.mask, jax.vmap(point.log_prob)(rows.x, rows.y, rows.error), 0).sum()
+def _summed(
+    term: Callable[[Int[Array, ""], Parameters], Float[Array, ""]], count: Int[Array, ""]
+) -> Callable[[Parameters], Float[Array, ""]]:
+    """Return the function Σ term(i, values), summed over i < count.
 
-
-def _summed(term: Callable[[Array, Array], Array], count: Array) -> Callable[[Array], Array]:
-    """Σ term(i, values) for i < count. Each term is differentiated inside the loop."""
+    JAX cannot differentiate a loop of traced length in reverse mode, so each term is differentiated
+    inside the loop.
+    """
 
     @jax.custom_jvp
-    def total(values: Array) -> Array:
+    def total(values: Parameters) -> Float[Array, ""]:
         zero = jnp.zeros((), values.dtype)
         return jax.lax.fori_loop(0, count, lambda i, so_far: so_far + term(i, values), zero)
 
     @total.defjvp
-    def slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-        def add(i: Array, so_far: PyTree) -> PyTree:
+    def slope(
+        primals: tuple[Parameters], tangents: tuple[Parameters]
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        def add(i: Int[Array, ""], so_far: tuple[Scalar, Parameters]) -> tuple[Scalar, Parameters]:
             return jax.tree.map(jnp.add, so_far, jax.value_and_grad(term, 1)(i, values))
 
         (values,) = primals
@@ -304,18 +401,20 @@ def _summed(term: Callable[[Array, Array], Array], count: Array) -> Callable[[Ar
 
 
 def _sample(
-    point: Linearization,
+    unknowns: _Unknowns,
     latent: Latent,
     chunks: LabelledRows,
-    start: Array | None,
-    count: Array,
-    key: Array,
+    start: Parameters | None,
+    count: Int[Array, ""],
+    key: jax.Array,
     settings: Nuts,
-    acceptance: Array,
-    numbers: Array,
+    acceptance: Scalar,
+    numbers: Int[Array, " chain"],
 ) -> Chains:
-    def term(i: Array, values: Array) -> Array:
-        return _log_likelihood(point, jax.tree.map(lambda leaf: leaf[i], chunks), values)
+    """Run the sampler on the first `count` chunks of rows. See `nuts.run` for the rest."""
+
+    def term(i: Int[Array, ""], vector: Parameters) -> Float[Array, ""]:
+        return unknowns.log_likelihood(jax.tree.map(lambda leaf: leaf[i], chunks), vector)
 
     return nuts.run(
         _summed(term, count),
@@ -325,7 +424,7 @@ def _sample(
         acceptance,
         start,
         numbers,
-        singular=point.model.traits.singular,
+        singular=unknowns.point.model.traits.singular,
     )
 
 

@@ -1,19 +1,22 @@
 """Fisher scoring in a trust region, on the host or under `jit`.
 
 For Gaussian labels this is the Levenberg-Marquardt method with the scaling of Moré (1978). Steps
-for the parameters alternate with scoring steps for the squared scatter, which maximise the
-restricted likelihood. Without errors, that maximum is RSS / (n - p).
+for the parameters of f alternate with those for the noise parameters (`noise_scoring.py`). The two
+sets are orthogonal, so each step is one block of the joint scoring step.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fisheral.arrays import Array, cond, namespace, tree_where, while_loop
+from jaxtyping import Bool, Float, Int
+
+from fisheral.arrays import cond, namespace, tree_where, while_loop
 from fisheral.errors import Status
 from fisheral.linalg import lapack
 from fisheral.linalg.factorization import column_norms
-from fisheral.observations.likelihoods.poisson import LEAST_FREEDOM_FOR_DISPERSION
-from fisheral.sources.fits.objective import Local
+from fisheral.sources.fits.noise_scoring import Components, secant_step
+from fisheral.sources.fits.objective import Free, Local, Settings
+from fisheral.typing import Array
 
 MOST_STEPS = 2000
 
@@ -21,39 +24,12 @@ _ACCEPTABLE_DISTANCE = 0.02
 """How near the optimum, in standard errors, a search must be if it can get no nearer."""
 
 
-class Settings(NamedTuple):
-    """What stays fixed during a search.
-
-    Attributes:
-        lower: the lower bound of each free parameter.
-        upper: the upper bound of each free parameter.
-        least_variance: the lower limit of each output's estimated variance, or `None` if the
-            variance is known.
-        unit_outputs: whether the outputs have a natural unit, as logits and log rates do, so that a
-            change of 1 is material.
-        epsilon: the machine epsilon of the precision in which f runs.
-        initial_radius: the first trust region's radius, relative to the scaled parameters' norm.
-    """
-
-    lower: Array
-    upper: Array
-    least_variance: Array | None
-    unit_outputs: bool
-    epsilon: float
-    initial_radius: float = 100.0
-
-    @property
-    def least_freedom(self) -> float:
-        """With fewer residual degrees of freedom a dispersion stays 1, and a scatter is refused."""
-        return LEAST_FREEDOM_FOR_DISPERSION if self.unit_outputs else 1e-3
-
-
 class Search(NamedTuple):
     """The state of a search.
 
     Attributes:
         free: the current free parameters.
-        variance: the current squared scatter of each output.
+        variance: the current variance components, such as each output's squared scatter.
         local: the quadratic approximation of the objective there.
         scale: each parameter's scale in the trust region's norm, which is the largest norm that its
             column of the root has had, adjusted for changes of the variance.
@@ -66,27 +42,30 @@ class Search(NamedTuple):
         steps: the number of steps so far.
     """
 
-    free: Array
-    variance: Array
+    free: Free
+    variance: Components
     local: Local
-    scale: Array
-    radius: Array
-    misses: Array
-    last_variance: Array
-    last_variance_step: Array
-    best_rank: Array
-    steps: Array
+    scale: Free
+    radius: Float[Array, ""]
+    misses: Int[Array, ""]
+    last_variance: Components
+    last_variance_step: Components
+    best_rank: Int[Array, ""]
+    steps: Int[Array, ""]
 
 
 def solve(
-    evaluate: Callable[[Array, Array], Local], free: Array, variance: Array, settings: Settings
-) -> tuple[Search, Array]:
-    """Minimise the objective over the parameters, and estimate the variance if it is unknown.
+    evaluate: Callable[[Free, Components], Local],
+    free: Free,
+    variance: Components,
+    settings: Settings,
+) -> tuple[Search, Int[Array, ""]]:
+    """Minimise the objective over the parameters, and estimate the open noise parameters.
 
     Args:
         evaluate: computes the quadratic approximation at (free parameters, variance).
-        free: the starting values, as (free parameter,).
-        variance: the squared scatter to start from, as (output,).
+        free: the starting values.
+        variance: the variance components to start from.
         settings: the bounds and the other constants of the search.
 
     Returns:
@@ -95,22 +74,14 @@ def solve(
     xp = namespace(free)
     tolerance = 1e-9 if settings.epsilon < 1e-10 else 1e-4
 
-    def moved_variance(search: Search, stretch: Array) -> Array:
-        if settings.least_variance is None:
-            return search.variance
-        least = xp.maximum(settings.least_variance, 1e-6 * search.variance)
-        moved = xp.maximum(search.variance + stretch * search.local.variance_step, least)
-        return xp.where(search.local.freedom < settings.least_freedom, search.variance, moved)
-
-    def progress(search: Search) -> tuple[Array, Array, Array]:
+    def progress(search: Search) -> tuple[Bool[Array, ""], Bool[Array, ""], Float[Array, ""]]:
         """Whether the parameters and the variance have converged, and the variance's next step.
 
         That step is measured in standard errors.
         """
         local = search.local
-        variance_distance = xp.abs(
-            (moved_variance(search, 1) - search.variance) * local.variance_precision
-        ).max()
+        change = settings.noise.moved(search.variance, local.noise.step) - search.variance
+        variance_distance = xp.abs(change * local.noise.precision).max()
         settled = (local.distance <= xp.maximum(tolerance, local.distance_rounding)) | (
             search.misses >= 4
         )
@@ -120,7 +91,7 @@ def solve(
             variance_distance,
         )
 
-    def unfinished(search: Search) -> Array:
+    def unfinished(search: Search) -> Bool[Array, ""]:
         settled, variance_settled, _ = progress(search)
         return (
             ~(settled & variance_settled)
@@ -133,9 +104,10 @@ def solve(
         updates_variance = ~variance_settled & (
             settled | (search.local.distance < 0.01 * xp.minimum(variance_distance, 1))
         )
-        variance = xp.where(
-            updates_variance, moved_variance(search, _secant_factor(search)), search.variance
+        stretched = secant_step(
+            search.variance - search.last_variance, search.last_variance_step, search.local.noise
         )
+        variance = settings.noise.moved(search.variance, xp.where(updates_variance, stretched, 0))
         free = xp.where(
             updates_variance,
             search.free,
@@ -169,15 +141,11 @@ def solve(
         zero,
     )
     search = while_loop(unfinished, step, start)
-    if settings.least_variance is not None:
-        negligible = search.variance * search.local.variance_precision < 1e3 * tolerance
-        search = search._replace(
-            variance=xp.where(negligible & (settings.least_variance == 0), 0, search.variance)
-        )
-    return search, _status(search, settings)
+    variance = settings.noise.rounded(search.variance, search.local.noise, 1e3 * tolerance)
+    return search._replace(variance=variance), _status(search, settings)
 
 
-def running_off(search: Search) -> Array:
+def running_off(search: Search) -> Bool[Array, " free"]:
     """Mark the parameters that the next scoring step would still move far.
 
     Where the loss has stopped falling, these are diverging, as under perfect separation.
@@ -187,7 +155,7 @@ def running_off(search: Search) -> Array:
     return xp.abs(reach * search.local.newton) > 1e-4 * xp.linalg.norm(reach * search.free) + 1e-3
 
 
-def _status(search: Search, settings: Settings) -> Array:
+def _status(search: Search, settings: Settings) -> Int[Array, ""]:
     """Judge how a search ended, as a `Status`."""
     xp, local = namespace(search), search.local
     near = local.distance <= xp.maximum(_ACCEPTABLE_DISTANCE, 10 * local.distance_rounding)
@@ -197,18 +165,16 @@ def _status(search: Search, settings: Settings) -> Array:
     if settings.unit_outputs:
         diverged |= running_off(search).any() & (local.distance < 1e-3)
     status = xp.where(diverged, Status.NO_OPTIMUM, status)
-    if settings.least_variance is not None and not settings.unit_outputs:
-        too_few = local.freedom.min() < settings.least_freedom
-        status = xp.where(too_few, Status.TOO_FEW_LABELS, status)
+    status = xp.where(settings.noise.lacks_labels(local.noise).any(), Status.TOO_FEW_LABELS, status)
     return xp.where(xp.isfinite(local.loss), status, Status.NOT_FINITE).astype(xp.int32)
 
 
-def _trust_region_step(search: Search) -> Array:
+def _trust_region_step(search: Search) -> Free:
     """The scoring step, with Levenberg-Marquardt damping if it would leave the trust region."""
     xp, local = namespace(search), search.local
     scale = xp.where(search.scale > 0, search.scale, 1)
 
-    def damped(_: Array) -> Array:
+    def damped(_: Free) -> Free:
         _, singular_values, directions = lapack.svd(local.root * (local.movable / scale)[None])
         rotated_gradient = directions @ (local.gradient / scale)
         damping = xp.maximum(
@@ -216,7 +182,7 @@ def _trust_region_step(search: Search) -> Array:
             (1e-15 * singular_values[0]) ** 2,
         )
         # Newton's method on 1 / length, which from below converges in a few steps (Hebden, 1973).
-        for _ in range(4):
+        for _iteration in range(4):
             components = rotated_gradient / (singular_values**2 + damping)
             length = xp.linalg.norm(components)
             damping += (
@@ -233,7 +199,7 @@ def _trust_region_step(search: Search) -> Array:
     return cond(xp.linalg.norm(scale * local.newton) > search.radius, damped, local.newton)
 
 
-def _after_parameter_step(search: Search, free: Array, trial: Local) -> Search:
+def _after_parameter_step(search: Search, free: Free, trial: Local) -> Search:
     """Accept or reject a step by its actual over its predicted gain, and resize the region."""
     xp, local = namespace(search), search.local
     step = free - search.free
@@ -265,22 +231,7 @@ def _after_parameter_step(search: Search, free: Array, trial: Local) -> Search:
     return tree_where(accept, moved, search)._replace(radius=radius, misses=misses)
 
 
-def _secant_factor(search: Search) -> Array:
-    """The secant method's factor on the variance's scoring step.
-
-    With unequal errors, the plain scoring step converges slowly or oscillates.
-    """
-    xp = namespace(search)
-    variance_change = search.variance - search.last_variance
-    step_decrease = search.last_variance_step - search.local.variance_step
-    concave = xp.sign(variance_change) * xp.sign(step_decrease) > 0
-    stretch = xp.where(
-        concave, xp.clip(variance_change / xp.where(concave, step_decrease, 1), 0.1, 20), 3
-    )
-    return xp.where(variance_change == 0, 1, stretch)
-
-
-def _after_variance_step(search: Search, variance: Array, trial: Local) -> Search:
+def _after_variance_step(search: Search, variance: Components, trial: Local) -> Search:
     """Move the search to a new variance, and rescale its trust region to match."""
     xp = namespace(search)
     ratio = column_norms(trial.root) / column_norms(search.local.root)
@@ -288,7 +239,7 @@ def _after_variance_step(search: Search, variance: Array, trial: Local) -> Searc
     return search._replace(
         variance=variance,
         last_variance=search.variance,
-        last_variance_step=search.local.variance_step,
+        last_variance_step=search.local.noise.step,
         local=trial,
         scale=search.scale * ratio,
         radius=radius,

@@ -1,12 +1,13 @@
 """A parametric model at a point estimate, as a source."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float, Inexact
 
-from fisheral.arrays import STATIC, Array, PyTree, namespace, pytree
+from fisheral.arrays import STATIC, namespace, pytree
 from fisheral.compat import is_traced
 from fisheral.errors import Argument, InputError, UnidentifiedError
 from fisheral.inference.forecast_scatter import require_freedom
@@ -20,11 +21,18 @@ from fisheral.models.witness import Witness
 from fisheral.observations.candidates import Candidates
 from fisheral.observations.likelihoods.base import Scattered
 from fisheral.observations.likelihoods.gaussian import Gaussian
-from fisheral.observations.likelihoods.poisson import LEAST_FREEDOM_FOR_DISPERSION, Poisson
-from fisheral.observations.linearization import Linearization
+from fisheral.observations.noise_parameters import Spread
+from fisheral.observations.observation_model import ObservationModel
 from fisheral.sources import targets
 from fisheral.sources.base import Source
 from fisheral.tables.columns import Columns, Levels
+from fisheral.typing import (
+    Array,
+    InformationFactor,
+    PyTree,
+    TableLike,
+    TargetLike,
+)
 
 
 class Labelled(NamedTuple):
@@ -33,28 +41,41 @@ class Labelled(NamedTuple):
     `leverage` allows for the prior and for active bounds. `mask` is false for padding.
     """
 
-    output: Array  # (example, output)
-    jacobian: Array  # (example, output, free parameter)
-    residuals: Array
-    slope: Array  # the derivative of the negative log likelihood by each output
-    weight: Array  # the root of the information about each output; 0 if they are not independent
-    leverage: Array | None  # (example, output)
-    mask: Array
+    output: Float[Array, "example output"]
+    jacobian: Float[Array, "example output free"]
+    residuals: Float[Array, " example *output"]
+    slope: Float[Array, "example output"]
+    weight: Float[Array, "example output"]
+    leverage: Float[Array, "example output"] | None
+    mask: Bool[Array, " example"]
 
 
 class Conventions(NamedTuple):
-    """The static facts of a fit, most of which later tables must share with the labelled one."""
+    """The static facts of a fit, most of which later tables must share with the labelled one.
+
+    Attributes:
+        dtype: the precision of the results.
+        dtype_is_forced: whether the user or the model chose it, so that a table cannot change it.
+        had_errors: whether the labelled rows had errors.
+        levels: each text column's values, in the order of their codes.
+        guessed: whether the parameters were guessed, as in `assume`, and not estimated.
+        had_x_errors: whether the labelled rows had errors on x.
+        at_bounds: the positions of the parameters that ended at an active bound.
+        witness: what f gave for the labelled rows, by which a later change of f is detected.
+        bounds: the lower and the upper limit of each parameter, or of all of them.
+        particular: the positions of the parameters whose priors tell them from their neighbours.
+    """
 
     dtype: np.dtype = DOUBLE
     dtype_is_forced: bool = False
     had_errors: bool = False
     levels: Levels = ()
-    guessed: bool = False  # whether the parameters come from `assume`
+    guessed: bool = False
     had_x_errors: bool = False
-    at_bounds: tuple[int, ...] = ()  # the parameters that ended at an active bound
+    at_bounds: tuple[int, ...] = ()
     witness: Witness | None = None
-    bounds: tuple[Any, Any] = (-np.inf, np.inf)  # each parameter's lower and upper limit
-    particular: tuple[int, ...] = ()  # the parameters whose priors tell them from their neighbours
+    bounds: tuple[tuple[float, ...] | float, ...] = (-np.inf, np.inf)
+    particular: tuple[int, ...] = ()
 
 
 @pytree
@@ -63,16 +84,19 @@ class Fit(Source):
     """A model with its estimates and their covariance, from `fit` or `assume`.
 
     Attributes:
-        forecast_variance: if the scatter is estimated, the square of the wider one that `root`,
-            the candidates' rows and so all forecasts use.
-        root_at_estimate: in that case the root at the estimated scatter, which `stderr` uses.
+        linearization: the observation model at the estimates.
+        labelled: the labelled rows there, if there are any.
+        conventions: what later tables must share with the labelled one.
+        forecast_variance: if noise parameters are estimated, the wider variance components that
+            `root`, the candidates' rows and so all forecasts use.
+        root_at_estimate: in that case the root at their estimates, which `stderr` uses.
     """
 
-    linearization: Linearization
+    linearization: ObservationModel
     labelled: Labelled | None = None
     conventions: Conventions = field(default=Conventions(), metadata=STATIC)
-    forecast_variance: Array | None = None
-    root_at_estimate: Array | None = None
+    forecast_variance: Float[Array, "..."] | None = None
+    root_at_estimate: InformationFactor | None = None
 
     parametric = True
 
@@ -98,7 +122,7 @@ class Fit(Source):
         )
 
     @property
-    def covariance(self) -> Array:
+    def covariance(self) -> Float[Array, "parameter parameter"]:
         """The estimates' covariance matrix, in the order of `names`. It raises as `stderr` does."""
         whiten, unidentified = self._whiten()
         whiten = self.linearization.model.layout.with_frozen(
@@ -130,24 +154,27 @@ class Fit(Source):
         }
 
     @property
-    def scatter(self) -> Array:
+    def noise_params(self) -> dict[str, Float[Array, "*output"]]:
+        """Each noise parameter of the likelihood by name, with one value per output."""
+        return jax.tree.map(self._result, self.linearization.noise_params)
+
+    @property
+    def scatter(self) -> Float[Array, "*output"] | None:
         """The intrinsic standard deviation, one per output; `None` if the likelihood has none."""
-        if not isinstance(self.linearization.likelihood, Scattered):
-            return None
-        return self._result(self.linearization.variance**0.5)
+        return self.noise_params.get("scatter")
 
     @property
-    def forecast_scatter(self) -> Array:
+    def forecast_scatter(self) -> Float[Array, "*output"] | None:
         """The scatter that forecasts use: an estimate is widened to allow for its uncertainty."""
-        return None if self.scatter is None else self._result(self.response.variance**0.5)
+        return jax.tree.map(self._result, self.response.noise_params.get("scatter"))
 
     @property
-    def dispersion(self) -> Array:
-        """The variance of counts over their mean, one per output; `None` for other labels."""
-        return self._dispersion(self.linearization)
+    def dispersion(self) -> Float[Array, "*output"] | None:
+        """The variance of counts over their mean, one per output; `None` if there is none."""
+        return self.noise_params.get("dispersion")
 
     @property
-    def residuals(self) -> Array:
+    def residuals(self) -> Inexact[Array, "example ..."]:
         """Each label less its prediction."""
         if self.labelled is None:
             return np.empty(0)
@@ -174,24 +201,24 @@ class Fit(Source):
             self.needs_errors,
         )
 
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: TableLike) -> Inexact[np.ndarray, "example ..."]:
         """The expected label of each row of `x`: a mean, a probability or a rate."""
         source, rows = self.read(x, "x")
         return source.linearization.model.as_given(rows.collect("mean"))
 
     @property
-    def response(self) -> Linearization:
+    def response(self) -> ObservationModel:
         if self.forecast_variance is None:
             return self.linearization
         return replace(self.linearization, variance=self.forecast_variance)
 
     @property
-    def estimates_root(self) -> Array:
+    def estimates_root(self) -> InformationFactor:
         """The root of the information behind `stderr` and `covariance`."""
         return self.root if self.root_at_estimate is None else self.root_at_estimate
 
     def at_estimate(self) -> Self:
-        """Return the fit with its estimated scatter taken as known, as in textbook formulas."""
+        """Return the fit with its estimated noise taken as known, as in textbook formulas."""
         return replace(
             self, root=self.estimates_root, forecast_variance=None, root_at_estimate=None
         )
@@ -212,10 +239,12 @@ class Fit(Source):
     def needs_x_errors(self) -> bool:
         return self.conventions.had_x_errors
 
-    def point_estimate(self) -> Linearization:
+    def point_estimate(self) -> ObservationModel:
         return self.linearization
 
-    def read(self, x: Any, name: str, dtype: np.dtype | None = None) -> tuple[Self, Candidates]:
+    def read(
+        self, x: TableLike, name: str, dtype: np.dtype | None = None
+    ) -> tuple[Self, Candidates]:
         conventions, columns = self.conventions, Columns.of(x, name)
         model, values = self.linearization.model, np.asarray(self.linearization.values)
         bound = bind(
@@ -249,9 +278,9 @@ class Fit(Source):
                 f"f returns {bound.output_shape} for a row of {name}, but returned "
                 f"{self.labelled.residuals.shape[1:]} for a labelled row. Their shapes must match."
             )
-        if np.shape(self.linearization.variance) not in ((), bound.output_shape):
+        if (shape := self.linearization.components.shape[:-1]) not in ((), bound.output_shape):
             raise InputError(
-                f"scatter has the shape {np.shape(self.linearization.variance)}, but f returns "
+                f"{listing(self.noise_params)} has the shape {shape}, but f returns "
                 f"{bound.output_shape} for {name}."
             )
         scattered = isinstance(likelihood, Scattered)
@@ -273,7 +302,7 @@ class Fit(Source):
             self, linearization=linearization, conventions=conventions._replace(levels=bound.levels)
         ), candidates
 
-    def target(self, target: Any, dtype: np.dtype | None = None) -> targets.Target:
+    def target(self, target: TargetLike, dtype: np.dtype | None = None) -> targets.Target:
         layout = self.linearization.model.layout
         if callable(target):
             return targets.derived(layout, self.linearization.values[None], target, dtype)
@@ -282,26 +311,25 @@ class Fit(Source):
     def witnessed(self, rows: Candidates) -> Self:
         """Record what f gave for the labelled `rows`, so that a later change of f is detected."""
         assert self.labelled is not None
-        point = self.linearization
-        values = point.values.astype(rows.dtype)
-        witness = Witness.of(point.model, values, rows.columns, self.labelled.output)
+        values, outputs = np.asarray(self.linearization.values, rows.dtype), self.labelled.output
+        witness = Witness.of(self.linearization.model, values, rows.columns, np.asarray(outputs))
         return replace(self, conventions=self.conventions._replace(witness=witness))
 
     def check_slopes(self, candidates: Candidates) -> None:
         point = self.linearization
         check_switches(
-            point.model, point.values, candidates.columns, candidates.dtype, self.conventions.bounds
+            point.model,
+            np.asarray(point.values),
+            candidates.columns,
+            candidates.dtype,
+            self.conventions.bounds,
         )
 
     def check_until(self) -> None:
-        if self.forecast_variance is None or self.labelled is None:
-            return
-        residual_freedom = 1 - np.asarray(self.labelled.leverage)[np.asarray(self.labelled.mask)]
-        freedom = residual_freedom.sum(axis=0).min()
-        if self.scatter is not None:
-            require_freedom(freedom, "scatter")
-        elif freedom >= LEAST_FREEDOM_FOR_DISPERSION:
-            require_freedom(freedom, "dispersion")
+        if self.labelled is not None and self.labelled.leverage is not None:
+            leverage = np.asarray(self.labelled.leverage)[np.asarray(self.labelled.mask)]
+            for name in self._widened(1.0):
+                require_freedom((1 - leverage).sum(axis=0).min(), name)
 
     def warnings(self) -> list[str]:
         messages = []
@@ -311,15 +339,12 @@ class Fit(Source):
             messages.append(
                 f"at a bound, which standard errors take no account of: {listing(bounded)}"
             )
-        for name, estimate, used in (
-            ("scatter", self.scatter, self.forecast_scatter),
-            ("dispersion", self.dispersion, self._dispersion(self.response)),
-        ):
-            if estimate is not None and np.any(used > 1.1 * estimate):
-                messages.append(f"the {name} is uncertain, so forecasts allow for {_figures(used)}")
-        return messages
+        return messages + [
+            f"the {name} is uncertain, so forecasts allow for {_figures(value)}"
+            for name, value in self._widened(1.1).items()
+        ]
 
-    def describe(self, dimensions: np.ndarray) -> str:
+    def describe(self, dimensions: Bool[np.ndarray, " free"]) -> str:
         layout = self.linearization.model.layout
         return listing(layout.names[i] for i in layout.free[dimensions])
 
@@ -350,10 +375,7 @@ class Fit(Source):
             lines.append(f"  {name:<{width}}  {values[i]:.{digits}g} {note}")
         if len(values) > 20:
             lines.append(f"  and {len(values) - 20} more")
-        if self.scatter is not None:
-            lines.append(f"  scatter {_figures(self.scatter)}")
-        if self.dispersion is not None:
-            lines.append(f"  dispersion {_figures(self.dispersion)}")
+        lines += [f"  {name} {_figures(value)}" for name, value in self.noise_params.items()]
         return "\n".join([*lines, *(f"  {warning}" for warning in self.warnings())])
 
     @property
@@ -364,7 +386,7 @@ class Fit(Source):
     def _inverse(self) -> Inverse:
         return Inverse.of(self.estimates_root, self._tolerance)
 
-    def _whiten(self) -> tuple[Array, Array]:
+    def _whiten(self) -> tuple[Float[Array, "free free"], Bool[Array, " free"]]:
         """Return H with HH' the covariance, and a mask of the parameters that are not estimable."""
         inverse = self._inverse()
         unidentified = inverse.involved(self._tolerance)
@@ -378,14 +400,17 @@ class Fit(Source):
             )
         return inverse.whiten[0], unidentified
 
-    def _dispersion(self, point: Linearization) -> Array:
-        if not isinstance(point.likelihood, Poisson):
-            return None
-        return self._result(point.likelihood.dispersion_at(point.variance))
+    def _widened(self, factor: float) -> dict[str, Float[Array, "*output"]]:
+        """The noise parameters that forecasts use, where over `factor` times their estimates."""
+        return {
+            name: value
+            for name, value in self.response.noise_params.items()
+            if np.any(value > factor * self.linearization.noise_params[name])
+        }
 
-    def _result(self, array: Array) -> Array:
+    def _result(self, array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return np.array(array, self.conventions.dtype)[()] if namespace(array) is np else array
 
 
-def _figures(values: Array) -> str:
+def _figures(values: Spread) -> str:
     return listing(f"{value:.4g}" for value in np.ravel(values))

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Float, Shaped
+from numpy.typing import DTypeLike
 
-from fisheral.arrays import Array, PyTree, precision
+from fisheral.arrays import precision
 from fisheral.errors import Argument, ConvergenceError, InputError, Row, Status
 from fisheral.inference.distributions import particular
-from fisheral.inference.priors import Prior, box
+from fisheral.inference.priors import Bounds, Limits, Names, Prior, PriorTerms, box
 from fisheral.linalg.factorization import Inverse, column_norms, rank_tolerance, triangular
 from fisheral.messages import listing
 from fisheral.models.binding import DOUBLE, SINGLE, all_single, checked_dtype
@@ -24,33 +25,45 @@ from fisheral.observations.candidates import (
     chunk_size,
     zero_noise_error,
 )
-from fisheral.observations.likelihoods.base import Likelihood, check_likelihood
+from fisheral.observations.likelihoods.base import (
+    Likelihood,
+    check_likelihood,
+    require_stated,
+    stating,
+)
 from fisheral.observations.likelihoods.gaussian import Gaussian
-from fisheral.observations.linearization import Linearization
-from fisheral.observations.x_errors import fit_with_x_errors, x_variances
-from fisheral.pools.pool import slices
+from fisheral.observations.observation_model import ObservationModel, Parameters
+from fisheral.observations.x_errors import x_variances
 from fisheral.sources.base import check_dimensions, check_rows_fit
+from fisheral.sources.fits.errors_in_variables import fit_with_x_errors
 from fisheral.sources.fits.estimation import Estimation
 from fisheral.sources.fits.fisher_scoring import Search, running_off
 from fisheral.sources.fits.fit import Conventions, Fit
 from fisheral.sources.fits.objective import Terms, row_terms
 from fisheral.sources.fits.restarts import best_optimum
-from fisheral.tables.columns import Columns, as_array, first_row, numbers, rows_of
+from fisheral.tables.columns import Columns, as_array, first_row, numbers
+from fisheral.typing import (
+    Array,
+    ModelFn,
+    PerRow,
+    PyTree,
+    TableLike,
+)
 
 
 def fit(
-    f: Any,
+    f: ModelFn,
     params: PyTree,
-    x: Any,
-    y: Any,
-    error: Any = None,
+    x: TableLike,
+    y: PerRow,
+    error: PerRow = None,
     likelihood: Likelihood = Gaussian(),
     prior: PyTree = None,
     *,
-    x_error: Any = None,
-    bounds: dict[Any, Any] | None = None,
-    frozen: Any = None,
-    dtype: Any = None,
+    x_error: PerRow = None,
+    bounds: Bounds | None = None,
+    frozen: Names | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Fit:
     """Fit `f` by maximum likelihood, or with a prior at the posterior's mode.
 
@@ -61,7 +74,8 @@ def fit(
         y: their labels, or a column's name.
         error: each row's known standard deviation: a number, an array, a column's name or a
             function of one example.
-        likelihood: the labels' distribution.
+        likelihood: the labels' distribution. The noise parameters that it leaves open, such as a
+            scatter, are estimated by restricted maximum likelihood.
         prior: NumPyro distributions, in a pytree like `params`. It may leave some out.
         x_error: known standard deviations of x, in a form that `error` takes, or for a table a dict
             of those by column. They count to first order.
@@ -80,20 +94,21 @@ def fit(
     candidates = candidates.with_error(error, x)
     output_shape = candidates.shapes.mean.shape[1:]
     labels = checked_labels(y, x, likelihood, output_shape)
-    assert isinstance(candidates.response, Linearization)
-    model, limits = candidates.response.model, _box(start.linearization, bounds, parsed_prior)
+    model, limits = source.linearization.model, _box(start.linearization, bounds, parsed_prior)
     initial_values = start.linearization.values
     if parsed_prior is not None:
         with precision():
             initial_values = np.asarray(parsed_prior.inside(initial_values))
 
-    def solved(rows: Candidates, labels: np.ndarray, values: np.ndarray) -> tuple[Fit, Search]:
+    def solved(
+        rows: Candidates, labels: Float[np.ndarray, " example *label"], values: Parameters
+    ) -> tuple[Fit, Search]:
         estimation = Estimation.of(
             model,
             values,
             likelihood,
             lambda point: labelled_terms(point, rows, labels),
-            lambda values: _prior_terms(parsed_prior, values),
+            lambda values: None if parsed_prior is None else _prior_terms(parsed_prior, values),
             limits=limits,
             y=labels,
             error=rows.error,
@@ -106,7 +121,7 @@ def fit(
             if status == Status.OK:
                 search = best_optimum(estimation, search, rows)
             if status != Status.NOT_FINITE:
-                end = estimation.at(search.free, search.variance).values
+                end = np.asarray(estimation.at(search.free, search.variance).values)
                 check_switches(model, end, rows.columns, rows.dtype, limits)
             if status != Status.OK:
                 raise _failure(estimation, search, Status(status))
@@ -114,8 +129,8 @@ def fit(
 
     variances = {} if x_error is None else x_variances(x_error, x, candidates)
     if had_x_errors := any(variance.any() for variance in variances.values()):
-        at_start = replace(candidates, response=replace(candidates.response, values=initial_values))
-        result, search = fit_with_x_errors(solved, at_start, labels, variances)
+        at_start = replace(source.linearization, values=initial_values)
+        result, search = fit_with_x_errors(solved, at_start, candidates, labels, variances)
     else:
         result, search = solved(candidates, labels, initial_values)
     runs_in_float32 = candidates.dtype == SINGLE
@@ -140,25 +155,21 @@ def fit(
 
 
 def assume(
-    f: Any,
+    f: ModelFn,
     params: PyTree,
     likelihood: Likelihood = Gaussian(scatter=1.0),
     prior: PyTree = None,
     *,
-    frozen: Any = None,
-    dtype: Any = None,
+    frozen: Names | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Fit:
     """A source with no labels yet: `f` at parameter values that you guess.
 
-    The arguments are those of `fit`, but the likelihood's scatter must be given.
+    The arguments are those of `fit`, but the likelihood's noise parameters must be stated. A
+    quasi-Poisson dispersion that is left open is 1.
     """
     source, parsed_prior = unfitted(f, params, likelihood, prior, frozen, checked_dtype(dtype))
-    if likelihood.split()[1] is None:
-        raise InputError(
-            "With no labels the scatter cannot be estimated. Pass ",
-            Argument("scatter", f"{type(likelihood).__name__}(scatter=...)"),
-            ".",
-        )
+    require_stated(likelihood)
     limits = _hashable(_box(source.linearization, None, parsed_prior))
     source = replace(source, conventions=source.conventions._replace(guessed=True, bounds=limits))
     if parsed_prior is None:
@@ -170,14 +181,19 @@ def assume(
 
 
 def unfitted(
-    f: Any, params: PyTree, likelihood: Any, prior: PyTree, frozen: Any, dtype: np.dtype | None
+    f: ModelFn,
+    params: PyTree,
+    likelihood: Likelihood,
+    prior: PyTree,
+    frozen: Names | None,
+    dtype: np.dtype | None,
 ) -> tuple[Fit, Prior | None]:
     """Check the arguments that `fit` and `assume` share.
 
     Returns:
         A `Fit` at the starting values whose information is zero, and the prior if there is one.
     """
-    check_likelihood(likelihood)
+    check_likelihood(likelihood, parametric=True)
     layout, values = Layout.of(params)
     layout = layout if frozen is None else layout.freeze(frozen)
     check_dimensions(len(layout.free), "free parameters")
@@ -185,13 +201,7 @@ def unfitted(
         raise InputError(
             f"The parameter {layout.names[first_row(~np.isfinite(values))]} is not finite."
         )
-    without_scatter, scatter = likelihood.split()
-    point = Linearization(
-        values,
-        np.asarray(1.0 if scatter is None else scatter, float) ** 2,
-        Model.of(pinned(f), layout),
-        without_scatter,
-    )
+    point = ObservationModel.of(values, Model.of(pinned(f), layout), likelihood)
     conventions = Conventions() if dtype is None else Conventions(dtype, dtype_is_forced=True)
     if (parsed := Prior.of(prior, layout)) is not None:
         conventions = conventions._replace(
@@ -202,8 +212,8 @@ def unfitted(
 
 
 def checked_labels(
-    y: Any, x: Any, likelihood: Likelihood, output_shape: tuple[int, ...]
-) -> np.ndarray:
+    y: PerRow, x: TableLike, likelihood: Likelihood, output_shape: tuple[int, ...]
+) -> Float[np.ndarray, " example *label"]:
     """Check that `y` suits x and the likelihood, and return it as float64 (example, *label shape).
 
     `y` may be the name of a column of x. Complex labels are split into their two parts.
@@ -230,14 +240,14 @@ def checked_labels(
     return labels
 
 
-def _hashable(limits: tuple[np.ndarray, np.ndarray]) -> tuple[Any, Any]:
-    return tuple(limits[0].tolist()), tuple(limits[1].tolist())
+def _hashable(limits: Limits) -> tuple[tuple[float, ...], ...]:
+    return tuple(tuple(side.tolist()) for side in limits)
 
 
-def _box(point: Linearization, bounds: Any, prior: Prior | None) -> tuple[np.ndarray, np.ndarray]:
+def _box(point: ObservationModel, bounds: Bounds | None, prior: Prior | None) -> Limits:
     """Return the bounds of all parameters, and refuse starting values outside them."""
     lower, upper = box(point.model.layout, bounds, prior)
-    if (outside := (point.values < lower) | (point.values > upper)).any():
+    if (outside := np.less(point.values, lower) | np.greater(point.values, upper)).any():
         i = first_row(outside)
         raise InputError(
             f"{point.model.layout.names[i]} starts at {point.values[i]}, outside its bounds or "
@@ -246,28 +256,17 @@ def _box(point: Linearization, bounds: Any, prior: Prior | None) -> tuple[np.nda
     return lower, upper
 
 
-def labelled_terms(point: Linearization, candidates: Candidates, labels: np.ndarray) -> Terms:
-    """Compute the labelled rows' terms at `point`, as float64 arrays on the host.
-
-    The rows are evaluated in chunks of a fixed size, so that more labels need no new compilation.
-    """
+def labelled_terms(
+    point: ObservationModel, candidates: Candidates, labels: Float[np.ndarray, " example *label"]
+) -> Terms:
+    """Compute the labelled rows' terms at `point`, as float64 arrays on the host."""
     size = chunk_size(len(labels), math.prod(candidates.shapes.gradient.shape), small=256)
-    point, parts = cast(point, candidates.dtype), []
-    with precision(candidates.dtype):
-        for which in slices(range(len(labels)), size):
-            y = rows_of(labels, which, size).astype(candidates.dtype)
-            parts.append(row_terms(point, *candidates.inputs(which, size), y))
-    return Terms(
-        *(
-            np.concatenate(column, dtype=np.float64)[: len(labels)]
-            for column in zip(*parts, strict=True)
-        )
-    )
+    return candidates.each_row(row_terms, point, (labels,), size)
 
 
-def _prior_terms(prior: Prior | None, values: Array) -> Any:
+def _prior_terms(prior: Prior, values: Parameters) -> PriorTerms:
     with precision():
-        return None if prior is None else cast(prior.terms(values), DOUBLE)
+        return cast(prior.terms(values), DOUBLE)
 
 
 def _solve(estimation: Estimation) -> tuple[Search, int]:
@@ -284,7 +283,7 @@ def _solve(estimation: Estimation) -> tuple[Search, int]:
                 search, status = retry, retry_status
     if status == Status.OK and search.local.rank < search.local.movable.sum():
         # a·b·x at a = b = 0 has no gradient, and is not a minimum.
-        unidentified = _inverse(estimation, search).involved(rank_tolerance(DOUBLE))
+        unidentified = _unidentified(estimation, search)
         nudge = np.random.default_rng(0).uniform(0.05, 0.15, len(unidentified)) * np.where(
             search.free, search.free, 1
         )
@@ -295,31 +294,39 @@ def _solve(estimation: Estimation) -> tuple[Search, int]:
 
 
 def _excess(estimation: Estimation, search: Search, other: Search) -> float:
-    """The loss at the end of `search` less that of `other`, both at the scatter of `other`."""
+    """The loss at the end of `search` less that of `other`, both at the noise of `other`."""
     return float(estimation.evaluate(search.free, other.variance).loss - other.local.loss)
 
 
-def _inverse(estimation: Estimation, search: Search) -> Inverse:
-    return Inverse.of(
-        search.local.root[None],
-        rank_tolerance(DOUBLE if estimation.settings.epsilon < 1e-10 else SINGLE),
-    )
+def _unidentified(estimation: Estimation, search: Search) -> Bool[Array, " free"]:
+    """Mark the parameters in a direction about which the information is singular."""
+    inverse = Inverse.of(search.local.root[None], estimation.settings.rank_tolerance)
+    return inverse.involved(rank_tolerance(DOUBLE))
 
 
 def _failure(estimation: Estimation, search: Search, status: Status) -> Exception:
     """Build the error that explains why a search ended with this status."""
     layout = estimation.start.model.layout
     names = np.array(layout.names)[layout.free]
+    terms = estimation.terms(estimation.at(search.free, search.variance))
+    if status == Status.NOT_FINITE:
+        return _not_finite(terms, names)
     if status == Status.TOO_FEW_LABELS:
+        likelihood = estimation.start.likelihood
+        which = estimation.settings.noise.lacks_labels(search.local.noise).argmax()
+        parameter = likelihood.noise_parameters[which]
+        if not (terms.noise_rows[..., which] > 0).any():
+            return InputError(
+                f"{type(likelihood).__name__}.noise must rise with the noise parameter "
+                f"{parameter.name!r}. Write a shape or a precision as its reciprocal."
+            )
         return InputError(
-            f"{len(estimation.mask)} labels leave nothing from which to estimate the scatter once "
-            f"{len(names)} parameters are fitted. State it, as in ",
-            Argument("scatter", "Gaussian(scatter=...)"),
+            f"{len(estimation.mask)} labels leave nothing from which to estimate the "
+            f"{parameter.name} once {len(names)} parameters are fitted. State it, as in ",
+            stating(likelihood, parameter),
             ", or label more rows.",
         )
-    if status == Status.NOT_FINITE:
-        return _not_finite(estimation.terms(estimation.at(search.free, search.variance)), names)
-    diverging = running_off(search) | _inverse(estimation, search).involved(rank_tolerance(DOUBLE))
+    diverging = running_off(search) | _unidentified(estimation, search)
     end_point = listing(
         f"{name} = {value:.6g}" for name, value in zip(names, search.free, strict=True)
     )
@@ -343,7 +350,7 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
     )
 
 
-def _not_finite(terms: Terms, names: np.ndarray) -> InputError:
+def _not_finite(terms: Terms, names: Shaped[np.ndarray, " free"]) -> InputError:
     """Say which quantity is not finite, and at which row."""
     advice = ". Check that row and the starting values."
     if (faults := ~np.isfinite(terms.output)).any():
@@ -355,7 +362,7 @@ def _not_finite(terms: Terms, names: np.ndarray) -> InputError:
             Row(row, "x"),
             f". {GRADIENT_ADVICE}",
         )
-    if (faults := ~np.isfinite(terms.noise_slope)).any():
+    if (faults := ~np.isfinite(terms.noise_rows)).any():
         return zero_noise_error(faults, "x")
     if (faults := ~np.isfinite(terms.loss) | ~np.isfinite(terms.rows).all(axis=(1, 2))).any():
         return InputError("The likelihood is not finite at ", Row(first_row(faults), "x"), advice)
@@ -365,7 +372,7 @@ def _not_finite(terms: Terms, names: np.ndarray) -> InputError:
     )
 
 
-def _is_single(candidates: Candidates, y: Any) -> bool:
+def _is_single(candidates: Candidates, y: PerRow) -> bool:
     """Whether every float in the input came as float32."""
     columns = [leaf for leaf in candidates.columns.leaves if leaf.strides[0]]
     return all_single([*columns, np.asarray(y)])

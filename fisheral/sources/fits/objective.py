@@ -4,15 +4,24 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Bool, Float, Int
 
-from fisheral.arrays import Array, PyTree, keep_rows, namespace
+from fisheral.arrays import keep_rows, namespace
 from fisheral.inference.forecast_scatter import Residuals
 from fisheral.inference.priors import PriorTerms
 from fisheral.linalg.factorization import Inverse, column_norms, join, rank_tolerance, triangular
 from fisheral.linalg.unrolled import matmul
-from fisheral.observations.linearization import Linearization
+from fisheral.observations.candidates import map_rows
+from fisheral.observations.likelihoods.base import Label
+from fisheral.observations.observation_model import ObservationModel
+from fisheral.observations.response import Error, Errors
 from fisheral.sources.base import Seen
 from fisheral.sources.fits.fit import Fit, Labelled
+from fisheral.sources.fits.noise_scoring import Components, NoiseScoring, NoiseStep
+from fisheral.typing import Array, PyTree
+
+Free = Float[Array, " free"]
+"""One number for each parameter of f that is not frozen."""
 
 
 class Terms(NamedTuple):
@@ -20,50 +29,63 @@ class Terms(NamedTuple):
 
     Attributes:
         loss: the negative log likelihood.
-        output: f, as (example, output).
-        jacobian: its Jacobian, as (example, output, free parameter).
+        output: f.
+        jacobian: its Jacobian with respect to the free parameters.
         residuals: the label less its expectation, in the shape of f's output.
-        factors: the information factors, as (example, row, free parameter).
-        noise: the standard deviation that divides each row of the factors, as (example, row).
+        factors: the information factors.
+        noise: the standard deviation that divides each row of the factors.
         weight: the square root of the Fisher information about each output, or 0 if the outputs are
             not independent.
         slope: the derivative of the loss with respect to each output.
-        variance_slope: the derivative of the loss with respect to each output's variance.
-        noise_slope: the derivative of the log noise with respect to each output's variance.
+        noise_score: the derivative of the log likelihood with respect to each variance component.
+        noise_rows: the information rows for the variance components.
     """
 
-    loss: Array
-    output: Array
-    jacobian: Array
-    residuals: Array
-    factors: Array
-    noise: Array
-    weight: Array
-    slope: Array
-    variance_slope: Array
-    noise_slope: Array
+    loss: Float[Array, " example"]
+    output: Float[Array, "example output"]
+    jacobian: Float[Array, "example output free"]
+    residuals: Float[Array, " example *output"]
+    factors: Float[Array, "example row free"]
+    noise: Float[Array, "example row"]
+    weight: Float[Array, "example output"]
+    slope: Float[Array, "example output"]
+    noise_score: Float[Array, "example output component"]
+    noise_rows: Float[Array, "example output component"]
 
     @property
-    def rows(self) -> Array:
+    def rows(self) -> Float[Array, "example row free"]:
         """The factors divided by the noise, whose cross product is the Fisher information."""
         return self.factors / namespace(self).where(self.noise == 0, 1, self.noise)[..., None]
 
-    def root(self, prior: PriorTerms | None) -> Array:
+    def root(self, prior: PriorTerms | None) -> Float[Array, "free free"]:
         """The triangular R for which R'R is the information of these rows and the prior."""
         rows = self.rows.reshape(-1, self.factors.shape[-1])
         return triangular(rows) if prior is None else join(rows, prior.root)
 
-    def seen(self, mask: Array) -> Seen:
+    def seen(self, mask: Bool[Array, " example"]) -> Seen:
+        """The labelled rows, in the form in which a source keeps them."""
         return Seen(self.factors[:, None], self.noise[:, None], mask)
 
-    def about_scatter(self, leverage: Array) -> Residuals:
-        """Collect the statistics of the scatter's restricted likelihood, given the leverages."""
-        xp, used = namespace(self), self.noise_slope != 0
-        squares = 1 - self.variance_slope / xp.where(used, self.noise_slope, 1)
-        freedom, squares = (xp.where(used, xp.maximum(a, 0), 0) for a in (1 - leverage, squares))
-        return Residuals(2 * self.noise_slope, freedom, squares)
+    def about_noise(self, leverage: Float[Array, "example output"]) -> Residuals:
+        """Collect the statistics of the noise parameters' restricted likelihood.
 
-    def fit(self, point: Linearization, root: Array, mask: Array, leverage: Array = None) -> Fit:
+        The result has a column for each variance component of each output.
+        """
+        xp, precision = namespace(self), 2**0.5 * self.noise_rows
+        used = precision > 0
+        squares = 1 + 2 * self.noise_score / xp.where(used, precision, 1)
+        parts = precision, 1 - leverage[..., None], squares
+        return Residuals(
+            *(xp.where(used, xp.maximum(part, 0), 0).reshape(len(used), -1) for part in parts)
+        )
+
+    def fit(
+        self,
+        point: ObservationModel,
+        root: Float[Array, "free free"],
+        mask: Bool[Array, " example"],
+        leverage: Float[Array, "example output"] | None = None,
+    ) -> Fit:
         """Build the `Fit` at the `point` where these terms were computed."""
         labelled = Labelled(
             self.output, self.jacobian, self.residuals, self.slope, self.weight, leverage, mask
@@ -71,41 +93,62 @@ class Terms(NamedTuple):
         return Fit(point, labelled, root=root[None], seen=self.seen(mask))
 
 
-@jax.jit
-def row_terms(linearization: Linearization, x: PyTree, error: Array, y: Array) -> Terms:
-    """Compute each labelled row's `Terms`, the only part of Fisher scoring that runs f."""
-    likelihood = linearization.likelihood
-
-    def of_row(x: PyTree, error: Array, y: Array) -> Terms:
-        output, jacobian = linearization.model.linearize(linearization.values, x)
-        measurement = linearization.measure(output, jacobian, error)
-        flat = output.ravel()
-        y = y.ravel() if likelihood.label_shape(output.shape) == output.shape else y
-        variance = linearization.total_variance(flat, error)
-        loss, slope = jax.value_and_grad(lambda o: -likelihood.log_prob(o, y, variance).sum())(flat)
-        noise_slope = jax.grad(lambda v: jnp.log(likelihood.noise(flat, v)).sum())(variance)
-        residuals = likelihood.observed(flat, y).reshape(output.shape) - measurement.mean
-        root = likelihood.fisher_root(flat)
-        weight = root / measurement.noise[0] if root.ndim == 1 else jnp.zeros_like(flat)
-        return Terms(
-            loss,
-            flat,
-            jacobian,
-            residuals,
-            measurement.factors[0],
-            measurement.noise[0],
-            weight,
-            slope,
-            -likelihood.variance_score(flat, y, variance),
-            noise_slope,
-        )
-
-    return jax.vmap(of_row, in_axes=(0, 0 if error.ndim else None, 0))(x, error, y)
+def row_terms(point: ObservationModel, x: PyTree, error: Error, y: Label) -> Terms:
+    """Compute one labelled row's `Terms`. This is the only part of Fisher scoring that runs f."""
+    output, jacobian = point.model.linearize(point.values, x)
+    measurement = point.measure(output, jacobian, error)
+    log_prob, score = jax.value_and_grad(point.log_prob_at)(output, y, error)
+    flat = output.ravel()
+    root = point.likelihood.fisher_root(flat)
+    return Terms(
+        loss=-log_prob,
+        output=flat,
+        jacobian=jacobian,
+        residuals=point.observed(output, y) - measurement.mean,
+        factors=measurement.factors[0],
+        noise=measurement.noise[0],
+        weight=root / measurement.noise[0] if root.ndim == 1 else jnp.zeros_like(flat),
+        slope=-score.ravel(),
+        noise_score=point.noise_score(output, y, error),
+        noise_rows=point.noise_rows(flat, error),
+    )
 
 
-def masked_terms(point: Linearization, x: PyTree, error: Array, y: Array, mask: Array) -> Terms:
-    """`row_terms`, with zeros for the rows that are padding."""
-    return jax.tree.map(lambda term: keep_rows(mask, term), row_terms(point, x, error, y))
+def masked_terms(
+    point: ObservationModel,
+    x: PyTree,
+    error: Errors,
+    y: Float[Array, " example *label"],
+    mask: Bool[Array, " example"],
+) -> Terms:
+    """Compute the `Terms` of all rows by a pure function, with zeros for padding."""
+    return jax.tree.map(lambda term: keep_rows(mask, term), map_rows(row_terms, point, x, error, y))
+
+
+class Settings(NamedTuple):
+    """What stays fixed during a search.
+
+    Attributes:
+        lower: the lower bound of each free parameter.
+        upper: the upper bound of each free parameter.
+        noise: which noise parameters are estimated, and their limits.
+        epsilon: the machine epsilon of the precision in which f runs.
+        unit_outputs: whether the outputs have a natural unit, as logits and log rates do, so that a
+            change of 1 is material.
+        initial_radius: the first trust region's radius, relative to the scaled parameters' norm.
+    """
+
+    lower: Free
+    upper: Free
+    noise: NoiseScoring
+    epsilon: float
+    unit_outputs: bool = False
+    initial_radius: float = 100.0
+
+    @property
+    def rank_tolerance(self) -> float:
+        """The relative singular value under which a direction is not estimable."""
+        return rank_tolerance("f8" if self.epsilon < 1e-10 else "f4")
 
 
 class Local(NamedTuple):
@@ -122,35 +165,26 @@ class Local(NamedTuple):
         reach: the norm of each column of the Jacobian, or how far a parameter moves the outputs.
         loss_rounding: the rounding error to expect in `loss`.
         distance_rounding: the rounding error to expect in `distance`.
-        variance_step: the scoring step of the restricted likelihood for each output's variance.
-        variance_precision: one over the standard error of that variance.
-        freedom: the residual degrees of freedom of each output.
-        leverage: the diagonal of the hat matrix, as (example, output).
+        noise: the scoring step for the noise parameters.
+        leverage: the diagonal of the hat matrix.
     """
 
-    loss: Array
-    gradient: Array
-    root: Array
-    movable: Array
-    newton: Array
-    distance: Array
-    rank: Array
-    reach: Array
-    loss_rounding: Array
-    distance_rounding: Array
-    variance_step: Array
-    variance_precision: Array
-    freedom: Array
-    leverage: Array
+    loss: Float[Array, ""]
+    gradient: Free
+    root: Float[Array, "free free"]
+    movable: Bool[Array, " free"]
+    newton: Free
+    distance: Float[Array, ""]
+    rank: Int[Array, ""]
+    reach: Free
+    loss_rounding: Float[Array, ""]
+    distance_rounding: Float[Array, ""]
+    noise: NoiseStep
+    leverage: Float[Array, "example output"]
 
 
 def examine(
-    terms: Terms,
-    prior: PriorTerms | None,
-    free: Array,
-    at_lower: Array,
-    at_upper: Array,
-    epsilon: float,
+    terms: Terms, prior: PriorTerms | None, free: Free, variance: Components, settings: Settings
 ) -> Local:
     """Sum the rows and the prior into the quadratic approximation of the objective.
 
@@ -160,21 +194,21 @@ def examine(
         terms: the labelled rows' terms, with zeros for padding.
         prior: the prior's terms, if there is a prior.
         free: the free parameters at which both were computed.
-        at_lower: which of them lie on their lower bound.
-        at_upper: which of them lie on their upper bound.
-        epsilon: the machine epsilon of the precision in which f ran.
+        variance: the variance components at which the terms were computed.
+        settings: the bounds and the other constants of the search.
     """
-    xp = namespace(terms)
-    width = len(free)
+    xp, width, epsilon = namespace(terms), len(free), settings.epsilon
     rows, jacobian = terms.rows.reshape(-1, width), terms.jacobian.reshape(-1, width)
     loss, gradient, root = terms.loss.sum(), terms.slope.ravel() @ jacobian, terms.root(prior)
     if prior is not None:
         loss, gradient = loss + prior.loss, gradient + prior.gradient
     finite = xp.isfinite(loss) & xp.isfinite(gradient).all() & xp.isfinite(root).all()
-    movable = ~((at_lower & (gradient > 0)) | (at_upper & (gradient < 0)))
+    movable = ~(
+        ((free <= settings.lower) & (gradient > 0)) | ((free >= settings.upper) & (gradient < 0))
+    )
     root, gradient = xp.where(finite, root, 0), xp.where(finite & movable, gradient, 0)
 
-    inverse = Inverse.of(root * movable[None], rank_tolerance("f8" if epsilon < 1e-10 else "f4"))
+    inverse = Inverse.of(root * movable[None], settings.rank_tolerance)
     whiten = inverse.whiten * movable[:, None]
     whitened = gradient @ whiten
 
@@ -190,15 +224,8 @@ def examine(
     distance_rounding = epsilon * weight * xp.sqrt((sizes**2).mean() * width)
 
     leverage = (matmul(terms.rows, whiten[None]) ** 2).sum(axis=2)
-    if leverage.shape != terms.noise_slope.shape:
-        leverage = xp.zeros_like(terms.noise_slope)
-    residual_freedom = (terms.noise_slope != 0) * (1 - leverage)
-    # Scaled by its peak, since the fourth power of the noise may leave the range of floats.
-    peak = xp.maximum(xp.abs(terms.noise_slope).max(axis=0), xp.finfo(root.dtype).tiny)
-    curvature = xp.maximum(
-        2 * ((terms.noise_slope / peak[None]) ** 2 * residual_freedom).sum(axis=0), epsilon
-    )
-    score = (leverage * terms.noise_slope - terms.variance_slope).sum(axis=0) / peak
+    if leverage.shape != terms.output.shape:
+        leverage = xp.zeros_like(terms.output)
     return Local(
         xp.where(finite, loss, xp.inf),
         gradient,
@@ -210,8 +237,6 @@ def examine(
         sensitivity,
         loss_rounding,
         distance_rounding,
-        score / curvature / peak,
-        peak * xp.sqrt(curvature),
-        residual_freedom.sum(axis=0),
+        settings.noise.step(variance, terms.noise_score, terms.noise_rows, leverage, epsilon),
         leverage,
     )

@@ -8,8 +8,9 @@ from the most promising starts.
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from fisheral.arrays import Array, PyTree, precision
+from fisheral.arrays import precision
 from fisheral.errors import ConvergenceError, Status
 from fisheral.linalg.factorization import column_norms
 from fisheral.messages import listing
@@ -18,6 +19,11 @@ from fisheral.observations.candidates import Candidates
 from fisheral.sources.fits.estimation import Estimation
 from fisheral.sources.fits.fisher_scoring import Search
 from fisheral.sources.fits.objective import Terms
+from fisheral.typing import (
+    Array,
+    PyTree,
+    Scalar,
+)
 
 _MOST_PARAMETERS, _STARTS_PER_SCAN, _RANGE, _SCANNED_NUMBERS, _SEARCHES = 16, 128, 5.0, 64, 4
 
@@ -57,14 +63,15 @@ def best_optimum(estimation: Estimation, search: Search, rows: Candidates) -> Se
     if not (chi_square > null_chi_square / 2 or chi_square > 2 * freedom + _DECISIVE):
         return search
 
-    def likelihood_ratio(decrease: Array) -> Array:
+    def likelihood_ratio(decrease: Scalar) -> Scalar:
         """The likelihood ratio statistic for a decrease in χ², at the better fit's noise level."""
-        known = estimation.settings.least_variance is None or freedom < 1
+        known = not estimation.settings.noise.is_open.any() or freedom < 1
         return decrease if known else freedom * np.log(np.maximum(1 + decrease / freedom, 1e-9))
 
     explains_nothing = likelihood_ratio(null_chi_square - chi_square) < _DECISIVE
     starts, shares = _scan(estimation, rows, terms, working)
-    best, best_gain, rival = search, _DECISIVE, None
+    best, rival = search, None
+    best_gain: Scalar = _DECISIVE
     for start, share in zip(starts, shares, strict=True):
         if not explains_nothing and likelihood_ratio(freedom * (1 / share - 1)) < _DECISIVE:
             break
@@ -108,20 +115,18 @@ def _is_another_curve(estimation: Estimation, search: Search, other: Search, ter
 
 
 def _scan(
-    estimation: Estimation, rows: Candidates, terms: Terms, working: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+    estimation: Estimation, rows: Candidates, terms: Terms, working: Float[Array, "example output"]
+) -> tuple[Float[np.ndarray, "start free"], Float[np.ndarray, " start"]]:
     """Score many starts on a random subset of the rows, and return the best few.
 
     Returns:
-        The starts as (start, free parameter), best first, and the sum of squares that each is
+        The starts, best first, and the sum of squares that each is
         predicted to leave, as a share of the current one.
     """
     model, settings, values = estimation.start.model, estimation.settings, estimation.start.values
-    rng, count, initial = (
-        np.random.default_rng(0),
-        len(model.layout.free),
-        values[model.layout.free],
-    )
+    rng = np.random.default_rng(0)
+    initial = values[model.layout.free]
+    count = len(initial)
     one_at_a_time = np.eye(count)[:, None] * np.linspace(-1, 1, _STARTS_PER_SCAN)[:, None]
     exponents = np.concatenate([one_at_a_time, rng.uniform(-1, 1, (1, _STARTS_PER_SCAN, count))])
     unbounded = np.where(initial == 0, _RANGE * exponents, initial * _RANGE**exponents)
@@ -131,7 +136,7 @@ def _scan(
     subset = np.sort(rng.permutation(len(working))[:size])
     x, weight = rows.inputs(subset, size)[0], terms.weight[subset].ravel()
 
-    def predicted_squares(scan: np.ndarray) -> np.ndarray:
+    def predicted_squares(scan: Float[np.ndarray, "start free"]) -> Float[np.ndarray, " start"]:
         points = np.tile(values, (len(scan), 1))
         points[:, model.layout.free] = scan
         try:
@@ -158,7 +163,9 @@ def _scan(
     return starts.reshape(-1, count)[order], np.minimum(1, shares * (1 + by_chance / len(weight)))
 
 
-def _residual_squares(columns: np.ndarray) -> np.ndarray:
+def _residual_squares(
+    columns: Float[Array, "start row column"],
+) -> Float[np.ndarray, " start"]:
     """The residual sum of squares of each matrix's last column, regressed on its other columns.
 
     A small ridge makes it approximate. It is infinite for a matrix that is not finite.
@@ -173,5 +180,7 @@ def _residual_squares(columns: np.ndarray) -> np.ndarray:
 
 
 @jax.jit(static_argnums=0)
-def _at_each(model: Model, points: Array, rows: PyTree) -> tuple[Array, Array]:
+def _at_each(
+    model: Model, points: Float[Array, "start parameter"], rows: PyTree
+) -> tuple[Float[Array, "start example ..."], Float[Array, "start example output free"]]:
     return jax.lax.map(lambda point: jax.vmap(model.linearize, (None, 0))(point, rows), points)
