@@ -16,6 +16,7 @@ from fisheral.observations.likelihoods.categorical import Categorical
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.likelihoods.poisson import Poisson
 from fisheral.observations.likelihoods.student_t import StudentT
+from fisheral.observations.noise_parameters import NoiseParameter
 from fisheral.scores import fisher_scores
 from fisheral.selection.call import select
 from fisheral.selection.constraints import Include, PerGroup, SameLevel, Spacing
@@ -77,6 +78,7 @@ __all__ = [
     "Likelihood",
     "Linearized",
     "MaxVariance",
+    "NoiseParameter",
     "Nuts",
     "PerGroup",
     "Poisson",

@@ -11,7 +11,7 @@ from fisheral.arrays import Array, PyTree, namespace, pytree
 from fisheral.errors import InputError, Status, UnidentifiedError
 from fisheral.observations.likelihoods.base import Scattered
 from fisheral.observations.likelihoods.bernoulli import Bernoulli
-from fisheral.observations.linearization import Linearization
+from fisheral.observations.observation_model import ObservationModel
 from fisheral.observations.response import Measurement, Response
 from fisheral.pools.batch import Batch
 from fisheral.search.ranking import ranked
@@ -84,7 +84,7 @@ class AdjustedFisher(Strategy):
                 squares = (labelled.residuals**2).sum(axis=0) / labelled.mask.sum().astype(
                     labelled.output.dtype
                 )
-                response = replace(response, variance=squares)
+                response = response.with_noise({"scatter": squares**0.5})
         return _Centred(response.only(columns), origin)
 
 
@@ -111,7 +111,7 @@ def target_columns(source: Any, target: Target | None) -> tuple[int, ...]:
 class _Centred(Response):
     """The targets' gradients, measured from `origin`."""
 
-    inner: Linearization
+    inner: ObservationModel
     origin: Array
 
     def __call__(self, x: PyTree, error: Array) -> Measurement:
@@ -123,7 +123,7 @@ def _score(measurement: Measurement) -> Array:
     return ((measurement.gradient / measurement.noise[..., None]) ** 2).sum(axis=(1, 2, 3))
 
 
-def _origin(point: Linearization, labelled: Labelled) -> Array:
+def _origin(point: ObservationModel, labelled: Labelled) -> Array:
     """Where each parameter's gradient is centred, as (output, parameter)."""
     xp = namespace(labelled)
     jacobian, used = labelled.jacobian, labelled.mask[:, None, None]

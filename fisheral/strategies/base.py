@@ -37,7 +37,7 @@ class Problem:
         """Every candidate's measurement. Masked padding that is not finite counts as nothing."""
         measurement = self.source.response.over(self.pool, self.error)
         usable = self.mask | jnp.isfinite(measurement.weighted).all(axis=(1, 2, 3))
-        blank = Measurement(factors=0, noise=1, mean=0, gradient=0)
+        blank = Measurement._make((0, 1, 0, 0))  # no factors, and unit noise
         return jax.tree.map(lambda part, fill: keep_rows(usable, part, fill), measurement, blank)
 
 

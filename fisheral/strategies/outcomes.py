@@ -11,7 +11,7 @@ from scipy.special import ndtr
 from fisheral.arrays import STATIC, Array, PyTree, pytree
 from fisheral.information.mixtures import Scenarios, grouped, resolvable
 from fisheral.observations.likelihoods.gaussian import Gaussian
-from fisheral.observations.linearization import Linearization
+from fisheral.observations.observation_model import ObservationModel
 from fisheral.sources.bayes.posterior import Posterior, thinned
 from fisheral.sources.targets import Target
 
@@ -33,7 +33,7 @@ class Outcomes:
         labels: how many outcomes a label has, and `complete` whether those are all it can have.
     """
 
-    points: Linearization
+    points: ObservationModel
     groups: int | None = field(metadata=STATIC)
     labels: int = field(metadata=STATIC)
     complete: bool = field(metadata=STATIC)
@@ -83,7 +83,7 @@ class Outcomes:
         """Each draw's probabilities for one candidate's label, as (outcome, draw)."""
         likelihood = self.points.likelihood
 
-        def predict(point: Linearization) -> tuple[Array, Array]:
+        def predict(point: ObservationModel) -> tuple[Array, Array]:
             output = point.model(point.values, x).ravel().astype(point.values.dtype)
             return output, point.total_variance(output, error)
 

@@ -69,19 +69,19 @@ class Study:
                 "Learner(params=..., prior=...)."
             )
         labels, start = campaign.sizes.labels, campaign.refit.start
-        freedom = np.maximum(labels - len(start.model.layout.free) / start.variance.size, 1)
+        freedom = np.maximum(labels - len(start.model.layout.free) / campaign.outputs, 1)
         critical = special.stdtrit(
             freedom if campaign.estimates_scatter else np.full(len(labels), np.inf), 0.975
         )
         return cls(
             labels,
             reference,
-            {name: track.estimates - reference for name, track in tracks.items()},
+            {name: np.asarray(track.estimates) - reference for name, track in tracks.items()},
             {
                 name: np.sqrt(np.maximum(track.stderr**2 - reference_stderr**2, 0))
                 for name, track in tracks.items()
             },
-            {name: track.failed for name, track in tracks.items()},
+            {name: np.asarray(track.failed) for name, track in tracks.items()},
             chosen,
             next(
                 (name for name, rule in campaign.strategies.items() if isinstance(rule, Random)),

@@ -103,7 +103,7 @@ def gaussian_process(
             chains, diagnostics = nuts.converged(
                 _sample, arguments, sampler, names[: latent.layout.offsets[-1]], mesh
             )
-            draws = chains.flat
+            draws = np.asarray(chains.flat)
         elif params is not None:
             draws = _fitted(own, known, scatter, values)[None]
         else:

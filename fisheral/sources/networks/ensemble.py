@@ -70,7 +70,7 @@ class Members(Staged):
         mean = features.values + self.scaling.offset * self.likelihood.is_plain
         noise = jnp.hypot(self.noise, jnp.ravel(error))
         if isinstance(self.likelihood, Scattered):
-            noise = self.likelihood.noise(mean, noise**2)
+            noise = jnp.asarray(self.likelihood.noise(mean, noise**2))
         rows = features.rows[:, None]
         return Measurement(rows, noise[:, None], mean.reshape(self.network.result_shape), rows)
 

@@ -53,15 +53,16 @@ def prepare(
     if optimizer is not None:
         check_optimizer(optimizer, network)
     code, fixed = likelihood.split()
-    if np.size(fixed) not in (1, network.outputs):
+    scatter = np.asarray(fixed)
+    if scatter.size not in (1, network.outputs):
         raise InputError(
-            f"scatter has the shape {np.shape(fixed)}, but the network returns "
+            f"scatter has the shape {scatter.shape}, but the network returns "
             f"{network.output_shape}."
         )
     known = isinstance(likelihood, Scattered) and fixed is not None
     recipe = Recipe(
         code,
-        tuple(np.broadcast_to(np.ravel(fixed) * 1.0, network.outputs).tolist()) if known else None,
+        tuple(np.broadcast_to(scatter.ravel() * 1.0, network.outputs).tolist()) if known else None,
         loss,
         optimizer,
         checked_count(epochs, "epochs", 1),
