@@ -9,9 +9,7 @@ from jaxtyping import Int
 
 from fisheral.compat import is_traced
 from fisheral.errors import InputError, optional
-from fisheral.typing import (
-    PyTree,
-)
+from fisheral.typing import PyTree
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution

@@ -20,12 +20,7 @@ from fisheral.linalg import lapack
 from fisheral.linalg.factorization import invert, join
 from fisheral.models.parameters import Layout
 from fisheral.observations.observation_model import Parameters
-from fisheral.typing import (
-    Array,
-    Positions,
-    PyTree,
-    Scalar,
-)
+from fisheral.typing import Array, Positions, PyTree, Scalar
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
@@ -86,7 +81,8 @@ class Latent:
     @property
     def entries(self) -> list[Positions]:
         """For each distribution, where its values lie in the flat vector."""
-        return np.split(np.argsort(self.order), self._offsets[1:-1])
+        sizes = [math.prod(distribution.shape()) for distribution in self.distributions]
+        return np.split(np.argsort(self.order), np.cumsum(sizes)[:-1])
 
     def plus(self, distribution: "Distribution") -> "Latent":
         """Append the values of one more distribution to the vector."""
@@ -113,24 +109,23 @@ class Latent:
 
     def release(self, values: Parameters) -> Float[Array, " dimension"]:
         """Map parameters to the unconstrained vector, which inverts `constrain`."""
-        pieces = jnp.split(values[np.argsort(self.order)], self._offsets[1:-1])
-        parts = zip(self._transforms, pieces, self.distributions, strict=True)
+        parts = zip(self._transforms, self.entries, self.distributions, strict=True)
         return jnp.concatenate(
-            [transform.inv(piece.reshape(d.shape())).ravel() for transform, piece, d in parts]
+            [
+                transform.inv(values[entries].reshape(distribution.shape())).ravel()
+                for transform, entries, distribution in parts
+            ]
         )
 
     def draw(self, key: jax.Array, count: int) -> Float[Array, "draw parameter"]:
         """Draw `count` vectors from the prior."""
-        return self._arranged(self._draw(key, count))
-
-    def _draw(self, key: jax.Array, count: int) -> Float[Array, "draw parameter"]:
-        """Like `draw`, but with the parameters in the order of `distributions`."""
         keys = jax.random.split(key, len(self.distributions))
         parts = [
             distribution.sample(k, (count,))
             for distribution, k in zip(self.distributions, keys, strict=True)
         ]
-        return jnp.concatenate([part.reshape(count, -1) for part in parts], axis=1).astype(float)
+        draws = jnp.concatenate([part.reshape(count, -1) for part in parts], axis=1)
+        return self._arranged(draws.astype(float))
 
     def free_draws(self, key: jax.Array) -> Float[Array, "draw dimension"]:
         """Draw 256 unconstrained vectors from the prior."""
@@ -145,9 +140,8 @@ class Latent:
         draws.
         """
         numpyro = optional("numpyro.distributions", "priors")
-        draws, blocks = self._draw(jax.random.key(0), 16 * _DRAWS_FOR_WIDTHS), []
-        for distribution, start in zip(self.distributions, self._offsets, strict=False):
-            size = math.prod(distribution.shape())
+        draws, blocks = self.draw(jax.random.key(0), 16 * _DRAWS_FOR_WIDTHS), []
+        for distribution, entries in zip(self.distributions, self.entries, strict=True):
             if (
                 isinstance(
                     distribution, numpyro.MultivariateNormal | numpyro.LowRankMultivariateNormal
@@ -157,18 +151,16 @@ class Latent:
                 blocks.append(lapack.invert_triangular(distribution.scale_tril.T).T)
                 continue
             if family(distribution).event_shape:  # such as a simplex, whose sum is known exactly
-                blocks.append(information_of(draws[:, start:][:, :size], 1e-6))
+                blocks.append(information_of(draws[:, entries], 1e-6))
                 continue
             try:
                 spread = (
                     jnp.broadcast_to(distribution.variance, distribution.shape()).ravel() ** 0.5
                 )
             except NotImplementedError:
-                spread = jnp.full(size, jnp.inf)
+                spread = jnp.full(len(entries), jnp.inf)
             usable = jnp.isfinite(spread) & (spread > 0)
-            blocks.append(
-                jnp.diag(1 / jnp.where(usable, spread, widths(draws[:, start:][:, :size])))
-            )
+            blocks.append(jnp.diag(1 / jnp.where(usable, spread, widths(draws[:, entries]))))
         return self._arranged(jax.scipy.linalg.block_diag(*blocks))
 
     def _arranged(
@@ -178,15 +170,6 @@ class Latent:
         return (
             array if self.order == tuple(sorted(self.order)) else array[..., np.array(self.order)]
         )
-
-    @property
-    def _offsets(self) -> list[int]:
-        return [
-            0,
-            *np.cumsum(
-                [math.prod(distribution.shape()) for distribution in self.distributions]
-            ).tolist(),
-        ]
 
     @property
     def _transforms(self) -> list["Transform"]:

@@ -23,10 +23,7 @@ from fisheral.observations.observation_model import Parameters
 from fisheral.runtime.agreement import check_same_arguments
 from fisheral.runtime.devices import Devices, using
 from fisheral.runtime.footprint import refusing_what_cannot_fit
-from fisheral.typing import (
-    Array,
-    Scalar,
-)
+from fisheral.typing import Array, Scalar
 
 if TYPE_CHECKING:
     from numpyro.infer.hmc import HMCState

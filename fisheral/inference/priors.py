@@ -18,11 +18,7 @@ from fisheral.linalg import lapack
 from fisheral.linalg.newton import find_mode
 from fisheral.models.parameters import Layout
 from fisheral.observations.observation_model import Parameters
-from fisheral.typing import (
-    Array,
-    Name,
-    PyTree,
-)
+from fisheral.typing import Array, Name, PyTree
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution

@@ -11,10 +11,7 @@ from jaxtyping import Float
 from fisheral.errors import InputError
 from fisheral.linalg.factorization import triangular
 from fisheral.observations.likelihoods.base import Likelihood, Variance
-from fisheral.typing import (
-    Array,
-    PyTree,
-)
+from fisheral.typing import Array, PyTree
 
 Error = Float[Array, "..."] | float
 """The known standard deviation of one label, as one number or in the label's shape."""

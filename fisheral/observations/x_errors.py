@@ -19,12 +19,7 @@ from fisheral.observations.candidates import Candidates, chunk_size, per_row
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.observations.response import Error
 from fisheral.tables.columns import Columns, first_row
-from fisheral.typing import (
-    Array,
-    PerRow,
-    PyTree,
-    TableLike,
-)
+from fisheral.typing import Array, PerRow, PyTree, TableLike
 
 ByLeaf = Mapping[int, Float[Array, "..."]]
 """An array in the shape of each leaf of x that has errors, keyed by the leaf's position."""

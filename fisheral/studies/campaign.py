@@ -46,12 +46,7 @@ from fisheral.sources.fits.fit import Fit
 from fisheral.sources.targets import named
 from fisheral.strategies.base import Strategy
 from fisheral.studies.learner import FitState, Labels, Learner, RecursiveRefit, Refit, Refitted
-from fisheral.typing import (
-    Array,
-    Mask,
-    PyTree,
-    TargetLike,
-)
+from fisheral.typing import Array, Mask, PyTree, TargetLike
 
 Shared = TypeVar("Shared")
 Varying = TypeVar("Varying")

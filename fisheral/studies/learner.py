@@ -27,12 +27,7 @@ from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.fitting import unfitted
 from fisheral.sources.fits.objective import masked_terms, row_terms
-from fisheral.typing import (
-    Array,
-    ModelFn,
-    PyTree,
-    Scalar,
-)
+from fisheral.typing import Array, ModelFn, PyTree, Scalar
 
 
 @dataclass(frozen=True, eq=False)

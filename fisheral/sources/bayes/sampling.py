@@ -40,14 +40,7 @@ from fisheral.sources.fits.fit import Conventions, Fit
 from fisheral.sources.fits.fitting import checked_labels, labelled_terms, unfitted
 from fisheral.sources.fits.noise_scoring import NoiseScoring
 from fisheral.sources.fits.objective import Settings, Terms, examine, masked_terms
-from fisheral.typing import (
-    Array,
-    ModelFn,
-    PerRow,
-    PyTree,
-    Scalar,
-    TableLike,
-)
+from fisheral.typing import Array, ModelFn, PerRow, PyTree, Scalar, TableLike
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution

@@ -23,11 +23,7 @@ from fisheral.sources.fits.fisher_scoring import Search, solve
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.noise_scoring import Components, NoiseScoring
 from fisheral.sources.fits.objective import Free, Local, Settings, Terms, examine, masked_terms
-from fisheral.typing import (
-    Array,
-    ModelFn,
-    PyTree,
-)
+from fisheral.typing import Array, ModelFn, PyTree
 
 
 @dataclass(frozen=True)

@@ -26,13 +26,7 @@ from fisheral.observations.observation_model import ObservationModel
 from fisheral.sources import targets
 from fisheral.sources.base import Source
 from fisheral.tables.columns import Columns, Levels
-from fisheral.typing import (
-    Array,
-    InformationFactor,
-    PyTree,
-    TableLike,
-    TargetLike,
-)
+from fisheral.typing import Array, InformationFactor, PyTree, TableLike, TargetLike
 
 
 class Labelled(NamedTuple):

@@ -42,13 +42,7 @@ from fisheral.sources.fits.fit import Conventions, Fit
 from fisheral.sources.fits.objective import Terms, row_terms
 from fisheral.sources.fits.restarts import best_optimum
 from fisheral.tables.columns import Columns, as_array, first_row, numbers
-from fisheral.typing import (
-    Array,
-    ModelFn,
-    PerRow,
-    PyTree,
-    TableLike,
-)
+from fisheral.typing import Array, ModelFn, PerRow, PyTree, TableLike
 
 
 def fit(

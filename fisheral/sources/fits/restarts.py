@@ -19,13 +19,15 @@ from fisheral.observations.candidates import Candidates
 from fisheral.sources.fits.estimation import Estimation
 from fisheral.sources.fits.fisher_scoring import Search
 from fisheral.sources.fits.objective import Terms
-from fisheral.typing import (
-    Array,
-    PyTree,
-    Scalar,
-)
+from fisheral.typing import Array, PyTree, Scalar
 
-_MOST_PARAMETERS, _STARTS_PER_SCAN, _RANGE, _SCANNED_NUMBERS, _SEARCHES = 16, 128, 5.0, 64, 4
+_MOST_PARAMETERS = 16
+
+_STARTS_PER_SCAN, _RANGE = 128, 5.0
+"""A scan tries this many starts, within this factor of the user's starting values."""
+
+_SCANNED_NUMBERS, _SEARCHES = 64, 4
+"""Starts are scored on this many outputs, and this many of the best get a full search."""
 
 _DECISIVE = 20.0
 """A likelihood ratio statistic that the best of a thousand starts seldom reaches in pure noise."""
