@@ -156,6 +156,15 @@ def test_two_components_maximise_the_adjusted_likelihood(scatter, relative, stat
         assert_allclose(pure.noise_params["relative"], best.x[1], rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.parametrize("likelihood", [Gamma(), fal.Poisson()], ids=repr)
+def test_each_output_has_a_value_of_its_own(likelihood, rng):
+    x = rng.normal(size=40)
+    y = np.ceil(rng.gamma([2, 20], np.exp(3 + x)[:, None] / [2, 20]))
+    start = {"a": np.zeros(2), "b": np.zeros(2)}
+    apart = [fal.fit(line, LINE, x, column, likelihood=likelihood).dispersion for column in y.T]
+    assert_allclose(fal.fit(line, start, x, y, likelihood=likelihood).dispersion, apart, rtol=1e-6)
+
+
 def test_select_with_a_budget(table, fit):
     pool = np.linspace(-3, 3, 13)
     cost = 1 + np.abs(pool)

@@ -64,7 +64,8 @@ class NoiseScoring(NamedTuple):
         """
         declared = point.likelihood.noise_parameters
         zero = point.with_components(namespace(point).zeros_like(point.components))
-        least = zero.with_noise({p.name: limit for p, limit in limits.items()}).components
+        at_limits = zero.with_noise({p.name: limit for p, limit in limits.items()})
+        least = at_limits.broadcast(point.components.shape[:-1]).components
         return cls(
             least.reshape(-1, least.shape[-1]),
             np.array([[parameter in limits for parameter in declared] or [False]]),
