@@ -21,7 +21,7 @@ from fisheral.information.mixtures import Channel, Scenarios, grouped, resolvabl
 from fisheral.information.ties import first_best
 from fisheral.observations.candidates import Candidates, cast
 from fisheral.observations.likelihoods.gaussian import Gaussian
-from fisheral.observations.linearization import Linearization
+from fisheral.observations.observation_model import ObservationModel
 from fisheral.search.lazy import tighten
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import Posterior, thinned
@@ -55,7 +55,7 @@ class Outcomes:
         complete: whether those are all that it can have.
     """
 
-    points: Linearization
+    points: ObservationModel
     scenarios: Scenarios
     so_far: Nats
     groups: int | None = field(metadata=STATIC)
@@ -129,7 +129,7 @@ class Outcomes:
         """Compute the probabilities of one candidate's outcomes under each draw."""
         likelihood = self.points.likelihood
 
-        def predict(point: Linearization) -> tuple[Array, Array]:
+        def predict(point: ObservationModel) -> tuple[Array, Array]:
             output = point.model(point.values, x).ravel().astype(point.values.dtype)
             return output, point.total_variance(output, error)
 

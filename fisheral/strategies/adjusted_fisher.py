@@ -10,7 +10,7 @@ from fisheral.arrays import namespace, pytree
 from fisheral.errors import InputError, Status
 from fisheral.observations.likelihoods.base import Scattered
 from fisheral.observations.likelihoods.bernoulli import Bernoulli
-from fisheral.observations.linearization import Linearization
+from fisheral.observations.observation_model import ObservationModel
 from fisheral.observations.response import Measurement, Response
 from fisheral.pools.batch import Batch
 from fisheral.problems.problem import Problem
@@ -83,7 +83,7 @@ class AdjustedFisher(Strategy):
                 squares = (labelled.residuals**2).sum(axis=0) / labelled.mask.sum().astype(
                     labelled.output.dtype
                 )
-                response = replace(response, variance=squares)
+                response = response.with_noise({"scatter": squares**0.5})
         return _Centred(response.only(columns), origin)
 
 
@@ -104,7 +104,7 @@ def target_columns(source: Source, target: Target | None) -> tuple[int, ...]:
 class _Centred(Response):
     """The targets' gradients, measured from `origin`."""
 
-    inner: Linearization
+    inner: ObservationModel
     origin: Float[Array, "output target"]
 
     def __call__(self, x: PyTree, error: Array) -> Measurement:
@@ -116,7 +116,7 @@ def _score(measurement: Measurement) -> PerCandidate:
     return ((measurement.gradient / measurement.noise[..., None]) ** 2).sum(axis=(1, 2, 3))
 
 
-def _origin(point: Linearization, labelled: Labelled) -> Float[Array, "output parameter"]:
+def _origin(point: ObservationModel, labelled: Labelled) -> Float[Array, "output parameter"]:
     """Return the point from which each parameter's gradient is measured.
 
     A parameter whose gradient is the same at every labelled row is an intercept. If there is one,

@@ -93,7 +93,7 @@ class Study:
             )
         labels = campaign.sizes.labels
         start = campaign.refit.start
-        freedom = np.maximum(labels - len(start.model.layout.free) / start.variance.size, 1)
+        freedom = np.maximum(labels - len(start.model.layout.free) / campaign.outputs, 1)
         critical = special.stdtrit(
             freedom if campaign.estimates_scatter else np.full(len(labels), np.inf), 0.975
         )
