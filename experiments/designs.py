@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +17,14 @@ from experiments.run import script
 class Design:
     """A model on an interval, with the support and weights of its optimal design."""
 
-    f: Any
+    f: object
     params: tuple
     region: tuple
     support: tuple
     n: int
-    target: Any = None
+    target: object = None
     weights: tuple = ()
-    likelihood: Any = field(default_factory=lambda: fal.Gaussian(scatter=1.0))
+    likelihood: object = field(default_factory=lambda: fal.Gaussian(scatter=1.0))
 
     @property
     def grid(self):

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,13 +17,13 @@ class Table:
     """The arguments of a fit, and whom to credit for the data."""
 
     credit: str
-    f: Any
-    start: Any
-    x: Any
-    y: Any
+    f: object
+    start: object
+    x: object
+    y: object
     target: str
-    error: Any = None
-    likelihood: Any = field(default_factory=fal.Gaussian)
+    error: object = None
+    likelihood: object = field(default_factory=fal.Gaussian)
     initial: int = 20
 
     def fit(self):

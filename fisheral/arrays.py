@@ -8,18 +8,18 @@ its array library, and uses `cond` and `while_loop` for control flow.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any, TypeAlias, TypeVar
+from types import ModuleType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Shaped
+from numpy.typing import DTypeLike
 
 from fisheral.compat import custom_vmap
+from fisheral.typing import Array, Flag, Index, PyTree, Scalar, Square
 
-Array: TypeAlias = Any
-"""A NumPy array, a JAX array or a tracer."""
-
-PyTree: TypeAlias = Any
 State = TypeVar("State")
 Node = TypeVar("Node")
 
@@ -37,23 +37,23 @@ def pytree(cls: type[Node]) -> type[Node]:
     static = [field.name for field in all_fields if field.metadata == STATIC]
     arrays = [field.name for field in all_fields if field.name not in static]
 
-    def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+    def flatten(node: Node) -> tuple[list[PyTree], tuple[object, ...]]:
         return [getattr(node, n) for n in arrays], tuple(getattr(node, n) for n in static)
 
-    def unflatten(static_values: tuple[Any, ...], children: Any) -> Node:
+    def unflatten(static_values: tuple[object, ...], children: list[PyTree]) -> Node:
         return cls(**dict(zip(arrays + static, (*children, *static_values), strict=True)))
 
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
     return cls
 
 
-def namespace(*trees: PyTree) -> Any:
+def namespace(*trees: PyTree) -> ModuleType:
     """Return `jax.numpy` if any leaf of the arguments is a JAX array, and `numpy` otherwise."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
 
 
 def while_loop(
-    should_continue: Callable[[State], Array], step: Callable[[State], State], state: State
+    should_continue: Callable[[State], Flag], step: Callable[[State], State], state: State
 ) -> State:
     """Apply `step` to the state for as long as `should_continue` holds, and return the result.
 
@@ -66,7 +66,7 @@ def while_loop(
     return state
 
 
-def cond(condition: Array, change: Callable[[State], State], state: State) -> State:
+def cond(condition: Flag, change: Callable[[State], State], state: State) -> State:
     """Return `change(state)` if `condition` holds, and `state` otherwise.
 
     Under `vmap`, a plain `lax.cond` always runs both branches. This version runs `change` only if
@@ -82,7 +82,7 @@ def cond(condition: Array, change: Callable[[State], State], state: State) -> St
 
 
 @custom_vmap
-def _any_under_vmap(condition: Array) -> Array:
+def _any_under_vmap(condition: Flag) -> Flag:
     """Return `condition`, or under `vmap` whether it holds anywhere along the mapped axis."""
     return condition
 
@@ -90,25 +90,27 @@ def _any_under_vmap(condition: Array) -> Array:
 _any_under_vmap.def_vmap(lambda size, batched, condition: (_any_under_vmap(condition.any()), False))
 
 
-def tree_where(condition: Array, first: State, second: State) -> State:
+def tree_where(condition: Flag, first: State, second: State) -> State:
     """Return the pytree `first` if the scalar `condition` holds, and `second` otherwise."""
     if namespace(condition) is np:
         return first if condition else second
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
 
-def identity_like(matrices: Array) -> Array:
+def identity_like(matrices: Square) -> Square:
     """Return identity matrices with the shape and dtype of a stack of square matrices."""
     xp = namespace(matrices)
     return xp.broadcast_to(xp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
 
 
-def keep_rows(mask: Array, array: Array, fill: float = 0) -> Array:
+def keep_rows(
+    mask: Bool[Array, " row"], array: Shaped[Array, "row ..."], fill: float = 0
+) -> Shaped[Array, "row ..."]:
     """Return `array` with `fill` wherever `mask`, which runs along the first axis, is false."""
     return namespace(mask, array).where(mask.reshape(-1, *(1,) * (array.ndim - 1)), array, fill)
 
 
-def set_at(array: Array, index: Array, value: Array) -> Array:
+def set_at(array: Array, index: Index, value: Scalar | Flag) -> Array:
     """Return a copy of `array` with `value` at `index`."""
     if namespace(array, index, value) is jnp:
         return jnp.asarray(array).at[index].set(value)
@@ -125,19 +127,23 @@ def bucket(size: int, least: int) -> int:
     return max(least, 2 ** (size - 1).bit_length())
 
 
-def parts(array: Array, size: int) -> list[Array]:
+def parts(array: Shaped[Array, "_ ..."], size: int) -> list[Shaped[np.ndarray, "_ ..."]]:
     """Split `array` into consecutive pieces of `size` rows, of which the last may be shorter."""
-    return [array[start : start + size] for start in range(0, len(array), size)]
+    return [np.asarray(array[start : start + size]) for start in range(0, len(array), size)]
 
 
-def pad(array: Array, size: int) -> Array:
+def pad(array: Shaped[Array, "_ ..."], size: int) -> Shaped[np.ndarray, "_ ..."]:
     """Extend `array` to `size` rows by repeating the last, so that the padding is valid data."""
     missing = size - len(array)
-    return np.concatenate([array, np.repeat(array[-1:], missing, axis=0)]) if missing else array
+    return (
+        np.concatenate([array, np.repeat(array[-1:], missing, axis=0)])
+        if missing
+        else np.asarray(array)
+    )
 
 
 @contextmanager
-def precision(dtype: Any = np.float64) -> Iterator[None]:
+def precision(dtype: DTypeLike = np.float64) -> Iterator[None]:
     """Compute in `dtype` without touching JAX's global settings. Enter it outside `jit`."""
     with jax.enable_x64(np.dtype(dtype) == np.float64), jax.default_matmul_precision("highest"):
         yield

@@ -6,6 +6,7 @@ raising. They run in the precision that JAX is set to, so enable 64 bits for flo
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from fisheral.errors import InputError, Status
@@ -105,6 +106,10 @@ def _problem(
     replicates: bool,
 ) -> Problem:
     """Join a source to a pool, with the defaults of `greedy` for what is `None`."""
+    # JAX remembers the precision in which a NumPy array was traced, so it is given copies.
+    source = jax.tree.map(
+        lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, source
+    )
     source, pool = jax.tree.map(jnp.asarray, (source, pool))
     size = len(jax.tree.leaves(pool)[0])
     return problem_class(source)(

@@ -9,12 +9,14 @@ from jax.tree_util import Partial
 from jaxtyping import Float, Int
 from numpy.typing import DTypeLike
 
+from fisheral.errors import InputError
 from fisheral.models.binding import DOUBLE, checked_dtype
 from fisheral.observations.response import Measurement
 from fisheral.runtime.agreement import check_same_arguments
 from fisheral.runtime.devices import Devices, using
 from fisheral.selection.call import check_source
 from fisheral.sources.base import Source
+from fisheral.sources.dense import DenseSource
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.parts import Parts
 from fisheral.strategies.adjusted_fisher import target_columns
@@ -38,7 +40,11 @@ def fisher_scores(
     already known; `select` accounts for those. The arguments are those of `select`.
     """
     check_source(source)
-    columns = None if target is None else target_columns(source, source.target(target, DOUBLE))
+    if not isinstance(source, DenseSource):
+        raise InputError(
+            f"fisher_scores needs information rows, and {type(source).__name__} has none."
+        )
+    columns = None if target is None else target_columns(source.target(target, DOUBLE))
     if isinstance(source, Fit):
         source = source.at_estimate()
     if isinstance(source, Fit) and columns is not None:  # then no other derivative is computed

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fisheral as fal
 from fisheral.arrays import pytree
-from fisheral.compat.jaxprs import subjaxprs
+from fisheral.compat.jaxprs import decomposes_stacks
 from fisheral.core import Status
 from fisheral.information.criteria import DCriterion, DsCriterion, LCriterion
 from tests.support import oracle
@@ -90,22 +90,9 @@ def test_no_stack_of_matrices_reaches_lapack_on_a_cpu(strict, rng):
         fit, _ = fal.core.fit(lambda w, x: x @ w, np.zeros(6), x, y, prior=dist.Normal(0, 1))
         return [fal.core.greedy(fit, x, 2, rule, [0, 1]) for rule in (fal.DOptimal(), fal.Bait())]
 
-    def matrix_ranks(program):
-        for step in program.eqns:
-            if step.primitive.name in (
-                "qr",
-                "geqrf",
-                "svd",
-                "eigh",
-                "cholesky",
-                "triangular_solve",
-            ):
-                yield step.invars[0].aval.ndim
-        for inner in subjaxprs(program):
-            yield from matrix_ranks(inner)
-
     program = jax.make_jaxpr(jax.vmap(one))(rng.normal(size=(3, 20, 6)), rng.normal(size=(3, 20)))
-    assert set(matrix_ranks(program.jaxpr)) == {2}
+    assert not decomposes_stacks(program)
+    assert decomposes_stacks(jax.make_jaxpr(jax.vmap(jnp.linalg.qr))(np.ones((3, 6, 6))))
 
 
 def test_sources_are_pytrees(strict, rng):

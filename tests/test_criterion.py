@@ -24,9 +24,9 @@ def assert_gradient_matches_differences(value, arguments, rng):
     for i, gradient in enumerate(value_and_gradient(arguments)[1]):
         direction = rng.normal(size=gradient.shape)
         low, high = (
-            value_and_gradient([a + (j == i) * step * direction for j, a in enumerate(arguments)])[
-                0
-            ]
+            value_and_gradient(
+                [*arguments[:i], arguments[i] + step * direction, *arguments[i + 1 :]]
+            )[0]
             for step in (-1e-5, 1e-5)
         )
         assert_allclose(np.vdot(gradient, direction), (high - low) / 2e-5, rtol=1e-5)

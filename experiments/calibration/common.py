@@ -1,7 +1,7 @@
 """What the parts of the calibration study share: its sizes, its noise laws and one table row."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -26,8 +26,8 @@ class Outcome(NamedTuple):
 class Law(NamedTuple):
     """A likelihood, the same with its noise known, and labels drawn from it in NumPy."""
 
-    likelihood: Any
-    known: Any
+    likelihood: object
+    known: object
     draw: Callable
     has_errors: bool = False
     classes: bool = False

@@ -114,3 +114,12 @@ def _copied(node: Any) -> Any:
     if type(node) in (list, tuple):
         return type(node)(map(_copied, node))
     return np.array(node) if isinstance(node, np.ndarray) else node
+
+
+def decomposes_stacks(program: ClosedJaxpr) -> bool:
+    """Whether a program hands LAPACK a stack of matrices, which can deadlock a CPU."""
+    return any(
+        hasattr(jax.lax.linalg, f"{equation.primitive.name}_p")
+        and any(getattr(operand.aval, "ndim", 0) > 2 for operand in equation.invars)
+        for equation in _nested_equations(program.jaxpr)
+    )

@@ -124,7 +124,7 @@ class LackOfFit(NamedTuple):
 def _whiten(matrix: Float[np.ndarray, "residual free"]) -> Float[np.ndarray, "free rank"]:
     """Return H such that `matrix` @ H is an orthonormal basis of the column space."""
     inverse = Inverse.of(triangular(matrix), 1e-13)
-    return inverse.whiten[:, : inverse.rank]
+    return np.asarray(inverse.whiten[:, : inverse.rank])
 
 
 def _p_explained(

@@ -23,8 +23,8 @@ from fisheral.search.dense import DenseDesignProblem
 from fisheral.search.greedy import collected
 from fisheral.search.lazy import lazy_greedy
 from fisheral.search.variances import VarianceBounds
-from fisheral.sources.base import Seen, Source, check_rows_fit
 from fisheral.sources.bayes.posterior import Posterior
+from fisheral.sources.dense import DenseSource, Seen, check_rows_fit
 from fisheral.sources.targets import Target
 from fisheral.typing import InformationFactor, Positions, PyTree, TableLike, TargetJacobian
 
@@ -37,6 +37,7 @@ _LEAST_PADDED = 1024
 class DenseRequest(Request):
     """The pool's rows are computed in chunks, as often as a search reads them."""
 
+    source: DenseSource
     candidates: Candidates
 
     def __post_init__(self) -> None:
@@ -83,7 +84,7 @@ class DenseRequest(Request):
         return [self.regularization.root(share) for share in _SHARES]
 
     @cached_property
-    def conditioned(self) -> Source:
+    def conditioned(self) -> DenseSource:
         """The source with the pending rows counted."""
         if not len(self.pending):
             return replace(self.source, root=self.root)
@@ -207,10 +208,10 @@ class DenseRequest(Request):
             )
 
 
-request_class.register(Source, lambda _: DenseRequest)
+request_class.register(DenseSource, lambda _: DenseRequest)
 
 
-def _with_room(source: Source) -> Source:
+def _with_room(source: DenseSource) -> DenseSource:
     """Pad the source's records of rows, which have a mask, so that more rows keep their shapes."""
 
     def padded(record: PyTree) -> PyTree:

@@ -16,7 +16,7 @@ from fisheral.observations.candidates import Candidates
 from fisheral.pools.averaging import average_root
 from fisheral.problems.request import Forecast
 from fisheral.search.variances import are_few, narrowed
-from fisheral.sources.base import Source
+from fisheral.sources.dense import DenseSource
 from fisheral.sources.targets import Target
 from fisheral.typing import Array, InformationFactor, Rows, TargetJacobian
 
@@ -36,7 +36,7 @@ class Forecaster:
         dtype: the precision of the result.
     """
 
-    source: Source
+    source: DenseSource
     root: InformationFactor
     target: Target | None
     points: Candidates

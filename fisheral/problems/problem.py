@@ -24,7 +24,8 @@ from fisheral.linalg.factorization import (
     weighted,
 )
 from fisheral.observations.response import Measurement
-from fisheral.sources.base import Seen, Source
+from fisheral.sources.base import Source
+from fisheral.sources.dense import DenseSource, Seen
 from fisheral.sources.targets import Target
 from fisheral.typing import Array, Flag, Index, InformationFactor, Mask, PyTree, Rows
 
@@ -102,7 +103,7 @@ class Problem:
         if isinstance(criterion, ICriterion):
             at_points = self.measure()
             if criterion.points is not None:
-                at_points = self.source.response.over(criterion.points, None)
+                at_points = self.dense_source.response.over(criterion.points, None)
             targets = stacked(at_points.factors).mT / len(at_points.factors) ** 0.5
             criterion = LCriterion(targets, jointly=True)
         in_precision = jax.tree.map(lambda leaf: jnp.asarray(leaf, rows.dtype), criterion)
@@ -116,12 +117,18 @@ class Problem:
         whitened = both @ invert(self.starting_root)[:, None]
         return VarianceScores.of(whitened, gradients.shape[2], rows.shape[2]), Status.OK
 
-    def _measure(self) -> tuple[Source, Measurement]:
+    @property
+    def dense_source(self) -> DenseSource:
+        """The source, which must be one with information rows."""
+        assert isinstance(self.source, DenseSource)
+        return self.source
+
+    def _measure(self) -> tuple[DenseSource, Measurement]:
         """Return a source that has information rows, and the pool's measurement under it."""
-        return self.source, self.source.response.over(self.pool, self.error)
+        return self.dense_source, self.dense_source.response.over(self.pool, self.error)
 
     @cached_property
-    def _rows(self) -> tuple[Source, Measurement]:
+    def _rows(self) -> tuple[DenseSource, Measurement]:
         source, measurement = self._measure()
         usable = self.mask | jnp.isfinite(measurement.weighted).all(axis=(1, 2, 3))
         fills = {"factors": 0, "noise": 1, "mean": 0, "gradient": 0}

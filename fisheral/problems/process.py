@@ -27,10 +27,10 @@ from fisheral.problems.request import Forecast, Request, request_class
 from fisheral.search.greedy import collected
 from fisheral.search.problem import DesignProblem
 from fisheral.search.ranking import ranked
-from fisheral.sources.base import Source
 from fisheral.sources.bayes.nystrom import nystrom
 from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.bayes.process_gain import process_gain
+from fisheral.sources.dense import DenseSource
 from fisheral.sources.parts import Parts
 from fisheral.typing import Index, Positions
 
@@ -43,7 +43,7 @@ class ProcessProblem(Problem):
     """`approximation` holds the result of `nystrom`, if it was computed on the host."""
 
     source: GaussianProcess
-    approximation: tuple[Source, Measurement] | None = None
+    approximation: tuple[DenseSource, Measurement] | None = None
 
     def state(self, criterion: Criterion | ICriterion) -> tuple[InformationState, Index]:
         if not isinstance(criterion, DCriterion | ICriterion):
@@ -59,7 +59,7 @@ class ProcessProblem(Problem):
     def variances(self) -> tuple[RunningScores, Index]:
         return KernelState(self.source, self._inputs, None, self.n, variances).scores(), Status.OK
 
-    def _measure(self) -> tuple[Source, Measurement]:
+    def _measure(self) -> tuple[DenseSource, Measurement]:
         return self.approximation or nystrom(self.source, self._inputs)
 
     @property
@@ -107,7 +107,7 @@ class ProcessRequest(Request):
         )
         pool = self.source.kernel.inputs.tree(x)
         own = {"source": self.source, "pool": pool, "error": error}
-        approximation = padded.source, measurement
+        approximation = padded.dense_source, measurement
         return ProcessProblem(**vars(padded) | own, approximation=approximation), DOUBLE
 
     def most_uncertain(self, n: int, diverse: bool) -> Batch:
@@ -140,7 +140,7 @@ class ProcessRequest(Request):
         return self.inputs
 
     @cached_property
-    def _approximation(self) -> tuple[Source, Measurement]:
+    def _approximation(self) -> tuple[DenseSource, Measurement]:
         known = self.source.known
         self.source.require_noise(CandidateInputs(known.x, known.error).take(known.mask), "x")
         return nystrom(self.source, self._checked_inputs)

@@ -28,7 +28,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Tree = TypeVar("Tree")
 
-Axes: TypeAlias = "int | tuple[Axes, ...] | None"
+Axes: TypeAlias = int | tuple[object, ...] | None
 """The axis along which each argument or result is split, or `None` if each device has it all."""
 
 WIDE_VECTORS: dict[str, str | bool] = {"xla_cpu_prefer_vector_width": "512"}

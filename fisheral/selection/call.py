@@ -22,6 +22,7 @@ from fisheral.selection.constraints import Constraint, resolved
 from fisheral.selection.reaching import MOST_PICKS, cheapest
 from fisheral.selection.result import Selection
 from fisheral.sources.base import Source
+from fisheral.sources.dense import DenseSource
 from fisheral.sources.factors import Factors
 from fisheral.sources.parts import Parts
 from fisheral.strategies.base import Strategy
@@ -139,7 +140,11 @@ def select(
         raise InputError("value needs a batch of fixed size. Pass n, and no until.")
 
     wide = isinstance(source, Factors) and table.first_rows()[0].shape[-1] >= _WIDE
-    wide |= source.root is not None and source.root.shape[-1] >= _WIDE
+    wide |= (
+        isinstance(source, DenseSource)
+        and source.root is not None
+        and source.root.shape[-1] >= _WIDE
+    )
     with using(devices), precision(), one_host_thread(not wide):
         linearized_target = None if target is None else source.target(target, DOUBLE)
         check_same_arguments(

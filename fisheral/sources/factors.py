@@ -13,17 +13,17 @@ from fisheral.errors import InputError
 from fisheral.models.binding import DOUBLE, SINGLE, is_single
 from fisheral.observations.candidates import Candidates, Part
 from fisheral.observations.likelihoods.base import check_spread
-from fisheral.observations.response import Measurement, Response
+from fisheral.observations.response import Error, Measurement, Response
 from fisheral.pools.pool import Places, Pool
 from fisheral.runtime.devices import Devices
-from fisheral.sources.base import Source, check_dimensions, check_rows_fit
+from fisheral.sources.dense import DenseSource, check_dimensions, check_rows_fit
 from fisheral.tables.columns import Columns, is_text, numbers
 from fisheral.typing import Array, InformationFactor, Scalar, TableLike
 
 
 @pytree
 @dataclass(frozen=True, eq=False)
-class Factors(Source):
+class Factors(DenseSource):
     """The pool is itself Z, and the covariance of its predictions is ZZ'.
 
     Z is (candidate, dimension), (candidate, row, dimension) for a label of several outputs, or
@@ -106,9 +106,9 @@ class _GivenCandidates(Candidates):
 class _Given(Response):
     """The response that takes a candidate as its own factors, and predicts 0."""
 
-    scatter: Array
+    scatter: Scalar
 
-    def __call__(self, x: Array, error: Array) -> Measurement:
+    def __call__(self, x: Array, error: Error) -> Measurement:
         factors = x.reshape((1,) * (3 - x.ndim) + x.shape)
         noise = jnp.broadcast_to(jnp.hypot(self.scatter, error), factors.shape[:2])
         return Measurement(factors, noise, jnp.zeros_like(noise), factors)

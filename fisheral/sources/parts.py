@@ -12,7 +12,7 @@ import numpy as np
 from fisheral.errors import InputError
 from fisheral.observations.candidates import Candidates
 from fisheral.runtime.devices import Devices, active
-from fisheral.sources.base import Source
+from fisheral.sources.dense import DenseSource
 from fisheral.tables.chunks import from_chunks
 from fisheral.tables.columns import Columns
 from fisheral.tables.parquet import Parquet
@@ -52,15 +52,13 @@ class Parts(NamedTuple):
             return cls(pool, range(table.size), pool)
         span = devices.share(table.size)
         rows = slice(span.start, span.stop)
-        local_rows = (
-            getattr(pool, "iloc", pool)[rows] if hasattr(pool, "columns") else table.part(rows)
-        )
+        local_rows = _rows(pool, rows) if hasattr(pool, "columns") else table.part(rows)
         return cls(local_rows, span, pool)
 
     def candidates(
-        self, source: Source, error: PerRow, dtype: np.dtype | None, x_error: PerRow = None
-    ) -> tuple[Source, Candidates]:
-        """Call `Source.candidates` on each process's rows, and check that all read them alike."""
+        self, source: DenseSource, error: PerRow, dtype: np.dtype | None, x_error: PerRow = None
+    ) -> tuple[DenseSource, Candidates]:
+        """Have the source read each process's rows, and check that all read them alike."""
         devices, span, size = active(), self.span, Columns.of(self.whole, self.name).size
         if len(span) == size:
             source, rows = source.candidates(self.local, error, self.name, dtype, x_error)
@@ -71,7 +69,7 @@ class Parts(NamedTuple):
                 return {key: local_part(value) for key, value in given.items()}
             if isinstance(given, str) or not np.ndim(given) or len(given) != size:
                 return given
-            return getattr(given, "iloc", given)[span.start : span.stop]
+            return _rows(given, slice(span.start, span.stop))
 
         name = f"pool[{span.start}:{span.stop}]"
         source, rows = devices.together(
@@ -86,3 +84,8 @@ class Parts(NamedTuple):
                 "Give each text column as a pandas category that lists every value."
             )
         return source, replace(rows, devices=devices, place=(span.start, size))
+
+
+def _rows(table: TableLike, rows: slice) -> TableLike:
+    """Take rows by position, whatever a data frame's index is."""
+    return table.iloc[rows] if hasattr(table, "iloc") else table[rows]

@@ -46,7 +46,7 @@ class Target:
         """Whether one target could be a linear combination of the others."""
         return len(self.names) > (1 if self.columns is None else len(set(self.columns)))
 
-    def describe(self, which: Bool[Array, " target"] | None = None) -> str:
+    def describe(self, which: Bool[Array, " target"] | np.bool | None = None) -> str:
         """List the targets' names for a message: all of them, or those that `which` selects."""
         return listing(self.names if which is None else np.array(self.names)[which])
 
@@ -107,8 +107,9 @@ def derived(
     if dtype is None:
         gradient, draws = _evaluate(model, values, draws)
     else:
+        point = np.asarray(values[0])
         try:
-            bound = bind(model, values[0], Columns.of(np.zeros(1), ""), (), dtype)
+            bound = bind(model, point, Columns.of(np.zeros(1), ""), (), dtype)
         except InputError as error:
             if (cause := error.__cause__) is None:
                 raise
@@ -116,7 +117,7 @@ def derived(
                 f"The target function failed on the parameters. {type(cause).__name__}: {cause}"
             ) from cause
         if draws is None:  # draws show the spread that a gradient misses
-            check_switches(bound.model, values[0], bound.columns, bound.dtype, role="the target")
+            check_switches(bound.model, point, bound.columns, bound.dtype, role="the target")
         with precision(bound.dtype):
             evaluated = _compiled(bound.model, *cast((values, draws), bound.dtype))
         gradient, draws = cast(evaluated, DOUBLE)

@@ -11,7 +11,7 @@ from fisheral.errors import InputError, Status
 from fisheral.observations.likelihoods.base import Scattered
 from fisheral.observations.likelihoods.bernoulli import Bernoulli
 from fisheral.observations.observation_model import ObservationModel
-from fisheral.observations.response import Measurement, Response
+from fisheral.observations.response import Error, Measurement, Response
 from fisheral.pools.batch import Batch
 from fisheral.problems.problem import Problem
 from fisheral.problems.request import Request
@@ -73,7 +73,7 @@ class AdjustedFisher(Strategy):
                 f"AdjustedFisher needs a source with named parameters; got {type(source).__name__}."
             )
         response, labelled = source.linearization, source.labelled
-        columns = target_columns(source, target)
+        columns = target_columns(target) if target else tuple(range(source.root.shape[-1]))
         origin: Array = np.zeros((1, len(columns)), source.root.dtype)
         if labelled is not None:
             if self.centre:
@@ -87,10 +87,8 @@ class AdjustedFisher(Strategy):
         return _Centred(response.only(columns), origin)
 
 
-def target_columns(source: Source, target: Target | None) -> tuple[int, ...]:
+def target_columns(target: Target) -> tuple[int, ...]:
     """Return the dimensions of the information that Eq. 10 sums over."""
-    if target is None:
-        return tuple(range(source.root.shape[-1]))
     if target.columns is None:
         raise InputError(
             "Eq. 10 needs targets that are parameters. For a function of them, select with "
@@ -107,7 +105,7 @@ class _Centred(Response):
     inner: ObservationModel
     origin: Float[Array, "output target"]
 
-    def __call__(self, x: PyTree, error: Array) -> Measurement:
+    def __call__(self, x: PyTree, error: Error) -> Measurement:
         output, jacobian = self.inner.model.linearize(self.inner.values, x)
         return self.inner.measure(output, jacobian - self.origin, error)
 

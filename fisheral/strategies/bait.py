@@ -19,7 +19,7 @@ from fisheral.runtime.devices import on_host
 from fisheral.runtime.tuning import tuning
 from fisheral.search.dense import DenseDesignProblem
 from fisheral.search.greedy import greedy
-from fisheral.sources.base import Seen
+from fisheral.sources.dense import Seen
 from fisheral.strategies.base import Strategy, run
 from fisheral.strategies.optimal import Optimal, require_gain
 from fisheral.typing import Array, Index, InformationFactor, Mask, PerCandidate

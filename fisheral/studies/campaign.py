@@ -18,7 +18,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from fisheral import core
 from fisheral.arrays import pad, precision
-from fisheral.compat import Jaxpr, subjaxprs
+from fisheral.compat.jaxprs import decomposes_stacks
 from fisheral.errors import Argument, InputError, Status, checked_count
 from fisheral.linalg.factorization import Inverse, rank_tolerance
 from fisheral.models.programs import Program
@@ -308,7 +308,7 @@ class Campaign:
             traced = jax.jit(split).trace(*fixed, *devices.shard(rows(groups[0], size)))
             lowered = traced.lower()
             # The user's own LAPACK calls could deadlock side by side; see linalg/lapack.py.
-            most = 1 if _decomposes_stacks(traced.jaxpr.jaxpr) else count
+            most = 1 if decomposes_stacks(traced.jaxpr) else count
 
             def compute(missing: list[range]) -> Iterator[list[Track]]:
                 compiled = _compiled(Program.of(traced), lowered, devices)
@@ -413,15 +413,6 @@ class Campaign:
         failed = ~(jnp.isfinite(stderr).all() & (picked | last))
         track = Track(estimate, stderr, failed, environment.record(indices, new))
         return _Arm(self.refit.add_labels(state, new), labels, mask), track
-
-
-def _decomposes_stacks(program: Jaxpr) -> bool:
-    """Whether a traced program applies a primitive of `jax.lax.linalg` to a stack of matrices."""
-    return any(
-        hasattr(jax.lax.linalg, f"{step.primitive.name}_p")
-        and any(getattr(operand.aval, "ndim", 0) > 2 for operand in step.invars)
-        for step in program.eqns
-    ) or any(map(_decomposes_stacks, subjaxprs(program)))
 
 
 def _compiled(

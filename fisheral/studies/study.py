@@ -100,12 +100,12 @@ class Study:
         return cls(
             labels,
             reference,
-            {name: track.estimates - reference for name, track in tracks.items()},
+            {name: np.asarray(track.estimates) - reference for name, track in tracks.items()},
             {
                 name: np.sqrt(np.maximum(track.stderr**2 - reference_stderr**2, 0))
                 for name, track in tracks.items()
             },
-            {name: track.failed for name, track in tracks.items()},
+            {name: np.asarray(track.failed) for name, track in tracks.items()},
             chosen,
             next(
                 (name for name, rule in campaign.strategies.items() if isinstance(rule, Random)),

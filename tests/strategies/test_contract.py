@@ -159,7 +159,7 @@ def assert_the_core_agrees(source, rule, target):
     @settings(max_examples=4)
     @given(st.integers(0, 10**6))
     def agree(seed):
-        rng = np.random.default_rng(seed)
+        rng = np.random.default_rng([seed, 1])
         pool, error = rng.uniform(-2, 2, (40, 2)), rng.uniform(0.05, 1, 40)
         excluded = rng.random(40) < 0.3
         picks = fal.select(source, pool, 5, target, error, rule, exclude=excluded)

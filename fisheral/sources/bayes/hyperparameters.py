@@ -103,6 +103,7 @@ def gaussian_process(
         known = Known.of(leaves, labels, np.broadcast_to(errors, table.size).astype(DOUBLE))
 
     diagnostics = None
+    draws: Draws
     with precision():
         if latent is not None:
             if scatter is None:
@@ -120,13 +121,13 @@ def gaussian_process(
 
     def split(draws: Draws) -> tuple[Draws, Float[Array, " draw"]]:
         """Separate the kernel's hyperparameters from the scatter."""
-        scatters = abs(draws[:, -1]) if scatter is None else np.full(len(draws), float(scatter))
+        scatters = np.abs(draws[:, -1]) if scatter is None else np.full(len(draws), float(scatter))
         return draws[:, : len(values)], scatters
 
     if latent is None and scatter is None:
         fitted = draws[:, : len(values)]
         spectrum = _spectrum(bound, known, fitted[0])
-        estimate = _best_scatter(*spectrum) if params is None else abs(draws[0, -1])
+        estimate = _best_scatter(*spectrum) if params is None else abs(float(draws[0, -1]))
         wider = _forecast_scatter(*spectrum, estimate)
         process = GaussianProcess.conditioned(
             bound, known, fitted, wider, estimated_scatter=estimate
@@ -154,14 +155,16 @@ def label_moments(
     return covariance, jnp.where(used, kernel.mean(values, known.x), 0)
 
 
-def log_evidence(kernel: Kernel, known: Known, scatter: Scalar | None, values: Values) -> Scalar:
+def log_evidence(
+    kernel: Kernel, known: Known, scatter: Scalar | None, values: Values
+) -> Float[Array, ""]:
     """Return the log marginal likelihood, less a constant."""
     covariance, mean = label_moments(kernel, known, scatter, values)
     return _log_normal(covariance, jnp.where(known.mask, known.y - mean, 0))
 
 
 @jax.custom_jvp
-def _log_normal(covariance: Square, centred: Float[Array, " dimension"]) -> Scalar:
+def _log_normal(covariance: Square, centred: Float[Array, " dimension"]) -> Float[Array, ""]:
     """Return the log density of a centred normal vector, less a constant."""
     whiten = lapack.whitening(covariance)
     return jnp.log(jnp.diag(whiten)).sum() - jnp.square(whiten @ centred).sum() / 2
@@ -211,7 +214,7 @@ def _spread(known: Known) -> float:
 
 def _on_arcsinh_scale(
     kernel: Kernel, known: Known, scatter: Scalar | None, start: Values
-) -> tuple[Callable[[Values], Scalar], Values]:
+) -> tuple[Callable[[Values], Float[Array, ""]], Values]:
     """Return the loss as a function of arcsinh(value / unit), and that unit.
 
     On this scale a search crosses orders of magnitude quickly, and can also change a sign.

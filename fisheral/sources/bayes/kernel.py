@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -73,13 +74,12 @@ class Kernel:
         forms: list[Callable[[], Inputs]] = [lambda: _as_given(table)]
         if hasattr(x, "columns"):
             forms.append(lambda: Inputs.as_matrix(x, DOUBLE, aside))
+        mean = pinned(mean) if callable(mean) else mean
         failure: BaseException | None = None
         for traceable in (True, False) if layout is None else (True,):
             for form in forms:
                 try:
-                    kernel = cls(
-                        form(), layout, object(), traceable, pinned(function), pinned(mean)
-                    )
+                    kernel = cls(form(), layout, object(), traceable, pinned(function), mean)
                     kernel = kernel._traced(values, table) if traceable else kernel._tried(x)
                     return kernel._witnessed(values, x)
                 except InputError as error:
@@ -116,7 +116,7 @@ class Kernel:
         if not callable(self.mean_function):
             return np.full(len(x[0]), float(self.mean_function))
         known = () if self.layout is None else (self.layout.tree(values),)
-        result = jax.vmap(lambda row: self.mean_function(*known, row))(self.inputs.tree(x))
+        result = jax.vmap(partial(self.mean_function, *known))(self.inputs.tree(x))
         return _real(result, "mean").reshape(len(x[0])).astype(values.dtype)
 
     def read(self, x: TableLike, name: str) -> KernelInputs:

@@ -13,8 +13,8 @@ from fisheral.linalg.factorization import qr_update
 from fisheral.linalg.semidefinite import generalised_whitening
 from fisheral.observations.response import Measurement
 from fisheral.runtime.devices import check_memory
-from fisheral.sources.base import Seen
 from fisheral.sources.bayes.process import GaussianProcess
+from fisheral.sources.dense import Seen
 from fisheral.sources.factors import Factors
 
 _ANCHORS = 512

@@ -52,8 +52,11 @@ def plausible_draws(loss: Callable[[Values], Scalar], start: Values, estimate: V
         ), None
 
     # Chains that all began at the estimate would seldom find another mode.
-    points = jnp.linspace(estimate, start, BLOCKS)
-    first = points, jnp.nan_to_num(jax.vmap(tapered)(points), nan=jnp.inf, posinf=jnp.inf)
+    points: Array = jnp.linspace(estimate, start, BLOCKS)
+    first: tuple[Array, Array] = (
+        points,
+        jnp.nan_to_num(jax.vmap(tapered)(points), nan=jnp.inf, posinf=jnp.inf),
+    )
     points, losses = jax.lax.scan(step, first, jax.random.split(jax.random.key(0), _STEPS))[0]
     return jnp.where(
         (losses < loss(estimate) + _STUCK + len(start))[:, None], points, estimate[None]

@@ -24,7 +24,7 @@ from fisheral.observations.noise_parameters import Spread
 from fisheral.observations.observation_model import ObservationModel, Parameters
 from fisheral.observations.response import Error, Measurement, Response
 from fisheral.sources import targets
-from fisheral.sources.base import Source
+from fisheral.sources.dense import DenseSource
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.fitting import unfitted
 from fisheral.tables.columns import Levels, numbers
@@ -61,7 +61,7 @@ class Draws(Response):
 
 @pytree
 @dataclass(frozen=True, eq=False, repr=False)
-class Posterior(Source):
+class Posterior(DenseSource):
     """Draws of a model's parameters, from `sample_posterior` or `Posterior.from_draws`.
 
     Attributes:
@@ -81,6 +81,7 @@ class Posterior(Source):
     blocks: int = field(default=BLOCKS, metadata=STATIC)
     normal: bool = field(default=False, metadata=STATIC)
     unconditioned_root: InformationFactor | None = None
+    root: InformationFactor = field(kw_only=True)
 
     parametric = True
 
@@ -150,7 +151,9 @@ class Posterior(Source):
             [(scores**3).mean(axis=0) / 6**0.5, ((scores**4).mean(axis=0) - 3) / 24**0.5]
         )
         normal = bool((abs(moments) < 6 / count**0.5).all())
-        return cls(centre, values, points.variance, normal=normal).with_information(centre.root[0])
+        return cls(
+            centre, values, points.variance, normal=normal, root=centre.root
+        ).with_information(centre.root[0])
 
     def with_information(self, root: Float[Array, "parameter parameter"]) -> Self:
         """Give every block the information R'R, where R is `root`."""
@@ -279,7 +282,7 @@ class Posterior(Source):
         share = variances / before
         return of_draws * share / (share + (1 - share) * np.minimum(of_draws / before, 1))
 
-    def describe(self, dimensions: Bool[np.ndarray, " parameter"]) -> str:
+    def describe(self, dimensions: Bool[Array, " parameter"]) -> str:
         return self.centre.describe(dimensions)
 
     def __repr__(self) -> str:

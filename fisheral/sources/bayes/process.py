@@ -18,8 +18,7 @@ from fisheral.information.kernel import ByBlock, CandidateInputs, KernelInputs, 
 from fisheral.information.variance_paths import explained
 from fisheral.linalg.semidefinite import RESOLUTION
 from fisheral.messages import listing
-from fisheral.observations.candidates import Candidates, checked_errors, zero_noise_error
-from fisheral.observations.response import Response
+from fisheral.observations.candidates import checked_errors, zero_noise_error
 from fisheral.pools.pool import slices
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.conditioning import (
@@ -288,15 +287,6 @@ class GaussianProcess(Source):
     @property
     def block_weight(self) -> float:
         return 1 / len(self.whiten)
-
-    @property
-    def response(self) -> Response:
-        raise NotImplementedError
-
-    def read(
-        self, x: TableLike, name: str, dtype: np.dtype | None = None
-    ) -> tuple[Self, Candidates]:
-        raise NotImplementedError
 
     def __repr__(self) -> str:
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(self)):

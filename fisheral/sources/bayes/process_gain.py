@@ -88,7 +88,7 @@ def _by_sampling(
 
 
 def _by_curvature(source: GaussianProcess, batch: CandidateInputs) -> float:
-    """Approximate it by ½ log det(I + ΣF), for the draws' covariance and the batch's information."""
+    """Approximate it by ½ log det(I + ΣF), with Σ from the draws and F from the batch."""
     draws = np.column_stack([source.values, source.scatters])
     total = 0.0
     for known, sign in ((source.given(batch).known, 1), (source.known, -1)):

@@ -33,8 +33,8 @@ from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.noise_parameters import NoiseParameter, Scatter, Spread
 from fisheral.observations.observation_model import ObservationModel, Parameters
 from fisheral.observations.response import Errors
-from fisheral.sources.base import Seen
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
+from fisheral.sources.dense import Seen
 from fisheral.sources.fits.estimation import traced_model
 from fisheral.sources.fits.fit import Conventions, Fit
 from fisheral.sources.fits.fitting import checked_labels, labelled_terms, unfitted
@@ -174,7 +174,9 @@ def sample_posterior(
             draws = _prior_draws(cast(joint, DOUBLE), key, sampler.chains * sampler.draws)
         points = _Unknowns.of(centre.linearization, likelihood, shape).at(np.asarray(draws))
         centre = Fit(_mean(points), None, conventions._replace(guessed=True), root=join(root)[None])
-        source = Posterior(centre, points.values, points.variance, None, blocks, latent.is_normal)
+        source = Posterior(
+            centre, points.values, points.variance, None, blocks, latent.is_normal, root=centre.root
+        )
         return source.with_information(centre.root[0])
 
     centre, table = replace(centre, conventions=conventions).candidates(x, error, "x")
@@ -285,7 +287,9 @@ def _before_labels(
         points = unknowns.at(draws)
         terms = terms_at(mean := _mean(points))
         centre = terms.fit(mean, join(root, terms.rows.reshape(-1, len(root))), mask)
-        source = Posterior(centre, points.values, points.variance, None, blocks, latent.is_normal)
+        source = Posterior(
+            centre, points.values, points.variance, None, blocks, latent.is_normal, root=centre.root
+        )
         if likelihood.estimates_dispersion:
             unknowns = replace(unknowns, point=_with_dispersion(mean, likelihood, terms, root))
         return unknowns, (source.with_information(root), report)

@@ -158,14 +158,17 @@ def fit(
 
     The square of `initial_scatter` is where the open variance components start, if it is allowed.
     """
-    layout, values = Layout.of(params)
+    layout, initial_values = Layout.of(params)
     layout = layout if frozen is None else layout.freeze(frozen)
     parsed_prior = Prior.of(prior, layout)
     x, y = jax.tree.map(jnp.asarray, x), as_real(jnp.asarray(y))
     dtype = jnp.result_type(
         1.0, *(a.dtype for a in (y, *jax.tree.leaves(x)) if jnp.issubdtype(a.dtype, jnp.floating))
     )
-    values, error = jnp.asarray(values, dtype), jnp.asarray(0.0 if error is None else error, dtype)
+    values, error = (
+        jnp.asarray(initial_values, dtype),
+        jnp.asarray(0.0 if error is None else error, dtype),
+    )
     values = values if parsed_prior is None else parsed_prior.inside(values)
     mask = jnp.ones(len(y), bool) if mask is None else jnp.asarray(mask)
     model, output_shape = traced_model(f, layout, values, x)

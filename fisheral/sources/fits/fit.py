@@ -24,7 +24,7 @@ from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.noise_parameters import Spread
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.sources import targets
-from fisheral.sources.base import Source
+from fisheral.sources.dense import DenseSource
 from fisheral.tables.columns import Columns, Levels
 from fisheral.typing import Array, InformationFactor, PyTree, TableLike, TargetLike
 
@@ -74,7 +74,7 @@ class Conventions(NamedTuple):
 
 @pytree
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Source):
+class Fit(DenseSource):
     """A model with its estimates and their covariance, from `fit` or `assume`.
 
     Attributes:
@@ -91,6 +91,7 @@ class Fit(Source):
     conventions: Conventions = field(default=Conventions(), metadata=STATIC)
     forecast_variance: Float[Array, "..."] | None = None
     root_at_estimate: InformationFactor | None = None
+    root: InformationFactor = field(kw_only=True)
 
     parametric = True
 
@@ -338,7 +339,7 @@ class Fit(Source):
             for name, value in self._widened(1.1).items()
         ]
 
-    def describe(self, dimensions: Bool[np.ndarray, " free"]) -> str:
+    def describe(self, dimensions: Bool[Array, " free"]) -> str:
         layout = self.linearization.model.layout
         return listing(layout.names[i] for i in layout.free[dimensions])
 

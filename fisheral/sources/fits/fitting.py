@@ -34,7 +34,7 @@ from fisheral.observations.likelihoods.base import (
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.observation_model import ObservationModel, Parameters
 from fisheral.observations.x_errors import x_variances
-from fisheral.sources.base import check_dimensions, check_rows_fit
+from fisheral.sources.dense import check_dimensions, check_rows_fit
 from fisheral.sources.fits.errors_in_variables import fit_with_x_errors
 from fisheral.sources.fits.estimation import Estimation
 from fisheral.sources.fits.fisher_scoring import Search, running_off

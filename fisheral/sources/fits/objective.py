@@ -15,7 +15,7 @@ from fisheral.observations.candidates import map_rows
 from fisheral.observations.likelihoods.base import Label
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.observations.response import Error, Errors
-from fisheral.sources.base import Seen
+from fisheral.sources.dense import Seen
 from fisheral.sources.fits.fit import Fit, Labelled
 from fisheral.sources.fits.noise_scoring import Components, NoiseScoring, NoiseStep
 from fisheral.typing import Array, PyTree

@@ -174,7 +174,7 @@ def _residual_squares(
     """
     scale = column_norms(columns)
     unit = np.nan_to_num(columns / scale[:, None])
-    gram = unit.mT @ unit
+    gram = np.matmul(np.matrix_transpose(unit), unit)
     ridge = 1e-10 * np.eye(gram.shape[1] - 1)
     explained = gram[:, -1:, :-1] @ np.linalg.solve(gram[:, :-1, :-1] + ridge, gram[:, :-1, -1:])
     residual_squares = np.maximum(1 - explained[:, 0, 0], 1e-12) * scale[:, -1] ** 2

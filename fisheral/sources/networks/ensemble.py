@@ -23,7 +23,7 @@ from fisheral.observations.likelihoods.base import Likelihood, Scattered
 from fisheral.observations.response import Measurement
 from fisheral.runtime.checkpoints import Checkpoint
 from fisheral.runtime.devices import Devices, using
-from fisheral.sources.base import Seen
+from fisheral.sources.dense import Seen
 from fisheral.sources.networks import storage
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.features import Features, NetworkResponse, NetworkSource, gather

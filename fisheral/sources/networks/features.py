@@ -26,7 +26,7 @@ from fisheral.observations.response import Measurement, Response
 from fisheral.runtime.devices import active, sharded, thread_map
 from fisheral.runtime.progress import progress_bar
 from fisheral.runtime.resources import cache_room
-from fisheral.sources.base import Source
+from fisheral.sources.dense import DenseSource
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import HostLeaves, Network, PerOutput, Scaling
 from fisheral.sources.networks.trained import Trained
@@ -120,7 +120,7 @@ class NetworkResponse(Response):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class NetworkSource(Source):
+class NetworkSource(DenseSource):
     """A source that is made from a network, which `trained` holds with its labelled rows."""
 
     trained: Trained

@@ -21,7 +21,7 @@ from fisheral.observations.likelihoods.base import Likelihood, Scattered
 from fisheral.observations.likelihoods.categorical import Categorical
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.response import Measurement
-from fisheral.sources.base import check_dimensions
+from fisheral.sources.dense import check_dimensions
 from fisheral.sources.networks.features import Features, NetworkResponse, NetworkSource
 from fisheral.sources.networks.network import PerOutput
 from fisheral.sources.networks.pilots import DECAY_EPOCHS, cross_validate

@@ -20,7 +20,7 @@ from fisheral.observations.likelihoods.categorical import Categorical
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.likelihoods.poisson import Poisson
 from fisheral.observations.likelihoods.student_t import StudentT
-from fisheral.sources.base import Seen
+from fisheral.sources.dense import Seen
 from fisheral.sources.networks import archive
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.modules import Weights, is_module, unflatten_like
