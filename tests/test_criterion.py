@@ -23,11 +23,9 @@ def assert_gradient_matches_differences(value, arguments, rng):
     value_and_gradient = jax.jit(jax.value_and_grad(value))
     for i, gradient in enumerate(value_and_gradient(arguments)[1]):
         direction = rng.normal(size=gradient.shape)
+        shifted = (arguments[i] + step * direction for step in (-1e-5, 1e-5))
         low, high = (
-            value_and_gradient(
-                [*arguments[:i], arguments[i] + step * direction, *arguments[i + 1 :]]
-            )[0]
-            for step in (-1e-5, 1e-5)
+            value_and_gradient([*arguments[:i], a, *arguments[i + 1 :]])[0] for a in shifted
         )
         assert_allclose(np.vdot(gradient, direction), (high - low) / 2e-5, rtol=1e-5)
     return value_and_gradient(arguments)[0]

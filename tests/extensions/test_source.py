@@ -1,7 +1,7 @@
 """A new source takes one class: here a polynomial that is written without any model or autodiff."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,7 @@ class Quadratic(DenseSource):
         return Powers(SCATTER)
 
     def read(self, x, name, dtype=None):
-        columns = Columns.of(np.asarray(x, float), name)
+        columns = replace(Columns.of(np.asarray(x, float), name), dtypes=(np.dtype(float),))
         return self, Candidates(self.response, columns, np.dtype(float), (), plain=True)
 
 
