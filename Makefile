@@ -16,7 +16,7 @@ LOWEST_TESTS := cli tables test_docs.py test_libraries.py models/test_models.py 
 	search/test_out_of_core.py search/test_planning.py selection/test_results.py sources/test_fit.py \
 	sources/test_process.py sources/networks/test_linearize.py sources/networks/test_saving.py
 
-.PHONY: demo test lowest bench
+.PHONY: demo test exactness lowest bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m experiments.wells
@@ -28,6 +28,12 @@ test: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(PYTEST) -n auto --dist worksteal
+	$(MAKE) exactness
+
+# The margins for rounding depend on the compiled arithmetic, so this runs with XLA's own defaults.
+exactness: TEST_XLA_FLAGS :=
+exactness: $(VENV)/.test
+	$(PYTEST) -n auto --dist worksteal tests/search/test_exactness.py
 
 # Tests the lower bounds in pyproject.toml. The oldest wheels need PYTHON to be 3.11 or 3.12.
 lowest: BIN := $(LOWEST)/bin

@@ -1,6 +1,5 @@
 """Build a large pool's kernel covariance a piece at a time, within the memory that is left."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 
 from fisheral.information.kernel import KernelCovariance, KernelState
 from fisheral.runtime.devices import check_memory
-from fisheral.typing import Index
+from fisheral.typing import Array, Index
 
 _PIECE = 4096
 """The number of candidates for which the kernel is evaluated at a time."""
@@ -61,13 +60,10 @@ def assembled(state: KernelState, blocks: int, known: int) -> KernelCovariance:
 def _widened(first: KernelCovariance, size: int) -> KernelCovariance:
     """Pad the first piece with zeros to make room for `size` candidates."""
 
-    def widen(name: str, axis: int) -> jax.Array:
-        array = getattr(first, name)
-        return jnp.pad(
-            array, [(0, (size - _PIECE) * (other == axis)) for other in range(array.ndim)]
-        )
+    def widen(array: Array, axis: int) -> Array:
+        return jnp.pad(array, [(0, (size - _PIECE) * (i == axis)) for i in range(array.ndim)])
 
-    return _map_candidate_arrays(first, widen)
+    return jax.tree.map(widen, first, _candidate_axes(first))
 
 
 @partial(jax.jit, donate_argnums=0)
@@ -76,18 +72,12 @@ def _written(
 ) -> KernelCovariance:
     """Write `piece` into the covariance in place, from the candidate `start` on."""
 
-    def write(name: str, axis: int) -> jax.Array:
-        whole, part = getattr(covariance, name), getattr(piece, name)
-        return jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis)
+    def write(whole: Array, part: Array, axis: int) -> Array:
+        return whole if axis < 0 else jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis)
 
-    return _map_candidate_arrays(covariance, write)
+    return jax.tree.map(write, covariance, piece, _candidate_axes(piece))
 
 
-def _map_candidate_arrays(
-    covariance: KernelCovariance, change: Callable[[str, int], jax.Array]
-) -> KernelCovariance:
-    """Replace each array that has a candidate axis by `change(name, axis)`."""
-    axes = {"prior": 1, "variance": 1, "noise": 1, "stack": 2}
-    if covariance.cross is not None:
-        axes["cross"] = 1
-    return covariance._replace(**{name: change(name, axis) for name, axis in axes.items()})
+def _candidate_axes(covariance: KernelCovariance) -> KernelCovariance:
+    """Give the axis of each array that runs over the candidates, or -1 if it has none."""
+    return KernelCovariance._make([1, 1, 1, 2, -1, -1, None if covariance.cross is None else 1])

@@ -11,9 +11,8 @@ from jaxtyping import Float
 from fisheral.arrays import identity_like, keep_rows
 from fisheral.linalg.factorization import stacked, triangular
 from fisheral.pools.eligible import Eligible
-from fisheral.pools.pool import Chunk, Pool
-from fisheral.runtime.blas import one_host_thread
-from fisheral.runtime.devices import sharded, thread_map
+from fisheral.pools.pool import Pool
+from fisheral.runtime.devices import sharded
 from fisheral.typing import Array, InformationFactor, Mask, Rows, Square
 
 
@@ -80,37 +79,24 @@ def _gram(pool: Pool, eligible: Eligible, whiten: Square | None, dtype: np.dtype
     """Sum the Gram matrices of the eligible rows in one pass, after whitening them if asked."""
     blocks, _, width = pool.shape
 
-    def arguments(chunk: Chunk) -> tuple[Mask | None, Square | None, np.floating]:
-        mask = np.pad(eligible[chunk.where], (0, len(chunk.rows) - chunk.used))
-        return None if mask.all() else mask, whiten, dtype.type(0)
-
-    def by_host(chunk: Chunk) -> Float[np.ndarray, "1 block dimension dimension"]:
-        with np.errstate(all="ignore"):
-            return np.asarray(_chunk_gram(np.asarray(chunk.rows), *arguments(chunk)))
-
-    def local_gram() -> np.ndarray:
-        gram: Array = np.zeros((pool.devices.count, blocks, width, width))
-        if pool.devices.is_host:  # BLAS uses the symmetry, and XLA does not
-            with one_host_thread():
-                return sum(thread_map(by_host, pool.chunks()), np.asarray(gram))
+    def local_gram() -> Float[np.ndarray, "device block dimension dimension"]:
+        gram = np.zeros((pool.devices.count, blocks, width, width))
         for chunk in pool.chunks():
-            earlier, gram = gram, _added(pool.devices, gram, chunk.rows, *arguments(chunk))
+            mask = np.pad(eligible[chunk.where], (0, len(chunk.rows) - chunk.used))
+            arguments = chunk.rows, None if mask.all() else mask, whiten, dtype.type(0)
+            earlier, gram = gram, _added(pool.devices, gram, *arguments)
             jax.block_until_ready(earlier)  # or else chunks would queue up in memory
         return np.asarray(gram)
 
     return pool.devices.joined(local_gram).sum(axis=0)
 
 
-def _chunk_gram(
-    rows: Rows, mask: Mask | None, whiten: Square | None, like: Array | np.floating
+@sharded((0, 0, 0, None, None), 0)
+def _added(
+    gram: Square, rows: Rows, mask: Mask | None, whiten: Square | None, like: Array
 ) -> Square:
-    """Return one chunk's Gram matrix in the dtype of `like`, with a leading axis for devices."""
-    rows = rows.astype(like.dtype, copy=False)
+    """Add one chunk's Gram matrix, computed in the dtype of `like`, to each device's sum."""
+    rows = rows.astype(like.dtype)
     stack = stacked(rows if mask is None else keep_rows(mask, rows))
     stack = stack if whiten is None else stack @ whiten
-    return (stack.mT @ stack)[None]
-
-
-@sharded((0, 0, 0, None, None), 0)
-def _added(gram: Array, *arguments: Array) -> Array:
-    return gram + _chunk_gram(*arguments)
+    return gram + (stack.mT @ stack)[None]

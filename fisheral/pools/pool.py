@@ -26,7 +26,6 @@ SHORTLIST_ROWS = 4096
 SHORTLIST_NUMBERS = 2**21
 CHUNK_ROWS = 16384
 CACHE_BYTES = 2**30
-_ALIGNMENT = 64
 
 _COSTLY_PADDING = 2**19
 """From this many numbers on, padding costs more time than compiling for a smaller shortlist."""
@@ -179,11 +178,7 @@ class Pool:
             return iter(self._kept)
         chunks = read_ahead(self.launch, slices(local, size), size, self.devices)
         needed_bytes = -(-len(local) // size) * size * math.prod(self.shape) * self.dtype.itemsize
-        return (
-            self._caching(chunks, needed_bytes)
-            if self.cache and self._has_room(needed_bytes)
-            else chunks
-        )
+        return self._caching(chunks) if self.cache and self._has_room(needed_bytes) else chunks
 
     def scan(
         self, work: Callable[[Chunk], PyTree], positions: Iterable[Positions] | None = None
@@ -247,23 +242,11 @@ class Pool:
             return needed <= 0.6 * self.devices.count * device_memory(free=True)
         return needed <= min(CACHE_BYTES, NEGLIGIBLE_BYTES) or needed <= cache_room(CACHE_BYTES)
 
-    def _caching(self, chunks: Iterator[Chunk], capacity: int) -> Iterator[Chunk]:
-        """Yield the chunks, and cache them once the pass is complete.
-
-        On a CPU they share one NumPy buffer, as XLA's own would fault in a small page at a time.
-        """
-        buffered = self.devices.is_host and len(self.local) > self.chunk_size
-        buffer = np.empty(capacity * buffered + _ALIGNMENT, np.uint8)
-        buffer, kept = buffer[-buffer.ctypes.data % _ALIGNMENT :], []
+    def _caching(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        """Yield the chunks, and keep them on the devices once the pass is complete."""
+        kept = []
         for chunk in chunks:
-            rows = chunk.rows
-            if buffered:
-                place, buffer = np.split(buffer, [rows.nbytes])
-                place = place.view(rows.dtype).reshape(rows.shape)
-                place[...] = rows
-                kept.append(chunk._replace(rows=jax.device_put(place, may_alias=True)))
-            else:
-                kept.append(chunk._replace(rows=self.devices.shard(rows)))
+            kept.append(chunk._replace(rows=self.devices.shard(chunk.rows)))
             if chunk.span.stop == self.local.stop:
                 self._kept = kept
             yield kept[-1]

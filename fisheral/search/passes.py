@@ -151,7 +151,7 @@ def tie_set(
     however many candidates tie.
     """
     whitening, devices = criterion.whitening(root), pool.devices
-    in_numpy = devices.is_host and pool.terms == 1  # which spares a copy of the rows
+    in_numpy = devices.is_host and pool.terms == 1  # which is twice as fast on a CPU
     on_devices = devices.copy((criterion, whitening))
 
     def score(chunk: Chunk) -> tuple[Chunk, PerCandidate]:

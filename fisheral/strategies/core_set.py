@@ -29,9 +29,6 @@ from fisheral.search.lazy import Bounds, lazy_greedy
 from fisheral.strategies.base import FollowsScores
 from fisheral.typing import Array, Index, Mask, PerCandidate, Positions, Scalar
 
-_LEAST_FRESH = 256
-"""How many current bounds must lie above all the old ones, for a run of picks to be likely."""
-
 
 @pytree
 @dataclass(frozen=True)
@@ -60,13 +57,9 @@ class CoreSet(FollowsScores):
         return CentreDistances(farness(points, distances), points, distances), status
 
     def choose(self, request: Request, n: int) -> Batch:
-        pool, eligible = request.dense.factors(), request.eligible
-        centres, first = flat(request.dense.seen.factors).astype(np.float64), Batch.empty()
-        if not len(centres):
-            first = longest(pool, eligible.mask)
-            centres = flat(pool.take(first.positions)).astype(np.float64)
-            eligible = eligible.after(first.positions, request.replicates)
-        bounds, count = _LazyDistances(pool, centres, eligible.mask), n - len(first.positions)
+        pool, centres, first = starting_centres(request)
+        eligible = request.eligible.after(first.positions, request.replicates)
+        bounds, count = _LazyDistances(pool, centres), n - len(first.positions)
         rest = lazy_greedy(bounds, eligible.mask, count, request.replicates, pool.shortlist_size)
         return collected(chain([first], rest), n)
 
@@ -87,10 +80,17 @@ def nearest_labelled(
     return points, *nearest(points, centres.astype(points.dtype), mask), status
 
 
-def longest(pool: Pool, eligible: Mask) -> Batch:
-    """Return the first pick when nothing is labelled: the candidate farthest from the origin."""
-    bounds = _LazyDistances(pool, np.zeros((1, int(np.prod(pool.shape)))), eligible)
-    return next(lazy_greedy(bounds, eligible, 1, False, pool.shortlist_size))
+def starting_centres(request: Request) -> tuple[Pool, Points, Batch]:
+    """Return the pool's factors, the centres to start from, and any pick made to get one.
+
+    If nothing is labelled or pending, that pick is the candidate farthest from the origin.
+    """
+    pool, centres = request.dense.factors(), flat(request.dense.seen.factors)
+    if len(centres):
+        return pool, centres.astype(np.float64), Batch.empty()
+    bounds = _LazyDistances(pool, np.zeros((1, centres.shape[1])))
+    first = next(lazy_greedy(bounds, request.eligible.mask, 1, False, pool.shortlist_size))
+    return pool, flat(pool.take(first.positions)).astype(np.float64), first
 
 
 class _LazyDistances:
@@ -98,27 +98,18 @@ class _LazyDistances:
 
     Attributes:
         upper: an upper bound on each candidate's squared distance.
-        measured: how many of the centres each of those bounds has taken into account.
+        measured: how many of the centres those bounds have taken into account.
     """
 
-    def __init__(self, pool: Pool, centres: Points, eligible: Mask) -> None:
+    def __init__(self, pool: Pool, centres: Points) -> None:
         self.pool, self.centres = pool, centres
         self.distance_bounds = DistanceBounds(pool)
-        self.upper = np.where(eligible, np.inf, 0).astype(pool.dtype)
-        self.measured = np.zeros(pool.size, np.int32)
+        self.upper, self.measured = np.full(pool.size, np.inf), 0
 
     def bounds(self) -> Bounds:
-        """Only the farthest are compared with the new centres. Old bounds hold for the rest."""
-        sample = self.upper[:: max(1, self.pool.size // 4096)]
-        # Against few new centres, a pass over everyone costs no more than gathering a quarter.
-        few = len(self.centres) - self.measured.min() <= 64
-        for share in (1 / 32, 1) if few else (1 / 32, 1 / 8, 1 / 3, 1):
-            floor = np.quantile(sample, 1 - share, method="lower") if share < 1 else 0
-            far = np.flatnonzero(self.upper >= floor)
-            self._measure(far[self.measured[far] < len(self.centres)])
-            if np.count_nonzero(self.upper[far] >= floor) >= _LEAST_FRESH:
-                break
-        return self.upper.astype(np.float64)
+        to_new_centres = self.distance_bounds.upper(self.centres[self.measured :])
+        self.upper, self.measured = np.minimum(self.upper, to_new_centres), len(self.centres)
+        return self.upper
 
     def among(self, positions: Positions) -> CentreDistances:
         points = flat(self.pool.take(positions)).astype(np.float64)
@@ -127,15 +118,3 @@ class _LazyDistances:
 
     def add(self, picks: Batch) -> None:
         self.centres = np.concatenate([self.centres, flat(self.pool.take(picks.positions))])
-
-    def _measure(self, stale: Positions) -> None:
-        """Bring these candidates' bounds up to date."""
-        levels = self.measured[stale]
-        for level in np.flatnonzero(np.bincount(levels)):
-            which, new = stale[levels == level], self.centres[level:]
-            if 2 * len(which) > self.pool.size:
-                upper = self.distance_bounds.upper(new)[which]
-            else:
-                upper = DistanceBounds(replace(self.pool, cache=False).among(which)).upper(new)
-            self.upper[which] = np.minimum(self.upper[which], upper)
-        self.measured[stale] = len(self.centres)

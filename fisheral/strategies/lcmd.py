@@ -26,7 +26,7 @@ from fisheral.search.distances import (
 )
 from fisheral.search.greedy import collected
 from fisheral.strategies.base import FollowsScores
-from fisheral.strategies.core_set import longest, nearest_labelled
+from fisheral.strategies.core_set import nearest_labelled, starting_centres
 from fisheral.typing import Array, Index, Mask, PerCandidate, Scalar
 
 
@@ -81,12 +81,8 @@ class Lcmd(FollowsScores):
         return Clusters(distances, *state, labelled + problem.n + 1).scored(), status
 
     def choose(self, request: Request, n: int) -> Batch:
-        pool, eligible = request.dense.factors(), request.eligible.mask.copy()
-        centres, first = flat(request.dense.seen.factors).astype(np.float64), Batch.empty()
-        if not len(centres):
-            first = longest(pool, eligible)
-            centres = flat(pool.take(first.positions)).astype(np.float64)
-            eligible[first.positions] = request.replicates
+        pool, centres, first = starting_centres(request)
+        eligible = request.eligible.after(first.positions, request.replicates).mask.copy()
         rest = _picks(pool, centres, eligible, n - len(first.positions), request.replicates)
         return collected(chain([first], rest), n)
 
