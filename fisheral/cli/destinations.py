@@ -1,12 +1,11 @@
 """Where a result may be written: never over an input, and never over somebody's work.
 
 Users type their labels into the table of picks. So a hidden file beside each output records its
-checksum, and an existing file is replaced only while it still has that checksum. A file without
-one, such as a copy, is replaced only if its content shows that nothing would be lost.
+checksum, and an existing file is replaced only while it still has that checksum.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,36 +32,27 @@ def check_destination(path: Path | None, suffixes: tuple[str, ...], inputs: Iter
         raise InputError(f"{path} must end in one of {', '.join(suffixes)}.")
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{path} must be a file in a folder that exists.")
-    _check_unedited(path, lambda _: True)  # the content can be judged only once the result is known
+    _check_unedited(path)
 
 
 @contextmanager
-def replacing(path: Path, is_disposable: Callable[[Path], bool]) -> Iterator[Path]:
-    """Yield a draft to write to, which becomes `path` unless that would lose a user's work.
-
-    `is_disposable` says whether an existing file without a stored checksum may be replaced.
-    """
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft to write to, which becomes `path` unless that would lose a user's work."""
     with atomically(path) as draft:
         yield draft
-        checksum = _checksum(draft)
-        if path.exists() and _checksum(path) != checksum:
-            _check_unedited(path, is_disposable)  # again, as it may have been saved meanwhile
+        _check_unedited(path)  # again, as it may have been saved meanwhile
     with atomically(_checksum_file(path)) as draft:
-        draft.write_bytes(checksum)
+        draft.write_bytes(_checksum(path))
 
 
-def _check_unedited(path: Path, is_disposable: Callable[[Path], bool]) -> None:
-    if not path.exists() or not path.stat().st_size:
-        return
-    if _checksum_file(path).exists():
-        if _checksum_file(path).read_bytes() == _checksum(path):
-            return
-        reason = "has been edited since fisheral wrote it"
-    elif is_disposable(path):
-        return
-    else:
-        reason = "holds something that this command did not write"
-    raise InputError(f"{path} {reason}, so it is left as it is. Name another file, or remove it.")
+def _check_unedited(path: Path) -> None:
+    if path.exists() and path.stat().st_size:
+        record = _checksum_file(path)
+        if not record.exists() or record.read_bytes() != _checksum(path):
+            reason = "has been edited" if record.exists() else "is not known to be unedited output"
+            raise InputError(
+                f"{path} {reason}, so it is left as it is. Name another file, or remove it."
+            )
 
 
 def _checksum_file(path: Path) -> Path:

@@ -1,8 +1,5 @@
 """Present a selection as a printed summary, a ranked table and a picture."""
 
-import re
-from functools import partial
-
 import pandas as pd
 from pandas.api.types import is_string_dtype
 
@@ -11,11 +8,9 @@ from fisheral.cli import writing
 from fisheral.cli.arguments import Setup
 from fisheral.cli.numerals import like_thousands, thousands
 from fisheral.cli.options import SelectOptions
-from fisheral.cli.table import Table, comparable
+from fisheral.cli.table import Table
 
 _MOST_SHOWN = 10
-_RESULT_NAMES = re.compile(r"(pick_)*(rank|pool_row|gain|cumulative_cost|stderr_.*)")
-"""The names of the columns that `select` adds to the pool's."""
 
 
 def report(picks: fal.Selection, pool: Table, setup: Setup, options: SelectOptions) -> None:
@@ -47,7 +42,7 @@ def report(picks: fal.Selection, pool: Table, setup: Setup, options: SelectOptio
         shown = table[columns][: _MOST_SHOWN if options.output else None]
         print(f"\n{shown.to_string(index=False, float_format='{:.4g}'.format)}")
     if options.output is not None:
-        writing.write_table(table, options.output, texts, pool.separator, partial(_are_picks, pool))
+        writing.write_table(table, options.output, texts, pool.separator)
         print(f"Wrote {len(table):,} picks to {options.output}.")
     if options.plot is not None:
         coordinates = numeric or {"row": pool.frame.index.to_numpy()}
@@ -75,16 +70,3 @@ def _stays_text(pool: Table, name: str) -> bool:
     if pool.decimal == "," or (pool.decimal is None and pool.separator == ";"):
         return bool(cells.str.fullmatch(thousands(".")).any())
     return pool.decimal is None and bool(like_thousands(cells, ".").any())
-
-
-def _are_picks(pool: Table, old: Table) -> bool:
-    """Return whether the table `old` holds nothing but results and rows of the pool."""
-    shared = [name for name in old.frame if pool.has(name)]
-    added = [name for name in old.frame if name not in shared]
-    if not shared or len(added) < 4 or not all(map(_RESULT_NAMES.fullmatch, added)):
-        return False
-    old_rows, pool_rows = (
-        pd.MultiIndex.from_arrays([comparable(table, name) for name in shared])
-        for table in (old, pool)
-    )
-    return bool(old_rows.isin(pool_rows).all())

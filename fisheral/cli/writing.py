@@ -1,9 +1,8 @@
 """Write tables and pictures, with the user's text kept as text."""
 
-import io
 import re
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,11 +10,9 @@ import pandas as pd
 from xlsxwriter import format as formats
 from xlsxwriter import worksheet
 
-from fisheral.cli import reading
 from fisheral.cli.destinations import replacing
 from fisheral.cli.layout import NUMBER
-from fisheral.cli.table import Table
-from fisheral.errors import InputError, optional
+from fisheral.errors import optional
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,7 +28,6 @@ def write_table(
     path: Path,
     texts: Collection[str] = (),
     separator: str = ",",
-    is_earlier_output: Callable[[Table], bool] | None = None,
 ) -> None:
     """Write a table in the format that the ending of `path` names.
 
@@ -40,25 +36,8 @@ def write_table(
         path: where it goes. A file that a user has edited is not replaced.
         texts: the columns that stay text, whatever they hold.
         separator: that of the user's file. A `.csv` keeps a semicolon, and otherwise has commas.
-        is_earlier_output: recognises an earlier output by its content. By default that is any table
-            with the same columns.
     """
-
-    def is_disposable(old: Path) -> bool:
-        try:
-            with redirect_stderr(io.StringIO()) as notes:
-                table = reading.read(old, list(frame), None, [])
-            # A note tells of rows or sheets that an output does not have.
-            same = (
-                list(table.frame) == list(frame)
-                if is_earlier_output is None
-                else is_earlier_output(table)
-            )
-            return same and not notes.getvalue()
-        except (InputError, UnicodeError):
-            return False
-
-    with replacing(path, is_disposable) as draft:
+    with replacing(path) as draft:
         match path.suffix.lower():
             case ".parquet":
                 _with_numbers(frame, texts).to_parquet(draft, index=False)
@@ -83,7 +62,7 @@ def picture(path: Path) -> Iterator[tuple["Axes", "Axes"]]:
     """Yield two axes to draw on, side by side, and then save the figure at `path`."""
     figure = optional("matplotlib.figure", "plots").Figure((10, 4), layout="constrained")
     yield tuple(figure.subplots(1, 2))
-    with replacing(path, lambda old: b"Matplotlib" in old.read_bytes()) as draft:
+    with replacing(path) as draft:
         figure.savefig(draft, dpi=110)
     print(f"Wrote the plot to {path}.")
 

@@ -60,15 +60,11 @@ def slope(x, y):
     return f"{np.polyfit(x, y, 1)[0]:.4g}"
 
 
-@pytest.mark.parametrize(
-    ("suffix", "recorded"), [(".csv", True), (".xlsx", False), (".parquet", False)]
-)
-def test_an_output_is_replaced_only_until_it_is_edited(suffix, recorded, run):
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx", ".parquet"])
+def test_an_output_is_replaced_only_until_it_is_edited(suffix, run):
     name = f"next{suffix}"
 
     def again(more="", status=0):
-        if not recorded:
-            Path(f".{name}.fisheral").unlink(missing_ok=True)
         return run(f"{BY_ID} -o {name} {more}", status)
 
     again()
@@ -81,11 +77,12 @@ def test_an_output_is_replaced_only_until_it_is_edited(suffix, recorded, run):
         assert Path(name).read_bytes() == before
     Path(name).unlink()
     again()
+    Path(f".{name}.fisheral").unlink()
+    assert "is not known to be unedited" in again(status=1)
 
 
 def test_replay_and_plots_keep_edits_too(run):
     for mse in (1.0, 2.0):
-        Path(".rounds.csv.fisheral").unlink(missing_ok=True)
         writing.write_table(pd.DataFrame({"round": [0], "mse": [mse]}), Path("rounds.csv"))
         with writing.picture(Path("plot.svg")):
             pass
