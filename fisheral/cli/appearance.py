@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from fisheral.cli.statistics import Numbers
 from fisheral.cli.table import BLANKS, Table
 from fisheral.typing import Positions
 
@@ -15,44 +14,43 @@ _MOST_LEVELS = 12
 
 
 class Appearance:
-    """How the rows of a table look in the columns `names`. Rows are counted from 0.
+    """How the rows of a table look. Rows are counted from 0.
+
+    Args:
+        table, names: the table, and the columns to look at.
+        numbers: the values of those of the columns that hold numbers.
+        sample: the rows that show what is usual in a column.
 
     Attributes:
         odd: for each column, the rows whose cell is unlike most, as `Mean` is among `s1`, `s2`.
         stands_out: whether each row is odd in some column.
-        trailing: the unbroken run of rows that stand out at the end of the table.
         has_wordy_name: whether each row has a name without digits. A numbered name suggests data.
         levels: for each level of a text column that has only a few, that column, the level and
             the rows that have it.
     """
 
-    def __init__(self, table: Table, names: list[str], numbers: Numbers) -> None:
-        self.size = len(table)
+    def __init__(
+        self, table: Table, names: list[str], numbers: pd.DataFrame, sample: Positions
+    ) -> None:
         self.odd: list[Positions] = []
         self.levels: list[tuple[pd.Series, str, Positions]] = []
-        self.has_wordy_name = np.zeros(self.size, bool)
+        self.has_wordy_name = np.zeros(len(table), bool)
         for name in names:
-            if name in numbers.names:
+            if name in numbers:
                 # A word among numbers is odd. A blank is not, unless it stands for a row's name.
-                odd = np.isnan(numbers.values[:, numbers.names.index(name)])
-                if name != names[0]:
-                    odd[odd] = ~table.part(odd).written(name).isin(BLANKS)
+                odd = np.isnan(numbers[name].to_numpy())
+                odd[odd] = ~table.part(odd).written(name).isin(BLANKS) | (name == names[0])
             else:
-                odd = self._examine_text(table.text(name), numbers.sample)
-            if 0 < odd.sum() <= self.size / 2:
+                odd = self._examine_text(table.text(name), sample)
+            if odd.mean() <= 0.5:
                 self.odd.append(np.flatnonzero(odd))
-        self.stands_out = np.isin(np.arange(self.size), np.concatenate([[], *self.odd]))
-        self.trailing = np.flatnonzero(np.logical_and.accumulate(self.stands_out[::-1])[::-1])
-
-    def levels_named_by(self, row: int) -> list[Positions]:
-        """Return the rows of each level that this row mentions, as "north mean" does "north"."""
-        return [rows for text, level, rows in self.levels if level and level in text.iloc[row]]
+        self.stands_out = np.isin(np.arange(len(table)), np.concatenate([[], *self.odd]))
 
     def _examine_text(self, text: pd.Series, sample: Positions) -> Bool[np.ndarray, " example"]:
         """Note a column's levels or names, and return which of its cells are odd."""
         sampled = text.iloc[sample]
         odd = ~text.str.fullmatch(Counter(map(_pattern, sampled)).most_common(1)[0][0]).to_numpy()
-        if 2 * odd.sum() > self.size:  # there is no usual pattern
+        if odd.mean() > 0.5:  # there is no usual pattern
             odd = (text == "").to_numpy()
         if sampled.nunique() > min(_MOST_LEVELS, len(sampled) / 2):
             self.has_wordy_name |= text.str.fullmatch(r"\D+").to_numpy()

@@ -1,5 +1,8 @@
 """How numbers are written: decimal points, decimal commas and marks between thousands."""
 
+from decimal import Decimal
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
@@ -12,30 +15,29 @@ def thousands(mark: str) -> str:
     return rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
 
 
-def as_floats(text: pd.Series) -> pd.Series:
-    """Convert text with decimal points to numbers, by Arrow's fast parser."""
-    return text.astype("float64[pyarrow]").astype(np.float64)
-
-
-def with_points(text: pd.Series, decimal: str | None) -> pd.Series:
-    """Rewrite each cell with a decimal point and no mark between thousands.
+def as_numbers(text: pd.Series, decimal: str | None) -> pd.Series:
+    """Read cells as numbers, with NaN for each cell that is not one.
 
     Args:
         text: the cells.
         decimal: the decimal mark, or `None` to take each cell in its likeliest reading.
-
-    Returns:
-        The numbers as text, and a missing value for each cell that is not a number.
     """
-    simple = text.str.fullmatch(POINT)
-    if decimal != "," and (simple | (text == "")).all():
-        return text.where(simple)
+    plain = text.str.fullmatch(POINT) & (decimal != ",")
+    rest = text[~plain].str.replace("−", "-")
     for mark, other in (".,", ",."):
         fraction = rf"([{mark}]\d+)" + "?" * (decimal == mark)
-        grouped = text.str.fullmatch(thousands(other) + fraction)
-        text = text.mask(grouped, text[grouped].str.replace(other, ""))
-    text = text.str.replace("−", "-").str.replace(",", ".")
-    return text.where(text.str.fullmatch(POINT))
+        grouped = rest.str.fullmatch(thousands(other) + fraction) & (decimal != other)
+        rest = rest.mask(grouped, rest.str.replace(other, ""))
+    valid = rest.str.fullmatch(POINT.replace(r"\.", f"[{decimal or '.,'}]"))
+    numerals = text.mask(~plain, rest[valid].str.replace(",", "."))
+    return numerals.astype("float64[pyarrow]").astype(np.float64)  # Arrow's parser is the fastest
+
+
+@partial(np.vectorize, otypes=[float])
+def last_digits(value: float) -> float:
+    """Return the place value of each number's last digit other than 0, such as 0.01 for 3.14."""
+    exponent = Decimal(str(value)).normalize().as_tuple().exponent
+    return 10.0**exponent if isinstance(exponent, int) else np.nan
 
 
 def like_thousands(text: pd.Series, mark: str, one_writer: bool = True) -> pd.Series:
@@ -57,7 +59,7 @@ def like_thousands(text: pd.Series, mark: str, one_writer: bool = True) -> pd.Se
     for cells in (text[marked][:100], text[marked]):  # the first few nearly always settle it
         if cells.empty or not cells.str.fullmatch(thousands(mark)).all():
             return marked & False
-    whole = as_floats(text[text.str.fullmatch(r"[-+]?\d+")]).abs().max()
-    fractions = as_floats(with_points(cells, mark)).abs()
+    whole = as_numbers(text[text.str.fullmatch(r"[-+]?\d+")], mark).abs().max()
+    fractions = as_numbers(cells, mark).abs()
     padded = one_writer and cells.str.endswith("0").any()
     return marked & bool(0 < whole < 1000 and (padded or whole > 10 * fractions.median()))

@@ -8,15 +8,16 @@ summary is left out, and one that could also be data stops the command.
 import math
 import re
 import shlex
+import warnings
 from collections.abc import Collection
-from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool
 
 from fisheral.cli.appearance import Appearance
 from fisheral.cli.layout import SAMPLE_LINES, name_key
-from fisheral.cli.statistics import COUNT, MEAN, MEDIAN, SUM, Match, Numbers
+from fisheral.cli.statistics import Match, Numbers, best
 from fisheral.cli.table import BLANKS, Table
 from fisheral.errors import InputError
 from fisheral.typing import Positions
@@ -24,30 +25,16 @@ from fisheral.typing import Positions
 _MOST_COLUMNS = 8
 _LAST_ROWS = 12
 _MANY_ROWS = 100_000
-_COMPOUND = re.compile(r"\w*(list|struct|map|binary|extension)")
-"""Parquet's types that are neither numbers nor names."""
 
 # Probabilities that rows of data would agree so well with a statistic.
-_UNLIKELY, _RARE, _VERY_RARE, _NEGLIGIBLE = 0.05, 1e-2, 1e-3, 1e-4
+_RARE, _VERY_RARE, _NEGLIGIBLE = 1e-2, 1e-3, 1e-4
 
+_OPENING = "sum", "mean", "count"
+"""The statistics that may start a run of summaries on weak evidence, which the next rows add to."""
 
-class _Block(NamedTuple):
-    """Consecutive rows from `start`, counted from 0, that are statistics of the same rows."""
-
-    start: int
-    matches: list[Match]
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.matches)
-
-    @property
-    def chance(self) -> float:
-        return math.prod(match.chance for match in self.matches)
-
-    @property
-    def could_be_data(self) -> bool:
-        return not self.matches[0].exact or all(match.centre for match in self.matches)
+_WEAKEST = {"sum": 1.0, "mean": 1.0, "median": 0.05}
+"""The greatest chance at which agreement with these statistics counts. Others need more evidence,
+since an extreme or a quartile is often just a value that was measured twice."""
 
 
 def leave_out_summaries(
@@ -63,199 +50,165 @@ def leave_out_summaries(
     Raises:
         InputError: if a row could be either a summary or data.
     """
-    sample = np.union1d(np.arange(len(table))[:SAMPLE_LINES], np.arange(len(table))[-_LAST_ROWS:])
+    rows = table.frame.index
+    sample = np.union1d(np.arange(len(rows))[:SAMPLE_LINES], np.arange(len(rows))[-_LAST_ROWS:])
     names = _columns_to_examine(table, expected)
-    numeric = _numeric_columns(table.part(sample), names)
+    numeric = [name for name in names if _is_mostly_numbers(table.part(sample), name)]
     if len(table) < 3 or not numeric:
         return
-    numbers = Numbers(table, numeric, sample)
-    rows = table.frame.index
-    search = _Search(numbers, Appearance(table, names, numbers), rows.isin(data_rows))
-    search.run()
-    if search.ambiguous:
-        first = min(search.ambiguous)
-        listed = ",".join(str(rows[row]) for row in sorted(search.ambiguous))
-        keep = shlex.quote(f"{table.path}:{listed}")
+    values = pd.DataFrame({name: table.rough_numbers(name) for name in numeric})
+    decimals = [_usual_decimals(table.part(sample).text(name)) for name in numeric]
+    with warnings.catch_warnings(action="ignore"):  # a column may be blank in a group of rows
+        numbers = Numbers(values.to_numpy(), sample, np.array(decimals))
+        search = _Search(numbers, Appearance(table, names, values, sample), ~rows.isin(data_rows))
+        search.run()
+    if doubtful := sorted(search.doubts):
+        keep = shlex.quote(f"{table.path}:{','.join(map(str, rows[doubtful]))}")
         raise InputError(
-            f"{table.place(rows[first])} {search.ambiguous[first]}, so it may be a summary and not "
-            f"data. Remove it, or if it is data, pass --data-row {keep}."
+            f"{table.place(rows[doubtful[0]])} {search.doubts[doubtful[0]]}, so it may be a "
+            f"summary and not data. Remove it, or if it is data, pass --data-row {keep}."
         )
     table.leave_out(rows[~search.is_data], "totals or averages")
 
 
 def _columns_to_examine(table: Table, expected: Collection[str]) -> list[str]:
     """Return the first column, which often names the rows, the expected ones, and some others."""
-    names = [name for name, kind in table.frame.dtypes.items() if not _COMPOUND.match(str(kind))]
+    compound = re.compile(r"\w*(list|struct|map|binary|extension)")  # neither numbers nor names
+    names = [name for name, kind in table.frame.dtypes.items() if not compound.match(str(kind))]
     needed = [name for name in names if name_key(name) in map(name_key, expected)]
     others = names if len(table) < _MANY_ROWS or not needed else []
     return list(dict.fromkeys([*names[:1], *needed, *others]))[:_MOST_COLUMNS]
 
 
-def _numeric_columns(table: Table, names: list[str]) -> list[str]:
-    """Return those of the columns in which most cells that are not blank hold numbers."""
-    return [
-        name
-        for name in names
-        if 2 * table.numerals(name).notna().sum() > (~table.text(name).isin(BLANKS)).sum()
-    ]
+def _is_mostly_numbers(table: Table, name: str) -> bool:
+    return 2 * table.rough_numbers(name).count() > (~table.text(name).isin(BLANKS)).sum()
+
+
+def _usual_decimals(text: pd.Series) -> int:
+    return int(text.str.extract(r"[.,](\d+)$")[0].str.len().fillna(0).median())
 
 
 class _Search:
     """The search for one table's summaries. Rows are counted from 0.
 
     Attributes:
-        declared: whether the user says that each row is data.
+        is_open: whether each row may yet be suspected. The user has declared the others to be
+            data, or they have been judged.
         is_data: false for the rows that are surely summaries.
-        ambiguous: the rows that may be summaries, and why.
+        doubts: the rows that may be summaries, and why.
     """
 
     def __init__(
-        self, numbers: Numbers, appearance: Appearance, declared: Bool[np.ndarray, " example"]
+        self, numbers: Numbers, looks: Appearance, is_open: Bool[np.ndarray, " example"]
     ) -> None:
-        self.numbers, self.appearance, self.declared = numbers, appearance, declared
-        self.size = len(declared)
-        self.is_data = np.ones(self.size, bool)
-        self.ambiguous: dict[int, str] = {}
+        self.numbers, self.looks, self.is_open = numbers, looks, is_open
+        self.rows = np.arange(len(is_open))
+        self.is_data = np.ones(len(is_open), bool)
+        self.doubts: dict[int, str] = {}
 
     def run(self) -> None:
-        """Classify every row. Subtotals are sought first, since a grand total leaves them out."""
-        for rows in self.appearance.odd:
-            self._search_similar_rows(rows, patience=20)
-        for _, _, rows in self.appearance.levels:
-            if 2 <= len(rows) <= self.size / 2:
-                self._search_similar_rows(rows, patience=2)
-        self._search_ends()
-        for row in self.numbers.likeliest_summaries(3):
-            if block := self._best_block(row, self._wide_groups(row)):
-                self._judge(block, self.size)
-        self._flag_trailing_rows()
+        """Examine the rows that look alike, and then singly those where a grand total could be."""
+        for rows in self.looks.odd:
+            self._examine(rows, patience=20)
+        for _, _, rows in self.looks.levels:
+            self._examine(rows, patience=2)
+        last = self.rows[-_LAST_ROWS:]
+        costly = (len(self.rows) >= _MANY_ROWS) & ~self.looks.stands_out[last] & (last < last[-1])
+        for row in (*last[~costly], 0, *self.numbers.likeliest_summaries()):
+            self._examine(np.array([row]), patience=1)
 
-    def _search_ends(self) -> None:
-        """Test the last few rows and the first, where a summary of the whole table would be."""
-        trailing = self.appearance.trailing[-_LAST_ROWS:]
-        last = _LAST_ROWS if self.size < _MANY_ROWS else max(1, len(trailing))
-        for row in (*range(max(1, self.size - last), self.size), 0):
-            if block := self._best_block(row, self._wide_groups(row)):
-                at_an_end = row in (0, *trailing) or not self.is_data[block.stop :].any()
-                self._judge(block, 1 if at_an_end else self.size)
+        # An odd row below a closing summary may be a statistic that is not known here.
+        trailing = last[np.logical_and.accumulate(self.looks.stands_out[last][::-1])[::-1]]
+        below = trailing[np.logical_or.accumulate(~self.is_data[trailing]) & self.is_open[trailing]]
+        self._doubt([row for row in below if np.isfinite(self.numbers.values[row]).any()])
 
-    def _search_similar_rows(self, rows: Positions, patience: int) -> None:
-        """Test whether rows that look alike each close or open a group of rows, as subtotals do.
+    def _examine(self, suspects: Positions, patience: int) -> None:
+        """Compare each suspect with the rows that it could summarise, and judge those that agree.
 
-        They are judged together, because one small group is little evidence. The search is given up
-        if the first `patience` of them agree with nothing.
+        The search is given up after `patience` of them, and two more for each row that agrees.
         """
-        rows = rows[self.is_data[rows] & ~self.declared[rows]]
-        before = self.is_data.copy()
-        blocks: list[_Block] = []
-        tried = 0
-        for above, row, below in zip([-1, *rows], rows, [*rows[1:], self.size], strict=False):
-            if tried >= patience + 2 * len(blocks):
+        suspects = suspects[self.is_open[suspects]]
+        bounds = [-1, *suspects.tolist(), len(self.rows)]
+        matches: list[Match] = []
+        usable = self.is_data.copy()
+        for i, row in enumerate(suspects):
+            if i >= patience:
                 break
-            if not self.is_data[row]:
-                continue
-            tried += 1
-            groups = [np.arange(above + 1, row), np.arange(row + 1, below)]
-            if self.appearance.stands_out[row] and len(rows) * self.size < 1e6:
+            groups = [self.rows[bounds[i] + 1 : row]]
+            if len(suspects) > 1 or row == 0:  # a summary may also head its group
+                groups.append(self.rows[row + 1 : bounds[i + 2]])
+            if self.looks.stands_out[row] and (len(suspects) - 1) * len(self.rows) < 1e6:
                 groups += self._wide_groups(row)
-            if block := self._best_block(row, groups):
-                blocks.append(block)
-                self.is_data[block.start : block.stop] = False
-        unmatched = rows[self.is_data[rows]]
-        self.is_data = before
-        exact = [block for block in blocks if block.matches[0].exact]
-        # Each row had several groups and statistics to agree with.
-        chance = math.prod(min(1, 3 * block.chance) for block in exact)
-        if len(exact) > 1 and len(unmatched) <= len(rows) / 10 and chance < _VERY_RARE:
-            certain = chance < _NEGLIGIBLE and not all(block.could_be_data for block in exact)
-            for block in blocks:
-                self._record(block, certain and block.matches[0].exact)
-            self.ambiguous |= dict.fromkeys(unmatched, "looks like rows that are statistics")
-            return
-        for block in blocks:
-            inner = block.start not in (0, *self.appearance.trailing[-_LAST_ROWS:])
-            if (
-                inner
-                and self.appearance.stands_out[block.start]
-                and (chance := block.chance * len(rows)) < _RARE
-            ):
-                # Rows of data gather around their mean, but not around their sum.
-                certain = chance < _VERY_RARE or block.matches[0].statistic == SUM
-                self._record(block, certain and not block.could_be_data)
+            if usable[row] and (match := best(self._match(row, g[usable[g]]) for g in groups)):
+                matches.append(match)
+                usable[match.rows] = False
+                patience += 2 * len(match.rows)
+
+        # One small group is little evidence, so subtotals are judged together. Each had several
+        # groups and statistics to agree with.
+        chances = [min(1, 3 * match.chance) for match in matches if not match.inexact]
+        if len(chances) > 1 and math.prod(chances) < _VERY_RARE and usable[suspects].mean() <= 0.1:
+            self._doubt(suspects[usable[suspects]].tolist())
+            like_data = all(match.like_data for match in matches)
+            for match in matches:
+                self._record(match._replace(like_data=like_data), math.prod(chances) < _NEGLIGIBLE)
+        else:
+            for match in matches:
+                self._judge(match, alone=len(suspects) == 1)
 
     def _wide_groups(self, row: int) -> list[Positions]:
-        """Return the sets of rows, from anywhere in the table, that `row` could summarise."""
-        groups = [np.arange(row) if row else np.arange(1, self.size)]
-        if self.appearance.stands_out[row]:
-            parts = np.arange(self.size), *self.appearance.levels_named_by(row)
-            groups += [rows[~self.appearance.stands_out[rows]] for rows in parts]
-        return groups
+        """Return the rows above this one, all ordinary rows, and each level that it mentions."""
+        named = [rows for text, name, rows in self.looks.levels if name and name in text.iloc[row]]
+        ordinary = [rows[~self.looks.stands_out[rows]] for rows in (self.rows, *named)]
+        return [self.rows[:row], *ordinary]
 
-    def _best_block(self, start: int, groups: list[Positions]) -> _Block | None:
-        """Return the run of statistics from `start` on that agrees best with one of the groups."""
-        blocks = []
-        for group in groups:
-            others = group[self.is_data[group]]
-            matches: list[Match] = []
-            for row in range(start, self.size):
-                if self.declared[row] or not self.is_data[row] or row in self.ambiguous:
-                    break
-                match = self.numbers.match(
-                    row, others, self.appearance.stands_out[row] or bool(matches)
-                )
-                if match is None or not self._continues(row, match, matches):
-                    break
-                matches.append(match)
-            # An extreme or a quartile by itself is often just a value that was measured twice.
-            block = _Block(start, matches)
-            kinds = {match.statistic for match in matches}
-            if kinds & {SUM, MEAN} or block.chance < (_UNLIKELY if MEDIAN in kinds else _VERY_RARE):
-                blocks.append(block)
-        return min(
-            blocks, key=lambda block: (not block.matches[0].exact, block.chance), default=None
-        )
+    def _match(self, start: int, group: Positions) -> Match | None:
+        """Match a row with a group, together with further statistics of it in the next rows."""
+        odd = self.looks.stands_out
+        match = self.numbers.match(start, group, any_statistic=odd[start])
+        if match is None or (match.chance > 0.1 and match.statistic not in _OPENING):
+            return None
+        for row in () if match.inexact else range(start + 1, len(self.rows)):
+            more = self.is_open[row] and row not in group and self.numbers.match(row, group, True)
+            if not more or more.inexact or not (odd[row] or more.chance < _RARE):
+                break
+            match = match.followed_by(more)
+        return match if match.chance <= _WEAKEST.get(match.statistic, _VERY_RARE) else None
 
-    def _continues(self, row: int, match: Match, earlier: list[Match]) -> bool:
-        """Return whether a row opens a block of statistics, or follows the `earlier` ones in it."""
-        if not earlier:
-            # A table that is sorted by size may well start with a very large value.
-            if not self.appearance.stands_out[row]:
-                return match.exact or (match.outlying and row > 0) or match.chance < _NEGLIGIBLE
-            # Where values repeat, a row of data is often their least or their greatest.
-            return match.statistic in (SUM, MEAN, COUNT) or match.chance < 2 * _UNLIKELY
-        new = match.statistic not in [other.statistic for other in earlier]
-        return match.exact and new and bool(self.appearance.stands_out[row] or match.chance < _RARE)
+    def _judge(self, match: Match, alone: bool) -> None:
+        """Decide whether the rows of a match are summaries, are in doubt, or stand as data.
 
-    def _judge(self, block: _Block, tries: int) -> None:
-        """Decide whether a block is a summary, is ambiguous, or stands as data.
-
-        `tries` counts the rows that had an equal opportunity to agree by chance. It multiplies
-        that chance, as in a Bonferroni correction. It is 1 at an end of the table.
+        Away from the table's ends, many rows had an equal opportunity to agree by chance: all
+        that stand out if the match does, and otherwise all rows. Their number multiplies that
+        chance, as in a Bonferroni correction. `alone` says that it was the only suspect.
         """
-        first, chance = block.matches[0], block.chance * tries
-        if self.appearance.stands_out[block.start]:
-            if tries == 1 or chance < _RARE:
-                self._record(block, chance < _RARE and not block.could_be_data)
-        elif chance < _VERY_RARE or (first.exact and first.outlying and tries == 1):
-            named = self.appearance.has_wordy_name[block.start] and tries == 1
-            self._record(block, named and chance < _NEGLIGIBLE and not block.could_be_data)
-        elif first.outlying and tries == 1 and self.appearance.has_wordy_name[block.start]:
-            self._record(block, False)
+        start, stop = match.rows[0], match.rows[-1] + 1
+        ordinary = self.is_data & ~self.looks.stands_out
+        at_end = start == 0 or (len(self.rows) - stop < _LAST_ROWS and not ordinary[stop:].any())
+        if at_end and not alone:
+            return  # it is examined again by itself, against the whole table
+        if self.looks.stands_out[start]:
+            chance = match.chance * (1 if at_end else self.looks.stands_out.sum())
+            # Rows of data gather around their mean, but not around their sum.
+            limit = _RARE if at_end or match.statistic == "sum" else _VERY_RARE
+            if at_end or chance < _RARE:
+                self._record(match, chance < limit)
+        else:
+            chance = match.chance * (1 if at_end else len(self.rows))
+            named = at_end and self.looks.has_wordy_name[start]
+            # A table that is sorted by size may well start with a value near the sum of the rest.
+            total = at_end and match.outlying and (not match.inexact or (named and start > 0))
+            if total or chance < (_NEGLIGIBLE if match.inexact else _VERY_RARE):
+                self._record(match, named and chance < _NEGLIGIBLE)
 
-    def _record(self, block: _Block, certain: bool) -> None:
-        """Note that a block's rows are summaries if that is `certain`, and else ambiguous."""
-        if certain:
-            self.is_data[block.start : block.stop] = False
-            return
-        for row, match in enumerate(block.matches, block.start):
-            verb = "holds" if match.exact else "is near"
-            side = "above" if row else "below"
-            self.ambiguous[row] = f"{verb} the {match.statistic} of the rows {side}"
+    def _record(self, match: Match, certain: bool) -> None:
+        """Leave out the rows of a match if it is `certain` and clear, or else put them in doubt."""
+        if certain and not match.inexact and not match.like_data:
+            self.is_data[match.rows] = self.is_open[match.rows] = False
+        else:
+            verb = "is near" if match.inexact else "holds"
+            self._doubt(match.rows, f"{verb} the {match.statistic}")
 
-    def _flag_trailing_rows(self) -> None:
-        """Mark odd rows below a final summary as ambiguous: they may be unknown statistics."""
-        trailing = self.appearance.trailing
-        for row in trailing[np.logical_or.accumulate(~self.is_data[trailing])]:
-            has_numbers = np.isfinite(self.numbers.values[row]).any()
-            if self.is_data[row] and has_numbers and not self.declared[row]:
-                self.ambiguous.setdefault(row, "stands among statistics of the rows above")
+    def _doubt(self, rows: list[int], reason: str = "stands among statistics") -> None:
+        self.doubts |= dict.fromkeys(rows, f"{reason} of other rows")
+        self.is_open[rows] = False

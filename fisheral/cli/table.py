@@ -13,7 +13,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from fisheral.cli.layout import name_key
-from fisheral.cli.numerals import COMMA, POINT, as_floats, like_thousands, thousands, with_points
+from fisheral.cli.numerals import COMMA, POINT, as_numbers, like_thousands, thousands
 from fisheral.errors import InputError
 from fisheral.messages import listing
 
@@ -163,38 +163,17 @@ class Table:
         values = self._numbers[key]
         return (values if len(values) == len(self) else values.reindex(self.frame.index)).to_numpy()
 
-    def is_typed(self, name: str) -> bool:
-        """Return whether the file's format holds the whole column as numbers."""
-        return self.frame[self.find(name)].dtype.kind in "fiub"
+    def rough_numbers(self, name: str) -> pd.Series:
+        """Return numbers, with NaN where a cell holds none. Unlike `numbers`, this never raises."""
+        stored = self._stored(name)
+        return stored.fillna(as_numbers(self.written(name)[stored.isna()], self.decimal))
 
     def written(self, name: str) -> pd.Series:
         """Return the cells in which a mark could be misread, with stored fractions as blanks."""
-        if self.is_typed(name):
+        if self.frame[self.find(name)].dtype.kind in "fiub":
             return pd.Series("", self.frame.index)
         text = self.text(name)
-        if self.stored is None:
-            return text
-        return text.where(self._stored(name).isna() | text.str.fullmatch(r"-?\d+"), "")
-
-    def numerals(self, name: str) -> pd.Series:
-        """Return the numbers as text with decimal points, and missing where a cell holds none."""
-        if self.is_typed(name):
-            return with_points(self.text(name), None)
-        numerals = with_points(self.written(name), self.decimal)
-        if self.stored is None:
-            return numerals
-        return numerals.where(self._stored(name).isna(), self.text(name))
-
-    def rough_numbers(self, name: str) -> pd.Series:
-        """Return numbers, with NaN where a cell holds none. Unlike `numbers`, this never raises."""
-        if not self.is_typed(name):
-            return as_floats(self.numerals(name))
-        column = self.frame[self.find(name)]
-        return pd.Series(column.to_numpy(np.float64, na_value=np.nan), column.index)
-
-    @property
-    def _is_comma_separated(self) -> bool:
-        return self.separator == "," and self.stored is None
+        return text if self.stored is None else text.mask(self._stored(name) % 1 > 0, "")
 
     def holds_text(self, name: str) -> bool:
         """Return whether a format that has numbers stores this column as text all the same."""
@@ -204,53 +183,30 @@ class Table:
         return isinstance(dtype, pd.ArrowDtype) and dtype.kind == "U"
 
     def _stored(self, name: str) -> pd.Series:
-        assert self.stored is not None
-        return self.stored[self.find(name)].reindex(self.frame.index)
+        """Return the cells that the file holds as numbers and not as text, and NaN for the rest."""
+        column = (self.frame if self.stored is None else self.stored)[self.find(name)]
+        if column.dtype.kind not in "fiub":
+            return pd.Series(np.nan, self.frame.index)
+        return column.astype(np.float64).reindex(self.frame.index)
 
     def _parse(self, name: str) -> pd.Series:
-        if self.is_typed(name):
-            values = self.rough_numbers(name)
-        else:
-            self._refuse_uncalculated(name)
-            text = self.written(name)
-            text = text.mask(text.isin(BLANKS))
-            plain_numbers = (text.str.fullmatch(POINT) | text.isna()).all()
-            if not plain_numbers or self.decimal or not self._is_comma_separated:
-                text = self._with_checked_marks(name, text)
-            else:
-                self.refuse_unclear(like_thousands(text, "."), name)
-            values = as_floats(text)
-            values = values if self.stored is None else values.fillna(self._stored(name))
-        self._refuse(np.isinf(values), name, "is {!r}, which is not finite")
-        return values
-
-    def _with_checked_marks(self, name: str, text: pd.Series) -> pd.Series:
-        """Rewrite cells with decimal points, and refuse those that are not clearly numbers."""
-        if text.isna().all():
-            return text
-        if text.dropna().str.lower().isin(_TRUTH_VALUES).all():
-            return text.str.lower().map(_TRUTH_VALUES)
-        text = text.str.replace("−", "-")
-        if self.decimal is not None:
-            other = ".,".replace(self.decimal, "")
-            grouped = text.str.fullmatch(rf"{thousands(other)}([{self.decimal}]\d+)?")
-            text = text.mask(grouped, text.str.replace(other, ""))
-            self._refuse(
-                text.str.contains(other, regex=False),
-                name,
-                f"is {{!r}}, but --decimal is {self.decimal!r}",
-            )
-        commas, points = text.str.fullmatch(COMMA), text.str.fullmatch(POINT)
+        """Return `rough_numbers`, once no cell is left that is neither a clear number nor blank."""
+        self._refuse_uncalculated(name)
+        values, text = self.rough_numbers(name), self.written(name)
+        words = text[values.isna() & ~text.isin(BLANKS)]
+        if values.isna().all() and words.str.lower().isin(_TRUTH_VALUES).all():
+            return words.str.lower().map(_TRUTH_VALUES).astype(float).reindex(text.index)
+        mark = f" with --decimal {self.decimal!r}" if self.decimal else ""
         self._refuse(
-            ~(commas | points | text.isna()),
+            words.notna(),
             name,
-            f"is {{!r}}, which is not a plain number. Correct it, or if the column holds names, "
-            f"pass --factor {name!r}",
+            f"is {{!r}}, which is not a plain number{mark}. Correct it, or if the column holds "
+            f"names, pass --factor {name!r}",
         )
         if self.decimal is None:
-            points &= text.str.contains(".", regex=False)
-            self.refuse_unclear(self._unclear_marks(text, commas, points), name)
-        return text.str.replace(",", ".")
+            self.refuse_unclear(self._unclear_marks(text.str.lstrip("−")), name)
+        self._refuse(np.isinf(values), name, "is {!r}, which is not finite")
+        return values
 
     def refuse_unclear(self, cells: pd.Series, name: str) -> None:
         """Raise if the mask `cells` marks any, and ask for `--decimal`."""
@@ -260,25 +216,26 @@ class Table:
             "is {!r}, whose mark may be for decimals or thousands. Pass --decimal , or --decimal .",
         )
 
-    def _unclear_marks(self, text: pd.Series, commas: pd.Series, points: pd.Series) -> pd.Series:
+    def _unclear_marks(self, text: pd.Series) -> pd.Series:
         """Return which cells have a mark that could be for decimals or for thousands.
 
-        `commas` and `points` mark the cells of `text` that have a comma or a point. A cell such as
-        1,5, in this column or another, proves that the file has decimal commas.
+        A cell such as 1,5, in this column or another, proves that the file has decimal commas.
         """
 
         def proves_commas(cells: pd.Series) -> bool:
             return bool((cells.str.fullmatch(COMMA) & ~cells.str.fullmatch(thousands(","))).any())
 
         def others_have_decimal_commas() -> bool:
-            others = (self.text(name)[:1000] for name in self.frame.columns)
-            return not self._is_comma_separated and any(map(proves_commas, others))
+            others = map(self.part(np.arange(len(self))[:1000]).text, self.frame.columns)
+            commas_separate = self.separator == "," and self.stored is None
+            return not commas_separate and any(map(proves_commas, others))
 
+        commas, points = (text.str.contains(mark, regex=False) for mark in ",.")
         if commas.any():
             unproven = points.any() or not (proves_commas(text) or others_have_decimal_commas())
             return commas if unproven else like_thousands(text, ",")
-        alike = text[points].str.fullmatch(thousands(".")).all()
-        if alike and (self.separator == ";" or others_have_decimal_commas()):
+        comma_locale = points.any() and (self.separator == ";" or others_have_decimal_commas())
+        if comma_locale and text[points].str.fullmatch(thousands(".")).all():
             return points
         return like_thousands(text, ".")
 

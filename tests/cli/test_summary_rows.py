@@ -81,8 +81,12 @@ def centre(name, y):
     return pd.DataFrame([{"name": name, "x": 15, "z": 2, "y": y}])
 
 
+MANY = pd.DataFrame(
+    np.random.default_rng(1).normal(size=(60, 2)).round(2), columns=["x", "y"]
+).assign(name=[f"s{i}" for i in range(60)])
 DOUBTFUL = {
     "a centre point at the mean": [CORNERS, centre("centre", 5.95)],
+    "the greatest values again": [MANY, statistic("repeat", "max", MANY)],
     "named like the data": [DATA, statistic("s15", "mean")],
     "no names": [own.drop(columns="name") for own in (DATA, statistic("", "mean"))],
     "an old total": [DATA, statistic("total", "sum", DATA[:13])],
@@ -103,6 +107,11 @@ def test_an_unknown_statistic_below_a_known_one_is_named(tmp_path):
     ratio = statistic("CV", lambda own: own.std() / own.mean())
     with pytest.raises(fal.InputError, match="row 18 stands among statistics"):
         read(tmp_path, [DATA, statistic("mean", "mean"), ratio])
+
+
+def test_the_row_after_a_summary_is_not_taken_for_the_minimum_of_its_own_group(tmp_path):
+    ascending = DATA.assign(x=np.sort(DATA.x), y=np.sort(DATA.y))
+    assert len(read(tmp_path, [statistic("mean", "mean"), ascending])) == len(DATA)
 
 
 PLAIN = {

@@ -122,7 +122,7 @@ def test_headless_tables_single_columns_and_other_encodings(tmp_path):
         (text(separator=";").replace("-0.25", "-0,25"), "row 3.*decimals or thousands"),
         (text().replace("-0.25", "-0,25"), "row 3 has 4 cells where the others have 3"),
         (text(SPACED, " ").replace("-0.25", ""), "row 3 has 2 cells"),
-        (text(changed(lambda _: "2"), after="all,10,\n"), "row 7.*the sum of the rows above"),
+        (text(changed(lambda _: "2"), after="all,10,\n"), "row 7.*the sum of other rows"),
         (text(changed(lambda _: "1.250"), ";"), "row 2.*decimals or thousands"),
         (
             text(changed(lambda _: '"1,250"')).replace(",a", ',"1,2"'),
@@ -181,6 +181,7 @@ def test_the_reference_tables(name, shape, column, first, data):
 def test_output_keeps_text_as_text_and_reads_back(suffix, tmp_path):
     frame = read(tmp_path, text()).frame.assign(**{"@note": ["+x", "-2+3", "@a", "\t=b", "-"]})
     frame = frame.astype({"name": pd.ArrowDtype(pa.string())})
+    frame = frame.astype({"Body Mass": float}) if suffix == ".xlsx" else frame
     writing.write_table(frame, path := tmp_path / f"out{suffix}", ["name"])
     assert_clean(reading.read(path, [], None, []))
     if suffix == ".xlsx":
