@@ -1,16 +1,19 @@
 """Present a selection as a printed summary, a ranked table and a picture."""
 
+import numpy as np
 import pandas as pd
 from pandas.api.types import is_string_dtype
 
 import fisheral as fal
 from fisheral.cli import writing
 from fisheral.cli.arguments import Setup
-from fisheral.cli.numerals import like_thousands, thousands
 from fisheral.cli.options import SelectOptions
 from fisheral.cli.table import Table
+from fisheral.errors import InputError
 
 _MOST_SHOWN = 10
+_SAFE_NUMBER = r"(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?)?"
+"""A blank, or a number that has no leading zero or long run of digits to lose."""
 
 
 def report(picks: fal.Selection, pool: Table, setup: Setup, options: SelectOptions) -> None:
@@ -22,16 +25,14 @@ def report(picks: fal.Selection, pool: Table, setup: Setup, options: SelectOptio
     numeric = {pool.find(name): pool.numbers(name) for name in setup.numeric_columns}
 
     cells = chosen.frame.reset_index(drop=True)
-    for name in cells.columns:
-        if is_string_dtype(cells[name]):
+    typed = options.output is not None and options.output.suffix.lower() in (".xlsx", ".parquet")
+    for name in [name for name in cells if is_string_dtype(cells[name])]:
+        # In a format that has types, each column must be either numbers or text.
+        if typed and name not in ids and (name in numeric or _holds_numbers(pool, name, setup)):
+            whole = chosen.text(name).str.fullmatch(r"-?\d{1,15}").all()
+            cells[name] = pool.numbers(name)[picks.indices].astype(np.int64 if whole else float)
+        else:
             cells[name] = chosen.text(name).to_numpy()
-    texts = ids
-    if options.output is not None and options.output.suffix.lower() in (".xlsx", ".parquet"):
-        # These formats have types, so each column must be either numbers or text.
-        for name in numeric.keys() - ids:
-            cells[name] = numeric[name][picks.indices]
-        others = (name for name in cells if name not in numeric and is_string_dtype(cells[name]))
-        texts = ids + [name for name in others if setup.as_written(name) or _stays_text(pool, name)]
     results = _result_columns(picks, chosen)
     table = pd.concat([results.iloc[:, :1], cells, results.iloc[:, 1:]], axis=1)
 
@@ -42,7 +43,7 @@ def report(picks: fal.Selection, pool: Table, setup: Setup, options: SelectOptio
         shown = table[columns][: _MOST_SHOWN if options.output else None]
         print(f"\n{shown.to_string(index=False, float_format='{:.4g}'.format)}")
     if options.output is not None:
-        writing.write_table(table, options.output, texts, pool.separator)
+        writing.write_table(table, options.output, ids, pool.separator)
         print(f"Wrote {len(table):,} picks to {options.output}.")
     if options.plot is not None:
         coordinates = numeric or {"row": pool.frame.index.to_numpy()}
@@ -62,11 +63,12 @@ def _result_columns(picks: fal.Selection, chosen: Table) -> pd.DataFrame:
     return frame.rename(columns={"position": "pool_row"}).rename(columns=unused)
 
 
-def _stays_text(pool: Table, name: str) -> bool:
-    """Return whether the pool's file stores a column as text, or its 1.250 may stand for 1250."""
-    if pool.holds_text(name):
-        return True
-    cells = pool.written(name)
-    if pool.decimal == "," or (pool.decimal is None and pool.separator == ";"):
-        return bool(cells.str.fullmatch(thousands(".")).any())
-    return pool.decimal is None and bool(like_thousands(cells, ".").any())
+def _holds_numbers(pool: Table, name: str, setup: Setup) -> bool:
+    """Return whether a column that the model does not read can be written as numbers unharmed."""
+    if setup.as_written(name) or pool.holds_text(name):
+        return False
+    try:
+        pool.numbers(name)
+    except InputError:
+        return False
+    return bool(pool.text(name).str.fullmatch(_SAFE_NUMBER).all())

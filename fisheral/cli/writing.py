@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 TABLES = ".csv", ".tsv", ".xlsx", ".parquet"
 PICTURES = ".png", ".pdf", ".svg"
 
-_SAFE_NUMBER = r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?"
-
 
 def write_table(
     frame: pd.DataFrame,
@@ -37,12 +35,13 @@ def write_table(
         texts: the columns that stay text, whatever they hold.
         separator: that of the user's file. A `.csv` keeps a semicolon, and otherwise has commas.
     """
+    frame = frame.astype(dict.fromkeys(texts, str))
     with replacing(path) as draft:
         match path.suffix.lower():
             case ".parquet":
-                _with_numbers(frame, texts).to_parquet(draft, index=False)
+                frame.to_parquet(draft, index=False)
             case ".xlsx":
-                _write_sheet(_with_numbers(frame, texts), draft)
+                _write_sheet(frame, draft)
             case suffix:
                 separator = "\t" if suffix == ".tsv" else ";" if separator == ";" else ","
                 commas = separator == ";" and any(
@@ -68,7 +67,7 @@ def picture(path: Path) -> Iterator[tuple["Axes", "Axes"]]:
 
 
 def _escaped_column(column: pd.Series, is_text: bool) -> pd.Series:
-    if column.dtype.kind in "fiub" and not is_text:
+    if column.dtype.kind in "fiub":
         return column
     return column.astype(object).map(lambda cell: _escaped(cell, is_text))
 
@@ -80,28 +79,12 @@ def _escaped(cell: object, is_text: bool = True) -> object:
     return cell
 
 
-def _with_numbers(frame: pd.DataFrame, texts: Collection[str]) -> pd.DataFrame:
-    """Convert columns of text to numbers where no digit would be lost, except for `texts`."""
-
-    def converted(column: pd.Series) -> pd.Series:
-        if column.name in texts:
-            return column.astype(str)
-        if (
-            not pd.api.types.is_string_dtype(column)
-            or not column.str.fullmatch(f"({_SAFE_NUMBER})?").all()
-        ):
-            return column
-        return pd.to_numeric(column.replace("", None))
-
-    return pd.DataFrame({name: converted(frame[name]) for name in frame.columns})
-
-
 def _write_sheet(frame: pd.DataFrame, path: Path) -> None:
     """Write a workbook. Long integers and times with a zone go as text: a sheet holds neither."""
     as_text = {
         name: str
         for name, column in frame.items()
-        if (column.dtype.kind in "iu" and column.abs().max() >= 1e15)
+        if (column.dtype.kind in "iu" and (column.abs() >= 1e15).any())
         or "tz=" in repr(column.dtype)
         or hasattr(column.dtype, "tz")
     }

@@ -157,6 +157,19 @@ def test_a_row_in_doubt_can_be_declared_data(run):
     assert "Fit to 16 labels" in run(BY_ID + "--data-row done.csv:17")
 
 
+@pytest.mark.parametrize("suffix", [".xlsx", ".parquet"])
+def test_other_columns_become_numbers_only_if_nothing_is_lost(suffix, run):
+    save(POOL.assign(volume=2.5, well=7, code="007", ready="yes"), "todo.csv")
+    run(f"{BY_ID} -o next{suffix}")
+    name = f"next{suffix}"
+    picks = (
+        pd.read_excel(name, engine="openpyxl", dtype=object)
+        if suffix == ".xlsx"
+        else pd.read_parquet(name)
+    )
+    assert list(picks.loc[0, ["volume", "well", "code", "ready"]]) == [2.5, 7, "007", "yes"]
+
+
 def with_thousands(rows, scale):
     return rows.assign(x=[f"{scale * x:,.0f}".replace(",", ".") for x in rows.x])
 
