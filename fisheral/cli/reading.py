@@ -21,6 +21,9 @@ from fisheral.cli.tidying import distinct, tidy
 from fisheral.errors import FisheralError, InputError, optional
 from fisheral.tables.parquet import dataset
 
+_COMMENT = re.compile(r"\s#\s.*")
+_CELL = re.compile(r'"[^"]*"\S*|\S+')
+
 IrregularRows = dict[int, tuple[int, str]]
 """For each row that has the wrong number of cells, that number and the row's text."""
 
@@ -111,8 +114,9 @@ def _read_text(
     if not header.width:
         raise InputError(f"{path} is empty.")
     rest = "".join(lines[[0, *ends][header.start] :]) + stream.read()
-    split = _split_at_spaces if separator == WHITESPACE else _split_at_separator
-    frame, irregular = split(rest.rstrip("\n") + "\n", separator, header)
+    if separator == WHITESPACE:
+        rest = "\n".join(map(_with_tabs, rest.splitlines()))
+    frame, irregular = _split(rest.rstrip("\n") + "\n", separator.replace(WHITESPACE, "\t"), header)
     remarks = [
         row for row, (count, line) in irregular.items() if _is_remark(line, count, row, frame)
     ]
@@ -137,9 +141,7 @@ def _first_rows(lines: list[str], separator: str) -> tuple[list[list[str]], list
     return [row for row, _ in rows], [end for _, end in rows]
 
 
-def _split_at_separator(
-    text: str, separator: str, header: Header
-) -> tuple[pd.DataFrame, IrregularRows]:
+def _split(text: str, separator: str, header: Header) -> tuple[pd.DataFrame, IrregularRows]:
     """Split the text below the header into regular rows, indexed as in the file, and the rest."""
     irregular: IrregularRows = {}
 
@@ -171,24 +173,10 @@ def _split_at_separator(
     return frame.apply(lambda column: column.str.strip()), irregular
 
 
-def _split_at_spaces(
-    text: str, separator: str, header: Header
-) -> tuple[pd.DataFrame, IrregularRows]:
-    """Do as `_split_at_separator` does, for columns that are separated by runs of spaces."""
-    lines = pd.Series(text.splitlines(), dtype=str)
-    lines.index += header.start + 1
-    lines = lines.str.replace(r"\s#\s.*", "", regex=True).str.strip()
-    counts = lines.str.count(r'"[^"]*"|\S+')
-    regular = (counts == header.width) & ~lines.str.startswith("#")
-    frame = pd.read_csv(
-        io.StringIO("\n".join(lines[regular])),
-        sep=r"\s+",
-        names=range(header.width),
-        dtype=str,
-        na_filter=False,
-    )
-    irregular = {row: (counts[row], lines[row]) for row in lines.index[~regular]}
-    return frame.set_axis(lines.index[regular]), irregular
+def _with_tabs(line: str) -> str:
+    """Put a tab between cells that are separated by runs of spaces, and drop a comment's text."""
+    line = _COMMENT.sub("", line).strip()
+    return "#" if line.startswith("#") else "\t".join(_CELL.findall(line))
 
 
 def _is_remark(line: str, count: int, row: int, frame: pd.DataFrame) -> bool:
