@@ -50,8 +50,6 @@ class Setup:
             self.model = Formula(_DOT.sub("1", options.formula or ""))
         if options.formula is not None and (options.start or (options.label and self.model.label)):
             raise InputError("--start and --label are for --model; a formula needs neither.")
-        if options.decimal not in (None, ",", "."):
-            raise InputError(f"--decimal takes a comma or a point; got {options.decimal!r}.")
         self.options = options
         self.label = self.model.label or options.label
         self.other_columns = [name for name in (*other_columns, options.error) if name]

@@ -12,7 +12,6 @@ from jaxtyping import Bool
 
 from fisheral.cli.table import Table, comparable, id_keys
 from fisheral.errors import InputError
-from fisheral.messages import listing
 from fisheral.typing import Positions
 
 _NEGLIGIBLE = 1e-6
@@ -76,19 +75,14 @@ def leave_out_copies(
     """
     # From the last table back, so that each is compared with all the rows of the earlier ones.
     for i, later in reversed(list(enumerate(tables))):
-        first_seen_in: dict[int, str] = {}
+        copies = np.zeros(len(later), bool)
         for earlier in tables[:i]:
-            copies = (
+            copies |= (
                 _copies_without_ids(earlier, later, label)
                 if id_column is None
                 else _copies_by_id(earlier, later, [label, *columns], id_column, exact)
             )
-            first_seen_in = (
-                dict.fromkeys(later.frame.index[copies], earlier.path.name) | first_seen_in
-            )
-        later.leave_out(
-            sorted(first_seen_in), f"already in {listing(sorted({*first_seen_in.values()}))}"
-        )
+        later.leave_out(later.frame.index[copies], "already in an earlier file")
 
 
 def _copies_by_id(
@@ -104,20 +98,19 @@ def _copies_by_id(
         )
         for table in (earlier, later)
     )
-    equal = _paired(first, second)
     places = _numbered(first[["id"]]).get_indexer(_numbered(second[["id"]]))
-    if (shared := places >= 0).sum() < max(_FEWEST_ROUNDED, equal.sum() + 1):
-        return equal
-    for column in first:
-        a = first[column].to_numpy()[places[shared]]
-        b = second[column].to_numpy()[shared]
-        if (a != b).any() and not _alike_but_for_rounding(a, b):
-            return equal
-    return shared
+    shared = places >= 0
+    rounded = shared.sum() >= _FEWEST_ROUNDED and all(
+        _alike_but_for_rounding(first[name].to_numpy()[places[shared]], cells.to_numpy()[shared])
+        for name, cells in second.items()
+    )
+    return shared if rounded else _paired(first, second)
 
 
 def _alike_but_for_rounding(first: np.ndarray, second: np.ndarray) -> bool:
-    """Return whether two columns agree to the decimals that the coarser of them has."""
+    """Return whether two columns are equal, or agree to the decimals that the coarser has."""
+    if (first == second).all():
+        return True
     a, b = (pd.to_numeric(cells, errors="coerce") for cells in (first, second))
     for decimals in range(7):
         if any(np.allclose(values, values.round(decimals), 2e-7, 0) for values in (a, b)):

@@ -7,7 +7,7 @@ command line and to write the help. JAX and pandas are imported only once a comm
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Option
@@ -98,7 +98,7 @@ class CommonOptions:
         str | None, _once("NAME", "For text that is not Unicode, such as cp1252.")
     ] = None
     decimal: Annotated[
-        str | None, _once(", or .", "The decimal mark, if 1,250 or 1.250 is unclear.")
+        Literal[",", "."] | None, _once(", or .", "The decimal mark, if 1,250 or 1.250 is unclear.")
     ] = None
     data_row: Annotated[
         list[str], _repeated("FILE:ROW", "Is data, though it looks like a total or a mean.")

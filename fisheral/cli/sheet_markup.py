@@ -45,7 +45,7 @@ def merged_in_open_document(path: Path, sheet: str) -> list[tuple[Cell, Cell]]:
 
 
 def sums_up_its_column(formula: str, cell: Cell) -> bool:
-    """Return whether the formula is one function of cells in its node column, as a total is."""
+    """Return whether the formula is one function of cells in its own column, as a total is."""
     bare = re.sub(r"^(OF:)?=|[$\[\].]", "", formula.upper())
     match = re.fullmatch(r"\w+\((?:\d+[,;])?([A-Z]{1,3})\d+:\1\d+\)", bare)
     return match is not None and xl_cell_to_rowcol(f"{match[1]}1")[1] == cell[1]
@@ -66,27 +66,28 @@ def _uncalculated_in_excel(path: Path, sheet: str) -> dict[Cell, str]:
         markup = archive.read(target[1:] if target.startswith("/") else f"xl/{target}")
     if not re.search(rb"<(\w+:)?f[ >/]", markup):
         return {}
-    empty, zeros = {}, {}
-    calculated_columns = set()
+    formulas = {place: cell for place, cell in _excel_cells(markup) if cell.findall("{*}f")}
+    values = {place: cell.findtext("{*}v") or "" for place, cell in formulas.items()}
+    # Some programs store 0 for every formula, and ask the spreadsheet to calculate on opening.
+    asked = any(node.get("fullCalcOnLoad") in ("1", "true") for node in book.iterfind("{*}calcPr"))
+    calculated = {column for (_, column), value in values.items() if value not in ("", "0")}
+    return {
+        place: cell.findtext("{*}f", "")
+        for place, cell in formulas.items()
+        if (values[place] == "" and cell.get("t") not in ("str", "inlineStr"))
+        or (values[place] == "0" and asked and place[1] not in calculated)
+    }
+
+
+def _excel_cells(markup: bytes) -> Iterator[tuple[Cell, ElementTree.Element]]:
+    """Yield the place and the element of each cell. One that names no place follows the last."""
     row = -1
     for line in ElementTree.fromstring(markup).iterfind("{*}sheetData/{*}row"):
         row = int(line.get("r", row + 2)) - 1
         column = -1
         for cell in line:
             column = xl_cell_to_rowcol(cell.attrib["r"])[1] if "r" in cell.attrib else column + 1
-            if (formula := cell.findtext("{*}f")) is None:
-                continue
-            if (value := cell.findtext("{*}v")) == "0":
-                zeros[row, column] = formula
-            elif value or cell.get("t") in ("str", "inlineStr"):
-                calculated_columns.add(column)
-            else:
-                empty[row, column] = formula
-    # Some programs store 0 for every formula, and ask the spreadsheet to calculate on opening.
-    asked = any(node.get("fullCalcOnLoad") in ("1", "true") for node in book.iterfind("{*}calcPr"))
-    return empty | {
-        cell: zeros[cell] for cell in zeros if asked and cell[1] not in calculated_columns
-    }
+            yield (row, column), cell
 
 
 def _open_document_cells(path: Path, sheet: str) -> Iterator[tuple[Cell, ElementTree.Element]]:

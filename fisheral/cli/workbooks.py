@@ -94,19 +94,17 @@ def _choose_sheet(
         InputError: if several sheets fit equally well and differ in their cells.
     """
 
-    def hits(name: str) -> int:
-        return len({*map(name_key, headers[name].names)} & {*map(name_key, expected)})
+    def fit(name: str) -> tuple[bool, bool, int]:
+        hits = len({*map(name_key, headers[name].names)} & {*map(name_key, expected)})
+        return hits > 0, name in visible, hits
 
-    shown = [name for name in headers if name in visible]
-    if not shown or (not any(map(hits, shown)) and any(map(hits, headers))):
-        shown = list(headers)
-    best = max(shown, key=hits)
+    best = max(headers, key=fit)
     tied = [
         name
-        for name in shown
-        if hits(name) == hits(best)
-        and (hits(best) or headers[name].width == headers[best].width)
-        and len(cells[name]) > headers[name].start
+        for name, header in headers.items()
+        if fit(name) == fit(best)
+        and (fit(best)[0] or header.width == headers[best].width)
+        and len(cells[name]) > header.start
     ]
     if any(cells[name] != cells[tied[0]] for name in tied):
         raise InputError(

@@ -23,7 +23,7 @@ _BATCH_NUMBERS = 2**21
 
 
 def dataset(path: Path, keep_zeros: bool = False) -> "Dataset":
-    """Open a Parquet file, or all the files under a folder, as fragment Arrow dataset.
+    """Open a Parquet file, or all the files under a folder, as one Arrow dataset.
 
     Its types hold every file's values, whereas Arrow alone would go by the first file. A folder
     below `path` with a name such as plate=7 adds a column. The folders above `path` add nothing.
@@ -54,7 +54,7 @@ def dataset(path: Path, keep_zeros: bool = False) -> "Dataset":
 def _partition_keys(
     base: str, files: list[str], stored: list[str], keep_zeros: bool
 ) -> list[tuple[str, str]]:
-    """Return the name and the Arrow type of fragment column that only the folders' names hold."""
+    """Return the name and the Arrow type of each column that only the folders' names hold."""
     values: dict[str, set[str]] = {}
     for file in files:
         for key, value in re.findall(r"([^/=]+)=([^/]*)/", file.removeprefix(base)):
@@ -121,7 +121,7 @@ class Parquet:
         return self._opened[name]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        """Return the columns side by side, or the fragment column of lists that the files store."""
+        """Return the columns side by side, or the one column of lists that the files store."""
         stored = {name for group in self.groups for name in group.physical_schema.names}
         names = [name for name in self.columns if name in stored]
         if len(names) == 1 and self._column(names[0]).first.ndim > 1:

@@ -182,6 +182,7 @@ def test_blank_cells_are_left_out_and_said(capsys):
         (LINE + "-n 5 --same-level site --spacing x=9", "meets --spacing 9 together with n = 5"),
         (LINE + "-n 3 --strategy random --most site=1", "Use --strategy d-optimal, a-optimal or"),
         (LINE + "-n 3 --most site=few", "--most takes a whole number"),
+        (LINE + "-n 3 --decimal x", "Invalid value for '--decimal'"),
         (LINE + "-n 3 --data-row 17", "--data-row takes file:row"),
         (BOTH + "--model model.py:typo --label y -n 3", "looks up 'slop', which is not a param"),
         (BOTH + "--model model.py:flat --label y -n 3 --x-error x=1", "reads no column 'x'"),
