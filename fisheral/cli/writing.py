@@ -1,9 +1,8 @@
 """Write tables and pictures, with the user's text kept as text."""
 
-import io
 import re
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,11 +10,9 @@ import pandas as pd
 from xlsxwriter import format as formats
 from xlsxwriter import worksheet
 
-from fisheral.cli import reading
 from fisheral.cli.destinations import replacing
 from fisheral.cli.layout import NUMBER
-from fisheral.cli.table import Table
-from fisheral.errors import InputError, optional
+from fisheral.errors import optional
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,15 +20,12 @@ if TYPE_CHECKING:
 TABLES = ".csv", ".tsv", ".xlsx", ".parquet"
 PICTURES = ".png", ".pdf", ".svg"
 
-_SAFE_NUMBER = r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?"
-
 
 def write_table(
     frame: pd.DataFrame,
     path: Path,
     texts: Collection[str] = (),
     separator: str = ",",
-    is_earlier_output: Callable[[Table], bool] | None = None,
 ) -> None:
     """Write a table in the format that the ending of `path` names.
 
@@ -40,30 +34,14 @@ def write_table(
         path: where it goes. A file that a user has edited is not replaced.
         texts: the columns that stay text, whatever they hold.
         separator: that of the user's file. A `.csv` keeps a semicolon, and otherwise has commas.
-        is_earlier_output: recognises an earlier output by its content. By default that is any table
-            with the same columns.
     """
-
-    def is_disposable(old: Path) -> bool:
-        try:
-            with redirect_stderr(io.StringIO()) as notes:
-                table = reading.read(old, list(frame), None, [])
-            # A note tells of rows or sheets that an output does not have.
-            same = (
-                list(table.frame) == list(frame)
-                if is_earlier_output is None
-                else is_earlier_output(table)
-            )
-            return same and not notes.getvalue()
-        except (InputError, UnicodeError):
-            return False
-
-    with replacing(path, is_disposable) as draft:
+    frame = frame.astype(dict.fromkeys(texts, str))
+    with replacing(path) as draft:
         match path.suffix.lower():
             case ".parquet":
-                _with_numbers(frame, texts).to_parquet(draft, index=False)
+                frame.to_parquet(draft, index=False)
             case ".xlsx":
-                _write_sheet(_with_numbers(frame, texts), draft)
+                _write_sheet(frame, draft)
             case suffix:
                 separator = "\t" if suffix == ".tsv" else ";" if separator == ";" else ","
                 commas = separator == ";" and any(
@@ -83,13 +61,13 @@ def picture(path: Path) -> Iterator[tuple["Axes", "Axes"]]:
     """Yield two axes to draw on, side by side, and then save the figure at `path`."""
     figure = optional("matplotlib.figure", "plots").Figure((10, 4), layout="constrained")
     yield tuple(figure.subplots(1, 2))
-    with replacing(path, lambda old: b"Matplotlib" in old.read_bytes()) as draft:
+    with replacing(path) as draft:
         figure.savefig(draft, dpi=110)
     print(f"Wrote the plot to {path}.")
 
 
 def _escaped_column(column: pd.Series, is_text: bool) -> pd.Series:
-    if column.dtype.kind in "fiub" and not is_text:
+    if column.dtype.kind in "fiub":
         return column
     return column.astype(object).map(lambda cell: _escaped(cell, is_text))
 
@@ -101,28 +79,12 @@ def _escaped(cell: object, is_text: bool = True) -> object:
     return cell
 
 
-def _with_numbers(frame: pd.DataFrame, texts: Collection[str]) -> pd.DataFrame:
-    """Convert columns of text to numbers where no digit would be lost, except for `texts`."""
-
-    def converted(column: pd.Series) -> pd.Series:
-        if column.name in texts:
-            return column.astype(str)
-        if (
-            not pd.api.types.is_string_dtype(column)
-            or not column.str.fullmatch(f"({_SAFE_NUMBER})?").all()
-        ):
-            return column
-        return pd.to_numeric(column.replace("", None))
-
-    return pd.DataFrame({name: converted(frame[name]) for name in frame.columns})
-
-
 def _write_sheet(frame: pd.DataFrame, path: Path) -> None:
     """Write a workbook. Long integers and times with a zone go as text: a sheet holds neither."""
     as_text = {
         name: str
         for name, column in frame.items()
-        if (column.dtype.kind in "iu" and column.abs().max() >= 1e15)
+        if (column.dtype.kind in "iu" and (column.abs() >= 1e15).any())
         or "tz=" in repr(column.dtype)
         or hasattr(column.dtype, "tz")
     }
