@@ -212,16 +212,12 @@ def _retrain(
         shared.run_on(positions.copy, 0, int(seed), decay_epochs=decay_epochs)
         for positions, seed in zip(rows, seeds, strict=True)
     ]
-    groups, test, errors = shared.trainer.groups(len(runs)), table.take(test_rows), []
-    for weights in shared.train_groups(runs, shared.steps(size, epochs), "retraining", groups):
-        squares = [
-            ((values + shared.mean_offset - test.observed[place]) ** 2).mean(axis=2).sum(axis=1)
-            for place, values in shared.predict_members(weights, test.x)
-        ]
-        errors.extend(np.sum(squares, axis=0) / test.size)
+    groups, test = shared.trainer.groups(len(runs)), table.take(test_rows)
+    copies = shared.train_each(runs, shared.steps(size, epochs), "retraining", groups)
+    errors = np.array([np.mean((copy.predict(test.x) - test.observed) ** 2) for copy in copies])
     if not np.isfinite(errors).all():
         raise ConvergenceError(f"A retrained network diverged. {DIVERGENCE_ADVICE}")
-    return [np.array(errors)]
+    return [errors]
 
 
 def _choose(

@@ -26,10 +26,10 @@ from fisheral.runtime.devices import Devices, using
 from fisheral.sources.base import Seen
 from fisheral.sources.networks import storage
 from fisheral.sources.networks.examples import Examples
-from fisheral.sources.networks.features import Features, NetworkResponse, NetworkSource, gather
+from fisheral.sources.networks.features import Features, NetworkResponse, NetworkSource
 from fisheral.sources.networks.linearized import Linearized, linearize_trained
-from fisheral.sources.networks.members import MemberTraining, check_members, most_stretch
-from fisheral.sources.networks.modules import Weights
+from fisheral.sources.networks.members import MemberTraining, most_stretch
+from fisheral.sources.networks.modules import Weights, unflatten_like
 from fisheral.sources.networks.network import PerOutput, Predictions
 from fisheral.sources.networks.optimizers import Loss, Optimizer
 from fisheral.sources.networks.pilots import optimism
@@ -56,12 +56,7 @@ class Members(NetworkResponse):
     @jax.jit
     def features(self, x: Leaves) -> Features:
         offset, unit = self.scaling.offset, self.scaling.unit
-        return self.summarize(
-            expected_labels(self.network, self.likelihood, self.weights, offset, unit, x)
-        )
-
-    def summarize(self, values: Float[Array, "member example output"]) -> Features:
-        """Reduce the members' predictions to their mean and their scaled contrasts."""
+        values = expected_labels(self.network, self.likelihood, self.weights, offset, unit, x)
         weight = self.balance / (2 * len(self.balance) ** 0.5)
         rows = (values[0::2] - values[1::2]) * weight[:, None, None].astype(values.dtype)
         rows = rows * self.stretch[None, None].astype(values.dtype)
@@ -160,16 +155,16 @@ class Ensemble(NetworkSource):
             InputError: if the save cannot be written, or could not be loaded again. An earlier
                 save in that folder is then left as it was.
         """
-        stored = storage.Stored(
+        storage.save(
+            path,
             self.trained,
-            self.sharding,
-            self.members.weights,
-            self.members.stretch,
-            self.members.noise,
-            self.root,
+            shards=self.sharding,
+            members=self.members.weights,
+            stretch=self.members.stretch,
+            noise=self.members.noise,
+            root=self.root,
             ordered=jax.tree.map(lambda part: part[len(self.held_out) :], self.seen),
         )
-        storage.save(path, stored)
 
     @classmethod
     def load(
@@ -190,15 +185,16 @@ class Ensemble(NetworkSource):
             likelihood: needed only if it was a class of your own.
             optimizer: with `loss`, needed only by `update`, and only if they were your own.
         """
-        stored = storage.load(path, module, params, likelihood, optimizer, loss)
-        ensemble, features = _uncalibrated(stored.trained, stored.shards, stored.members)
-        stretch, noise = stored.stretch, stored.noise
-        if stretch is None:  # Format 1 holds only a lower limit of the noise.
-            estimate = ensemble._held_out_noise()
-            stretch = np.maximum(1, noise / np.where(estimate, estimate, 1))
-            noise = np.maximum(estimate, noise)
-        ensemble = ensemble._calibrated(features, stretch, noise)
-        return replace(ensemble, root=stored.root, seen=stored.ordered.joined(ensemble.seen))
+        trained, parts = storage.load(path, module, params, likelihood, optimizer, loss)
+        weights = unflatten_like(trained.weights, parts["members"])
+        ensemble, features = _uncalibrated(trained, Shards(*parts["shards"]), weights)
+        if "least_scatter" in parts:  # Format 1 holds only this lower limit of the noise.
+            estimate, least = ensemble._held_out_noise(), parts["least_scatter"][0]
+            parts["stretch"] = [np.maximum(1, least / np.where(estimate, estimate, 1))]
+            parts["noise"] = [np.maximum(estimate, least)]
+        ensemble = ensemble._calibrated(features, parts["stretch"][0], parts["noise"][0])
+        root = parts["root"][0] if "root" in parts else None
+        return replace(ensemble, root=root, seen=Seen(*parts["ordered"]).joined(ensemble.seen))
 
     @property
     def response(self) -> Members:
@@ -241,56 +237,36 @@ def train_ensemble(trained: Trained, shards: Shards, count: int, saved: Checkpoi
     # The members of a solved model reach their own optimum, and so remember nothing.
     is_solved = trained.basis is not None
     if not is_solved and trained.examples.size > SMALL_TABLE and len(trained.pilot.rows):
-        weights = job.train()
-        ensemble, features = _uncalibrated(trained, shards, weights, from_warm_start=True)
+        ensemble, features = _uncalibrated(trained, shards, job.train())
         # What members remember of the warm start shrinks their contrasts and residuals alike.
         remembered = optimism(trained, ensemble.held_out)
-        stretch = np.maximum(remembered, job.underdispersion(weights))
+        stretch = np.maximum(remembered, job.underdispersion(ensemble.members.weights))
         if stretch.max() <= most_stretch(trained):
             return ensemble._calibrated(features, stretch, ensemble._held_out_noise(remembered))
     weights = job.train() if is_solved else job.train_from_scratch()
-    ensemble, features = _uncalibrated(trained, shards, weights, from_warm_start=is_solved)
+    ensemble, features = _uncalibrated(trained, shards, weights)
     return ensemble._calibrated(features, ensemble.members.stretch, ensemble._held_out_noise())
 
 
-def _uncalibrated(
-    trained: Trained, shards: Shards, weights: Weights, from_warm_start: bool = False
-) -> tuple[Ensemble, Features]:
-    """Run the members on the labelled rows: check each on its half, and let it predict the other.
+def _uncalibrated(trained: Trained, shards: Shards, weights: Weights) -> tuple[Ensemble, Features]:
+    """Return an ensemble that still lacks its noise and stretch, and the labelled rows' features.
 
-    Returns:
-        An ensemble that still lacks its noise and its stretch, and the labelled rows' features.
-
-    Raises:
-        ConvergenceError: if a member has diverged.
+    If a row has the sign sⱼ in column j, the member of that pair which never read it predicts the
+    pair's mean less sⱼΔⱼ. So its held-out prediction is the members' mean less the mean of sⱼΔⱼ.
     """
-    examples, count = trained.examples, len(jax.tree.leaves(weights)[0])
-    array = orthogonal_array(count // 2 + 1)
+    pairs, outputs = len(jax.tree.leaves(weights)[0]) // 2, trained.network.outputs
+    array = orthogonal_array(pairs + 1)
     members = Members(
         weights,
         trained.scaling,
-        np.zeros(trained.network.outputs),
+        np.zeros(outputs),
         trained.network,
         trained.recipe.likelihood,
         shards.balance(array),
-        stretch=np.ones(trained.network.outputs),
+        stretch=np.ones(outputs),
     )
-    reads_shard = np.stack([array.T > 0, array.T < 0], axis=1).reshape(count, -1)
-    errors, held_out, chunks = np.zeros(count), np.empty_like(examples.observed), []
-    for place, values in trained.predict_members(weights, examples.x):
-        reads_row = reads_shard[:, shards.numbers[place]]
-        predictions = values + trained.mean_offset
-        with np.errstate(all="ignore"):
-            squares = trained.squared_errors(examples.take(place), predictions)
-            errors += np.where(reads_row, squares, 0).sum(axis=1)
-            unseen = np.where(reads_row[..., None], 0, predictions)
-            held_out[place] = unseen.sum(axis=0) / (count // 2)
-            chunks.append((place, members.summarize(values)))
-    warm, constant = (
-        reads_shard @ np.bincount(shards.numbers, squares, len(array))
-        for squares in trained.training_errors()
-    )
-    # Residuals that the warm start may have memorised are no standard for a member.
-    trusted = from_warm_start and not trained.came_trained
-    check_members(errors, warm if trusted else np.maximum(warm, constant), constant)
-    return Ensemble(trained, members, shards, held_out), gather(chunks, examples.size, "x")
+    ensemble = Ensemble(trained, members, shards, held_out=trained.examples.observed)
+    features = ensemble.evaluate(trained.examples.x, "x")
+    factors = 1 / (members.balance * pairs**0.5)
+    pull = np.einsum("nop,np,p->no", features.rows, array[shards.numbers], factors)
+    return replace(ensemble, held_out=features.values - pull + trained.mean_offset), features

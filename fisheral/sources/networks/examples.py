@@ -1,5 +1,6 @@
 """The labelled rows of a network, and the units and the noise that they imply."""
 
+import operator
 from typing import NamedTuple
 
 import jax
@@ -124,7 +125,7 @@ class Examples(NamedTuple):
         if self.weigh_equally(likelihood):
             return rms
         y, predictions, error = (part / unit for part in (self.y, predictions, self.error))
-        residual_fit = fit(_with_bias, np.zeros(len(unit)), predictions, y, error, likelihood)
+        residual_fit = fit(operator.add, np.zeros(len(unit)), predictions, y, error, likelihood)
         # A network's own error is never nil, and an estimate of 0 would let one row outweigh all.
         robust = _positive_median(_MAD_TO_DEVIATION * abs(y - predictions) * unit, rms)
         least = 0.1 * np.minimum(robust, _positive_median(self.error, rms))
@@ -145,7 +146,3 @@ def is_location_scale(likelihood: Likelihood) -> bool:
 def _positive_median(sizes: Float[np.ndarray, "example output"], fallback: PerOutput) -> PerOutput:
     median = np.median(sizes, axis=0)
     return np.where(median > 0, median, fallback)
-
-
-def _with_bias(bias: jax.Array, prediction: jax.Array) -> jax.Array:
-    return prediction + bias

@@ -6,8 +6,8 @@ expensive. So the network runs once for each candidate, and its results are kept
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple, Self
 
 import jax
@@ -23,7 +23,7 @@ from fisheral.models.inputs import Leaves
 from fisheral.observations.candidates import Candidates
 from fisheral.observations.likelihoods.base import Likelihood, Scattered
 from fisheral.observations.response import Measurement, Response
-from fisheral.runtime.devices import active, sharded, thread_map
+from fisheral.runtime.devices import active, sharded
 from fisheral.runtime.progress import progress_bar
 from fisheral.runtime.resources import cache_room
 from fisheral.sources.base import Source
@@ -47,31 +47,6 @@ class Features(NamedTuple):
 
     values: Float[Array, "*candidate output"]
     rows: Float[Array, "*candidate output dimension"]
-
-
-def gather(chunks: Iterable[tuple[slice, Features]], size: int, name: str) -> Features:
-    """Join the features of a table's chunks on the host. Past 4 GiB they go to a temporary file.
-
-    Args:
-        chunks: the place of each chunk, and its features, which may be padded.
-        size: the number of rows in the table.
-        name: what an error message calls the table.
-    """
-    arrays: list[np.ndarray] = []
-    with progress_bar("predicting", size, "row") as progress:
-        for place, features in chunks:
-            arrays = arrays or [_allocate((size, *part.shape[1:])) for part in features]
-            count = place.stop - place.start
-            for array, part in zip(arrays, features, strict=True):
-                if (faults := ~np.isfinite(part[:count])).any():
-                    raise InputError(
-                        "The network is not finite at ",
-                        Row(place.start + first_row(faults), name),
-                        ". Drop that row or change the network.",
-                    )
-                array[place] = part[:count]
-            progress.update(count)
-    return Features(*arrays)
 
 
 @dataclass(frozen=True)
@@ -159,14 +134,28 @@ class NetworkSource(Source):
         return self, self._as_candidates(features, name, SINGLE if dtype is None else dtype)
 
     def evaluate(self, x: HostLeaves, name: str) -> Features:
-        """Compute the features of every row of the table called `name`, as arrays on the host."""
-        devices = active()
+        """Compute the features of every row of the table called `name`, as arrays on the host.
+
+        Past 4 GiB they go to a temporary file.
+        """
+        devices, network, size = active(), self.trained.network, len(x[0])
         with jax.enable_x64(False):
             response = devices.copy(self.response)
-        size = devices.count * response.chunk_size
-        chunks = response.network.chunks(x, self.trained.scaling, size)
-        parts = thread_map(lambda chunk: (chunk[0], _features(devices, response, chunk[1])), chunks)
-        return gather(parts, len(x[0]), name)
+        compute, width = partial(_features, devices, response), devices.count * response.chunk_size
+        arrays: list[np.ndarray] = []
+        with progress_bar("predicting", size, "row") as progress:
+            for place, features in network.over_chunks(compute, x, self.trained.scaling, width):
+                arrays = arrays or [_allocate((size, *part.shape[1:])) for part in features]
+                for array, part in zip(arrays, features, strict=True):
+                    if (faults := ~np.isfinite(part)).any():
+                        raise InputError(
+                            "The network is not finite at ",
+                            Row(place.start + first_row(faults), name),
+                            ". Drop that row or change the network.",
+                        )
+                    array[place] = part
+                progress.update(len(features.values))
+        return Features(*arrays)
 
     def labelled(self, features: Features) -> Candidates:
         """Turn the features of the labelled rows into candidates, with those rows' known errors."""

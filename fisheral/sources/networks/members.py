@@ -6,24 +6,20 @@ up by stretching those. For a large one they are trained again from weights that
 so have neither fault.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.errors import ConvergenceError, InputError
 from fisheral.messages import listing
 from fisheral.runtime.checkpoints import Checkpoint
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.shards import Shards, orthogonal_array
-from fisheral.sources.networks.trained import Trained
+from fisheral.sources.networks.trained import Trained, restored
 from fisheral.sources.networks.training import TrainingRun
 from fisheral.sources.networks.warm_start import DIVERGENCE_ADVICE
-
-_FEWEST_STEPS = 96
-"""With fewer, the members of a small table could neither forget nor reach their own optimum."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ class MemberTraining:
     """The job of training the 2(M − 1) members, each on one half of the shards.
 
     Attributes:
-        start: the network that they start from, which is the warm start unless they restart.
+        start: the warm start.
         shards: each labelled row's shard.
         count: M, the number of rows of the orthogonal array.
         saved: where finished members are kept.
@@ -44,36 +40,36 @@ class MemberTraining:
 
     @property
     def steps(self) -> int:
-        """The number of steps that a member takes from the warm start."""
+        """The number of steps that a member takes from the warm start.
+
+        It takes at least 4 an epoch, up to 96 in all. With fewer, the members of a small table
+        could neither forget nor reach their own optimum.
+        """
         epochs = self.start.recipe.epochs
         steps = self.start.steps(self.start.examples.size / 2, epochs)
-        return max(steps, min(_FEWEST_STEPS, 4 * epochs))
+        return max(steps, min(96, 4 * epochs))
 
-    def runs(self) -> list[TrainingRun]:
-        """Describe the training of each member."""
+    def runs(self, start: Trained) -> list[TrainingRun]:
+        """Describe the training of each member from `start`."""
         array, size = orthogonal_array(self.count), self.start.examples.size
         return [
-            self.start.run_on(partial(self.shards.half, array, member), 1 + member, size)
+            start.run_on(partial(self.shards.half, array, member), 1 + member, size)
             for member in range(2 * (self.count - 1))
         ]
 
-    def train(self, name: str = "members", extra_steps: int = 0) -> Weights:
-        """Train the members that the checkpoint lacks under `name`, and return all their weights.
-
-        Every leaf has the member as its first axis.
-        """
-        runs, steps = self.runs(), self.steps + extra_steps
-        groups = self.start.trainer.groups(len(runs), self.saved.parts)
-        train = partial(self.start.train_groups, runs, steps, "members", width=len(groups[0]))
-        return self.start.restored_weights(self.saved.stacked(name, groups, train))
+    def train(self) -> Weights:
+        """Train the members from the warm start. Every leaf has the member as its first axis."""
+        members = self._resumed(self.start, "members", self.steps)
+        # Residuals that the warm start may have memorised are no standard for a member.
+        return self._checked(members, trusts_warm_start=not self.start.came_trained)
 
     def train_from_scratch(self) -> Weights:
         """Train members from uninformed weights, for the warm start's epochs and then their own."""
         if self.start.came_trained and self.start.recipe.optimizer is not None:
             self._check_nothing_is_frozen()
         start = self.start.restarted()
-        warm_steps = start.steps(start.examples.size / 2, start.warm_epochs)
-        return replace(self, start=start).train("restarted", warm_steps)
+        steps = self.steps + start.steps(start.examples.size / 2, start.warm_epochs)
+        return self._checked(self._resumed(start, "restarted", steps), trusts_warm_start=False)
 
     def underdispersion(self, members: Weights) -> float:
         """Estimate the factor by which contrasts fall short as members stay near the warm start.
@@ -87,7 +83,7 @@ class MemberTraining:
         """
         start, examples = self.start, self.start.examples
         if start.decays:
-            share = np.exp(-self.runs()[0].decay * self.steps * start.trainer.mean_schedule)
+            share = np.exp(-self.runs(start)[0].decay * self.steps * start.trainer.mean_schedule)
             return float(1 / (1 - min(share, 1 / 9)))
 
         def contrast_size(pair: list[Trained]) -> np.ndarray:
@@ -95,16 +91,50 @@ class MemberTraining:
             return np.sqrt(np.mean(((first - second) / examples.spread) ** 2))
 
         def under_default_optimizer() -> list[np.ndarray]:
-            job = replace(self, start=start.with_default_optimizer())
-            return [contrast_size(job.start.train_each(job.runs()[:2], job.steps, "pilot"))]
+            default = start.with_default_optimizer()
+            return [contrast_size(default.train_each(self.runs(default)[:2], self.steps, "pilot"))]
 
         actual = contrast_size([start.member(members, i) for i in range(2)])
         (reference,) = self.saved.kept("contrast", under_default_optimizer)
         return float(np.fmax(1, reference / (1.2 * actual + 1e-30)))
 
+    def _resumed(self, start: Trained, name: str, steps: int) -> Weights:
+        """Train the members that the checkpoint lacks under `name`, and return all of them."""
+        runs = self.runs(start)
+        groups = start.trainer.groups(len(runs), self.saved.parts)
+        train = partial(start.train_groups, runs, steps, "members", width=len(groups[0]))
+        return restored(start.weights, self.saved.stacked(name, groups, train))
+
+    def _checked(self, members: Weights, trusts_warm_start: bool) -> Weights:
+        """Refuse members whose error is far above the warm start's and near that of a constant.
+
+        Each error is a sum of squares over the half that the member has read.
+        """
+        start, shards, array = self.start, self.shards.numbers, orthogonal_array(self.count)
+        reads_shard = np.stack([array.T > 0, array.T < 0], axis=1).reshape(-1, self.count)
+        errors = np.zeros(len(reads_shard))
+        for place, predictions in start.predict_members(members, start.examples.x):
+            squares = start.squared_errors(start.examples.take(place), predictions)
+            errors += squares.sum(axis=1, where=reads_shard[:, shards[place]])
+        warm, constant = (
+            reads_shard @ np.bincount(shards, squares, self.count)
+            for squares in start.training_errors()
+        )
+        warm = warm if trusts_warm_start else np.maximum(warm, constant)
+        # A few labels may lie near the mean by chance.
+        constant = np.maximum(constant, constant.mean())
+        limit = np.minimum(np.maximum(10 * warm, constant / 2), 1.5 * np.maximum(warm, constant))
+        if (lost := np.flatnonzero(~(errors <= limit))).size:
+            raise ConvergenceError(
+                f"{len(lost)} of {len(errors)} members diverged (numbers {listing(lost)}). The "
+                f"first has {errors[lost[0]] / constant[lost[0]]:.3g} times the squared error of "
+                f"the labels' mean on its own half. {DIVERGENCE_ADVICE}"
+            )
+        return members
+
     def _check_nothing_is_frozen(self) -> None:
         """Refuse to restart if the user holds some layers fixed, since those would be lost."""
-        moved = self.start.train_each(self.runs()[:1], 8, "pilot")[0].weights.params
+        moved = self.start.train_each(self.runs(self.start)[:1], 8, "pilot")[0].weights.params
         if any(jax.tree.leaves(jax.tree.map(np.array_equal, moved, self.start.weights.params))):
             raise InputError(
                 "The network may have memorised these labels, and members cannot forget them while "
@@ -122,28 +152,3 @@ def most_stretch(trained: Trained) -> float:
     if trained.came_trained:
         return 1.25
     return 3.0 if trained.recipe.likelihood.is_plain else 2.0
-
-
-def check_members(
-    errors: Float[np.ndarray, " member"],
-    warm: Float[np.ndarray, " member"],
-    constant: Float[np.ndarray, " member"],
-) -> None:
-    """Refuse members whose error is far above the warm start's and near that of a constant.
-
-    All arguments are sums of squared errors over each member's half.
-
-    Args:
-        errors: those of the member itself.
-        warm: those of the warm start.
-        constant: those of the labels' mean.
-    """
-    # A few labels may lie near the mean by chance.
-    constant = np.maximum(constant, constant.mean())
-    limit = np.minimum(np.maximum(10 * warm, constant / 2), 1.5 * np.maximum(warm, constant))
-    if (lost := np.flatnonzero(~(errors <= limit))).size:
-        raise ConvergenceError(
-            f"{len(lost)} of {len(errors)} members diverged (numbers {listing(lost)}). The first "
-            f"has {errors[lost[0]] / constant[lost[0]]:.3g} times the squared error of the labels' "
-            f"mean on its own half. {DIVERGENCE_ADVICE}"
-        )

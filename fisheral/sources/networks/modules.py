@@ -143,16 +143,6 @@ def unflatten_like(template: Tree, leaves: Sequence[object]) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
-def require_real(output: jax.Array) -> jax.Array:
-    """Refuse complex outputs, whose imaginary part a cast would drop, and return any other."""
-    if jnp.iscomplexobj(output):
-        raise InputError(
-            "The network returns complex numbers. Return both parts as outputs, such as "
-            "jnp.stack([z.real, z.imag], axis=-1), and split the labels in the same way."
-        )
-    return output
-
-
 def _mode_flags(names: Container[str], training: bool) -> dict[str, PyTree]:
     """The values that set the mode, for those flags that are among `names`."""
     return {name: value == training for name, value in _FLAGS_IN_TRAINING.items() if name in names}
@@ -187,29 +177,27 @@ def _linen(module: "linen.Module", params: PyTree) -> Code:
     arguments = inspect.signature(module.__call__).parameters
     settings = {field.name for field in fields(module)} - set(arguments)
 
-    def in_mode(training: bool) -> tuple[PyTree, dict[str, bool]]:
-        """A copy of the module with its fields set, and the arguments to call it with."""
-        return module.clone(**_mode_flags(settings, training)), _mode_flags(arguments, training)
+    def run(method: str, training: bool, *inputs: PyTree, **options: PyTree) -> PyTree:
+        """Call `init` or `apply`, with the fields, the arguments and the layers in one mode."""
+        network = module.clone(**_mode_flags(settings, training))
+        with linen_layers_in_mode(training):
+            return getattr(network, method)(*inputs, **options, **_mode_flags(arguments, training))
 
     def split(variables: PyTree) -> Weights:
         state = dict(variables if "params" in variables else {"params": variables})
         return Weights(state.pop("params"), state)
 
     def draw(key: jax.Array, x: PyTree) -> Weights:
-        network, flags = in_mode(False)
-        with linen_layers_in_mode(False):
-            return split(network.init(key, x, **flags))
+        return split(run("init", False, key, x))
 
     def call(weights: Weights, x: PyTree, key: jax.Array | None) -> tuple[jax.Array, PyTree]:
-        network, flags = in_mode(key is not None)
         variables = {"params": weights.params, **weights.state}
-        with linen_layers_in_mode(key is not None):
-            if key is None:
-                return network.apply(variables, x, **flags), weights.state
-            # Linen serves every random stream that it lacks, such as "dropout", from "params".
-            output, state = network.apply(
-                variables, x, rngs={"params": key}, mutable=list(weights.state), **flags
-            )
+        if key is None:
+            return run("apply", False, variables, x), weights.state
+        # Linen serves every random stream that it lacks, such as "dropout", from "params".
+        output, state = run(
+            "apply", True, variables, x, rngs={"params": key}, mutable=list(weights.state)
+        )
         return output, _without_sown_values(weights.state, state)
 
     return Code(call, draw if params is None else _copied(split(params)))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -20,9 +21,11 @@ from fisheral.models.inputs import Inputs, Leaves
 from fisheral.models.model import Model
 from fisheral.models.parameters import Layout
 from fisheral.models.programs import Program
+from fisheral.models.witness import require_same
 from fisheral.pools.pool import slices
+from fisheral.runtime.devices import thread_map
 from fisheral.runtime.tuning import tuning
-from fisheral.sources.networks.modules import Code, Weights, adapt, is_module, require_real
+from fisheral.sources.networks.modules import Code, Weights, adapt, is_module
 from fisheral.typing import ModelFn, PyTree, TableLike
 
 Result = TypeVar("Result")
@@ -35,11 +38,6 @@ _OneRow = Callable[[Weights, Leaves], Float[jax.Array, " output"]]
 
 _SMALL, _LARGE = (0.2, 0.9), (2.0, 9.0)
 """Two ranges from which test inputs are drawn."""
-
-_CHANGED = (
-    "The network is no longer the one that was trained: a variable or an array that it reads has "
-    "changed. Restore that, or start again from all the labels."
-)
 
 
 class Scaling(NamedTuple):
@@ -186,7 +184,10 @@ class Network:
                 for one_row in (self.one_row, _one_row(self.code, self.inputs, self.shapes))
             )
         if before != now:
-            raise InputError(_CHANGED)
+            raise InputError(
+                "The network is no longer the one that was trained: a variable or an array that it "
+                "reads has changed. Restore that, or start again from all the labels."
+            )
 
     def read(self, x: TableLike, name: str) -> HostLeaves:
         """Check the user's table called `name`, and return the columns that the network reads.
@@ -195,10 +196,8 @@ class Network:
             InputError: if the table differs in form from the labelled rows, if an integer code is
                 out of an embedding's range, or if a Python callback of the network has changed.
         """
-        if self.witness is not None and not _agree(
-            self.witness, self._test_outputs(_SMALL, _SMALL)
-        ):
-            raise InputError(_CHANGED)
+        if self.witness is not None:
+            require_same(self.witness, self._test_outputs(_SMALL, _SMALL), "The network")
         table = self.inputs.columns(x, name)
         for i, leaf in enumerate(self.inputs.used):
             if leaf.dtype == "int32" and leaf.key not in dict(self.inputs.levels):
@@ -206,11 +205,22 @@ class Network:
                 check_range(model, np.zeros(1, np.float32), table, i, None)
         return table.leaves
 
-    def chunks(self, x: HostLeaves, scaling: Scaling, size: int) -> Iterator[tuple[slice, Leaves]]:
-        """Yield the place of each chunk of x, and its scaled rows padded to `size`."""
-        for place in slices(range(len(x[0])), size):
-            chunk = scaling.inputs(tuple(leaf[place] for leaf in x), self.inputs)
-            yield place, tuple(pad(leaf, size) for leaf in chunk)
+    def over_chunks(
+        self, compute: Callable[[Leaves], Result], x: HostLeaves, scaling: Scaling, size: int
+    ) -> Iterator[tuple[slice, Result]]:
+        """Run `compute` in threads on the scaled rows of x, in chunks that are padded to `size`.
+
+        Yields:
+            The place of each chunk and its result on the host, without the padding. Every array
+            of a result must have the example as its first axis.
+        """
+        places = list(slices(range(len(x[0])), size))
+        chunks = (
+            scaling.inputs(tuple(pad(leaf[place], size) for leaf in x), self.inputs)
+            for place in places
+        )
+        for place, padded in zip(places, thread_map(compute, chunks), strict=True):
+            yield place, jax.tree.map(itemgetter(slice(place.stop - place.start)), padded)
 
     def chunk_size(self, extra: int = 0) -> int:
         """Choose the number of rows in a chunk, if each needs `extra` numbers more than its own."""
@@ -223,10 +233,11 @@ class Network:
 
         That happens when a module is written for one example and a batch has a shape that fits.
         """
-        return not all(
-            _agree(*(self._test_outputs(first, second)[0] for second in (_SMALL, _LARGE)))
-            for first in (_SMALL, _LARGE)
+        beside_small, beside_large = (
+            [self._test_outputs(first, second)[0] for first in (_SMALL, _LARGE)]
+            for second in (_SMALL, _LARGE)
         )
+        return not np.allclose(beside_small, beside_large, rtol=1e-5, atol=0, equal_nan=True)
 
     def _test_outputs(self, *ranges: tuple[float, float]) -> Predictions:
         """Run the code on made-up examples, each with inputs drawn from one of the `ranges`.
@@ -264,7 +275,12 @@ def _trace(module: ModelFn, params: PyTree, inputs: Inputs, by_example: bool) ->
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), start.out_info)
         forward = jax.jit(rewritten(lambda w, x: code.apply(w, inputs.tree(x), None)))
         prediction = forward.trace(shapes, leaves)
-        output = require_real(prediction.out_info[0])
+        output = prediction.out_info[0]
+        if jnp.iscomplexobj(output):
+            raise InputError(
+                "The network returns complex numbers. Return both parts as outputs, such as "
+                "jnp.stack([z.real, z.imag], axis=-1), and split the labels in the same way."
+            )
         one_row = _one_row(code, inputs, shapes)
         training = jax.jit(jax.grad(trained, has_aux=True)).trace(*shapes, leaves, key)
     except InputError:
@@ -291,10 +307,6 @@ def _one_row(code: Code, inputs: Inputs, shapes: Weights) -> _OneRow:
     # Contrasts are small differences, which a GPU's default precision of TF32 would swamp.
     with precision(np.float32), jax.set_mesh(None):
         return snapshot(one_row, shapes, row)
-
-
-def _agree(first: np.ndarray, second: np.ndarray) -> bool:
-    return np.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True)
 
 
 @jax.jit(static_argnums=0)

@@ -11,7 +11,7 @@ from fisheral.models.binding import DOUBLE, SINGLE, bind
 from fisheral.models.inputs import Inputs, Leaf
 from fisheral.models.model import Model
 from fisheral.models.parameters import Layout
-from fisheral.sources.networks.modules import Weights, adapt, batch_of, is_module, require_real
+from fisheral.sources.networks.modules import Weights, adapt, batch_of, is_module
 from fisheral.sources.networks.trained import Trained
 from fisheral.tables.columns import Columns
 from fisheral.typing import ModelFn, PerRow, PyTree, TableLike
@@ -41,7 +41,7 @@ def inputs_of(module: ModelFn, params: PyTree, x: TableLike, aside: tuple[PerRow
         shapes = jax.eval_shape(code.initialize, jax.random.key(0), batch_of(example, 2))
         weights = jax.tree.map(jnp.zeros_like, shapes)
         batch = jax.tree.map(lambda leaf: leaf[None], example)
-        return require_real(code.apply(weights, batch, None)[0]).astype(float)
+        return jnp.abs(code.apply(weights, batch, None)[0]).astype(float)  # It may be complex.
 
     try:
         bound = bind(Model.of(probe, Layout.of(0.0)[0]), np.zeros(1), table, (), DOUBLE)
@@ -75,19 +75,13 @@ class OutputRange(NamedTuple):
 
 
 def output_range(trained: Trained) -> OutputRange:
-    """Find the range of the outputs, by up to 24 trials with weights of ±10⁶ times their size."""
+    """Find the range of the outputs, by 24 trials with weights of ±10⁶ times their size."""
     network, rng = trained.network, np.random.default_rng(0)
     x = tuple(np.full(a.shape, a.dtype.kind == "f", a.dtype) for a in network.inputs.shapes(2))
-    positive = bounded = True
-    for _ in range(24):
-        params = jax.tree.map(
-            lambda leaf, size: (leaf + size) * np.float32(rng.choice([-1e6, 1e6])),
-            trained.weights.params,
-            trained.magnitudes,
-        )
-        output = network.run(Weights(params, trained.weights.state), x)
-        positive = positive and not (output < 0).any()
-        bounded = bounded and not (abs(output) > 1e3).any()
-        if not (positive or bounded):
-            break
-    return OutputRange(positive, bounded)
+
+    def extreme(leaf: np.ndarray, size: np.ndarray) -> np.ndarray:
+        return (leaf + size) * np.float32(rng.choice([-1e6, 1e6]))
+
+    trials = (jax.tree.map(extreme, trained.weights.params, trained.magnitudes) for _ in range(24))
+    outputs = np.array([network.run(Weights(trial, trained.weights.state), x) for trial in trials])
+    return OutputRange(positive=not (outputs < 0).any(), bounded=not (abs(outputs) > 1e3).any())

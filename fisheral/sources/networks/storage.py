@@ -6,7 +6,6 @@ import shutil
 from dataclasses import asdict, is_dataclass
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -20,15 +19,14 @@ from fisheral.observations.likelihoods.categorical import Categorical
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.likelihoods.poisson import Poisson
 from fisheral.observations.likelihoods.student_t import StudentT
-from fisheral.sources.base import Seen
 from fisheral.sources.networks import archive
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.modules import Weights, is_module, unflatten_like
-from fisheral.sources.networks.network import Network, PerOutput, Predictions, Scaling
+from fisheral.sources.networks.network import Network, Predictions, Scaling
 from fisheral.sources.networks.optimizers import Loss, Optimizer
 from fisheral.sources.networks.shards import Shards
 from fisheral.sources.networks.trained import Recipe, Trained, shuffled
-from fisheral.typing import InformationFactor, ModelFn, PyTree
+from fisheral.typing import ModelFn, PyTree
 
 _LIKELIHOODS = {cls.__name__: cls for cls in (Bernoulli, Categorical, Gaussian, Poisson, StudentT)}
 _CODE = "loss", "optimizer"
@@ -49,41 +47,20 @@ _FIELD_BY_KEY = {
 """The fields of `Trained` that are saved, by their keys in the files. The keys must not change."""
 
 
-class Stored(NamedTuple):
-    """What an ensemble is rebuilt from. The fields' names are keys in the files.
+def save(path: str | os.PathLike[str], trained: Trained, **parts: object) -> None:
+    """Write a new numbered folder within `path`, and remove earlier saves once it is known good.
 
-    Attributes:
-        trained: the warm start, whose own fields are stored under their own keys.
-        shards: each labelled row's shard.
-        members: the members' stacked weights.
-        stretch: the factor on the contrasts, or `None` in format 1.
-        noise: the scatter, or in format 1 a lower limit of it.
-        root: the information after `condition`, if that was called.
-        ordered: the rows that `condition` added.
+    It holds the warm start, and the ensemble's other `parts` with their names as keys.
     """
-
-    trained: Trained
-    shards: Shards
-    members: Weights
-    stretch: PerOutput | None
-    noise: PerOutput
-    root: InformationFactor | None
-    ordered: Seen
-
-
-def save(path: str | os.PathLike[str], stored: Stored) -> None:
-    """Write a new numbered folder within `path`, and remove earlier saves once it is known good."""
-    path, trained = Path(path), stored.trained
+    path = Path(path)
     if path.is_file():
         raise InputError(f"{path} is a file, and an ensemble is saved in a folder.")
     note, earlier = _note(trained), _saves(path)
     for folder in earlier.values():
         archive.read(folder)  # This raises for a folder that is not ours to remove.
-    trees = {key: getattr(trained, name) for key, name in _FIELD_BY_KEY.items()} | stored._asdict()
-    trees |= {"trained": None, "probe": _first_predictions(trained)}
-    with archive.drafting(path / f"ensemble-{max(earlier, default=0) + 1}") as draft:
-        archive.write(draft, note, trees)
-        archive.read(draft)
+    parts |= {key: getattr(trained, name) for key, name in _FIELD_BY_KEY.items()}
+    parts["probe"] = _first_predictions(trained)
+    archive.write(path / f"ensemble-{max(earlier, default=0) + 1}", note, parts)
     for folder in earlier.values():
         shutil.rmtree(folder.rename(folder.with_suffix(".old")))
 
@@ -95,8 +72,11 @@ def load(
     likelihood: Likelihood | None,
     optimizer: Optimizer | None,
     loss: Loss | None,
-) -> Stored:
+) -> tuple[Trained, dict[str, list[np.ndarray]]]:
     """Read the latest save in `path`, and join it to the code that `Ensemble.load` was given.
+
+    Returns:
+        The warm start, and the leaves of each part by its key. A part that was `None` is absent.
 
     Raises:
         InputError: if there is no readable save, or if it was made from another network.
@@ -104,18 +84,16 @@ def load(
     path = Path(path)
     if not (saves := _saves(path)):
         raise InputError(f"{path} does not hold a saved ensemble.")
-    version, note, trees = archive.read(saves[max(saves)])
+    note, trees = archive.read(saves[max(saves)])
     network = _network(path, note, trees["weights"], module, params)
     weights = unflatten_like(network.shapes, trees["weights"])
-    if version == 1:  # It has no uninformed weights, and its counts have no dispersion.
+    if note["version"] == 1:  # It has no uninformed weights, and its counts have no dispersion.
         if note["likelihood"] == "Poisson" and note["options"] is not None:
             note["options"] = {"dispersion": 1}
         uninformed = shuffled(weights, network.outputs, note["recipe"]["seed"])
         trees["origin"] = jax.tree.leaves(uninformed)
         trees["came_trained"] = [np.array(True)]
-        trees["noise"] = trees["least_scatter"]
     *x, y, observed, error, mask = trees["examples"]
-    shards = Shards(*trees["shards"])
     arrays = {key: leaves[0] for key, leaves in trees.items()}
     trained = Trained(
         weights=weights,
@@ -129,7 +107,7 @@ def load(
         came_trained=arrays["came_trained"],
         network=network,
         recipe=_recipe(path, note, likelihood, {"optimizer": optimizer, "loss": loss}),
-        groups=shards.groups,
+        groups=Shards(*trees["shards"]).groups,
     )
     change = abs(_first_predictions(trained) - arrays["probe"])
     if not (change <= 0.02 * trained.examples.spread).all():
@@ -137,15 +115,7 @@ def load(
             f"This is not the network that {path} was saved from: its weights fit, but it predicts "
             "otherwise."
         )
-    return Stored(
-        trained,
-        shards,
-        unflatten_like(network.shapes, trees["members"]),
-        arrays.get("stretch"),
-        arrays["noise"],
-        arrays.get("root"),
-        Seen(*trees["ordered"]),
-    )
+    return trained, trees
 
 
 def require_code(recipe: Recipe) -> None:
@@ -158,7 +128,18 @@ def require_code(recipe: Recipe) -> None:
 
 
 def _note(trained: Trained) -> archive.Note:
-    """Describe all that is not an array, and refuse a table whose form could not be read back."""
+    """Describe all that is not an array, and refuse a table whose form could not be read back.
+
+    | key                   | value                                                                |
+    | x, params, state      | the forms of the table and the weights, from `_as_literal`           |
+    | weights               | the name and the shape of each array of weights                      |
+    | fields, levels, order | those of the network's `Inputs`                                      |
+    | recipe                | the user's settings for training, apart from code                    |
+    | likelihood, options   | the name of its class, and its arguments unless that is the user's   |
+    | own                   | which of "loss" and "optimizer" were the user's own                  |
+
+    Format 1 has no `state`.
+    """
     inputs, recipe = trained.network.inputs, trained.recipe
     if (table := _as_literal(inputs.structure)) is None:
         raise InputError("To be saved, x must be made of arrays, dicts and plain tuples.")
@@ -169,19 +150,19 @@ def _note(trained: Trained) -> archive.Note:
             )
     likelihood = recipe.likelihood
     is_built_in = type(likelihood) in _LIKELIHOODS.values()
-    return archive.Note(
-        x=table,
-        params=_as_literal(jax.tree.structure(trained.weights.params)),
-        state=_as_literal(jax.tree.structure(trained.weights.state)),
-        weights=_names_and_shapes(trained.weights),
-        fields=inputs.fields,
-        levels=inputs.levels,
-        order=inputs.order,
-        recipe={k: v for k, v in vars(recipe).items() if k not in ("likelihood", *_CODE)},
-        likelihood=type(likelihood).__name__,
-        options=asdict(likelihood) if is_built_in and is_dataclass(likelihood) else None,
-        own=[name for name in _CODE if getattr(recipe, name) is not None],
-    )
+    return {
+        "x": table,
+        "params": _as_literal(jax.tree.structure(trained.weights.params)),
+        "state": _as_literal(jax.tree.structure(trained.weights.state)),
+        "weights": _names_and_shapes(trained.weights),
+        "fields": inputs.fields,
+        "levels": inputs.levels,
+        "order": inputs.order,
+        "recipe": {k: v for k, v in vars(recipe).items() if k not in ("likelihood", *_CODE)},
+        "likelihood": type(likelihood).__name__,
+        "options": asdict(likelihood) if is_built_in and is_dataclass(likelihood) else None,
+        "own": [name for name in _CODE if getattr(recipe, name) is not None],
+    }
 
 
 def _first_predictions(trained: Trained) -> Predictions:

@@ -18,8 +18,6 @@ from fisheral.observations.likelihoods.base import Likelihood, Scattered
 from fisheral.observations.likelihoods.bernoulli import Bernoulli
 from fisheral.observations.likelihoods.categorical import Categorical
 from fisheral.runtime.checkpoints import Checkpoint
-from fisheral.runtime.devices import thread_map
-from fisheral.runtime.progress import progress_bar
 from fisheral.runtime.tuning import tuning
 from fisheral.sources.networks.examples import Examples, is_location_scale
 from fisheral.sources.networks.modules import Weights, unflatten_like
@@ -238,15 +236,15 @@ class Trained:
     ) -> Iterator[Weights]:
         """Run `Trainer.train` from the present weights, under a progress bar with this title."""
         data, width = self.training_data(), width or len(groups[0])
-        with progress_bar(title, sum(map(len, groups)) * steps, "step") as progress:
-            yield from self.trainer.train(
-                self.weights, data, runs, steps, groups, width, progress.update
-            )
+        return self.trainer.train(self.weights, data, runs, steps, title, groups, width)
 
-    def train_each(self, runs: Sequence[TrainingRun], steps: int, title: str) -> list["Trained"]:
-        """Train a few copies from the present weights, and return each as a network."""
-        singles = [range(i, i + 1) for i in range(len(runs))]
-        return [self.member(copy, 0) for copy in self.train_groups(runs, steps, title, singles)]
+    def train_each(
+        self, runs: Sequence[TrainingRun], steps: int, title: str, groups: Sequence[range] = ()
+    ) -> list["Trained"]:
+        """Train copies from the present weights, singly or in `groups`, and return each."""
+        groups = groups or [range(i, i + 1) for i in range(len(runs))]
+        results = zip(groups, self.train_groups(runs, steps, title, groups), strict=True)
+        return [self.member(stacked, i) for group, stacked in results for i in range(len(group))]
 
     def member(self, stacked: Weights, i: int) -> "Trained":
         """Return the network with the weights of copy `i`."""
@@ -262,11 +260,6 @@ class Trained:
 
         return Checkpoint.of(folder, (self.examples, self.recipe.seed, more), code)
 
-    def restored_weights(self, leaves: list[np.ndarray]) -> Weights:
-        """Give leaves from a checkpoint the structure and the types of this network's weights."""
-        stored = unflatten_like(self.weights, leaves)
-        return jax.tree.map(lambda leaf, model: np.asarray(leaf, model.dtype), stored, self.weights)
-
     def resumed(self, saved: Checkpoint, train: Callable[["Trained"], "Trained"]) -> "Trained":
         """Return `train(self)`, from the checkpoint if it is there, and alike in every process."""
 
@@ -279,7 +272,7 @@ class Trained:
         basis = leaves.pop() if len(leaves) > len(jax.tree.leaves(template)) else None
         stored = dict(zip(_CHECKPOINTED, unflatten_like(template, leaves), strict=True))
         for name in ("weights", "uninformed"):
-            stored[name] = self.restored_weights(jax.tree.leaves(stored[name]))
+            stored[name] = restored(self.weights, jax.tree.leaves(stored[name]))
         return replace(self, basis=basis, **stored)
 
     @property
@@ -290,22 +283,22 @@ class Trained:
     def predict_members(
         self, members: Weights, x: HostLeaves
     ) -> Iterator[tuple[slice, Float[np.ndarray, "member example output"]]]:
-        """Yield the place of each chunk of x, and its `expected_labels` under stacked weights."""
+        """Yield the place of each chunk of x, and its expected labels under stacked weights."""
+        network, scaling = self.network, self.scaling
         with jax.enable_x64(False):
-            on_device = jax.device_put((members, self.scaling.offset, self.scaling.unit))
+            on_device = jax.device_put((members, scaling.offset, scaling.unit))
 
-        def predict_chunk(chunk: tuple[slice, Leaves]) -> tuple[slice, np.ndarray]:
-            place, rows = chunk
-            padded = expected_labels(self.network, self.recipe.likelihood, *on_device, rows)
-            return place, np.asarray(padded)[:, : place.stop - place.start]
+        def compute(rows: Leaves) -> Float[np.ndarray, "example member output"]:
+            values = expected_labels(network, self.recipe.likelihood, *on_device, rows)
+            return np.asarray(values).swapaxes(0, 1)
 
-        chunks = self.network.chunks(x, self.scaling, self.network.chunk_size())
-        return thread_map(predict_chunk, chunks)
+        for place, values in network.over_chunks(compute, x, scaling, network.chunk_size()):
+            yield place, values.swapaxes(0, 1) + self.mean_offset
 
     def predict(self, x: HostLeaves) -> Predictions:
         """Compute the expected labels, in the user's units."""
         chunks = self.predict_members(jax.tree.map(lambda leaf: leaf[None], self.weights), x)
-        return np.concatenate([values[0] for _, values in chunks]) + self.mean_offset
+        return np.concatenate([values[0] for _, values in chunks])
 
     def squared_errors(
         self, examples: Examples, predictions: Float[np.ndarray, "*copy example output"]
@@ -319,6 +312,12 @@ class Trained:
         """Return the labelled rows' `squared_errors` under this network and under their mean."""
         predictions = self.predict(self.examples.x), self.examples.observed.mean(axis=0)
         return [self.squared_errors(self.examples, prediction) for prediction in predictions]
+
+
+def restored(template: Weights, leaves: list[np.ndarray]) -> Weights:
+    """Give leaves from a checkpoint the structure and the types of the `template`."""
+    stored = unflatten_like(template, leaves)
+    return jax.tree.map(lambda leaf, model: np.asarray(leaf, model.dtype), stored, template)
 
 
 def shuffled(weights: Weights, outputs: int, seed: int) -> Weights:

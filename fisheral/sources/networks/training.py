@@ -17,6 +17,7 @@ from fisheral.models.inputs import Leaves
 from fisheral.models.programs import Program
 from fisheral.observations.likelihoods.base import Likelihood
 from fisheral.runtime.devices import WIDE_VECTORS, Devices, active, device_memory, thread_map
+from fisheral.runtime.progress import progress_bar
 from fisheral.runtime.tuning import tuning
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network
@@ -109,9 +110,9 @@ class Trainer:
         data: TrainingData,
         runs: Sequence[TrainingRun],
         steps: int,
+        title: str,
         groups: Sequence[range],
         width: int,
-        report: Callable[[int], object],
     ) -> Iterator[Weights]:
         """Train groups of copies, each group in a thread.
 
@@ -120,9 +121,9 @@ class Trainer:
             data: the rows that the copies choose from.
             runs: a description of each copy.
             steps: the number of steps for each copy.
+            title: that of the progress bar.
             groups: the positions in `runs` of each group's copies.
             width: the size to which every group is padded, so that all share compiled code.
-            report: is called with the number of steps that have been taken since its last call.
 
         Yields:
             Each group's weights, with the copy as the first axis of every leaf.
@@ -151,11 +152,12 @@ class Trainer:
                 if abandoned.is_set():
                     break
                 carry = _advance(self, devices, carry, data, rows, keys, decays, done, count, steps)
-                report(len(group) * count)
+                progress.update(len(group) * count)
             return jax.tree.map(lambda leaf: np.asarray(leaf)[: len(group)], carry[0])
 
         try:
-            yield from thread_map(train_group, groups, job_bytes=32 * width * self.network.size)
+            with progress_bar(title, sum(map(len, groups)) * steps, "step") as progress:
+                yield from thread_map(train_group, groups, job_bytes=32 * width * self.network.size)
         finally:
             abandoned.set()
 

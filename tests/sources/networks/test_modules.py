@@ -127,5 +127,5 @@ def test_a_callback_that_changes_is_refused():
     source = fal.linearize(f, np.array([0.6, 0.0]), X, X[:, 0], likelihood=fal.Gaussian(0.1))
     assert source.predict(X) == pytest.approx(0.6 * X[:, 0], abs=1e-6)
     gain[0] = 2.0
-    with pytest.raises(fal.InputError, match="no longer the one that was trained"):
+    with pytest.raises(fal.InputError, match="The network has changed since it was fitted"):
         source.predict(X)

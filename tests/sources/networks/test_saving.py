@@ -136,13 +136,13 @@ def test_counts_of_format_version_1_have_no_dispersion(monkeypatch):
     read = archive.read
 
     def as_counts(*arguments):
-        version, note, trees = read(*arguments)
+        note, trees = read(*arguments)
         trees["probe"] = [np.exp(trees["probe"][0])]
-        return version, note | {"likelihood": "Poisson", "options": {}}, trees
+        return note | {"likelihood": "Poisson", "options": {}}, trees
 
     monkeypatch.setattr(archive, "read", as_counts)
-    stored = storage.load(STORED / "ensemble-version-1", SMALL, None, None, None, None)
-    assert stored.trained.recipe.likelihood == fal.Poisson(dispersion=1)
+    trained, _ = storage.load(STORED / "ensemble-version-1", SMALL, None, None, None, None)
+    assert trained.recipe.likelihood == fal.Poisson(dispersion=1)
 
 
 @pytest.mark.parametrize("version", [1, 2])
