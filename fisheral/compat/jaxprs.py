@@ -10,19 +10,29 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
-CONVOLUTIONS = {"conv_general_dilated"}
-INDEXING = {"gather", "dynamic_slice"}
-LOOPS = {"while", "scan"}
-
 
 def used_inputs(program: ClosedJaxpr) -> list[bool]:
     """For each input of a program, whether any of its outputs depends on that input."""
     return dce_jaxpr(program.jaxpr, True)[1]
 
 
-def live_equations(program: ClosedJaxpr) -> Iterator[JaxprEqn]:
-    """Yield the operations that the outputs need, including those inside calls and loops."""
-    return _nested_equations(dce_jaxpr(program.jaxpr, True)[0])
+def survey(functions: Sequence[jax.stages.Traced]) -> tuple[list[Callable[..., Any]], bool, bool]:
+    """Read the operations that the outputs need, including those inside calls and loops.
+
+    Returns:
+        The Python functions for whose results they wait, whether they convolve, and whether they
+        index an array and have no loop.
+    """
+    live = (dce_jaxpr(function.jaxpr.jaxpr, True)[0] for function in functions)
+    steps = [step for program in live for step in _nested_equations(program)]
+    names = {step.primitive.name for step in steps}
+    callbacks = [
+        step.params["callback"].callback_func
+        for step in steps
+        if step.primitive.name in ("pure_callback", "io_callback")
+    ]
+    plainly_indexes = bool(names & {"gather", "dynamic_slice"}) and not names & {"while", "scan"}
+    return callbacks, "conv_general_dilated" in names, plainly_indexes
 
 
 def _nested_equations(program: Jaxpr) -> Iterator[JaxprEqn]:
@@ -30,20 +40,6 @@ def _nested_equations(program: Jaxpr) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from _nested_equations(inner)
-
-
-def uses(equations: Sequence[JaxprEqn], primitives: set[str]) -> bool:
-    """Whether any of the equations applies one of the named primitives, such as `LOOPS`."""
-    return any(equation.primitive.name in primitives for equation in equations)
-
-
-def callbacks(equations: Sequence[JaxprEqn]) -> list[Callable[..., Any]]:
-    """Return the Python functions for whose results these equations wait."""
-    return [
-        equation.params["callback"].callback_func
-        for equation in equations
-        if equation.primitive.name in ("pure_callback", "io_callback")
-    ]
 
 
 def numbers_per_example(program: ClosedJaxpr, examples: int) -> int:

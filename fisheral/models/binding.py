@@ -1,6 +1,7 @@
 """Bind a model to a table: find which columns it reads and in which types, and check those."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from fisheral.arrays import precision
 from fisheral.compat import mentions_float32
 from fisheral.errors import FisheralError, InputError
 from fisheral.models.codes import check_comparisons, check_range
-from fisheral.models.model import Model, Traced
+from fisheral.models.model import Model
 from fisheral.tables.columns import Columns, Levels, check_resolution, is_text
 
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
@@ -27,7 +28,6 @@ class BoundModel(NamedTuple):
         output_shape: the shape of one example's output.
         dtype: the precision in which the model runs.
         single_input: whether the model reads floats, and all of them came as float32.
-        reads: for each leaf of x, whether the model uses it.
     """
 
     model: Model
@@ -36,7 +36,6 @@ class BoundModel(NamedTuple):
     output_shape: tuple[int, ...]
     dtype: np.dtype
     single_input: bool
-    reads: tuple[bool, ...]
 
 
 def bind(
@@ -64,45 +63,45 @@ def bind(
     columns.require_rows()
     first_rows = columns.first_rows()
     try:
-        traced, dtypes = _trace(model, values, columns, first_rows, dtype, role)
-        holds_float32 = traced.output.dtype.itemsize < dtype.itemsize
+        traced, output, dtypes = _trace(model, values, columns, first_rows, dtype, role)
+        holds_float32 = output.dtype.itemsize < dtype.itemsize
     except InputError as error:
         if dtype == SINGLE or not mentions_float32(error):
             raise
         holds_float32 = True
     if holds_float32:
         dtype = SINGLE
-        traced, dtypes = _trace(model, values, columns, first_rows, dtype, role)
+        traced, output, dtypes = _trace(model, values, columns, first_rows, dtype, role)
 
     read, levels = columns.read(traced.reads, dtypes, levels)
     floats = {
         i: leaf for i, leaf in enumerate(read.leaves) if traced.reads[i] and dtypes[i].kind == "f"
     }
+    cure = (
+        "The model holds float32 arrays: make them NumPy float64."
+        if holds_float32
+        else "Use dtype=float64."
+    )
     for i, leaf in floats.items():
-        if is_single(leaf):
-            check_resolution(
-                leaf,
-                read.label(i),
-                "Pass it as float64 from where it is read (`jnp.array` rounds it).",
-            )
-        elif dtype == SINGLE and leaf.dtype.kind != "b":
-            cause = (
-                "The model holds float32 arrays: make them NumPy float64."
-                if holds_float32
-                else "Use dtype=float64."
-            )
-            check_resolution(leaf, read.label(i), f"{cause} Or subtract an offset.")
+        check_float32(leaf, read.label(i), dtype == SINGLE, f"{cure} Or subtract an offset.")
     values = values.astype(dtype)
     if texts := [i for i, first in enumerate(first_rows) if is_text(first)]:
         check_comparisons(model, values, read, texts)
     for i, leaf in enumerate(read.leaves):
-        may_be_index = leaf.dtype.kind in "iu" and (dtypes[i].kind == "i" or traced.plainly_indexes)
+        may_be_index = leaf.dtype.kind in "iu" and (
+            dtypes[i].kind == "i" or traced.program.plainly_indexes
+        )
         if traced.reads[i] and may_be_index:
-            check_range(traced.model, values, read, i, dict(levels).get(read.keys[i]))
-    single_input = all_single(floats.values())
-    return BoundModel(
-        traced.model, read, levels, traced.output.shape, dtype, single_input, traced.reads
-    )
+            check_range(traced, values, read, i, dict(levels).get(read.keys[i]))
+    return BoundModel(traced, read, levels, output.shape, dtype, all_single(floats.values()))
+
+
+def check_float32(column: np.ndarray, label: str, is_rounded: bool, advice: str) -> None:
+    """Refuse a column whose spread float32 has lost, or would lose if it `is_rounded` to that."""
+    if is_single(column):
+        advice = "Pass it as float64 from where it is read (`jnp.array` rounds it)."
+    if is_single(column) or (is_rounded and column.dtype.kind != "b"):
+        check_resolution(column, label, advice)
 
 
 def is_single(array: np.ndarray) -> bool:
@@ -136,14 +135,14 @@ def _trace(
     first_rows: list[np.ndarray],
     dtype: np.dtype,
     role: str,
-) -> tuple[Traced, tuple[np.dtype, ...]]:
+) -> tuple[Model, jax.ShapeDtypeStruct, tuple[np.dtype, ...]]:
     """Trace the model, and choose the dtype in which it gets each column.
 
     Integer columns become floats, so that x**-1 works. Those without which tracing fails stay
     integers, as when the model indexes with them.
     """
 
-    def attempt(as_integers: set[int]) -> tuple[Traced, tuple[np.dtype, ...]]:
+    def attempt(as_integers: set[int]) -> tuple[Model, jax.ShapeDtypeStruct, tuple[np.dtype, ...]]:
         dtypes = tuple(
             np.dtype(np.int32)
             if is_text(first)
@@ -154,15 +153,13 @@ def _trace(
             else dtype
             for i, first in enumerate(first_rows)
         )
-        shapes = [
+        example = columns.structure.unflatten(
             jax.ShapeDtypeStruct(first.shape[1:], column_dtype)
             for first, column_dtype in zip(first_rows, dtypes, strict=True)
-        ]
+        )
         try:
             with precision(dtype):
-                return model.trace(
-                    values.astype(dtype), columns.structure.unflatten(shapes)
-                ), dtypes
+                return *model.trace(values.astype(dtype), example), dtypes
         except FisheralError:
             raise
         except Exception as error:
@@ -177,11 +174,9 @@ def _trace(
     best = attempt(as_integers)
     as_integers = {i for i in as_integers if best[0].reads[i]}
     for i in sorted(as_integers) if len(as_integers) > 1 else ():
-        try:
+        with suppress(InputError):
             best = attempt(as_integers - {i})
             as_integers.remove(i)
-        except InputError:
-            continue
     return best
 
 

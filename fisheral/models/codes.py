@@ -20,9 +20,6 @@ from fisheral.search.ranking import evenly_spaced
 from fisheral.tables.columns import Columns, Levels, categories
 from fisheral.typing import Array, PyTree
 
-_MOST_MISSING = 1024
-"""How many codes beyond the labelled levels are compared with those."""
-
 
 def check_range(
     model: Model,
@@ -109,7 +106,8 @@ def _has_constants_by_code(
         if np.isin(np.arange(start, stop), layout.free).any():
             equalized[start:stop] = values[start:stop].mean() or 0.7
     equalized[list(particular)] *= np.linspace(1, 2, len(particular))
-    length = bisect.bisect_left(range(count + _MOST_MISSING), True, lo=count, key=is_beyond)
+    # Up to 1,024 codes beyond the labelled levels are compared with those.
+    length = bisect.bisect_left(range(count + 1024), True, lo=count, key=is_beyond)
     rows = read.take(evenly_spaced(read.size, 8), 8)
     with precision(values.dtype):
         outputs, gradients = zip(
@@ -144,22 +142,21 @@ def check_comparisons(
 
     A code never equals a string, so `row["site"] == "west"` would always be false.
     """
+    leaves = jax.tree.leaves(columns.example(0))
+    codes = {i: _Code() for i in texts if not np.ndim(leaves[i])}
 
-    def call(values: Float[jax.Array, " parameter"], leaves: list[jax.Array | _Code]) -> None:
-        for i in texts:
-            leaves[i] = leaves[i] if np.ndim(leaves[i]) else _Code()
-        # f may fail on a plain integer for other reasons, which do not matter here.
-        with contextlib.suppress(Exception):
-            model(values, columns.structure.unflatten(leaves))
-        for i in texts:
-            if (text := getattr(leaves[i], "compared_with", None)) is not None:
-                raise InputError(
-                    f"{columns.label(i)} is compared with {text!r}, but text arrives as integer "
-                    "codes. Make that comparison a column of the table, and read it in f."
-                )
+    def call(values: Float[jax.Array, " parameter"], leaves: list[jax.Array]) -> None:
+        model(values, columns.structure.unflatten(codes.get(i, a) for i, a in enumerate(leaves)))
 
-    with precision(values.dtype):
-        jax.eval_shape(call, values, jax.tree.leaves(columns.example(0)))
+    # f may fail on a plain integer for other reasons, which do not matter here.
+    with precision(values.dtype), contextlib.suppress(Exception):
+        jax.eval_shape(call, values, leaves)
+    for i, code in codes.items():
+        if code.compared_with is not None:
+            raise InputError(
+                f"{columns.label(i)} is compared with {code.compared_with!r}, but text arrives as "
+                "integer codes. Make that comparison a column of the table, and read it in f."
+            )
 
 
 class _Code(int):

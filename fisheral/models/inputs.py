@@ -57,7 +57,9 @@ class Inputs:
     @classmethod
     def bound(cls, table: Columns, bound: BoundModel, named: Callable[[np.dtype], str]) -> "Inputs":
         """Describe a table as the model `bound` reads it. `named` gives each dtype's name."""
-        fields = zip(table.keys, table.first_rows(), bound.columns.dtypes, bound.reads, strict=True)
+        fields = zip(
+            table.keys, table.first_rows(), bound.columns.dtypes, bound.model.reads, strict=True
+        )
         return cls(
             table.structure,
             tuple(Leaf(key, row.shape[1:], named(dtype), read) for key, row, dtype, read in fields),

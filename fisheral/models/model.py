@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,19 +34,19 @@ class Model:
         f: the function of a pytree of parameters and one example.
         layout: where each parameter lies in the flat vector.
         identity: what stands for f when models are compared. Equal models share compiled code.
-        convolves: whether f contains a convolution.
+        program: the fingerprint of f and its Jacobian, once they are traced.
         traits: what the traced program shows of f's derivatives.
         is_complex: whether f returns complex numbers.
-        calls_back: whether f calls into Python while it runs.
+        reads: for each leaf of x, whether the output or the Jacobian depends on it.
     """
 
     f: ModelFn = field(compare=False)
     layout: Layout
     identity: Hashable
-    convolves: bool = False
+    program: Program = field(default_factory=Program)
     traits: Traits = field(default_factory=Traits)
     is_complex: bool = False
-    calls_back: bool = False
+    reads: tuple[bool, ...] = ()
 
     @classmethod
     def of(cls, f: ModelFn, layout: Layout) -> "Model":
@@ -86,7 +85,7 @@ class Model:
         Returns:
             The output in its own shape, and the Jacobian of the flattened output.
         """
-        if self.convolves and tuning().rewrites_convolutions:
+        if self.program.convolves and tuning().rewrites_convolutions:
             # Under `vmap`, the gradients would become one grouped convolution, which is far slower.
             unbatched = rewritten(self._plain.linearize)
             return sequential_vmap(unbatched)(values, x)
@@ -117,12 +116,17 @@ class Model:
         program = jax.make_jaxpr(self._plain.linearize)(values, example)
         return replace(self, traits=Traits.of(program))
 
-    def trace(self, values: Float[Array, " parameter"], example: PyTree) -> "Traced":
+    def trace(
+        self, values: Float[Array, " parameter"], example: PyTree
+    ) -> tuple["Model", jax.ShapeDtypeStruct]:
         """Trace f and its Jacobian on shapes alone, and record what the program does.
 
         The model's identity becomes a digest of the program. A lambda that is written anew
         therefore needs no new compilation, and a function whose global constant has changed is
         never served from a stale cache.
+
+        Returns:
+            The traced model, and the shape and dtype of one example's output.
         """
         output_kinds = set()
 
@@ -138,12 +142,12 @@ class Model:
         model = replace(
             self,
             identity=(program, reads),
-            convolves=program.convolves,
+            program=program,
             traits=Traits.of(traced.jaxpr),
             is_complex="c" in output_kinds,
-            calls_back=bool(program.callbacks),
+            reads=reads,
         )
-        return Traced(model, traced.out_info[0], reads, program.plainly_indexes)
+        return model, traced.out_info[0]
 
     def as_given(self, outputs: np.ndarray) -> np.ndarray:
         """Undo `as_real` if f is complex, so that outputs have the type that f returns."""
@@ -151,23 +155,7 @@ class Model:
 
     @property
     def _plain(self) -> "Model":
-        return replace(self, convolves=False, traits=Traits())
-
-
-class Traced(NamedTuple):
-    """The result of `Model.trace`.
-
-    Attributes:
-        model: the model, with its identity and traits taken from the program.
-        output: the shape and dtype of one example's output.
-        reads: for each leaf of x, whether the output or the Jacobian depends on it.
-        plainly_indexes: whether the program indexes an array and has no loop.
-    """
-
-    model: Model
-    output: jax.ShapeDtypeStruct
-    reads: tuple[bool, ...]
-    plainly_indexes: bool
+        return replace(self, program=Program(), traits=Traits())
 
 
 def as_real(array: SameArray) -> SameArray:

@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Number
@@ -153,10 +153,9 @@ class Layout:
                 return entries
             if leaf_tokens[: len(wanted)] == wanted:
                 matches.append(entries)
-            elif wanted[: len(leaf_tokens)] == leaf_tokens and _is_index(
-                wanted[len(leaf_tokens) :], shape
-            ):
-                matches.append(entries[tuple(int(token) for token in wanted[len(leaf_tokens) :])])
+            elif wanted[: len(leaf_tokens)] == leaf_tokens:
+                with suppress(ValueError, IndexError, OverflowError):  # The rest is no index.
+                    matches.append(entries[tuple(map(int, wanted[len(leaf_tokens) :]))])
         if not matches:
             raise InputError(self._unknown_name_message(name, argument))
         return (
@@ -177,12 +176,13 @@ class Layout:
         """Whether these entries lie under several keys of a dict, which JAX sorts by name."""
         tree = self.structure.unflatten(range(len(self.shapes)))
         leaves = np.searchsorted(self.offsets, entries.ravel(), "right") - 1
-        keys = defaultdict(set)
-        for path, leaf in jax.tree.leaves_with_path(tree):
-            for depth, key in enumerate(path if leaf in leaves else ()):
-                if isinstance(getattr(key, "key", None), str):
-                    keys[path[:depth]].add(key)
-        return any(len(siblings) > 1 for siblings in keys.values())
+        branches = {
+            (path[:depth], key)
+            for path, leaf in jax.tree.leaves_with_path(tree)
+            for depth, key in enumerate(path if leaf in leaves else ())
+            if isinstance(getattr(key, "key", None), str)
+        }
+        return len({parent for parent, _ in branches}) < len(branches)
 
     def freeze(self, names: object) -> "Layout":
         """Return the layout in which the named parameters are held at their given values."""
@@ -206,13 +206,6 @@ def _tokens(name: object) -> list[str]:
     """Split a name or a path into its keys and indices."""
     text = ".".join(map(str, name)) if isinstance(name, tuple) else str(name)
     return re.findall(r"""[^./\[\],'"\s]+""", text)
-
-
-def _is_index(tokens: list[str], shape: tuple[int, ...]) -> bool:
-    return len(tokens) <= len(shape) and all(
-        re.fullmatch(r"-?\d+", token) and -size <= int(token) < size
-        for token, size in zip(tokens, shape, strict=False)
-    )
 
 
 def _is_number_list(node: object) -> bool:

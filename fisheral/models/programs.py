@@ -11,7 +11,7 @@ from fisheral.compat import jaxprs
 
 @dataclass(frozen=True)
 class Program:
-    """A fingerprint of some traced functions.
+    """A fingerprint of some traced functions. The defaults stand for one that is not traced yet.
 
     Attributes:
         digest: a hash of their operations and constants.
@@ -21,27 +21,22 @@ class Program:
             buffers out of range on purpose, so the indices in a loop cannot be checked.
     """
 
-    digest: bytes
-    callbacks: tuple[Hashable, ...]
-    convolves: bool
-    plainly_indexes: bool
+    digest: bytes = b""
+    callbacks: tuple[Hashable, ...] = ()
+    convolves: bool = False
+    plainly_indexes: bool = False
 
     @classmethod
     def of(cls, *traced: jax.stages.Traced) -> "Program":
         """Take the fingerprint of results of `jax.jit(...).trace`."""
-        equations = [step for function in traced for step in jaxprs.live_equations(function.jaxpr)]
+        functions, convolves, plainly_indexes = jaxprs.survey(traced)
         # Equinox's callbacks, which Diffrax uses, only raise errors and are new at every trace.
         callbacks = tuple(
             function if isinstance(function, MethodType) else Same(function)
-            for function in jaxprs.callbacks(equations)
+            for function in functions
             if not str(getattr(function, "__module__", "")).startswith("equinox.")
         )
-        return cls(
-            jaxprs.digest(traced),
-            callbacks,
-            jaxprs.uses(equations, jaxprs.CONVOLUTIONS),
-            jaxprs.uses(equations, jaxprs.INDEXING) and not jaxprs.uses(equations, jaxprs.LOOPS),
-        )
+        return cls(jaxprs.digest(traced), callbacks, convolves, plainly_indexes)
 
 
 class Same:

@@ -9,7 +9,8 @@ takes to be 0, fails however short the step is.
 
 import contextlib
 import itertools
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 import jax
 import numpy as np
@@ -24,15 +25,13 @@ from fisheral.search.ranking import evenly_spaced
 from fisheral.tables.columns import Columns
 from fisheral.typing import Array, PyTree
 
-_NODES = 9
-_MOST_ROWS = 64
-_MOST_GROUPS = 32
-_LEAST_SUBDIVISIONS = 2
-
 _Grid = tuple[
     Float[np.ndarray, " step"], Float[np.ndarray, "step output"], Float[np.ndarray, "step output"]
 ]
 """Steps along a line, with the predictions and their derivatives at each."""
+
+_Line = Callable[[float, float], _Grid]
+"""Gives the grid from one step along a line to another."""
 
 _UNEXPLAINED_SHARE = 0.02
 """The share of the predictions' change that the derivatives may leave unexplained."""
@@ -57,21 +56,29 @@ def check_switches(
     """
     if not model.traits.switches:
         return
-    rows = columns.take(evenly_spaced(columns.size, _MOST_ROWS), _MOST_ROWS)
+    rows = columns.take(evenly_spaced(columns.size, 64), 64)
     values, room = np.asarray(values, dtype), np.reshape(bounds, (2, -1)) - values
 
+    def sampled(direction: Float[np.ndarray, " parameter"], start: float, stop: float) -> _Grid:
+        """Evaluate the model at nine even steps along `direction`, as far as the bounds allow."""
+        # A bound itself may lie beyond a guard in f.
+        least, most = 0.999 * np.sort((room / direction)[:, direction != 0], axis=0)
+        steps = np.linspace(max(start, least.max()), min(stop, most.min()), 9)
+        points = (values + steps[:, None] * direction).astype(dtype)
+        outputs, slopes = np.array(_along(model, points, direction, rows), float)
+        outputs, slopes = np.where(np.isfinite(outputs + slopes), [outputs, slopes], np.nan)
+        return steps, outputs, slopes
+
     def failing(entries: Int[np.ndarray, " entry"]) -> list[int]:
-        """Many parameters are moved together in groups, and a group that fails is divided."""
+        """Many parameters are moved together in up to 32 groups, and one that fails is divided."""
         found = []
-        for group in np.array_split(entries, min(len(entries), _MOST_GROUPS)):
+        for group in np.array_split(entries, min(len(entries), 32)):
             direction = np.zeros_like(values)
             signs = np.random.default_rng(0).choice([-1, 1], len(group))
             direction[group] = signs * np.where(values[group] == 0, 1, values[group])
-            steps = np.sort(room[:, group] / direction[group], axis=0)
-            line = _Line(model, values, direction, rows, steps[0].max(), steps[1].min())
             # A solver may raise an error at parameters that the fit itself never reached.
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                if _misses_a_change(line):
+                if _misses_a_change(partial(sampled, direction), direction):
                     found += failing(group) if len(group) > 1 else [int(group[0])]
         return found
 
@@ -86,48 +93,29 @@ def check_switches(
         )
 
 
-class _Line(NamedTuple):
-    """The parameters `values` + step · `direction`, for steps from `least` to `most`."""
+def _first_grid(line: _Line, direction: Float[np.ndarray, " parameter"]) -> _Grid:
+    """Move by a tenth of the parameter each way, or further if no prediction changes.
 
-    model: Model
-    values: Float[np.ndarray, " parameter"]
-    direction: Float[np.ndarray, " parameter"]
-    rows: PyTree
-    least: float
-    most: float
-
-    def sampled(self, start: float, stop: float) -> _Grid:
-        """Evaluate the model on an even grid of steps, as far as the bounds allow."""
-        inside = 0.999  # a bound itself may lie beyond a guard in f
-        steps = np.linspace(max(start, inside * self.least), min(stop, inside * self.most), _NODES)
-        points = (self.values + steps[:, None] * self.direction).astype(self.values.dtype)
-        outputs, slopes = np.array(_along(self.model, points, self.direction, self.rows), float)
-        outputs, slopes = np.where(np.isfinite(outputs + slopes), [outputs, slopes], np.nan)
-        return steps, outputs, slopes
-
-    def first_grid(self) -> _Grid:
-        """Move by a tenth of the parameter each way, or further if no prediction changes.
-
-        Move less if that would sweep the predictions over their whole range, as for a date.
-        """
-        _, outputs, slopes = self.sampled(0, 0)
-        spread, steepest = np.ptp(np.nan_to_num(outputs)), np.nan_to_num(np.abs(slopes)).max()
-        first = min(0.1, spread / steepest) if spread and steepest else 0.1
-        for reach in (first, 1, 10, 1e3 / min(1, np.abs(self.direction).max())):
-            grid = self.sampled(-0.97 * reach, reach)
-            if (np.abs(np.diff(grid[1], axis=0)) > 0).any():
-                break
-        return grid
+    Move less if that would sweep the predictions over their whole range, as for a date.
+    """
+    _, outputs, slopes = line(0, 0)
+    spread, steepest = np.ptp(np.nan_to_num(outputs)), np.nan_to_num(np.abs(slopes)).max()
+    first = min(0.1, spread / steepest) if spread and steepest else 0.1
+    for reach in (first, 1, 10, 1e3 / min(1, np.abs(direction).max())):
+        grid = line(-0.97 * reach, reach)
+        if (np.abs(np.diff(grid[1], axis=0)) > 0).any():
+            break
+    return grid
 
 
-def _misses_a_change(line: _Line) -> bool:
+def _misses_a_change(line: _Line, direction: Float[np.ndarray, " parameter"]) -> bool:
     """Whether the predictions change along the line in a way that the derivatives miss.
 
     The interval with the largest unexplained change is subdivided until the derivatives explain it,
-    or until rounding prevents a further subdivision.
+    or until rounding prevents a further subdivision. It must have lasted through two of them.
     """
-    epsilon = np.finfo(line.values.dtype).eps
-    steps, outputs, slopes = line.first_grid()
+    epsilon = np.finfo(direction.dtype).eps
+    steps, outputs, slopes = _first_grid(line, direction)
     spread = np.ptp(outputs[np.isfinite(outputs)]) if (np.abs(slopes) > 0).any() else 0
     largest_change = np.nan_to_num(np.abs(np.diff(outputs, axis=0))).max()
     for subdivisions in itertools.count():
@@ -143,8 +131,8 @@ def _misses_a_change(line: _Line) -> bool:
         if is_pole or is_noise or unexplained.sum() <= _UNEXPLAINED_SHARE * np.abs(change).sum():
             return False
         worst = unexplained.sum(axis=1).argmax()
-        steps, outputs, slopes = line.sampled(steps[worst], steps[worst + 1])
-    return subdivisions >= _LEAST_SUBDIVISIONS
+        steps, outputs, slopes = line(steps[worst], steps[worst + 1])
+    return subdivisions >= 2
 
 
 @jax.jit(static_argnums=0)

@@ -1,7 +1,7 @@
 """Detect that a model no longer computes the function for which its parameters were estimated."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
@@ -13,10 +13,8 @@ from fisheral.models.model import Model
 from fisheral.tables.columns import Columns
 from fisheral.typing import Array, PyTree
 
-_MOST_ROWS = 4096
 
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Witness:
     """A record of a model's outputs at some labelled rows, made when it was fitted.
 
@@ -29,10 +27,10 @@ class Witness:
         identity: the model's identity at that time.
     """
 
-    values: Float[np.ndarray, " parameter"]
-    rows: PyTree
-    outputs: Float[np.ndarray, "example output"]
-    identity: Hashable
+    values: Float[np.ndarray, " parameter"] = field(compare=False)
+    rows: PyTree = field(compare=False)
+    outputs: Float[np.ndarray, "example output"] = field(compare=False)
+    identity: Hashable = field(compare=False)
 
     @classmethod
     def of(
@@ -43,7 +41,7 @@ class Witness:
         outputs: Float[np.ndarray, "example output"],
     ) -> "Witness":
         """Keep a sample of the rows of `table` and of their `outputs`."""
-        size = min(_MOST_ROWS, bucket(table.size, 256))
+        size = min(4096, bucket(table.size, 256))
         sample = np.linspace(0, table.size - 1, size).round().astype(int)
         return cls(values, table.take(sample, size), outputs[sample], model.identity)
 
@@ -52,16 +50,10 @@ class Witness:
 
         An unchanged program is not evaluated again, unless it calls into Python.
         """
-        if model.identity == self.identity and not model.calls_back:
+        if model.identity == self.identity and not model.program.callbacks:
             return
         with precision(self.values.dtype):
             require_same(self.outputs, np.asarray(_outputs(model, self.values, self.rows)), "f")
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Witness)
-
-    def __hash__(self) -> int:
-        return 0
 
 
 def require_same(then: np.ndarray, now: np.ndarray, role: str) -> None:

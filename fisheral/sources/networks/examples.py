@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Shaped
 
 from fisheral.arrays import precision
 from fisheral.errors import InputError
-from fisheral.models.binding import is_single
+from fisheral.models.binding import check_float32
 from fisheral.observations.candidates import checked_errors
 from fisheral.observations.likelihoods.base import Likelihood, Scattered
 from fisheral.observations.likelihoods.gaussian import Gaussian
@@ -17,7 +17,7 @@ from fisheral.observations.likelihoods.poisson import Poisson
 from fisheral.observations.likelihoods.student_t import StudentT
 from fisheral.sources.fits.fitting import checked_labels, fit
 from fisheral.sources.networks.network import HostLeaves, Network, PerOutput, Predictions, Scaling
-from fisheral.tables.columns import Columns, check_resolution
+from fisheral.tables.columns import Columns
 from fisheral.typing import PerRow, Positions, TableLike
 
 _MAD_TO_DEVIATION = 1.48
@@ -105,10 +105,8 @@ class Examples(NamedTuple):
     def check_resolution(self, network: Network, scaling: Scaling) -> None:
         """Refuse columns whose spread float32 has lost, or would lose inside the network."""
         for form, leaf, centre in zip(network.inputs.used, self.x, scaling.centres, strict=True):
-            if is_single(leaf):
-                check_resolution(leaf, f"x{form.key}", "Pass it as float64 from where it is read.")
-            elif form.dtype == "float32" and leaf.dtype.kind != "b" and not np.any(centre):
-                check_resolution(leaf.astype(np.float64), f"x{form.key}", _SUBTRACT)
+            is_rounded = form.dtype == "float32" and not np.any(centre)
+            check_float32(leaf, f"x{form.key}", is_rounded, _SUBTRACT)
         if (abs(self.observed.mean(axis=0) - scaling.offset) > 1e4 * self.spread).any():
             raise InputError(f"y varies too little about its mean for float32. {_SUBTRACT}")
 

@@ -53,7 +53,7 @@ def inputs_of(module: ModelFn, params: PyTree, x: TableLike, aside: tuple[PerRow
         raise InputError(
             f"The network failed on rows of x. {table.summary()} {type(cause).__name__}: {cause}"
         ) from cause
-    if not any(bound.reads):
+    if not any(bound.model.reads):
         raise InputError("The network's output does not depend on x.")
     return Inputs.bound(table, bound, _in_32_bits)
 
