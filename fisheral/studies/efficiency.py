@@ -1,7 +1,6 @@
 """Relative statistical efficiency: the random labels that one chosen label is worth."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -9,8 +8,6 @@ from jaxtyping import Float, Int
 from fisheral.errors import InputError
 from fisheral.messages import aligned, listing
 from fisheral.studies.study import Interval
-
-_RESAMPLES = 2000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +30,7 @@ class Efficiency:
     errors: dict[str, Float[np.ndarray, "realization repeat"]]
     chosen: dict[str, Int[np.ndarray, "realization pick"]]
 
-    def efficiency(self, name: str) -> Interval:
+    def efficiency(self, name: str) -> Interval[float]:
         """The number of random labels that reach this route's error, over the number it used.
 
         Errors are averaged in their logarithm. Those of random batches form a learning curve, which
@@ -41,22 +38,22 @@ class Efficiency:
         The result is 0 for a batch that is no better than none. It cannot exceed the size of the
         largest random batch over that of the route's.
         """
-        ends = np.quantile(self.resampled(name), [0.025, 0.975])
-        return Interval(float(self._efficiencies[name][0]), *ends.tolist())
+        estimates = self._efficiencies(name)
+        return Interval(float(estimates[0]), *np.quantile(estimates[1:], [0.025, 0.975]).tolist())
 
     def resampled(self, name: str) -> Float[np.ndarray, " resample"]:
-        """The efficiency in each bootstrap resample. All routes share the same resamples.
+        """The efficiency in each of 2,000 bootstrap resamples, which all routes share.
 
         Realizations are resampled. If there is only one, its draws and repeats are.
         """
+        return self._efficiencies(name)[1:]
+
+    def _efficiencies(self, name: str) -> Float[np.ndarray, " estimate"]:
+        """Compute a route's efficiency in the data and then in each resample."""
+        from scipy.optimize import isotonic_regression
+
         if name not in self.errors:
             raise InputError(f"The study has no route {name!r}; it has {listing(self.errors)}.")
-        return self._efficiencies[name][1:]
-
-    @cached_property
-    def _efficiencies(self) -> dict[str, Float[np.ndarray, " estimate"]]:
-        """For each route, the efficiency in the data and then in each resample."""
-        from scipy.optimize import isotonic_regression
 
         def means(
             errors: Float[np.ndarray, "realization repeat *size"],
@@ -65,20 +62,18 @@ class Efficiency:
             logs = np.log(errors)
             units = logs.mean(axis=1) if len(logs) > 1 else logs[0]
             count, rng = len(units), np.random.default_rng(0)
-            shares = rng.multinomial(count, np.full(count, 1 / count), _RESAMPLES) / count
+            shares = rng.multinomial(count, np.full(count, 1 / count), 2000) / count
             # A bootstrap of n units understates the variance by a factor of (n − 1) / n.
             shares = 1 / count + (shares - 1 / count) * np.sqrt(count / max(1, count - 1))
             return np.concatenate([units.mean(axis=0, keepdims=True), shares @ units])
 
         curves = -np.column_stack([means(self.before), means(self.random)])
-        curves = np.array([isotonic_regression(curve).x for curve in curves])
         log_labels = np.log(self.initial + np.append(0, self.added))
-        efficiencies = {}
-        for name, errors in self.errors.items():
-            pairs = zip(-means(errors), curves, strict=True)
-            labels = np.exp([np.interp(reached, curve, log_labels) for reached, curve in pairs])
-            efficiencies[name] = np.maximum(labels - self.initial, 0) / self.chosen[name].shape[1]
-        return efficiencies
+        needed = [
+            np.interp(reached, isotonic_regression(curve).x, log_labels)
+            for reached, curve in zip(-means(self.errors[name]), curves, strict=True)
+        ]
+        return np.maximum(np.exp(needed) - self.initial, 0) / self.chosen[name].shape[1]
 
     def __repr__(self) -> str:
         def rms(errors: np.ndarray) -> str:

@@ -58,8 +58,9 @@ def write(path: Path, note: Note, trees: Mapping[str, object]) -> None:
             draft.rename(path)
     except Exception as error:  # Orbax has no one kind of error for a full disk.
         raise InputError(
-            f"Nothing was saved, since {path.parent} cannot be written to. Check that its disk has "
-            f"room. {type(error).__name__}: {str(error).partition(' [')[0]}"
+            f"Nothing was saved, since {path.parent} cannot be written to. Check that it is a "
+            "folder, and that its disk has room. "
+            f"{type(error).__name__}: {str(error).partition(' [')[0]}"
         ) from error
     finally:
         for folder in new:
@@ -76,8 +77,6 @@ def read(path: Path) -> tuple[Note, dict[str, list[np.ndarray]]]:
         note = json.loads(arrays.pop("note").tobytes())
     except Exception as error:
         raise InputError(f"{path} does not hold a readable {_KIND}: {error}") from error
-    if note["kind"] != _KIND:
-        raise InputError(f"{path} holds a {note['kind']}, and not a {_KIND}.")
     check_version(path, note["version"], VERSION)
     arrays |= {name: np.empty(*form) for name, form in note["empty"].items()}
     trees: dict[str, list[np.ndarray]] = {}

@@ -237,14 +237,13 @@ def train_ensemble(trained: Trained, shards: Shards, count: int, saved: Checkpoi
     # The members of a solved model reach their own optimum, and so remember nothing.
     is_solved = trained.basis is not None
     if not is_solved and trained.examples.size > SMALL_TABLE and len(trained.pilot.rows):
-        ensemble, features = _uncalibrated(trained, shards, job.train())
+        ensemble, features = _uncalibrated(trained, shards, job.train(from_scratch=False))
         # What members remember of the warm start shrinks their contrasts and residuals alike.
         remembered = optimism(trained, ensemble.held_out)
         stretch = np.maximum(remembered, job.underdispersion(ensemble.members.weights))
         if stretch.max() <= most_stretch(trained):
             return ensemble._calibrated(features, stretch, ensemble._held_out_noise(remembered))
-    weights = job.train() if is_solved else job.train_from_scratch()
-    ensemble, features = _uncalibrated(trained, shards, weights)
+    ensemble, features = _uncalibrated(trained, shards, job.train(from_scratch=not is_solved))
     return ensemble._calibrated(features, ensemble.members.stretch, ensemble._held_out_noise())
 
 

@@ -35,9 +35,6 @@ from fisheral.sources.networks.trained import Trained
 from fisheral.sources.networks.warm_start import as_given, magnitude, prepare, warm_start
 from fisheral.typing import Array, ModelFn, PerRow, PyTree, TableLike
 
-_ROWS_FOR_SCATTER = 8192
-_DRAWS = 64
-
 
 @pytree
 @dataclass(frozen=True)
@@ -49,12 +46,12 @@ class Gradients(NetworkResponse):
     Attributes:
         sketch: the projection of the Jacobian.
         varied: the leaves of the parameters by which it is taken.
-        draws: for a classifier, draws from the posterior, as deviations from the weights.
+        draws: for a classifier, 64 draws from the posterior, as deviations from the weights.
     """
 
     sketch: Sketch
     varied: tuple[int, ...] = field(metadata=STATIC)
-    draws: Float[np.ndarray, "dimension draw"] | None = None
+    draws: Float[Array, "dimension draw"] | None = None
 
     @property
     def chunk_size(self) -> int:
@@ -208,7 +205,7 @@ def linearize_trained(
     if not trained.classifies:
         return source
     whiten = invert(np.asarray(source.root, np.float64))[0]
-    draws = whiten @ np.random.default_rng(recipe.seed).normal(size=(len(whiten), _DRAWS))
+    draws = whiten @ np.random.default_rng(recipe.seed).normal(size=(len(whiten), 64))
     return replace(source, gradients=replace(gradients, draws=draws))
 
 
@@ -243,9 +240,10 @@ def _leave_one_out_scatter(
     """Estimate the scatter by a ridge regression of the labels on the gradients.
 
     A row's leave-one-out residual is its residual over 1 − h, where h is its leverage. The scatter
-    also weighs the rows, so the regression is done three times. A large table is subsampled.
+    also weighs the rows, so the regression is done three times. A large table is subsampled to
+    8,192 labels.
     """
-    size = max(64, _ROWS_FOR_SCATTER // rows.shape[1])
+    size = max(64, 8192 // rows.shape[1])
     sample = np.random.default_rng(0).permutation(len(rows))[:size]
     examples, rows = trained.examples.take(sample), rows[sample].astype(np.float64)
     y = examples.observed - trained.scaling.offset

@@ -57,19 +57,25 @@ class MemberTraining:
             for member in range(2 * (self.count - 1))
         ]
 
-    def train(self) -> Weights:
-        """Train the members from the warm start. Every leaf has the member as its first axis."""
-        members = self._resumed(self.start, "members", self.steps)
-        # Residuals that the warm start may have memorised are no standard for a member.
-        return self._checked(members, trusts_warm_start=not self.start.came_trained)
+    def train(self, from_scratch: bool) -> Weights:
+        """Train the members that the checkpoint lacks, and return all of them, stacked.
 
-    def train_from_scratch(self) -> Weights:
-        """Train members from uninformed weights, for the warm start's epochs and then their own."""
-        if self.start.came_trained and self.start.recipe.optimizer is not None:
-            self._check_nothing_is_frozen()
-        start = self.start.restarted()
-        steps = self.steps + start.steps(start.examples.size / 2, start.warm_epochs)
-        return self._checked(self._resumed(start, "restarted", steps), trusts_warm_start=False)
+        From scratch they start at uninformed weights, and first train for the warm start's epochs.
+        """
+        start, steps = self.start, self.steps
+        if from_scratch:
+            if start.came_trained and start.recipe.optimizer is not None:
+                self._check_nothing_is_frozen()
+            start = start.restarted()
+            steps += start.steps(start.examples.size / 2, start.warm_epochs)
+        runs, trainer, data = self.runs(start), start.trainer, start.training_data()
+        groups = trainer.groups(len(runs), self.saved.parts)
+        train = partial(trainer.train, start.weights, data, runs, steps, "members", len(groups[0]))
+        leaves = self.saved.stacked("restarted" if from_scratch else "members", groups, train)
+        members = restored(start.weights, leaves)
+        # Residuals that the warm start may have memorised are no standard for a member.
+        self._check(members, trusts_warm_start=not (from_scratch or start.came_trained))
+        return members
 
     def underdispersion(self, members: Weights) -> float:
         """Estimate the factor by which contrasts fall short as members stay near the warm start.
@@ -98,14 +104,7 @@ class MemberTraining:
         (reference,) = self.saved.kept("contrast", under_default_optimizer)
         return float(np.fmax(1, reference / (1.2 * actual + 1e-30)))
 
-    def _resumed(self, start: Trained, name: str, steps: int) -> Weights:
-        """Train the members that the checkpoint lacks under `name`, and return all of them."""
-        runs = self.runs(start)
-        groups = start.trainer.groups(len(runs), self.saved.parts)
-        train = partial(start.train_groups, runs, steps, "members", width=len(groups[0]))
-        return restored(start.weights, self.saved.stacked(name, groups, train))
-
-    def _checked(self, members: Weights, trusts_warm_start: bool) -> Weights:
+    def _check(self, members: Weights, trusts_warm_start: bool) -> None:
         """Refuse members whose error is far above the warm start's and near that of a constant.
 
         Each error is a sum of squares over the half that the member has read.
@@ -130,7 +129,6 @@ class MemberTraining:
                 f"first has {errors[lost[0]] / constant[lost[0]]:.3g} times the squared error of "
                 f"the labels' mean on its own half. {DIVERGENCE_ADVICE}"
             )
-        return members
 
     def _check_nothing_is_frozen(self) -> None:
         """Refuse to restart if the user holds some layers fixed, since those would be lost."""

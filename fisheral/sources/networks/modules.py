@@ -215,12 +215,10 @@ def _nnx(module: "nnx.Module", given: PyTree) -> Code:
     params, keys, counts, state = states
 
     def call(weights: Weights, x: PyTree, key: jax.Array | None) -> tuple[jax.Array, PyTree]:
-        streams = jax.tree.leaves(keys)
-        if key is not None:
-            streams = [
-                jax.random.split(jax.random.fold_in(key, i), stream.shape)
-                for i, stream in enumerate(streams)
-            ]
+        streams = [
+            stream if key is None else jax.random.split(jax.random.fold_in(key, i), stream.shape)
+            for i, stream in enumerate(jax.tree.leaves(keys))
+        ]
         network = nnx.merge(
             graph, weights.params, unflatten_like(keys, streams), counts, weights.state, copy=True
         )

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Protocol, runtime_checkable
 
@@ -10,7 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from fisheral.errors import InputError, optional
-from fisheral.messages import listing
 from fisheral.sources.networks.network import Network
 from fisheral.typing import PyTree
 
@@ -57,13 +57,6 @@ def extra_arguments(
     return {name: offered[name] for name in names}
 
 
-def check_optimizer(optimizer: object, network: Network) -> None:
-    """Refuse anything but an optimizer that can train this network."""
-    if not isinstance(optimizer, Optimizer):
-        raise InputError(f"optimizer must be one such as optax.adam(1e-3); got {optimizer!r}.")
-    needed_arguments(optimizer, network)
-
-
 @lru_cache(64)
 def needed_arguments(optimizer: Optimizer, network: Network) -> tuple[str, ...]:
     """Return the names of what the optimizer must be given besides the gradient, such as the loss.
@@ -102,10 +95,8 @@ def _trial_steps(optimizer: Optimizer, names: tuple[str, ...], params: PyTree) -
 
 def _name(optimizer: Optimizer, params: PyTree) -> str:
     """Name an optimizer for a message, by the function that made it and the parts of its state."""
-    maker = getattr(optimizer.update, "__qualname__", type(optimizer).__name__).split(".")[0]
-    try:
+    names = [getattr(optimizer.update, "__qualname__", type(optimizer).__name__).split(".")[0]]
+    with suppress(Exception):  # It may fail even to make its state.
         state = str(jax.tree.structure(jax.eval_shape(optimizer.init, params)))
-    except Exception:
-        return maker
-    parts = [name for name in dict.fromkeys(re.findall(r"(\w+)State", state)) if name != "Empty"]
-    return f"{maker} ({listing(parts)})" if parts else maker
+        names += re.findall(r"(\w+)(?<!Empty)State", state)
+    return " / ".join(dict.fromkeys(names))

@@ -17,10 +17,6 @@ from fisheral.typing import Positions
 DECAY_EPOCHS = 4.0, 10.0, 30.0, 100.0
 """The timescales of weight decay that are tried, from the fastest decay to the slowest."""
 
-_FEWEST_ROWS = 20
-_MOST_VALIDATION_ROWS = 4096
-_ENOUGH_VALIDATION_ROWS = 100
-
 
 def tuned(start: Trained) -> Trained:
     """Return the network with the decay and the scatter that pilots choose, and with their `pilot`.
@@ -47,7 +43,7 @@ def cross_validate(trained: Trained, decay_epochs: float, first: Pilot | None = 
         first: the result for the first fold, if that is known already.
     """
     folds = _folds(trained)
-    folds = folds[: -(-_ENOUGH_VALIDATION_ROWS // len(folds[0]))]
+    folds = folds[: -(-100 // len(folds[0]))]
     predictions = [] if first is None else [first.predictions]
     if remaining := [(fold, decay_epochs) for fold in folds[len(predictions) :]]:
         predictions += _held_out_predictions(trained, remaining)
@@ -80,7 +76,7 @@ def _tuned_on_one_fold(start: Trained) -> Trained:
     examples, recipe = start.examples, start.recipe
     if recipe.scatter is not None:
         start = replace(start, scatter=np.array(recipe.scatter))
-    if examples.size < _FEWEST_ROWS:
+    if examples.size < 20:  # A fold would be too small to choose by.
         return start
     fold = _folds(start)[0]
     validation = examples.take(fold)
@@ -113,13 +109,16 @@ def _first_good_enough(losses: Float[np.ndarray, "pilot example"]) -> int:
 
 
 def _folds(trained: Trained) -> list[Positions]:
-    """Deal the rows into five random folds. A group's rows are adjacent, so few are split."""
+    """Deal the rows into five random folds, and cut each to 4,096 rows.
+
+    A group's rows are adjacent, so few groups are split.
+    """
     size, rng = trained.examples.size, np.random.default_rng(trained.recipe.seed)
     order = rng.permutation(size)
     if trained.groups is not None and (trained.groups >= 0).all():
         names, codes = np.unique(trained.groups, return_inverse=True)
         order = order[np.argsort(rng.permutation(len(names))[codes[order]], kind="stable")]
-    return [fold[:_MOST_VALIDATION_ROWS] for fold in np.array_split(order, min(5, size))]
+    return [fold[:4096] for fold in np.array_split(order, min(5, size))]
 
 
 def _held_out_predictions(

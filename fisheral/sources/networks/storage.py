@@ -53,8 +53,6 @@ def save(path: str | os.PathLike[str], trained: Trained, **parts: object) -> Non
     It holds the warm start, and the ensemble's other `parts` with their names as keys.
     """
     path = Path(path)
-    if path.is_file():
-        raise InputError(f"{path} is a file, and an ensemble is saved in a folder.")
     note, earlier = _note(trained), _saves(path)
     for folder in earlier.values():
         archive.read(folder)  # This raises for a folder that is not ours to remove.

@@ -29,9 +29,6 @@ from fisheral.typing import Array, Positions, PyTree
 SMALL_TABLE = 60
 """Up to this many labels, a fifth of them is too few to validate a pilot on."""
 
-_PRIOR_WIDTH = 2.5
-_WHITENED_RATE = 0.05
-
 _CHECKPOINTED = (
     "weights",
     "scaling",
@@ -163,12 +160,12 @@ class Trained:
         """The standard deviation of each leaf's normal prior, or `None` if there is no prior.
 
         Only a small table of classes or counts gets one. A network fits such a table perfectly, and
-        Adam would then drive its logits ever further out.
+        Adam would then drive its logits ever further out. It is 2.5 times as wide as a leaf starts.
         """
         is_small = (self.table_size or self.examples.size) <= SMALL_TABLE
         has_link = not self.recipe.likelihood.is_plain and self.recipe.loss is None
         if self.decays and is_small and has_link:
-            return jax.tree.map(lambda size: _PRIOR_WIDTH * size, self.magnitudes)
+            return jax.tree.map(lambda size: 2.5 * size, self.magnitudes)
         return None
 
     def steps(self, rows: float, epochs: float) -> int:
@@ -210,7 +207,8 @@ class Trained:
         weight = np.full(examples.size, 1 / (curvature.mean() or 1))
         if self.recipe.loss is not None:
             weight *= curvature.mean(axis=1) / np.mean(scaling.unit**2)
-        rate = 1.0 if self.basis is None else _WHITENED_RATE
+        # An optimizer has its own learning rate, but in whitened parameters `adam()` is used.
+        rate = 1.0 if self.basis is None else 0.05
         labels = self.table_size or examples.size
         data = TrainingData(
             x=(),
@@ -226,25 +224,18 @@ class Trained:
         x = scaling.inputs(examples.x, self.network.inputs)  # Its codes must stay integers.
         return jax.tree.map(np.float32, data)._replace(x=x)
 
-    def train_groups(
-        self,
-        runs: Sequence[TrainingRun],
-        steps: int,
-        title: str,
-        groups: Sequence[range],
-        width: int = 0,
-    ) -> Iterator[Weights]:
-        """Run `Trainer.train` from the present weights, under a progress bar with this title."""
-        data, width = self.training_data(), width or len(groups[0])
-        return self.trainer.train(self.weights, data, runs, steps, title, groups, width)
-
     def train_each(
         self, runs: Sequence[TrainingRun], steps: int, title: str, groups: Sequence[range] = ()
     ) -> list["Trained"]:
         """Train copies from the present weights, singly or in `groups`, and return each."""
         groups = groups or [range(i, i + 1) for i in range(len(runs))]
-        results = zip(groups, self.train_groups(runs, steps, title, groups), strict=True)
-        return [self.member(stacked, i) for group, stacked in results for i in range(len(group))]
+        data, width = self.training_data(), len(groups[0])
+        results = self.trainer.train(self.weights, data, runs, steps, title, width, groups)
+        return [
+            self.member(stacked, i)
+            for group, stacked in zip(groups, results, strict=True)
+            for i in range(len(group))
+        ]
 
     def member(self, stacked: Weights, i: int) -> "Trained":
         """Return the network with the weights of copy `i`."""

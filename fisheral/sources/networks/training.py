@@ -27,12 +27,6 @@ from fisheral.typing import Array, Positions, PyTree, Scalar
 _Carry = tuple[Weights, PyTree]
 """What a step changes: the weights, and the optimizer's state."""
 
-_STEPS_A_CALL = 256
-_NUMBERS_A_CALL = 2**28
-"""A compiled call is kept short, so that progress shows and an interrupt takes effect."""
-
-_CACHED_NUMBERS = 2**17
-
 
 class TrainingData(NamedTuple):
     """The arrays that a step reads. The first four have a row for each example.
@@ -94,12 +88,13 @@ class Trainer:
     def groups(self, count: int, least: int = 1) -> list[range]:
         """Cut `count` copies into `least` or more groups, each of which trains under one `vmap`.
 
-        A group fits into a core's cache, or into an accelerator's memory. On a CPU that is twice
-        as fast as single copies for one hidden layer of 32 units, and 1.3 times for two of 64.
+        A group fits into a core's cache of 2¹⁷ numbers, or into an accelerator's memory. On a CPU
+        that is twice as fast as single copies for one hidden layer of 32 units, and 1.3 times for
+        two of 64.
         """
         numbers = 4 * self.network.size + self.batch_size * self.network.footprint
         if tuning().is_host:
-            size = 1 if self.network.needs_rewriting else min(8, _CACHED_NUMBERS // numbers)
+            size = 1 if self.network.needs_rewriting else min(8, 2**17 // numbers)
         else:
             size = device_memory() // (64 * numbers)
         return active().groups(count, size, least)
@@ -111,8 +106,8 @@ class Trainer:
         runs: Sequence[TrainingRun],
         steps: int,
         title: str,
-        groups: Sequence[range],
         width: int,
+        groups: Sequence[range],
     ) -> Iterator[Weights]:
         """Train groups of copies, each group in a thread.
 
@@ -122,8 +117,8 @@ class Trainer:
             runs: a description of each copy.
             steps: the number of steps for each copy.
             title: that of the progress bar.
-            groups: the positions in `runs` of each group's copies.
             width: the size to which every group is padded, so that all share compiled code.
+            groups: the positions in `runs` of each group's copies.
 
         Yields:
             Each group's weights, with the copy as the first axis of every leaf.
@@ -135,8 +130,9 @@ class Trainer:
         width = devices.padded(width)
         row_numbers = self.network.footprint + self.network.size // 16
         step_numbers = width // devices.count * self.batch_size * row_numbers
-        affordable = _NUMBERS_A_CALL * tuning().work_per_call // step_numbers
-        stride = int(np.clip(affordable, 1, _STEPS_A_CALL))
+        # A compiled call is kept short, so that progress shows and an interrupt takes effect.
+        affordable = 2**28 * tuning().work_per_call // step_numbers
+        stride = int(np.clip(affordable, 1, 256))
         abandoned = threading.Event()
 
         def train_group(group: range) -> Weights:

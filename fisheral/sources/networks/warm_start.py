@@ -14,7 +14,7 @@ from fisheral.sources.fits.fitting import fit
 from fisheral.sources.networks.examples import Examples
 from fisheral.sources.networks.modules import Weights, is_module
 from fisheral.sources.networks.network import Network, Scaling
-from fisheral.sources.networks.optimizers import Loss, Optimizer, check_optimizer
+from fisheral.sources.networks.optimizers import Loss, Optimizer, needed_arguments
 from fisheral.sources.networks.pilots import DECAY_EPOCHS, tuned
 from fisheral.sources.networks.probing import OutputRange, inputs_of, output_range
 from fisheral.sources.networks.trained import NO_PILOT, Recipe, Trained, shuffled
@@ -51,11 +51,13 @@ def prepare(
     check_likelihood(likelihood)
     if loss is not None and not callable(loss):
         raise InputError(f"loss must be a function of one output and its label; got {loss!r}.")
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise InputError(f"optimizer must be one such as optax.adam(1e-3); got {optimizer!r}.")
     if isinstance(module, type):
         raise InputError(f"Pass an instance of {module.__name__}, and not the class.")
     network = Network.of(module, params, inputs_of(module, params, x, (y, error, *aside)))
     if optimizer is not None:
-        check_optimizer(optimizer, network)
+        needed_arguments(optimizer, network)  # This refuses one that cannot train the network.
     likelihood, scatter = likelihood.split()
     if np.size(scatter) not in (1, network.outputs):
         raise InputError(

@@ -116,6 +116,18 @@ def test_a_member_reads_only_its_half():
     )
 
 
+def test_residuals_are_those_of_the_members_that_never_read_each_row():
+    x, y = wave(256)
+    files = np.digitize(np.arange(256), [10, 40, 90, 150])  # The halves are unequal.
+    options = BRIEF | {"shards": files, "standardize": False}
+    ensemble = fal.half_sample(SMALL, x, y, **options)
+    members = {"params": ensemble.members.weights.params}
+    predictions = jax.vmap(SMALL.apply, (0, None))(members, x).reshape(7, 2, 256)
+    signs = fal.orthogonal_array(8)[ensemble.shards].T
+    held_out = np.where(signs > 0, predictions[:, 1], predictions[:, 0]).mean(axis=0)
+    assert ensemble.residuals == pytest.approx(y - held_out, abs=1e-5)
+
+
 def test_errors_weigh_rows_and_leave_the_scatter(rng):
     x, y = wave(512)
     error = np.where(rng.random(512) < 0.5, 5.0, 0.02)

@@ -49,6 +49,9 @@ def test_nothing_is_overwritten_or_misread(ensemble, tmp_path, monkeypatch):
     with pytest.raises(fal.InputError, match="ensemble-7 does not hold"):
         ensemble.save(tmp_path)
     assert (tmp_path / "notes.txt").read_text() == "mine"
+    with pytest.raises(fal.InputError, match="Check that it is a folder"):
+        ensemble.save(tmp_path / "notes.txt")
+    assert (tmp_path / "notes.txt").read_text() == "mine"
     ensemble.save(tmp_path / "saved")
     for path, module, message in [
         ("missing", SMALL, "does not hold"),
