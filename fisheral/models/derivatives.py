@@ -12,13 +12,14 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from fisheral.arrays import cond
+from fisheral.typing import Array
 
 Point = Float[jax.Array, " parameter"]
-Loss = Callable[[Point], Float[jax.Array, ""]]
+Loss = Callable[[Float[Array, " parameter"]], Float[Array, ""]]
 
 
 def mended(
-    function: Callable[[Point], Float[jax.Array, "*output"]],
+    function: Callable[[Point], Array],
     point: Point,
     value: Float[jax.Array, "*output"],
     slopes: Float[jax.Array, "*output parameter"],
@@ -69,7 +70,7 @@ def with_mended_slopes(loss: Loss) -> Loss:
 
 
 def _differences(
-    function: Callable[[Point], Float[jax.Array, "*output"]], point: Point, checked: bool = True
+    function: Callable[[Point], Array], point: Point, checked: bool = True
 ) -> Float[jax.Array, "*output parameter"]:
     """Differentiate by central differences, with the parameter on the last axis of the result.
 

@@ -189,7 +189,7 @@ class Candidates:
 
     def _launch(
         self, reader: PartOfChunk, which: Places, size: int, devices: Devices
-    ) -> Callable[[], Float[jax.Array, "candidate ..."]]:
+    ) -> Callable[[], Float[Array, "candidate ..."]]:
         """Start to compute a chunk, and return a function that waits for it and checks it."""
         which = self._local(which)
         response = self._copies if devices.mesh else self._response

@@ -89,15 +89,12 @@ class _GivenCandidates(Candidates):
     def _launch(
         self, reader: Callable[[Measurement], Array], which: Places, size: int, devices: Devices
     ) -> Callable[[], Array]:
-        if self._noise is None or getattr(reader, "part", "") not in (
-            "rows",
-            "factors",
-            "gradient",
-        ):
+        part = getattr(reader, "part", "")
+        if self._noise is None or part not in ("rows", "factors", "gradient"):
             return super()._launch(reader, which, size, devices)
         factors = self.columns.take(self._local(which), size)
         factors = factors.reshape(size, *self.shapes.factors.shape[1:])
-        rows = factors / self._noise if reader.part == "rows" and self._noise != 1 else factors
+        rows = factors / self._noise if part == "rows" and self._noise != 1 else factors
         return lambda: rows
 
 

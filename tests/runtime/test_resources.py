@@ -219,7 +219,7 @@ def test_rows_are_kept_only_where_there_is_room(container):
         rows.cache = True
         rows.check()
         assert bool(rows._kept) == kept
-        assert isinstance(features._empty((10**5, 64)), np.memmap) != kept
+        assert isinstance(features._allocate((10**5, 64)), np.memmap) != kept
 
 
 def test_a_study_runs_fewer_realizations_at_once_to_fit(monkeypatch):

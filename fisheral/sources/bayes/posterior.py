@@ -207,7 +207,7 @@ class Posterior(DenseSource):
     def predict(self, x: TableLike) -> Inexact[np.ndarray, "example ..."]:
         """The expected label of each row of `x`, averaged over the draws."""
         source, rows = replace(self, blocks=_DRAWS_FOR_PREDICTION).read(x, "x")
-        return source.centre.linearization.model.as_given(rows.collect("mean"))
+        return np.asarray(source.centre.linearization.model.as_given(rows.collect("mean")))
 
     @property
     def draws(self) -> Draws:

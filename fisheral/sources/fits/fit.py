@@ -199,7 +199,7 @@ class Fit(DenseSource):
     def predict(self, x: TableLike) -> Inexact[np.ndarray, "example ..."]:
         """The expected label of each row of `x`: a mean, a probability or a rate."""
         source, rows = self.read(x, "x")
-        return source.linearization.model.as_given(rows.collect("mean"))
+        return np.asarray(source.linearization.model.as_given(rows.collect("mean")))
 
     @property
     def response(self) -> ObservationModel:

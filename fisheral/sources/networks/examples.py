@@ -1,5 +1,6 @@
 """The labelled rows of a network, and the units and the noise that they imply."""
 
+import operator
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ from jaxtyping import Bool, Float, Shaped
 
 from fisheral.arrays import precision
 from fisheral.errors import InputError
-from fisheral.models.binding import is_single
+from fisheral.models.binding import check_float32
 from fisheral.observations.candidates import checked_errors
 from fisheral.observations.likelihoods.base import Likelihood, Scattered
 from fisheral.observations.likelihoods.gaussian import Gaussian
@@ -16,7 +17,7 @@ from fisheral.observations.likelihoods.poisson import Poisson
 from fisheral.observations.likelihoods.student_t import StudentT
 from fisheral.sources.fits.fitting import checked_labels, fit
 from fisheral.sources.networks.network import HostLeaves, Network, PerOutput, Predictions, Scaling
-from fisheral.tables.columns import Columns, check_resolution
+from fisheral.tables.columns import Columns
 from fisheral.typing import PerRow, Positions, TableLike
 
 _MAD_TO_DEVIATION = 1.48
@@ -104,10 +105,8 @@ class Examples(NamedTuple):
     def check_resolution(self, network: Network, scaling: Scaling) -> None:
         """Refuse columns whose spread float32 has lost, or would lose inside the network."""
         for form, leaf, centre in zip(network.inputs.used, self.x, scaling.centres, strict=True):
-            if is_single(leaf):
-                check_resolution(leaf, f"x{form.key}", "Pass it as float64 from where it is read.")
-            elif form.dtype == "float32" and leaf.dtype.kind != "b" and not np.any(centre):
-                check_resolution(leaf.astype(np.float64), f"x{form.key}", _SUBTRACT)
+            is_rounded = form.dtype == "float32" and not np.any(centre)
+            check_float32(leaf, f"x{form.key}", is_rounded, _SUBTRACT)
         if (abs(self.observed.mean(axis=0) - scaling.offset) > 1e4 * self.spread).any():
             raise InputError(f"y varies too little about its mean for float32. {_SUBTRACT}")
 
@@ -124,7 +123,7 @@ class Examples(NamedTuple):
         if self.weigh_equally(likelihood):
             return rms
         y, predictions, error = (part / unit for part in (self.y, predictions, self.error))
-        residual_fit = fit(_with_bias, np.zeros(len(unit)), predictions, y, error, likelihood)
+        residual_fit = fit(operator.add, np.zeros(len(unit)), predictions, y, error, likelihood)
         # A network's own error is never nil, and an estimate of 0 would let one row outweigh all.
         robust = _positive_median(_MAD_TO_DEVIATION * abs(y - predictions) * unit, rms)
         least = 0.1 * np.minimum(robust, _positive_median(self.error, rms))
@@ -145,7 +144,3 @@ def is_location_scale(likelihood: Likelihood) -> bool:
 def _positive_median(sizes: Float[np.ndarray, "example output"], fallback: PerOutput) -> PerOutput:
     median = np.median(sizes, axis=0)
     return np.where(median > 0, median, fallback)
-
-
-def _with_bias(bias: jax.Array, prediction: jax.Array) -> jax.Array:
-    return prediction + bias

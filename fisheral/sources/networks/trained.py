@@ -18,8 +18,6 @@ from fisheral.observations.likelihoods.base import Likelihood, Scattered
 from fisheral.observations.likelihoods.bernoulli import Bernoulli
 from fisheral.observations.likelihoods.categorical import Categorical
 from fisheral.runtime.checkpoints import Checkpoint
-from fisheral.runtime.devices import thread_map
-from fisheral.runtime.progress import progress_bar
 from fisheral.runtime.tuning import tuning
 from fisheral.sources.networks.examples import Examples, is_location_scale
 from fisheral.sources.networks.modules import Weights, unflatten_like
@@ -30,9 +28,6 @@ from fisheral.typing import Array, Positions, PyTree
 
 SMALL_TABLE = 60
 """Up to this many labels, a fifth of them is too few to validate a pilot on."""
-
-_PRIOR_WIDTH = 2.5
-_WHITENED_RATE = 0.05
 
 _CHECKPOINTED = (
     "weights",
@@ -165,12 +160,12 @@ class Trained:
         """The standard deviation of each leaf's normal prior, or `None` if there is no prior.
 
         Only a small table of classes or counts gets one. A network fits such a table perfectly, and
-        Adam would then drive its logits ever further out.
+        Adam would then drive its logits ever further out. It is 2.5 times as wide as a leaf starts.
         """
         is_small = (self.table_size or self.examples.size) <= SMALL_TABLE
         has_link = not self.recipe.likelihood.is_plain and self.recipe.loss is None
         if self.decays and is_small and has_link:
-            return jax.tree.map(lambda size: _PRIOR_WIDTH * size, self.magnitudes)
+            return jax.tree.map(lambda size: 2.5 * size, self.magnitudes)
         return None
 
     def steps(self, rows: float, epochs: float) -> int:
@@ -212,7 +207,8 @@ class Trained:
         weight = np.full(examples.size, 1 / (curvature.mean() or 1))
         if self.recipe.loss is not None:
             weight *= curvature.mean(axis=1) / np.mean(scaling.unit**2)
-        rate = 1.0 if self.basis is None else _WHITENED_RATE
+        # An optimizer has its own learning rate, but in whitened parameters `adam()` is used.
+        rate = 1.0 if self.basis is None else 0.05
         labels = self.table_size or examples.size
         data = TrainingData(
             x=(),
@@ -228,25 +224,18 @@ class Trained:
         x = scaling.inputs(examples.x, self.network.inputs)  # Its codes must stay integers.
         return jax.tree.map(np.float32, data)._replace(x=x)
 
-    def train_groups(
-        self,
-        runs: Sequence[TrainingRun],
-        steps: int,
-        title: str,
-        groups: Sequence[range],
-        width: int = 0,
-    ) -> Iterator[Weights]:
-        """Run `Trainer.train` from the present weights, under a progress bar with this title."""
-        data, width = self.training_data(), width or len(groups[0])
-        with progress_bar(title, sum(map(len, groups)) * steps, "step") as progress:
-            yield from self.trainer.train(
-                self.weights, data, runs, steps, groups, width, progress.update
-            )
-
-    def train_each(self, runs: Sequence[TrainingRun], steps: int, title: str) -> list["Trained"]:
-        """Train a few copies from the present weights, and return each as a network."""
-        singles = [range(i, i + 1) for i in range(len(runs))]
-        return [self.member(copy, 0) for copy in self.train_groups(runs, steps, title, singles)]
+    def train_each(
+        self, runs: Sequence[TrainingRun], steps: int, title: str, groups: Sequence[range] = ()
+    ) -> list["Trained"]:
+        """Train copies from the present weights, singly or in `groups`, and return each."""
+        groups = groups or [range(i, i + 1) for i in range(len(runs))]
+        data, width = self.training_data(), len(groups[0])
+        results = self.trainer.train(self.weights, data, runs, steps, title, width, groups)
+        return [
+            self.member(stacked, i)
+            for group, stacked in zip(groups, results, strict=True)
+            for i in range(len(group))
+        ]
 
     def member(self, stacked: Weights, i: int) -> "Trained":
         """Return the network with the weights of copy `i`."""
@@ -262,11 +251,6 @@ class Trained:
 
         return Checkpoint.of(folder, (self.examples, self.recipe.seed, more), code)
 
-    def restored_weights(self, leaves: list[np.ndarray]) -> Weights:
-        """Give leaves from a checkpoint the structure and the types of this network's weights."""
-        stored = unflatten_like(self.weights, leaves)
-        return jax.tree.map(lambda leaf, model: np.asarray(leaf, model.dtype), stored, self.weights)
-
     def resumed(self, saved: Checkpoint, train: Callable[["Trained"], "Trained"]) -> "Trained":
         """Return `train(self)`, from the checkpoint if it is there, and alike in every process."""
 
@@ -279,7 +263,7 @@ class Trained:
         basis = leaves.pop() if len(leaves) > len(jax.tree.leaves(template)) else None
         stored = dict(zip(_CHECKPOINTED, unflatten_like(template, leaves), strict=True))
         for name in ("weights", "uninformed"):
-            stored[name] = self.restored_weights(jax.tree.leaves(stored[name]))
+            stored[name] = restored(self.weights, jax.tree.leaves(stored[name]))
         return replace(self, basis=basis, **stored)
 
     @property
@@ -290,22 +274,22 @@ class Trained:
     def predict_members(
         self, members: Weights, x: HostLeaves
     ) -> Iterator[tuple[slice, Float[np.ndarray, "member example output"]]]:
-        """Yield the place of each chunk of x, and its `expected_labels` under stacked weights."""
+        """Yield the place of each chunk of x, and its expected labels under stacked weights."""
+        network, scaling = self.network, self.scaling
         with jax.enable_x64(False):
-            on_device = jax.device_put((members, self.scaling.offset, self.scaling.unit))
+            on_device = jax.device_put((members, scaling.offset, scaling.unit))
 
-        def predict_chunk(chunk: tuple[slice, Leaves]) -> tuple[slice, np.ndarray]:
-            place, rows = chunk
-            padded = expected_labels(self.network, self.recipe.likelihood, *on_device, rows)
-            return place, np.asarray(padded)[:, : place.stop - place.start]
+        def compute(rows: Leaves) -> Float[np.ndarray, "example member output"]:
+            values = expected_labels(network, self.recipe.likelihood, *on_device, rows)
+            return np.asarray(values).swapaxes(0, 1)
 
-        chunks = self.network.chunks(x, self.scaling, self.network.chunk_size())
-        return thread_map(predict_chunk, chunks)
+        for place, values in network.over_chunks(compute, x, scaling, network.chunk_size()):
+            yield place, values.swapaxes(0, 1) + self.mean_offset
 
     def predict(self, x: HostLeaves) -> Predictions:
         """Compute the expected labels, in the user's units."""
         chunks = self.predict_members(jax.tree.map(lambda leaf: leaf[None], self.weights), x)
-        return np.concatenate([values[0] for _, values in chunks]) + self.mean_offset
+        return np.concatenate([values[0] for _, values in chunks])
 
     def squared_errors(
         self, examples: Examples, predictions: Float[np.ndarray, "*copy example output"]
@@ -319,6 +303,12 @@ class Trained:
         """Return the labelled rows' `squared_errors` under this network and under their mean."""
         predictions = self.predict(self.examples.x), self.examples.observed.mean(axis=0)
         return [self.squared_errors(self.examples, prediction) for prediction in predictions]
+
+
+def restored(template: Weights, leaves: list[np.ndarray]) -> Weights:
+    """Give leaves from a checkpoint the structure and the types of the `template`."""
+    stored = unflatten_like(template, leaves)
+    return jax.tree.map(lambda leaf, model: np.asarray(leaf, model.dtype), stored, template)
 
 
 def shuffled(weights: Weights, outputs: int, seed: int) -> Weights:
@@ -353,7 +343,7 @@ def expected_labels(
         output = network.predict(weights, x) * unit[None].astype(jnp.float32)
         if likelihood.is_plain:
             return output
-        return jax.vmap(likelihood.mean)(output + offset[None].astype(jnp.float32))
+        return jnp.asarray(jax.vmap(likelihood.mean)(output + offset[None].astype(jnp.float32)))
 
     together = None if tuning().is_host else max(1, 2**28 // (network.footprint * len(x[0])))
     return jax.lax.map(network.with_fast_convolutions(of_member), members, batch_size=together)

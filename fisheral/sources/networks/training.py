@@ -17,6 +17,7 @@ from fisheral.models.inputs import Leaves
 from fisheral.models.programs import Program
 from fisheral.observations.likelihoods.base import Likelihood
 from fisheral.runtime.devices import WIDE_VECTORS, Devices, active, device_memory, thread_map
+from fisheral.runtime.progress import progress_bar
 from fisheral.runtime.tuning import tuning
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network
@@ -25,12 +26,6 @@ from fisheral.typing import Array, Positions, PyTree, Scalar
 
 _Carry = tuple[Weights, PyTree]
 """What a step changes: the weights, and the optimizer's state."""
-
-_STEPS_A_CALL = 256
-_NUMBERS_A_CALL = 2**28
-"""A compiled call is kept short, so that progress shows and an interrupt takes effect."""
-
-_CACHED_NUMBERS = 2**17
 
 
 class TrainingData(NamedTuple):
@@ -93,12 +88,13 @@ class Trainer:
     def groups(self, count: int, least: int = 1) -> list[range]:
         """Cut `count` copies into `least` or more groups, each of which trains under one `vmap`.
 
-        A group fits into a core's cache, or into an accelerator's memory. On a CPU that is twice
-        as fast as single copies for one hidden layer of 32 units, and 1.3 times for two of 64.
+        A group fits into a core's cache of 2¹⁷ numbers, or into an accelerator's memory. On a CPU
+        that is twice as fast as single copies for one hidden layer of 32 units, and 1.3 times for
+        two of 64.
         """
         numbers = 4 * self.network.size + self.batch_size * self.network.footprint
         if tuning().is_host:
-            size = 1 if self.network.needs_rewriting else min(8, _CACHED_NUMBERS // numbers)
+            size = 1 if self.network.needs_rewriting else min(8, 2**17 // numbers)
         else:
             size = device_memory() // (64 * numbers)
         return active().groups(count, size, least)
@@ -109,9 +105,9 @@ class Trainer:
         data: TrainingData,
         runs: Sequence[TrainingRun],
         steps: int,
-        groups: Sequence[range],
+        title: str,
         width: int,
-        report: Callable[[int], object],
+        groups: Sequence[range],
     ) -> Iterator[Weights]:
         """Train groups of copies, each group in a thread.
 
@@ -120,9 +116,9 @@ class Trainer:
             data: the rows that the copies choose from.
             runs: a description of each copy.
             steps: the number of steps for each copy.
-            groups: the positions in `runs` of each group's copies.
+            title: that of the progress bar.
             width: the size to which every group is padded, so that all share compiled code.
-            report: is called with the number of steps that have been taken since its last call.
+            groups: the positions in `runs` of each group's copies.
 
         Yields:
             Each group's weights, with the copy as the first axis of every leaf.
@@ -134,8 +130,9 @@ class Trainer:
         width = devices.padded(width)
         row_numbers = self.network.footprint + self.network.size // 16
         step_numbers = width // devices.count * self.batch_size * row_numbers
-        affordable = _NUMBERS_A_CALL * tuning().work_per_call // step_numbers
-        stride = int(np.clip(affordable, 1, _STEPS_A_CALL))
+        # A compiled call is kept short, so that progress shows and an interrupt takes effect.
+        affordable = 2**28 * tuning().work_per_call // step_numbers
+        stride = int(np.clip(affordable, 1, 256))
         abandoned = threading.Event()
 
         def train_group(group: range) -> Weights:
@@ -151,11 +148,12 @@ class Trainer:
                 if abandoned.is_set():
                     break
                 carry = _advance(self, devices, carry, data, rows, keys, decays, done, count, steps)
-                report(len(group) * count)
+                progress.update(len(group) * count)
             return jax.tree.map(lambda leaf: np.asarray(leaf)[: len(group)], carry[0])
 
         try:
-            yield from thread_map(train_group, groups, job_bytes=32 * width * self.network.size)
+            with progress_bar(title, sum(map(len, groups)) * steps, "step") as progress:
+                yield from thread_map(train_group, groups, job_bytes=32 * width * self.network.size)
         finally:
             abandoned.set()
 

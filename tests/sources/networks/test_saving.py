@@ -49,6 +49,9 @@ def test_nothing_is_overwritten_or_misread(ensemble, tmp_path, monkeypatch):
     with pytest.raises(fal.InputError, match="ensemble-7 does not hold"):
         ensemble.save(tmp_path)
     assert (tmp_path / "notes.txt").read_text() == "mine"
+    with pytest.raises(fal.InputError, match="Check that it is a folder"):
+        ensemble.save(tmp_path / "notes.txt")
+    assert (tmp_path / "notes.txt").read_text() == "mine"
     ensemble.save(tmp_path / "saved")
     for path, module, message in [
         ("missing", SMALL, "does not hold"),
@@ -136,13 +139,13 @@ def test_counts_of_format_version_1_have_no_dispersion(monkeypatch):
     read = archive.read
 
     def as_counts(*arguments):
-        version, note, trees = read(*arguments)
+        note, trees = read(*arguments)
         trees["probe"] = [np.exp(trees["probe"][0])]
-        return version, note | {"likelihood": "Poisson", "options": {}}, trees
+        return note | {"likelihood": "Poisson", "options": {}}, trees
 
     monkeypatch.setattr(archive, "read", as_counts)
-    stored = storage.load(STORED / "ensemble-version-1", SMALL, None, None, None, None)
-    assert stored.trained.recipe.likelihood == fal.Poisson(dispersion=1)
+    trained, _ = storage.load(STORED / "ensemble-version-1", SMALL, None, None, None, None)
+    assert trained.recipe.likelihood == fal.Poisson(dispersion=1)
 
 
 @pytest.mark.parametrize("version", [1, 2])
