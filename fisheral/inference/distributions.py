@@ -1,6 +1,7 @@
 """Find the NumPyro distributions in a user's prior, and the parameter names that they are for."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -40,6 +41,11 @@ class Named(NamedTuple):
     parts: list[str]
 
 
+def dist() -> ModuleType:
+    """Return `numpyro.distributions`, which only priors need."""
+    return optional("numpyro.distributions", "priors")
+
+
 def distributions_in(prior: PyTree) -> tuple[list[Named], jax.tree_util.PyTreeDef]:
     """Check a prior, and return its distributions and the pytree structure that holds them."""
     leaves, structure = jax.tree.flatten_with_path(_sortable(prior), _is_distribution)
@@ -65,8 +71,7 @@ def distributions_in(prior: PyTree) -> tuple[list[Named], jax.tree_util.PyTreeDe
 
 def family(distribution: "Distribution") -> "Distribution":
     """Strip the wrappers that only give a distribution its shape, from `expand` or `to_event`."""
-    numpyro = optional("numpyro.distributions", "priors")
-    while isinstance(distribution, numpyro.ExpandedDistribution | numpyro.Independent):
+    while isinstance(distribution, dist().ExpandedDistribution | dist().Independent):
         distribution = distribution.base_dist
     return distribution
 
@@ -108,9 +113,7 @@ def _is_rounded(distribution: "Distribution") -> bool:
     """Whether the location is in float32, with a spacing of more than half the scale."""
     attributes = vars(distribution)
     centre, width = attributes.get("loc"), attributes.get("scale_tril", attributes.get("scale"))
-    if width is None or getattr(centre, "dtype", None) != np.float32:
-        return False
-    if is_traced((centre, width)):
+    if width is None or getattr(centre, "dtype", None) != np.float32 or is_traced((centre, width)):
         return False
     width = np.linalg.norm(width, axis=-1) if "scale_tril" in attributes else np.asarray(width)
     return bool((np.spacing(np.abs(np.asarray(centre))) > width / 2).any())

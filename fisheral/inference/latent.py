@@ -14,8 +14,8 @@ import numpy as np
 from jaxtyping import Float
 
 from fisheral.arrays import STATIC, namespace, pytree
-from fisheral.errors import InputError, optional
-from fisheral.inference.distributions import Joint, distributions_in, family
+from fisheral.errors import InputError
+from fisheral.inference.distributions import Joint, dist, distributions_in, family
 from fisheral.linalg import lapack
 from fisheral.linalg.factorization import invert, join
 from fisheral.models.parameters import Layout
@@ -25,8 +25,6 @@ from fisheral.typing import Array, Positions, PyTree, Scalar
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
     from numpyro.distributions.transforms import Transform
-
-_DRAWS_FOR_WIDTHS = 256
 
 
 @pytree
@@ -51,12 +49,9 @@ class Latent:
         named, structure = distributions_in(prior)
         if not named:
             raise InputError("prior must give a NumPyro distribution for each parameter.")
-        numpyro = optional("numpyro.distributions", "priors")
         positions, start = [], 0
         for name, distribution, parts in named:
-            if distribution.support.is_discrete or isinstance(
-                distribution, numpyro.ImproperUniform
-            ):
+            if distribution.support.is_discrete or isinstance(distribution, dist().ImproperUniform):
                 raise InputError(f"The prior of {name!r} must be continuous and proper.")
             if parts and distribution.shape()[:1] != (len(parts),):
                 raise InputError(
@@ -72,9 +67,8 @@ class Latent:
     @property
     def is_normal(self) -> bool:
         """Whether every distribution is normal."""
-        numpyro = optional("numpyro.distributions", "priors")
         return all(
-            isinstance(family(distribution), numpyro.Normal | numpyro.MultivariateNormal)
+            isinstance(family(distribution), dist().Normal | dist().MultivariateNormal)
             for distribution in self.distributions
         )
 
@@ -127,10 +121,6 @@ class Latent:
         draws = jnp.concatenate([part.reshape(count, -1) for part in parts], axis=1)
         return self._arranged(draws.astype(float))
 
-    def free_draws(self, key: jax.Array) -> Float[Array, "draw dimension"]:
-        """Draw 256 unconstrained vectors from the prior."""
-        return jax.vmap(self.release)(self.draw(key, _DRAWS_FOR_WIDTHS))
-
     @jax.jit
     def root(self) -> Float[Array, "parameter parameter"]:
         """Return R such that R'R is the inverse of the prior's covariance.
@@ -139,12 +129,11 @@ class Latent:
         curvature. Where the variance is infinite or unknown, it is estimated from the quartiles of
         draws.
         """
-        numpyro = optional("numpyro.distributions", "priors")
-        draws, blocks = self.draw(jax.random.key(0), 16 * _DRAWS_FOR_WIDTHS), []
+        draws, blocks = self.draw(jax.random.key(0), 4096), []
         for distribution, entries in zip(self.distributions, self.entries, strict=True):
             if (
                 isinstance(
-                    distribution, numpyro.MultivariateNormal | numpyro.LowRankMultivariateNormal
+                    distribution, dist().MultivariateNormal | dist().LowRankMultivariateNormal
                 )
                 and not distribution.batch_shape
             ):
@@ -173,8 +162,7 @@ class Latent:
 
     @property
     def _transforms(self) -> list["Transform"]:
-        biject = optional("numpyro.distributions", "priors").biject_to
-        return [biject(distribution.support) for distribution in self.distributions]
+        return [dist().biject_to(distribution.support) for distribution in self.distributions]
 
 
 def _by_name(tree: PyTree) -> PyTree:

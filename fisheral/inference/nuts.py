@@ -265,7 +265,7 @@ def _starts(
     With too many parameters for Newton's method, the best starting points stand in for modes.
     """
     from_prior, near_zero = jax.random.split(key)
-    draws = latent.free_draws(from_prior)
+    draws = jax.vmap(latent.release)(latent.draw(from_prior, 256))
     if start is None:
         count = _STARTS_PER_CHAIN * chains // 2
         small = jax.random.uniform(near_zero, (count, draws.shape[1]), draws.dtype, -2, 2)

@@ -1,6 +1,7 @@
 """The priors and bounds of a point estimate, on the flat vector of parameters."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -11,9 +12,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from fisheral.arrays import STATIC, precision, pytree
-from fisheral.errors import InputError, optional
-from fisheral.inference.distributions import Named, distributions_in, family
+from fisheral.arrays import STATIC, namespace, precision, pytree, set_at
+from fisheral.errors import InputError
+from fisheral.inference.distributions import Named, dist, distributions_in, family
 from fisheral.linalg import lapack
 from fisheral.linalg.newton import find_mode
 from fisheral.models.parameters import Layout
@@ -29,8 +30,8 @@ Names: TypeAlias = Name | list[Name]
 Bounds: TypeAlias = dict[Name, PyTree]
 """A user's bounds: a pair (lower, upper) for each name, or a further dict for a branch."""
 
-Limits: TypeAlias = tuple[Float[np.ndarray, " parameter"], Float[np.ndarray, " parameter"]]
-"""The lower and the upper bound of every parameter. An open side is infinite."""
+Interval: TypeAlias = tuple[Int[np.ndarray, "..."], ArrayLike | None, ArrayLike | None]
+"""The positions of some parameters, and their lower and upper bounds. `None` is an open side."""
 
 
 class PriorTerms(NamedTuple):
@@ -44,13 +45,13 @@ class PriorTerms(NamedTuple):
 
     loss: Float[Array, ""]
     gradient: Float[Array, " free"]
-    root: Float[Array, "free free"]
+    root: Float[Array, "row free"]
 
 
 @pytree
 @dataclass(frozen=True)
 class Prior:
-    """NumPyro distributions, each over some parameters. The other parameters have a flat prior.
+    """Bounds, and NumPyro distributions over some parameters. The others have a flat prior.
 
     The mode is that of the density in NumPyro's unconstrained space: the logarithm of a parameter's
     distance from the edge of its support, or the logit between two edges. That density includes the
@@ -61,72 +62,46 @@ class Prior:
     Attributes:
         distributions: the NumPyro distributions.
         entries: for each of them, the positions in the flat vector that it covers.
+        limits: every parameter's lower and upper bound, which lie within the user's `bounds` and
+            the supports. An open side is infinite.
+        edges: the edges of the free parameters' supports, but infinite for a uniform prior.
         layout: the layout of the model's parameters.
     """
 
     distributions: tuple["Distribution", ...]
     entries: tuple[Int[np.ndarray, "..."], ...]
+    limits: Float[np.ndarray, "2 parameter"]
+    edges: Float[np.ndarray, "2 free"]
     layout: Layout = field(metadata=STATIC)
 
     @classmethod
-    def of(cls, prior: PyTree, layout: Layout) -> "Prior | None":
-        """Match a pytree of distributions to the parameters, or return `None` if it is empty.
+    def of(cls, prior: PyTree, bounds: Bounds | None, layout: Layout) -> "Prior":
+        """Match a pytree of distributions and a dict of bounds to the parameters.
 
-        A distribution at a branch covers every parameter below that branch.
+        Either may be `None`. What is given for a branch covers every parameter below that branch.
         """
-        all_named, entries = distributions_in(prior)[0], []
-        for named in all_named:
-            name, distribution = named.name, named.distribution
-            support = getattr(distribution.support, "base_constraint", distribution.support)
-            is_interval = hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
-            real = optional("numpyro.distributions", "priors").constraints.real
-            if distribution.support.is_discrete or not (
-                is_interval or isinstance(support, type(real))
-            ):
-                raise InputError(
-                    f"The prior of {name!r} has the support {distribution.support}, and only "
-                    "intervals can be kept. Fit free parameters and transform them inside f."
-                )
-            entries.append(_covered(named, layout))
-        distributions = tuple(named.distribution for named in all_named)
-        return cls(distributions, tuple(entries), layout) if all_named else None
-
-    def bounds(self) -> list[tuple[Int[np.ndarray, "..."], ArrayLike | None, ArrayLike | None]]:
-        """List (entries, lower, upper) for each distribution's support; `None` is an open side."""
-        supports = [getattr(d.support, "base_constraint", d.support) for d in self.distributions]
-        return [
-            (entries, getattr(support, "lower_bound", None), getattr(support, "upper_bound", None))
-            for entries, support in zip(self.entries, supports, strict=True)
+        named = distributions_in(prior)[0]
+        supports = [_support(entry, layout) for entry in named]
+        edged = [
+            support
+            for support, entry in zip(supports, named, strict=True)
+            if not isinstance(family(entry.distribution), dist().Uniform | dist().ImproperUniform)
         ]
+        return cls(
+            tuple(entry.distribution for entry in named),
+            tuple(entries for entries, _, _ in supports),
+            _box(layout, [*supports, *_intervals(bounds, layout)]),
+            _box(layout, edged)[:, layout.free],
+            layout,
+        )
 
-    @jax.jit
-    def edges(self, values: Parameters) -> tuple[Float[Array, " free"], Float[Array, " free"]]:
-        """Return the lower and the upper edge of each free parameter's support.
-
-        An edge is infinite where there is none, and where the prior is uniform. `values` only gives
-        the length and the dtype of the vector.
-        """
-        numpyro = optional("numpyro.distributions", "priors")
-        lower, upper = jnp.full_like(values, -jnp.inf), jnp.full_like(values, jnp.inf)
-        for distribution, (entries, low, high) in zip(
-            self.distributions, self.bounds(), strict=True
-        ):
-            if not isinstance(family(distribution), numpyro.Uniform | numpyro.ImproperUniform):
-                lower = (
-                    lower if low is None else lower.at[entries].max(jnp.asarray(low, lower.dtype))
-                )
-                upper = (
-                    upper if high is None else upper.at[entries].min(jnp.asarray(high, upper.dtype))
-                )
-        return lower[self.layout.free], upper[self.layout.free]
-
-    @jax.jit
     def inside(self, values: Parameters) -> Parameters:
         """Move any parameter that lies exactly on an edge a little way into the support."""
-        (lower, upper), free = self.edges(values), values[self.layout.free]
-        step = 1e-3 * jnp.minimum(upper - lower, 1 + jnp.abs(free))
-        moved = jnp.where(free == lower, free + step, jnp.where(free == upper, free - step, free))
-        return jnp.asarray(values).at[self.layout.free].set(moved)
+        xp, free = namespace(values), values[self.layout.free]
+        lower, upper = self.edges.astype(values.dtype)
+        step = 1e-3 * xp.minimum(upper - lower, 1 + xp.abs(free))
+        moved = xp.where(free == lower, free + step, xp.where(free == upper, free - step, free))
+        return set_at(values, self.layout.free, moved)
 
     def off_the_edges(self, guess: Parameters) -> Parameters:
         """Return the guess, with the parameters whose support has an edge at the prior's mode.
@@ -135,7 +110,7 @@ class Prior:
         knowledge.
         """
         with precision():
-            has_edge = np.isfinite(self.edges(guess)).any(axis=0)
+            has_edge = np.isfinite(self.edges).any(axis=0)
             return np.asarray(self._mode(self.inside(guess), has_edge)) if has_edge.any() else guess
 
     @jax.jit
@@ -148,7 +123,7 @@ class Prior:
             return self.loss(values, jnp.where(moving, free, start)) + held @ held
 
         mode = find_mode(loss, start, jnp.full_like(start, 1e100), 1e-16)
-        return jnp.asarray(values).at[self.layout.free].set(mode.point)
+        return set_at(values, self.layout.free, mode.point)
 
     def loss(self, values: Parameters, free: Float[Array, " free"]) -> Float[Array, ""]:
         """The negative log density in the unconstrained space, which includes the Jacobian.
@@ -157,10 +132,8 @@ class Prior:
             values: all parameters, of which only the frozen ones matter.
             free: the free parameters, on their own scale.
         """
-        (lower, upper), full = (
-            self.edges(values),
-            jnp.asarray(values).at[self.layout.free].set(free),
-        )
+        full = set_at(values, self.layout.free, free)
+        lower, upper = self.edges.astype(free.dtype)
         gaps = jnp.concatenate([free - lower, upper - free])
         log_jacobian = jnp.log(jnp.where(jnp.isinf(gaps), 1, gaps)).sum()
         pairs = zip(self.distributions, self.entries, strict=True)
@@ -169,9 +142,18 @@ class Prior:
             - log_jacobian
         )
 
-    @jax.jit
     def terms(self, values: Parameters) -> PriorTerms:
         """Evaluate the loss at all parameters `values`, and differentiate it by the free ones."""
+        if not self.distributions:
+            zeros = np.zeros(len(self.layout.free), values.dtype)
+            return PriorTerms(zeros.sum(), zeros, zeros[None][:0])
+        if namespace(values) is jnp:
+            return self._terms(values)
+        with precision():
+            return jax.device_get(self._terms(values))
+
+    @jax.jit
+    def _terms(self, values: Parameters) -> PriorTerms:
         loss, free = partial(self.loss, values), values[self.layout.free]
         hessian = jax.hessian(loss)(free)
         scale = jnp.sqrt(jnp.abs(jnp.diag(hessian)))
@@ -180,6 +162,20 @@ class Prior:
         kept = jnp.where(curvatures > 100 * jnp.finfo(values.dtype).eps, curvatures, 0)
         root = jnp.sqrt(kept)[:, None] * directions.T * scale[None]
         return PriorTerms(*jax.value_and_grad(loss)(free), root)
+
+
+def _support(named: Named, layout: Layout) -> Interval:
+    """The positions that a distribution covers, and the edges of its support."""
+    whole = named.distribution.support
+    support = getattr(whole, "base_constraint", whole)
+    lower, upper = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+    is_real = isinstance(support, type(dist().constraints.real))
+    if whole.is_discrete or (lower is None and upper is None and not is_real):
+        raise InputError(
+            f"The prior of {named.name!r} has the support {whole}, and only intervals can be "
+            "kept. Fit free parameters and transform them inside f."
+        )
+    return _covered(named, layout), lower, upper
 
 
 def _covered(named: Named, layout: Layout) -> Int[np.ndarray, "..."]:
@@ -206,9 +202,8 @@ def _covered(named: Named, layout: Layout) -> Int[np.ndarray, "..."]:
     return entries
 
 
-def box(layout: Layout, bounds: Bounds | None, prior: Prior | None) -> Limits:
-    """Intersect the user's `bounds` with the supports of the prior, for frozen parameters too."""
-    limits = [] if prior is None else prior.bounds()
+def _intervals(bounds: Bounds | None, layout: Layout) -> Iterator[Interval]:
+    """Check a user's `bounds`, and find the parameters that each pair is for."""
     if bounds is not None and not isinstance(bounds, dict):
         raise InputError(f"bounds must be a dict such as {{'b': (0, None)}}; got {bounds!r}.")
     by_name = {
@@ -219,9 +214,13 @@ def box(layout: Layout, bounds: Bounds | None, prior: Prior | None) -> Limits:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InputError(f"The bounds of {name!r} must be a pair (lower, upper); got {pair!r}.")
-        limits.append((layout.find(name, "bounds"), pair[0], pair[1]))
+        yield layout.find(name, "bounds"), pair[0], pair[1]
+
+
+def _box(layout: Layout, intervals: list[Interval]) -> Float[np.ndarray, "2 parameter"]:
+    """Intersect the intervals, and return the lower and the upper bound of every parameter."""
     lower, upper = np.full(layout.offsets[-1], -np.inf), np.full(layout.offsets[-1], np.inf)
-    for entries, low, high in limits:
+    for entries, low, high in intervals:
         try:
             lower[entries] = np.maximum(
                 lower[entries], -np.inf if low is None else np.asarray(low, float)
@@ -239,4 +238,4 @@ def box(layout: Layout, bounds: Bounds | None, prior: Prior | None) -> Limits:
             f"The bounds of {layout.names[i]} leave no room: {lower[i]} to {upper[i]}. To fix a "
             "value, use frozen=."
         )
-    return lower, upper
+    return np.array([lower, upper])

@@ -64,37 +64,19 @@ class ObservationModel(Response):
         variance = self.total_variance(output.ravel(), error)
         return Measurement.of(self.likelihood, output, jacobian, variance)
 
-    def noise_rows(self, output: Output, error: Error) -> Float[Array, "output component"]:
+    def noise_rows(self, output: Output, variance: Variance) -> Float[Array, "output component"]:
         """The information rows for the variance components v, which are √2 ∂ log(noise) / ∂v.
 
         For a normal label with the variance V this is (∂V / ∂v) / (√2 V), which is exact. Other
         labels have about `scatter_efficiency` times the information that these rows give.
         """
-        variance = self.total_variance(output, error)
         slope = jax.grad(lambda trial: jnp.log(self.likelihood.noise(output, trial)).sum())
         return 2**0.5 * jnp.atleast_2d(slope(variance)).T
 
     def log_prob(self, x: PyTree, y: Label, error: Error) -> Float[Array, ""]:
         """The log likelihood of the label `y` of one example."""
-        output = self.model(self.values, x)
-        return self.log_prob_at(output.astype(self.values.dtype), y, error)
-
-    def log_prob_at(
-        self, output: Float[Array, "*output"], y: Label, error: Error
-    ) -> Float[Array, ""]:
-        """The log likelihood of the label `y`, given f's output."""
-        return self.likelihood.log_prob(*self._arguments(output, y, error)).sum()
-
-    def noise_score(
-        self, output: Float[Array, "*output"], y: Label, error: Error
-    ) -> Float[Array, "output component"]:
-        """The derivative of that log likelihood with respect to the variance components."""
-        return jnp.atleast_2d(self.likelihood.variance_score(*self._arguments(output, y, error))).T
-
-    def observed(self, output: Float[Array, "*output"], y: Label) -> Float[Array, "*output"]:
-        """The label on the scale of its mean, in the shape of f's output."""
-        observed = jnp.ravel(self.likelihood.observed(*self._arguments(output, y, 0.0)[:2]))
-        return returned(self.likelihood, "observed", observed, (output.size,)).reshape(output.shape)
+        output = self.model(self.values, x).astype(self.values.dtype)
+        return self.likelihood.log_prob(*self.arguments(output, y, error)).sum()
 
     def sample(self, key: jax.Array, x: PyTree, error: Error) -> Label:
         """Draw the label of one example."""
@@ -155,7 +137,7 @@ class ObservationModel(Response):
             self, model=replace(self.model, layout=replace(layout, frozen=tuple(frozen.tolist())))
         )
 
-    def _arguments(
+    def arguments(
         self, output: Float[Array, "*output"], y: Label, error: Error
     ) -> tuple[Output, Label, Variance]:
         """Put one example's output, label and variance into the form that a likelihood takes."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from fisheral.errors import InputError
-from fisheral.linalg.factorization import triangular
+from fisheral.linalg.factorization import compact
 from fisheral.observations.likelihoods.base import Likelihood, Variance
 from fisheral.typing import Array, PyTree
 
@@ -97,8 +97,7 @@ class Measurement(NamedTuple):
 
         Both have the same information g'g.
         """
-        rows = self.weighted
-        return triangular(rows) if rows.shape[-2] > rows.shape[-1] else rows
+        return compact(self.weighted)
 
 
 class Response(ABC):

@@ -8,7 +8,8 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import asdict, astuple, dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Bool, Float, Int, Shaped
 
 from fisheral import core
-from fisheral.arrays import pad, precision
+from fisheral.arrays import pad, precision, set_at
 from fisheral.compat.jaxprs import decomposes_stacks
 from fisheral.errors import Argument, InputError, Status, checked_count
 from fisheral.linalg.factorization import Inverse, rank_tolerance
@@ -43,13 +44,11 @@ from fisheral.runtime.tuning import default_device, tuning
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.fits.fit import Fit
+from fisheral.sources.fits.labelled import LabelledRows
 from fisheral.sources.targets import named
 from fisheral.strategies.base import Strategy
-from fisheral.studies.learner import FitState, Labels, Learner, RecursiveRefit, Refit, Refitted
-from fisheral.typing import Array, Mask, PyTree, TargetLike
-
-Shared = TypeVar("Shared")
-Varying = TypeVar("Varying")
+from fisheral.studies.learner import Arm, Learner, RecursiveRefit, Refit, Refitted
+from fisheral.typing import Array, PyTree, TargetLike
 
 Picked = Int[Array, " pick"]
 """The positions in a round's pool of the candidates that are picked."""
@@ -67,35 +66,21 @@ class RoundPool(NamedTuple):
         x: their inputs.
         error: their known errors.
         label: gives the labels of some of them, from their positions, inputs and errors.
+        record: gives what the study's result keeps of some picks, from their positions and rows.
     """
 
     x: PyTree
     error: Errors
     label: Callable[[Picked, PyTree, Errors], Float[Array, " pick *label"]]
+    record: Callable[[Picked, LabelledRows], PyTree]
 
-    def reveal(self, indices: Picked) -> Labels:
+    def reveal(self, indices: Picked) -> LabelledRows:
         """Label the candidates at these positions."""
         error = (
             self.error[indices] if self.error.ndim else jnp.broadcast_to(self.error, indices.shape)
         )
         x = jax.tree.map(lambda leaf: leaf[indices], self.x)
-        return Labels(x, error, self.label(indices, x, error))
-
-
-class Environment(Protocol):
-    """Supplies one realization's candidates and labels, which are the same for every strategy."""
-
-    def initial_labels(self, key: jax.Array) -> tuple[Labels, Mask | None]:
-        """The initial rows, and a mask of the candidates left, or `None` if each pool is new."""
-
-    def pool(self, key: jax.Array) -> RoundPool:
-        """One round's candidates."""
-
-    def at_random(self, mask: Mask | None, count: int) -> Picked:
-        """Random picks, for a round in which a strategy has no usable fit."""
-
-    def record(self, indices: Picked, labels: Labels) -> PyTree:
-        """What the study's result keeps of these picks."""
+        return LabelledRows(x, self.label(indices, x, error), error, jnp.ones(len(indices), bool))
 
 
 class Track(NamedTuple):
@@ -105,7 +90,7 @@ class Track(NamedTuple):
         estimates: the estimates of the targets.
         stderr: their reported standard errors.
         failed: whether the fit or the selection failed.
-        chosen: what `Environment.record` kept, with the axes (realization, pick, ...).
+        chosen: what `RoundPool.record` kept, with the axes (realization, pick, ...).
     """
 
     estimates: Float[Array, "realization round target"]
@@ -123,6 +108,7 @@ class Sizes:
     batch: int
     realizations: int
     seed: int
+    pool_size: int
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -132,20 +118,6 @@ class Sizes:
     def labels(self) -> Int[np.ndarray, " round"]:
         """The number of labels in each round."""
         return self.initial + self.batch * np.arange(self.rounds + 1)
-
-
-class _Arm(NamedTuple):
-    """What one strategy carries from round to round, as one arm of a comparative trial.
-
-    Attributes:
-        state: the state of its fit.
-        labels: its labelled rows, followed by room for those to come.
-        mask: the candidates that it has not picked, or `None` if each pool is new.
-    """
-
-    state: FitState
-    labels: Labels
-    mask: Mask | None
 
 
 @dataclass(frozen=True)
@@ -205,11 +177,6 @@ class Campaign:
         """The number of outputs that f has for one example."""
         return self.refit.start.components[..., 0].size
 
-    @property
-    def estimates_scatter(self) -> bool:
-        """Whether the noise level is estimated freely, so that intervals are Student's."""
-        return any(not parameter.quasi for parameter in self.refit.likelihood.open_parameters)
-
     def target_values(self, values: Parameters) -> Float[Array, " target"]:
         """The targets at these parameter values."""
         layout = self.refit.start.model.layout
@@ -219,11 +186,6 @@ class Campaign:
             slice(None) if self.target is None else np.array(named(layout, self.target).columns)
         )
         return values[layout.free[columns]]
-
-    def reference(self, values: Parameters) -> Float[np.ndarray, " target"]:
-        """`target_values` on the host, for the values from which errors are measured."""
-        with precision(self.dtype):
-            return np.asarray(self.target_values(values.astype(self.dtype)))
 
     def stderr(self, fit: Fit) -> Float[Array, " target"]:
         """The targets' standard errors; infinite for one that the fit does not determine."""
@@ -239,45 +201,40 @@ class Campaign:
 
     def run(
         self,
-        environment: Callable[[Shared, Varying], Environment],
-        shared: Shared,
-        varying: Varying,
-        pool_size: int,
+        pools: Callable[[PyTree, jax.Array, int], RoundPool],
+        shared: PyTree,
+        orders: Int[np.ndarray, "realization pick"] | None,
         checkpoint: str | os.PathLike[str] | None,
     ) -> dict[str, Track]:
         """Run every realization, or resume them from a checkpoint.
 
         Args:
-            environment: builds one realization's environment from `shared` and its row of
-                `varying`.
+            pools: `pools(shared, key, size)` gives a round's candidates, for every strategy alike.
             shared: the arrays that all realizations have in common.
-            varying: arrays with one row for each realization.
-            pool_size: the number of candidates in a round.
+            orders: `None` if each pool is new. If it is always the same table, some of its rows in
+                random order. The first start the campaign, and the others are picked in a round
+                without a usable fit.
             checkpoint: the folder in which to keep progress, if any.
 
         Returns:
             Each strategy's history.
         """
         count = self.sizes.realizations
-        numbered = np.arange(count, dtype=np.int32), varying
+        numbered = np.arange(count, dtype=np.int32), orders
 
-        def run_group(
-            shared: Shared, key: jax.Array, numbers: Int[Array, " realization"], varying: Varying
+        def run_one(
+            shared: PyTree, key: jax.Array, number: Int[Array, ""], order: Picked | None
         ) -> list[Track]:
-            return jax.vmap(
-                lambda number, row: self._realization(
-                    environment(shared, row), jax.random.fold_in(key, number)
-                )
-            )(numbers, varying)
+            return self._realization(partial(pools, shared), order, jax.random.fold_in(key, number))
 
-        def rows(group: range, size: int) -> tuple[Int[Array, " realization"], Varying]:
+        run_group = jax.vmap(run_one, (None, None, 0, 0))
+
+        def rows(group: range, size: int) -> PyTree:
             return jax.tree.map(lambda part: pad(part[group.start : group.stop], size), numbered)
 
-        def users_functions(
-            shared: Shared, key: jax.Array, _: Int[Array, " realization"], varying: Varying
-        ) -> tuple[Array, ...]:
+        def users_functions(shared: PyTree, key: jax.Array, *_: object) -> tuple[Array, ...]:
             """Call each function that the user passed, so that its trace can identify the call."""
-            pool = environment(shared, jax.tree.map(lambda leaf: leaf[0], varying)).pool(key)
+            pool = pools(shared, key, self.sizes.pool_size)
             values = jnp.asarray(self.refit.start.values, self.dtype)
             outputs = jax.vmap(self.refit.start.model, (None, 0))(values, pool.x)
             label = pool.reveal(jnp.zeros(1, jnp.int32)).y
@@ -300,19 +257,17 @@ class Campaign:
 
         with using(self.devices) as devices, precision(self.dtype), one_host_thread():
             key = jax.random.key(self.sizes.seed)
-            data = shared, numbered, astuple(self.sizes), pool_size, self.dtype.name
+            data = shared, numbered, astuple(self.sizes), self.dtype.name
             saved = Checkpoint.of(checkpoint, data, code)
-            groups = self._groups(pool_size, saved.parts)
+            groups = self._groups(saved.parts)
             fixed, size = devices.copy((shared, key)), devices.padded(len(groups[0]))
             split = devices.split(run_group, (None, None, 0, 0), 0)
             traced = jax.jit(split).trace(*fixed, *devices.shard(rows(groups[0], size)))
-            lowered = traced.lower()
             # The user's own LAPACK calls could deadlock side by side; see linalg/lapack.py.
             most = 1 if decomposes_stacks(traced.jaxpr) else count
 
             def compute(missing: list[range]) -> Iterator[list[Track]]:
-                compiled = _compiled(Program.of(traced), lowered, devices)
-                program = within_memory(compiled, split, devices, fixed)
+                program = within_memory(_compiled(traced, devices), split, devices, fixed)
                 parts = thread_map(
                     lambda group: program(*fixed, *devices.shard(rows(group, size))),
                     missing,
@@ -325,12 +280,12 @@ class Campaign:
                         yield part
 
             leaves = saved.stacked("realizations", groups, compute)
-        return dict(zip(self.strategies, jax.tree.unflatten(lowered.out_tree, leaves), strict=True))
+        return dict(zip(self.strategies, jax.tree.unflatten(traced.out_tree, leaves), strict=True))
 
-    def _groups(self, pool_size: int, parts: int) -> list[range]:
+    def _groups(self, parts: int) -> list[range]:
         """Divide the realizations into groups that run together, and into at least `parts`."""
         width = len(self.refit.start.model.layout.free) * self.outputs
-        numbers = width * (pool_size + int(self.sizes.labels[-1]))
+        numbers = width * (self.sizes.pool_size + int(self.sizes.labels[-1]))
         check_memory(32 * numbers, "Use a smaller pool.")
         # A round holds the pool's rows once for each strategy and each of a posterior's blocks.
         copies = len(self.strategies) * (1 if self.refit.learner.sampler is None else BLOCKS)
@@ -342,28 +297,32 @@ class Campaign:
             self.sizes.realizations, most, thread_count() if tuning().is_host else parts
         )
 
-    def _realization(self, environment: Environment, key: jax.Array) -> list[Track]:
+    def _realization(
+        self, pools: Callable[[jax.Array, int], RoundPool], order: Picked | None, key: jax.Array
+    ) -> list[Track]:
         """Run one campaign with each strategy, and return their histories."""
         sizes, refit = self.sizes, self.refit
-        first, mask = environment.initial_labels(jax.random.fold_in(key, 0))
-        room = sizes.batch * (sizes.rounds + 1)
-        labels = jax.tree.map(
-            lambda rows: jnp.concatenate([rows, jnp.repeat(rows[:1], room, axis=0)]), first
+        indices = (
+            jnp.arange(sizes.initial, dtype=jnp.int32) if order is None else order[: sizes.initial]
         )
-        start = _Arm(refit.add_labels(refit.initial_state(self.dtype), first), labels, mask)
+        first = pools(jax.random.fold_in(key, 0), sizes.initial).reveal(indices)
+        length = int(sizes.labels[-1]) + sizes.batch
+        room = jax.tree.map(lambda rows: jnp.repeat(rows[:1], length, axis=0), first)
+        empty = Arm(
+            jnp.asarray(refit.start.values, self.dtype),
+            jnp.full(refit.start.variance.shape, jnp.nan, self.dtype),
+            room._replace(mask=jnp.zeros(length, bool)),
+            None if order is None else set_at(jnp.ones(sizes.pool_size, bool), indices, False),
+        )
+        start = refit.add_labels(empty, first, 0)
 
-        def one_round(arms: list[_Arm], number: Int[Array, ""]) -> tuple[list[_Arm], list[Track]]:
+        def one_round(arms: list[Arm], number: Int[Array, ""]) -> tuple[list[Arm], list[Track]]:
             pool_key, strategy_key = jax.random.split(jax.random.fold_in(key, number + 1))
-            pool, count = environment.pool(pool_key), sizes.initial + number * sizes.batch
-            fits = refit.fit_each(
-                [arm.state for arm in arms],
-                [arm.labels for arm in arms],
-                jnp.arange(len(labels.y), dtype=jnp.int32) < count,
-                jax.random.fold_in(strategy_key, 1),
-            )
+            pool, count = pools(pool_key, sizes.pool_size), sizes.initial + number * sizes.batch
+            fits = refit.fit_each(arms, jax.random.fold_in(strategy_key, 1))
             results = [
-                self._select(strategy, arm, fit, environment, pool, count, strategy_key)
-                for strategy, arm, fit in zip(self.strategies.values(), arms, fits, strict=True)
+                self._select(strategy, fit, pool, order, count, strategy_key)
+                for strategy, fit in zip(self.strategies.values(), fits, strict=True)
             ]
             return [arm for arm, _ in results], [track for _, track in results]
 
@@ -379,17 +338,16 @@ class Campaign:
     def _select(
         self,
         strategy: Strategy,
-        arm: _Arm,
         refitted: Refitted,
-        environment: Environment,
         pool: RoundPool,
+        order: Picked | None,
         count: Int[Array, ""],
         key: jax.Array,
-    ) -> tuple[_Arm, Track]:
+    ) -> tuple[Arm, Track]:
         """Record one strategy's estimates from its `count` labels, and label its next batch."""
         batch = self.sizes.batch
-        state, fit, fitted = refitted
-        estimate = self.target_values(state.values)
+        arm, fit, fitted = refitted
+        estimate = self.target_values(arm.values)
         if isinstance(fit, Posterior):
             draws = jax.vmap(self.target_values)(fit.values)
             estimate, stderr = jnp.where(fitted, draws.mean(axis=0), estimate), draws.std(axis=0)
@@ -398,35 +356,35 @@ class Campaign:
         stderr = jnp.where(fitted, stderr, jnp.inf)
         if not isinstance(source := self.refit.learner.source(fit), Source):
             raise InputError(f"Learner.source must return a Source; got {type(source).__name__}.")
-        picks = core.greedy(source, pool.x, batch, strategy, self.target, pool.error, arm.mask, key)
-        picked = fitted & (picks.status == Status.OK)
-        indices = jnp.where(picked, picks.indices, environment.at_random(arm.mask, batch))
-
-        new = pool.reveal(indices)
-        labels = jax.tree.map(
-            lambda old, rows: jax.lax.dynamic_update_slice_in_dim(old, rows, count, 0),
-            arm.labels,
-            new,
+        picks = core.greedy(
+            source, pool.x, batch, strategy, self.target, pool.error, arm.unpicked, key
         )
-        mask = None if arm.mask is None else jnp.asarray(arm.mask).at[indices].set(False)
+        picked = fitted & (picks.status == Status.OK)
+        if order is None or arm.unpicked is None:
+            indices = jnp.where(picked, picks.indices, jnp.arange(batch, dtype=jnp.int32))
+        else:
+            at_random = order[jnp.flatnonzero(arm.unpicked[order], size=batch)]
+            indices = jnp.where(picked, picks.indices, at_random)
+            arm = arm._replace(unpicked=set_at(arm.unpicked, indices, False))
+        new = pool.reveal(indices)
         last = count == self.sizes.labels[-1]
         failed = ~(jnp.isfinite(stderr).all() & (picked | last))
-        track = Track(estimate, stderr, failed, environment.record(indices, new))
-        return _Arm(self.refit.add_labels(state, new), labels, mask), track
+        track = Track(estimate, stderr, failed, pool.record(indices, new))
+        return self.refit.add_labels(arm, new, count), track
 
 
-def _compiled(
-    program: Program, lowered: jax.stages.Lowered, devices: Devices
-) -> jax.stages.Compiled:
+def _compiled(traced: jax.stages.Traced, devices: Devices) -> jax.stages.Compiled:
     """Compile a program unless one of the last 8 was the same, even if its lambdas are new."""
     key = (
-        program,
-        lowered.in_tree,
-        lowered.out_tree,
-        tuple(jax.tree.leaves(lowered.in_avals)),
+        Program.of(traced),
+        traced.in_tree,
+        traced.out_tree,
+        tuple(jax.tree.leaves(traced.in_avals)),
         devices.mesh or default_device(),
     )
-    _PROGRAMS[key] = _PROGRAMS.pop(key) if key in _PROGRAMS else lowered.compile(WIDE_VECTORS)
+    _PROGRAMS[key] = (
+        _PROGRAMS.pop(key) if key in _PROGRAMS else traced.lower().compile(WIDE_VECTORS)
+    )
     if len(_PROGRAMS) > 8:
         _PROGRAMS.popitem(last=False)
     return _PROGRAMS[key]

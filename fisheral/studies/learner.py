@@ -1,12 +1,12 @@
 """The experimenter in a study, and how the model is fitted again after each round."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Bool, Float
 
 from fisheral import core
@@ -14,20 +14,19 @@ from fisheral.arrays import tree_where
 from fisheral.errors import InputError, Status
 from fisheral.inference.latent import Latent
 from fisheral.inference.nuts import Nuts
-from fisheral.inference.priors import Bounds, Names, box
-from fisheral.linalg.factorization import Inverse, join, rank_tolerance
+from fisheral.inference.priors import Bounds, Names
+from fisheral.linalg.factorization import Inverse, join, rank_tolerance, triangular
 from fisheral.linalg.unrolled import matmul
-from fisheral.observations.candidates import cast, map_rows
+from fisheral.observations.candidates import cast
 from fisheral.observations.likelihoods.base import Likelihood
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.observation_model import ObservationModel, Parameters
-from fisheral.observations.response import Errors
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.fitting import unfitted
-from fisheral.sources.fits.objective import masked_terms, row_terms
-from fisheral.typing import Array, ModelFn, PyTree, Scalar
+from fisheral.sources.fits.labelled import LabelledRows
+from fisheral.typing import Array, Index, Mask, ModelFn, PyTree, Scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,34 +67,26 @@ def checked_learner(learner: object) -> Learner:
     return learner or Learner()
 
 
-class Labels(NamedTuple):
-    """Labelled rows, with their known errors."""
-
-    x: PyTree
-    error: Errors
-    y: Float[Array, " example *label"]
-
-
-class FitState(NamedTuple):
-    """What one round's fit hands on to the next.
+class Arm(NamedTuple):
+    """What one strategy carries from round to round, as one arm of a comparative trial.
 
     Attributes:
         values: the last estimates from a fit that succeeded.
         variance: the noise's variance components from that fit, or NaN before the first.
+        rows: its labelled rows, followed by room for those to come.
+        unpicked: the candidates that it has not picked, or `None` if each pool is new.
         root: for `RecursiveRefit`, the triangular factor of all labelled rows so far.
     """
 
     values: Parameters
     variance: Float[Array, "..."]
+    rows: LabelledRows
+    unpicked: Mask | None
     root: Float[Array, "column column"] | None = None
 
 
-class Refitted(NamedTuple):
-    """One round's fit, whether it succeeded, and the state to go on with."""
-
-    state: FitState
-    fit: Fit | Posterior
-    succeeded: Bool[Array, ""]
+Refitted = tuple[Arm, Fit | Posterior, Bool[Array, ""]]
+"""An arm with its new estimates, the round's fit, and whether that succeeded."""
 
 
 @dataclass(frozen=True)
@@ -131,140 +122,104 @@ class Refit:
             linear: whether f is linear in its parameters.
             errors: whether the rows have known errors.
         """
-        sampling = learner.sampler is not None
-        source, prior = unfitted(
-            f, learner.params, likelihood, None if sampling else learner.prior, learner.frozen, None
+        prior = learner.prior if learner.sampler is None else None
+        source, parsed = unfitted(
+            f, learner.params, likelihood, prior, learner.bounds, learner.frozen
         )
         start = source.linearization.broadcast(output_shape)
-        box(start.model.layout, learner.bounds, prior)
-        if sampling:
-            if learner.frozen is not None or learner.bounds is not None:
+        if learner.sampler is not None:
+            if learner.bounds is not None or Latent.of(learner.prior).layout != source.layout:
                 raise InputError(
-                    "A learner with a sampler takes no frozen or bounds; use its prior."
-                )
-            if Latent.of(learner.prior).layout != start.model.layout:
-                raise InputError(
-                    "A learner with a sampler needs a prior of each parameter's shape."
+                    "A learner with a sampler needs a prior of each parameter's shape, and takes "
+                    "no frozen or bounds."
                 )
             return SamplingRefit(start, learner, likelihood)
         plain = type(likelihood) is Gaussian and not likelihood.proportional
         fixed_weights = not (likelihood.open_parameters and (errors or start.variance.size > 1))
-        recursive = linear and plain and fixed_weights and prior is None and learner.bounds is None
+        flat = not parsed.distributions and learner.bounds is None
+        recursive = linear and plain and fixed_weights and flat
         return (RecursiveRefit if recursive else Refit)(start, learner, likelihood)
 
-    def initial_state(self, dtype: np.dtype) -> FitState:
-        """The state before any label."""
-        return FitState(
-            jnp.asarray(self.start.values, dtype),
-            jnp.full(self.start.variance.shape, jnp.nan, dtype),
-        )
+    def add_labels(self, arm: Arm, new: LabelledRows, count: Index) -> Arm:
+        """Write new labels after the `count` that the arm has."""
+        write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=count, axis=0)
+        return arm._replace(rows=jax.tree.map(write, arm.rows, new))
 
-    def add_labels(self, state: FitState, new: Labels) -> FitState:
-        """Take in new labels before the next call of `fit`."""
-        return state
+    def fit_each(self, arms: list[Arm], key: jax.Array) -> list[Refitted]:
+        """Call `fit` for each strategy's arm."""
+        return [self.fit(arm, key) for arm in arms]
 
-    def fit_each(
-        self,
-        states: list[FitState],
-        labels: list[Labels],
-        mask: Bool[Array, " example"],
-        key: jax.Array,
-    ) -> list[Refitted]:
-        """Call `fit` for each strategy's state and labels."""
-        return [self.fit(*pair, mask, key) for pair in zip(states, labels, strict=True)]
-
-    def fit(
-        self, state: FitState, labels: Labels, mask: Bool[Array, " example"], key: jax.Array
-    ) -> Refitted:
-        """Fit the rows of `labels` that `mask` marks. Only a sampler uses the random `key`."""
-        model, learner = self.start.model, self.learner
+    def fit(self, arm: Arm, key: jax.Array) -> Refitted:
+        """Fit the arm's labelled rows. Only a sampler uses the random `key`."""
         fit, status = core.fit(
-            model.f,
-            model.layout.tree(state.values),
-            labels.x,
-            labels.y,
-            labels.error,
-            self.likelihood,
-            learner.prior,
-            bounds=learner.bounds,
-            frozen=learner.frozen,
-            mask=mask,
-            initial_scatter=jnp.sqrt(state.variance),
+            self.start.model.f,
+            self.start.model.layout.tree(arm.values),
+            likelihood=self.likelihood,
+            prior=self.learner.prior,
+            bounds=self.learner.bounds,
+            frozen=self.learner.frozen,
+            initial_scatter=jnp.sqrt(arm.variance),
+            **arm.rows._asdict(),
         )
-        estimates = FitState(fit.linearization.values, fit.linearization.variance)
-        return Refitted(tree_where(status == Status.OK, estimates, state), fit, status == Status.OK)
+        estimates = fit.linearization.values, fit.linearization.variance
+        values, variance = tree_where(status == Status.OK, estimates, (arm.values, arm.variance))
+        return arm._replace(values=values, variance=variance), fit, status == Status.OK
 
 
 class SamplingRefit(Refit):
     """Samples the posterior of all the labels by NUTS."""
 
-    def fit_each(
-        self,
-        states: list[FitState],
-        labels: list[Labels],
-        mask: Bool[Array, " example"],
-        key: jax.Array,
-    ) -> list[Refitted]:
+    def fit_each(self, arms: list[Arm], key: jax.Array) -> list[Refitted]:
         """Run all strategies under one `vmap`, so that the sampler is compiled only once."""
-        stacked = jax.tree.map(lambda *each: jnp.stack(each), *zip(states, labels, strict=True))
-        results = jax.vmap(lambda state, rows: self.fit(state, rows, mask, key))(*stacked)
-        return [jax.tree.map(itemgetter(i), results) for i in range(len(states))]
+        stacked = jax.tree.map(lambda *each: jnp.stack(each), *arms)
+        results = jax.vmap(lambda arm: self.fit(arm, key))(stacked)
+        return [jax.tree.map(itemgetter(i), results) for i in range(len(arms))]
 
-    def fit(
-        self, state: FitState, labels: Labels, mask: Bool[Array, " example"], key: jax.Array
-    ) -> Refitted:
+    def fit(self, arm: Arm, key: jax.Array) -> Refitted:
         assert self.learner.sampler is not None
         posterior, status = core.sample_posterior(
             self.start.model.f,
             self.learner.prior,
-            labels.x,
-            labels.y,
-            key,
-            self.likelihood,
-            error=labels.error,
-            mask=mask,
+            key=key,
+            likelihood=self.likelihood,
             sampler=self.learner.sampler,
+            **arm.rows._asdict(),
         )
-        values = jnp.where(status == Status.OK, posterior.values.mean(axis=0), state.values)
-        return Refitted(state._replace(values=values), posterior, status == Status.OK)
+        values = jnp.where(status == Status.OK, posterior.linearization.values, arm.values)
+        return arm._replace(values=values), posterior, status == Status.OK
 
 
 class RecursiveRefit(Refit):
     """Recursive least squares, for a linear Gaussian model whose relative weights never change.
 
-    It gives the same fit as `Refit` from the new rows alone. The state holds the triangular factor
+    It gives the same fit as `Refit` from the new rows alone. The arm holds the triangular factor
     of the weighted matrix [J, r], where J is the Jacobian and r the residuals at the starting
     values. If that factor is [[R, z], [0, ρ]], the estimates lie R⁻¹z from the starting values, and
     ρ² is the residual sum of squares (Golub and Van Loan, Matrix Computations, section 6.5).
     On a CPU, the default simulation of a line runs about 5 times as fast as with `Refit`.
     """
 
-    def initial_state(self, dtype: np.dtype) -> FitState:
-        width = len(self.start.model.layout.free) + 1
-        return super().initial_state(dtype)._replace(root=jnp.zeros((width, width), dtype))
-
-    def add_labels(self, state: FitState, new: Labels) -> FitState:
-        assert state.root is not None
-        terms = map_rows(row_terms, cast(self.start, state.values.dtype), *new)
+    def add_labels(self, arm: Arm, new: LabelledRows, count: Index) -> Arm:
+        terms = new.terms(cast(self.start, arm.values.dtype))
         residuals = terms.residuals.reshape(terms.noise.shape) / terms.noise
         rows = jnp.concatenate([terms.rows, residuals[..., None]], axis=-1)
-        return state._replace(root=join(state.root, rows.reshape(-1, rows.shape[-1])))
+        rows = rows.reshape(-1, rows.shape[-1])
+        root = triangular(rows) if arm.root is None else join(arm.root, rows)
+        return super().add_labels(arm, new, count)._replace(root=root)
 
-    def fit(
-        self, state: FitState, labels: Labels, mask: Bool[Array, " example"], key: jax.Array
-    ) -> Refitted:
-        assert state.root is not None
-        start = cast(self.start, state.values.dtype)
-        root, rotated = state.root[:-1, :-1], state.root[:-1, -1:]
+    def fit(self, arm: Arm, key: jax.Array) -> Refitted:
+        assert arm.root is not None
+        start = cast(self.start, arm.values.dtype)
+        root, rotated = arm.root[:-1, :-1], arm.root[:-1, -1:]
         inverse = Inverse.of(root, rank_tolerance(root.dtype))
         step = matmul(inverse.whiten, matmul(matmul(root, inverse.whiten).T, rotated))
         values = start.values + start.model.layout.with_frozen(step[:, 0])
         factor: Scalar = 1.0  # the squared scatter over its starting value
         if self.likelihood.open_parameters:
-            squares = state.root[-1, -1] ** 2 + ((rotated - matmul(root, step)) ** 2).sum()
-            factor = squares / (mask.sum() - inverse.rank).astype(root.dtype)
+            squares = arm.root[-1, -1] ** 2 + ((rotated - matmul(root, step)) ** 2).sum()
+            factor = squares / (arm.rows.mask.sum() - inverse.rank).astype(root.dtype)
         point = replace(start, values=values, variance=jnp.asarray(start.variance) * factor)
-        terms = masked_terms(point, labels.x, labels.error, labels.y, mask)
+        terms = arm.rows.terms(point)
+        fit = Fit(point, terms, root=root[None] / factor**0.5, seen=terms.seen)
         good = jnp.isfinite(values.sum() + factor) & (factor > 0)
-        state = state._replace(values=jnp.where(good, values, state.values))
-        return Refitted(state, terms.fit(point, root / factor**0.5, mask), good)
+        return arm._replace(values=jnp.where(good, values, arm.values)), fit, good

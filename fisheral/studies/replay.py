@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from numpy.typing import DTypeLike
 
 from fisheral.errors import Argument, InputError
@@ -15,16 +14,17 @@ from fisheral.models.binding import DOUBLE, checked_dtype
 from fisheral.models.parameters import Layout
 from fisheral.observations.likelihoods.base import Likelihood
 from fisheral.observations.likelihoods.gaussian import Gaussian
+from fisheral.observations.response import Errors
 from fisheral.runtime.devices import Devices
 from fisheral.selection.call import select
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.fitting import checked_labels, fit
 from fisheral.strategies.base import Strategy
 from fisheral.studies.asymptotics import variance_shares
-from fisheral.studies.campaign import Campaign, Picked, RoundPool, Sizes
-from fisheral.studies.learner import Labels, Learner, Refit, checked_learner
+from fisheral.studies.campaign import Campaign, RoundPool, Sizes
+from fisheral.studies.learner import Learner, Refit, checked_learner
 from fisheral.studies.study import Study
-from fisheral.typing import Array, Mask, ModelFn, PerRow, PyTree, TableLike, TargetLike
+from fisheral.typing import Array, ModelFn, PerRow, PyTree, TableLike, TargetLike
 
 
 def replay(
@@ -58,7 +58,7 @@ def replay(
         strategies, target, learner, initial, rounds, batch, realizations, seed, dtype, mesh,
             checkpoint: as for `simulate`.
     """
-    sizes, learner = Sizes(initial, rounds, batch, realizations, seed), checked_learner(learner)
+    learner = checked_learner(learner)
     learner = replace(learner, params=init) if learner.params is None else learner
     likelihood, dtype = learner.likelihood or likelihood, checked_dtype(dtype)
     full_fit = fit(
@@ -74,6 +74,7 @@ def replay(
         dtype=DOUBLE if dtype is None else dtype,
     )
     full_fit, table = full_fit.at_estimate().candidates(x, error, "x")
+    sizes = Sizes(initial, rounds, batch, realizations, seed, table.size)
     needed, dtype = int(sizes.labels[-1]), table.dtype
     if needed >= table.size:
         raise InputError(
@@ -87,8 +88,7 @@ def replay(
             f"{table.size}.",
         )
     shape, point = table.shapes.mean.shape[1:], full_fit.linearization
-    rows, errors = table.inputs(slice(None), table.size)
-    labels = Labels(rows, errors, checked_labels(y, x, likelihood, shape).astype(dtype))
+    labels = checked_labels(y, x, likelihood, shape).astype(dtype)
     if isinstance(strategies, Mapping):
         strategies = {name: _with_read_points(rule, full_fit) for name, rule in strategies.items()}
     campaign = Campaign(
@@ -108,21 +108,14 @@ def replay(
         np.random.default_rng([seed, i]).choice(table.size, needed, replace=False)
         for i in range(realizations)
     ]
-    tracks = campaign.run(
-        lambda labels, order: _Table(labels, order, initial),
-        labels,
-        np.array(orders, np.int32),
-        table.size,
-        checkpoint,
-    )
+    shared = *table.inputs(slice(None), table.size), labels
+    tracks = campaign.run(_whole_table, shared, np.array(orders, np.int32), checkpoint)
     chosen = {name: track.chosen.astype(np.int64) for name, track in tracks.items()}
 
     def shares(name: str) -> Float[np.ndarray, " realization"]:
         return variance_shares(full_fit, target, table.subset(chosen[name].ravel()), realizations)
 
-    return Study.of(
-        campaign, tracks, campaign.reference(point.values), chosen, shares, reference_stderr
-    )
+    return Study.of(campaign, tracks, point.values, chosen, shares, reference_stderr)
 
 
 def _with_read_points(strategy: Strategy, source: Fit) -> Strategy:
@@ -134,33 +127,9 @@ def _with_read_points(strategy: Strategy, source: Fit) -> Strategy:
     return replace(strategy, points=rows.inputs(slice(None), rows.size)[0])  # type: ignore[type-var]
 
 
-@dataclass(frozen=True)
-class _Table:
-    """The `Environment` of a replay, whose pool in every round is the table's unlabelled rows.
-
-    Attributes:
-        labels: the whole table.
-        order: some of its rows in random order. The first `initial` start the campaign, and the
-            others are picked in a round without a usable fit.
-        initial: the number of initial rows.
-    """
-
-    labels: Labels
-    order: Int[Array, " example"]
-    initial: int
-
-    def initial_labels(self, key: jax.Array) -> tuple[Labels, Mask]:
-        first = self.order[: self.initial]
-        unlabelled = jnp.ones(len(self.labels.y), bool).at[first].set(False)
-        return self.pool(key).reveal(first), unlabelled
-
-    def pool(self, key: jax.Array) -> RoundPool:
-        x, error, y = self.labels
-        return RoundPool(x, error, lambda indices, *_: y[indices])
-
-    def at_random(self, mask: Mask | None, count: int) -> Picked:
-        assert mask is not None
-        return self.order[jnp.flatnonzero(mask[self.order], size=count)]
-
-    def record(self, indices: Picked, labels: Labels) -> Picked:
-        return indices
+def _whole_table(
+    table: tuple[PyTree, Errors, Float[Array, " example *label"]], key: jax.Array, size: int
+) -> RoundPool:
+    """Offer the same rows, with their errors and labels, in every round."""
+    x, error, y = table
+    return RoundPool(x, error, lambda indices, *_: y[indices], lambda indices, _: indices)

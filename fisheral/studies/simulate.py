@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import jax
@@ -12,7 +13,7 @@ from jaxtyping import Float, Int
 from numpy.typing import DTypeLike
 
 from fisheral.arrays import precision
-from fisheral.errors import FisheralError, InputError, checked_count
+from fisheral.errors import FisheralError, InputError
 from fisheral.models.binding import DOUBLE, checked_dtype
 from fisheral.observations.candidates import cast
 from fisheral.observations.likelihoods.base import Likelihood, check_spread
@@ -23,10 +24,10 @@ from fisheral.runtime.devices import Devices
 from fisheral.sources.fits.fitting import assume
 from fisheral.strategies.base import Strategy
 from fisheral.studies.asymptotics import variance_shares
-from fisheral.studies.campaign import Campaign, Picked, RoundPool, Sizes
-from fisheral.studies.learner import Labels, Learner, Refit, checked_learner
+from fisheral.studies.campaign import Campaign, RoundPool, Sizes
+from fisheral.studies.learner import Learner, Refit, checked_learner
 from fisheral.studies.study import Study
-from fisheral.typing import Array, Mask, ModelFn, PyTree, TargetLike
+from fisheral.typing import Array, ModelFn, PyTree, TargetLike
 
 Draw: TypeAlias = Callable[[jax.Array, int], PyTree]
 """A user's function `draw(key, m)`, which returns m candidates."""
@@ -78,8 +79,11 @@ def simulate(
         mesh: a `jax.sharding.Mesh` whose devices and processes share the realizations.
         checkpoint: a folder to keep progress in. The same call resumes from it.
     """
-    sizes, learner = Sizes(initial, rounds, batch, realizations, seed), checked_learner(learner)
-    if checked_count(pool_size, "pool_size", 1) < batch:
+    sizes, learner = (
+        Sizes(initial, rounds, batch, realizations, seed, pool_size),
+        checked_learner(learner),
+    )
+    if pool_size < batch:
         raise InputError(f"Cannot pick {batch} from a pool of {pool_size}.")
     forced = checked_dtype(dtype)
     source = assume(f, truth, likelihood, dtype=forced)
@@ -115,10 +119,8 @@ def simulate(
         raise InputError("The learner's params must have the same names and shapes as truth.")
     campaign = Campaign(refit, strategies, target, sizes, dtype, Devices.of(mesh))
 
-    def stream(truth: ObservationModel, _: None) -> _Stream:
-        return _Stream(truth, draw, error, initial, pool_size, candidates.columns.dtypes)
-
-    tracks = campaign.run(stream, cast(true, dtype), None, pool_size, checkpoint)
+    pools = partial(_new_pool, draw, error, candidates.columns.dtypes)
+    tracks = campaign.run(pools, cast(true, dtype), None, checkpoint)
 
     def shares(name: str) -> Float[np.ndarray, " realization"]:
         x, errors = jax.tree.map(
@@ -128,55 +130,41 @@ def simulate(
         return variance_shares(at_truth, target, picks, realizations)
 
     chosen = {name: track.chosen[0] for name, track in tracks.items()}
-    return Study.of(campaign, tracks, campaign.reference(true.values), chosen, shares)
+    return Study.of(campaign, tracks, true.values, chosen, shares)
 
 
-@dataclass(frozen=True)
-class _Stream:
-    """The `Environment` of a simulation, which draws each pool anew and labels it by the truth.
+def _new_pool(
+    draw: Draw,
+    error: PoolError,
+    dtypes: tuple[np.dtype, ...],
+    truth: ObservationModel,
+    key: jax.Array,
+    size: int,
+) -> RoundPool:
+    """Draw `size` candidates, whose labels come from `truth`. It reads x's leaves in `dtypes`."""
+    dtype = truth.values.dtype
+    pool_key, error_key, noise_key = jax.random.split(key, 3)
+    drawn = jax.tree.map(
+        lambda leaf: leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf,
+        draw(pool_key, size),
+    )
+    leaves, structure = jax.tree.flatten(drawn)
+    if callable(error):  # a negative error becomes a failure that is counted
+        errors = jnp.asarray(error(error_key, drawn), dtype)
+        errors = jnp.where(errors >= 0, errors, jnp.nan)
+    else:
+        errors = jnp.asarray(error or 0.0, dtype)
 
-    Attributes:
-        truth: the model that generates the labels.
-        draw, error, initial, pool_size: as for `simulate`.
-        dtypes: the type in which the model reads each leaf of x.
-    """
+    def label(index: Int[Array, ""], x: PyTree, error: Error) -> Float[Array, "*label"]:
+        # Keyed by position, so a candidate has the same label whichever strategy picks it.
+        return truth.sample(jax.random.fold_in(noise_key, index), x, error)
 
-    truth: ObservationModel
-    draw: Draw
-    error: PoolError
-    initial: int
-    pool_size: int
-    dtypes: tuple[np.dtype, ...]
-
-    def initial_labels(self, key: jax.Array) -> tuple[Labels, None]:
-        pool = replace(self, pool_size=self.initial).pool(key)
-        return pool.reveal(jnp.arange(self.initial, dtype=jnp.int32)), None
-
-    def at_random(self, mask: Mask | None, count: int) -> Picked:
-        return jnp.arange(count, dtype=jnp.int32)
-
-    def record(self, indices: Picked, labels: Labels) -> tuple[PyTree, Errors | None]:
-        return labels.x, None if self.error is None else labels.error
-
-    def pool(self, key: jax.Array) -> RoundPool:
-        dtype = self.truth.values.dtype
-        pool_key, error_key, noise_key = jax.random.split(key, 3)
-        drawn = jax.tree.map(
-            lambda leaf: leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf,
-            self.draw(pool_key, self.pool_size),
-        )
-        leaves, structure = jax.tree.flatten(drawn)
-        pool = jax.tree.unflatten(structure, map(jnp.asarray, leaves, self.dtypes))
-        error = self.error(error_key, drawn) if callable(self.error) else self.error
-        error = jnp.asarray(0.0 if error is None else error, dtype)
-        if callable(self.error):  # a negative error becomes a failure that is counted
-            error = jnp.where(error >= 0, error, jnp.nan)
-
-        def label(index: Int[Array, ""], x: PyTree, error: Error) -> Float[Array, "*label"]:
-            # Keyed by position, so a candidate has the same label whichever strategy picks it.
-            return self.truth.sample(jax.random.fold_in(noise_key, index), x, error)
-
-        return RoundPool(pool, error, jax.vmap(label))
+    return RoundPool(
+        jax.tree.unflatten(structure, map(jnp.asarray, leaves, dtypes)),
+        errors,
+        jax.vmap(label),
+        lambda _, rows: (rows.x, None if error is None else rows.error),
+    )
 
 
 def _example(draw: Draw, error: PoolError, dtype: np.dtype) -> tuple[PyTree, Errors | float | None]:

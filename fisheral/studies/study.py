@@ -10,8 +10,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import special
 
+from fisheral.arrays import precision
 from fisheral.errors import Argument, ConvergenceError, InputError, optional
 from fisheral.messages import aligned, listing
+from fisheral.observations.observation_model import Parameters
 from fisheral.strategies.random import Random
 from fisheral.studies.campaign import Campaign, Track
 from fisheral.typing import PyTree
@@ -65,7 +67,7 @@ class Study:
         cls,
         campaign: Campaign,
         tracks: dict[str, Track],
-        reference: Float[np.ndarray, " target"],
+        values: Parameters,
         chosen: dict[str, PyTree],
         variance_shares: Callable[[str], Float[np.ndarray, " realization"]],
         reference_stderr: Float[np.ndarray, " target"] | float = 0.0,
@@ -75,7 +77,7 @@ class Study:
         Args:
             campaign: their settings.
             tracks: each strategy's estimates, standard errors and failures.
-            reference: the values of the targets from which errors are measured.
+            values: the parameters at which the targets are the reference for the errors.
             chosen: each strategy's picks.
             variance_shares: given a strategy's name, returns each realization's share of the
                 targets' asymptotic variance under its picks.
@@ -91,12 +93,11 @@ class Study:
                 Argument("prior", "Learner(params=..., prior=...)"),
                 ".",
             )
-        labels = campaign.sizes.labels
-        start = campaign.refit.start
-        freedom = np.maximum(labels - len(start.model.layout.free) / campaign.outputs, 1)
-        critical = special.stdtrit(
-            freedom if campaign.estimates_scatter else np.full(len(labels), np.inf), 0.975
-        )
+        with precision(campaign.dtype):
+            reference = np.asarray(campaign.target_values(values.astype(campaign.dtype)))
+        labels, refit = campaign.sizes.labels, campaign.refit
+        freedom = np.maximum(labels - len(refit.start.model.layout.free) / campaign.outputs, 1)
+        is_student = any(not parameter.quasi for parameter in refit.likelihood.open_parameters)
         return cls(
             labels,
             reference,
@@ -111,7 +112,7 @@ class Study:
                 (name for name, rule in campaign.strategies.items() if isinstance(rule, Random)),
                 None,
             ),
-            critical,
+            special.stdtrit(np.where(is_student, freedom, np.inf), 0.975),
             variance_shares,
         )
 

@@ -10,24 +10,23 @@ from typing import Self
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Inexact, Int, Shaped
+from jaxtyping import Float, Inexact, Int, Shaped
 
 from fisheral.arrays import STATIC, pytree
 from fisheral.errors import InputError, UnidentifiedError
 from fisheral.inference.latent import information_of
 from fisheral.inference.nuts import Diagnostics
 from fisheral.linalg.factorization import Inverse, invert, rank_tolerance, triangular
-from fisheral.observations.candidates import Candidates
 from fisheral.observations.likelihoods.base import Likelihood, Scattered, require_stated
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.noise_parameters import Spread
-from fisheral.observations.observation_model import ObservationModel, Parameters
+from fisheral.observations.observation_model import ObservationModel
 from fisheral.observations.response import Error, Measurement, Response
 from fisheral.sources import targets
-from fisheral.sources.dense import DenseSource
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.fitting import unfitted
-from fisheral.tables.columns import Levels, numbers
+from fisheral.sources.fits.parametric import Conventions, Parametric
+from fisheral.tables.columns import numbers
 from fisheral.typing import Array, InformationFactor, ModelFn, PerRow, PyTree, TableLike, TargetLike
 
 BLOCKS = 32
@@ -60,12 +59,11 @@ class Draws(Response):
 
 
 @pytree
-@dataclass(frozen=True, eq=False, repr=False)
-class Posterior(DenseSource):
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Posterior(Parametric):
     """Draws of a model's parameters, from `sample_posterior` or `Posterior.from_draws`.
 
     Attributes:
-        centre: the model and the labelled rows at the draws' mean.
         values: the draws of f's parameters.
         variances: the noise parameters at each draw, as variance components.
         diagnostics: the sampler's diagnostics, if the draws come from `sample_posterior`.
@@ -74,16 +72,32 @@ class Posterior(DenseSource):
         unconditioned_root: `root` as it was before `condition` added rows, if it has.
     """
 
-    centre: Fit
     values: Float[Array, "draw parameter"]
     variances: Float[Array, "draw ..."]
     diagnostics: Diagnostics | None = None
     blocks: int = field(default=BLOCKS, metadata=STATIC)
     normal: bool = field(default=False, metadata=STATIC)
     unconditioned_root: InformationFactor | None = None
-    root: InformationFactor = field(kw_only=True)
 
-    parametric = True
+    @classmethod
+    def of(
+        cls,
+        points: ObservationModel,
+        root: Float[Array, "row parameter"],
+        blocks: int,
+        normal: bool,
+        conventions: Conventions,
+    ) -> Self:
+        """Build it from the model at each draw. Every block gets the information R'R of `root`."""
+        return cls(
+            jax.tree.map(lambda draws: draws.mean(axis=0), points),
+            conventions=conventions,
+            values=points.values,
+            variances=points.variance,
+            blocks=blocks,
+            normal=normal,
+            root=triangular(root)[None].repeat(min(blocks, len(points.values)), axis=0),
+        )
 
     @classmethod
     def from_draws(
@@ -124,55 +138,42 @@ class Posterior(DenseSource):
             )
         count = min(counts)
         values = np.hstack([leaf.reshape(count, -1) for leaf in leaves], dtype=np.float64)
-        means = jax.tree.map(lambda leaf: leaf.mean(axis=0, dtype=np.float64), samples)
-        centre = unfitted(f, means, likelihood, None, None, None)[0]
+        first = unfitted(f, jax.tree.map(lambda leaf: leaf[0], samples), likelihood)[0]
         require_stated(likelihood, scatter is not None, ', or its draws, as in scatter="sigma"')
         if noise and not isinstance(likelihood, Scattered):
             raise InputError(f"{type(likelihood).__name__} has no scatter.")
-        points = centre.linearization.with_noise(noise)
+        points = replace(first.linearization, values=values).with_noise(noise)
         if not any(draws.ndim for draws in noise.values()):
             points = points.broadcast((count, *points.components.shape[:-1]))
         spread = triangular((values - values.mean(axis=0)) / np.sqrt(count - 1))
         tolerance = 10 * rank_tolerance(np.float32)  # the draws may have been rounded to it
         if (tied := Inverse.of(spread[None], tolerance).involved(tolerance)).any():
             raise UnidentifiedError(
-                f"The draws of {centre.describe(tied)} are constant or determine each other. Pass "
+                f"The draws of {first.describe(tied)} are constant or determine each other. Pass "
                 "only the sampled sites that f reads, and more draws than parameters."
             )
-        centre = replace(
-            centre,
-            linearization=replace(points, variance=points.variance.mean(axis=0)),
-            conventions=centre.conventions._replace(guessed=True),
-            root=triangular(information_of(values))[None],
-        )
         # Under normality the skewness has the variance 6 / n and the excess kurtosis 24 / n.
         scores = (values - values.mean(axis=0)) / values.std(axis=0)
         moments = np.array(
             [(scores**3).mean(axis=0) / 6**0.5, ((scores**4).mean(axis=0) - 3) / 24**0.5]
         )
         normal = bool((abs(moments) < 6 / count**0.5).all())
-        return cls(
-            centre, values, points.variance, normal=normal, root=centre.root
-        ).with_information(centre.root[0])
+        return cls.of(points, information_of(values), BLOCKS, normal, Conventions(guessed=True))
 
-    def with_information(self, root: Float[Array, "parameter parameter"]) -> Self:
-        """Give every block the information R'R, where R is `root`."""
-        return replace(self, root=root[None].repeat(min(self.blocks, len(self.values)), axis=0))
+    @property
+    def centre(self) -> Fit:
+        """The model and the labelled rows at the draws' mean, with one block's information."""
+        return Fit(self.linearization, self.labelled, self.conventions, root=self.root[:1])
 
     @property
     def samples(self) -> PyTree:
         """The draws, as a pytree like the prior with the draw on the first axis of each leaf."""
-        return self.centre.linearization.model.layout.trees(self.values)
-
-    @property
-    def params(self) -> PyTree:
-        """The draws' means."""
-        return self._tree(self.values.mean(axis=0))
+        return self.layout.trees(self.values)
 
     @property
     def stderr(self) -> PyTree:
         """The draws' standard deviations."""
-        return self._tree(self.values.std(axis=0, ddof=1))
+        return self.layout.tree(self.values.std(axis=0, ddof=1))
 
     @property
     def noise_params(self) -> dict[str, Float[Array, " draw *output"]]:
@@ -180,24 +181,14 @@ class Posterior(DenseSource):
         return self.draws.points.noise_params
 
     @property
-    def scatter(self) -> Float[Array, " draw *output"] | None:
-        """The scatter's draws; `None` if the likelihood has none."""
-        return self.noise_params.get("scatter")
-
-    @property
-    def dispersion(self) -> Float[Array, "*output"] | None:
-        """The variance of counts over their mean; `None` if the likelihood has no dispersion."""
-        return self.centre.dispersion
-
-    @property
     def r_hat(self) -> PyTree:
         """Each parameter's split R-hat; `None` unless the draws are from `sample_posterior`."""
-        return self.diagnostics and self._tree(self.diagnostics.r_hat)
+        return self.diagnostics and self.layout.tree(self.diagnostics.r_hat)
 
     @property
     def effective_size(self) -> PyTree:
         """Each parameter's effective sample size; `None` where `r_hat` is."""
-        return self.diagnostics and self._tree(self.diagnostics.effective_size)
+        return self.diagnostics and self.layout.tree(self.diagnostics.effective_size)
 
     @property
     def divergences(self) -> Int[Array, ""] | None:
@@ -206,15 +197,12 @@ class Posterior(DenseSource):
 
     def predict(self, x: TableLike) -> Inexact[np.ndarray, "example ..."]:
         """The expected label of each row of `x`, averaged over the draws."""
-        source, rows = replace(self, blocks=_DRAWS_FOR_PREDICTION).read(x, "x")
-        return source.centre.linearization.model.as_given(rows.collect("mean"))
+        return Parametric.predict(replace(self, blocks=_DRAWS_FOR_PREDICTION), x)
 
     @property
     def draws(self) -> Draws:
         """The observation model at every draw."""
-        return Draws(
-            replace(self.centre.linearization, values=self.values, variance=self.variances)
-        )
+        return Draws(replace(self.linearization, values=self.values, variance=self.variances))
 
     @property
     def response(self) -> Draws:
@@ -225,31 +213,13 @@ class Posterior(DenseSource):
         return 1 / min(self.blocks, len(self.values))
 
     @property
-    def needs_errors(self) -> bool:
-        return self.centre.needs_errors
-
-    @property
     def has_ordered_rows(self) -> bool:
         """Whether `condition` has added rows whose labels are not reflected in the draws."""
-        labelled = 0 if self.centre.seen is None else len(self.centre.seen.mask)
+        labelled = 0 if self.labelled is None else len(self.labelled.mask)
         return self.seen is not None and len(self.seen.mask) > labelled
 
-    def point_estimate(self) -> ObservationModel:
-        return self.centre.linearization
-
-    @property
-    def codes(self) -> Levels:
-        return self.centre.codes
-
-    def read(
-        self, x: TableLike, name: str, dtype: np.dtype | None = None
-    ) -> tuple[Self, Candidates]:
-        centre, candidates = self.centre.read(x, name, dtype)
-        source = replace(self, centre=centre)
-        return source, replace(candidates, response=source.response)
-
     def target(self, target: TargetLike, dtype: np.dtype | None = None) -> targets.Target:
-        layout, blocks = self.centre.linearization.model.layout, thinned(self.values, self.blocks)
+        layout, blocks = self.layout, thinned(self.values, self.blocks)
         if callable(target):
             return targets.derived(layout, blocks, target, dtype, self.values)
         named = targets.named(layout, target)
@@ -258,9 +228,6 @@ class Posterior(DenseSource):
             jacobian=named.jacobian.repeat(len(blocks), axis=0),
             draws=self.values[:, np.array(named.columns)],
         )
-
-    def check_slopes(self, candidates: Candidates) -> None:
-        self.centre.check_slopes(candidates)
 
     def condition(self, x: TableLike, error: PerRow = None, x_error: PerRow = None) -> Self:
         return replace(super().condition(x, error, x_error), unconditioned_root=self._root_of_draws)
@@ -282,19 +249,14 @@ class Posterior(DenseSource):
         share = variances / before
         return of_draws * share / (share + (1 - share) * np.minimum(of_draws / before, 1))
 
-    def describe(self, dimensions: Bool[Array, " parameter"]) -> str:
-        return self.centre.describe(dimensions)
-
     def __repr__(self) -> str:
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(self)):
             return "Posterior"
-        names, diagnostics = self.centre.names, self.diagnostics
-        lines, width = [f"Posterior of {len(self.values):,} draws"], max(map(len, names[:20]))
-        for name, draws in zip(names[:20], self.values.T, strict=False):
-            digits = int(np.clip(3 + np.log10(abs(draws.mean()) / draws.std() + 1), 4, 15))
-            lines.append(f"  {name:<{width}}  {draws.mean():.{digits}g} ± {draws.std():.3g}")
-        lines += [f"  and {len(names) - 20} more"] * (len(names) > 20)
-        if diagnostics is not None:
+        lines = [
+            f"Posterior of {len(self.values):,} draws",
+            *self._lines(self.values.std(axis=0), {}),
+        ]
+        if (diagnostics := self.diagnostics) is not None:
             lines.append(
                 f"  R-hat up to {diagnostics.r_hat.max():.3f}, effective size from "
                 f"{diagnostics.effective_size.min():.0f}, {diagnostics.divergences} divergences"
@@ -304,6 +266,3 @@ class Posterior(DenseSource):
     @property
     def _root_of_draws(self) -> InformationFactor:
         return self.root if self.unconditioned_root is None else self.unconditioned_root
-
-    def _tree(self, vector: Parameters) -> PyTree:
-        return self.centre.linearization.model.layout.tree(vector)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from fisheral.arrays import STATIC, bucket, keep_rows, namespace, pad, precision, pytree
-from fisheral.errors import InputError, Status, checked_count, optional
+from fisheral.errors import InputError, Status, checked_count
 from fisheral.inference import nuts
-from fisheral.inference.distributions import particular
+from fisheral.inference.distributions import dist, particular
 from fisheral.inference.latent import Latent
 from fisheral.inference.nuts import Chains, Diagnostics, Nuts
-from fisheral.inference.priors import PriorTerms
-from fisheral.linalg.factorization import join, qr_update
+from fisheral.linalg.factorization import Inverse, qr_update, rank_tolerance
 from fisheral.models.binding import DOUBLE
 from fisheral.models.model import as_real
 from fisheral.models.parameters import Layout
@@ -32,20 +31,19 @@ from fisheral.observations.likelihoods.base import Likelihood, require_stated
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.noise_parameters import NoiseParameter, Scatter, Spread
 from fisheral.observations.observation_model import ObservationModel, Parameters
-from fisheral.observations.response import Errors
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.dense import Seen
 from fisheral.sources.fits.estimation import traced_model
-from fisheral.sources.fits.fit import Conventions, Fit
-from fisheral.sources.fits.fitting import checked_labels, labelled_terms, unfitted
+from fisheral.sources.fits.fitting import checked_labels, unfitted
+from fisheral.sources.fits.labelled import Labelled, LabelledRows, chunked_terms
 from fisheral.sources.fits.noise_scoring import NoiseScoring
-from fisheral.sources.fits.objective import Settings, Terms, examine, masked_terms
+from fisheral.sources.fits.parametric import Conventions
 from fisheral.typing import Array, ModelFn, PerRow, PyTree, Scalar, TableLike
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
 
-Report = TypeVar("Report")
+__all__ = ["LabelledRows", "sample_posterior", "sample_pure", "with_scatter"]
 
 _CHUNKS, _LEAST_ROWS = 32, 4096
 """Labels are padded and cut into this many chunks, of which only the filled ones are read.
@@ -55,15 +53,6 @@ A table can therefore grow without a new compilation, and without paying for its
 
 _MOST_R_HAT_IN_THE_CORE = 1.2
 """This is looser than the limit of the checked call, since studies run many short chains."""
-
-
-class LabelledRows(NamedTuple):
-    """Labelled rows, with a mask that is false for padding."""
-
-    x: PyTree
-    y: Float[Array, " example *label"]
-    error: Errors | float
-    mask: Bool[Array, " example"]
 
 
 @pytree
@@ -158,7 +147,7 @@ def sample_posterior(
         raise InputError("Pass both x and y, or neither.")
     checked_count(blocks, "blocks", 1)
     zeros = latent.layout.tree(np.zeros(latent.layout.offsets[-1]))
-    centre = unfitted(f, zeros, likelihood, None, None, None)[0]
+    centre = unfitted(f, zeros, likelihood)[0]
     conventions = Conventions(particular=particular(latent.distributions, latent.entries))
     if scatter_prior is not None and Scatter() not in likelihood.open_parameters:
         raise InputError("scatter_prior needs a likelihood whose scatter is left open.")
@@ -173,11 +162,9 @@ def sample_posterior(
                 joint, shape = latent.plus(scatter_prior), scatter_prior.shape()
             draws = _prior_draws(cast(joint, DOUBLE), key, sampler.chains * sampler.draws)
         points = _Unknowns.of(centre.linearization, likelihood, shape).at(np.asarray(draws))
-        centre = Fit(_mean(points), None, conventions._replace(guessed=True), root=join(root)[None])
-        source = Posterior(
-            centre, points.values, points.variance, None, blocks, latent.is_normal, root=centre.root
+        return Posterior.of(
+            points, root, blocks, latent.is_normal, conventions._replace(guessed=True)
         )
-        return source.with_information(centre.root[0])
 
     centre, table = replace(centre, conventions=conventions).candidates(x, error, "x")
     shape, count = table.shapes.mean.shape[1:], table.size
@@ -203,14 +190,11 @@ def sample_posterior(
             chains, diagnostics = nuts.converged(_sample, arguments, sampler, names, mesh)
         return chains.flat.astype(DOUBLE), diagnostics
 
-    terms = partial(labelled_terms, candidates=table, labels=labels)
+    terms = partial(chunked_terms, table, labels)
     with precision():
-        source, diagnostics = _before_labels(
-            sample, terms, unknowns, likelihood, cast(latent, DOUBLE), rows.mask[:count], blocks
-        )
+        source = _before_labels(sample, terms, unknowns, likelihood, cast(latent, DOUBLE), blocks)
         conventions = centre.conventions._replace(had_errors=bool(np.any(table.error)))
-        centre = replace(source.centre, conventions=conventions).witnessed(table)
-        source = replace(source, centre=centre, diagnostics=diagnostics)
+        source = replace(source, conventions=conventions).witnessed(table)
         return source.ordered(replace(table, response=source.response))
 
 
@@ -227,78 +211,77 @@ def sample_pure(
     """The pure sampler; see `fisheral.core.sample_posterior`."""
     latent = Latent.of(prior)
     zeros = jnp.zeros(latent.layout.offsets[-1])
-    model, shape = traced_model(f, latent.layout, zeros, rows.x)
+    point, shape = traced_model(f, latent.layout, zeros, likelihood, rows.x)
     y = as_real(rows.y).astype(zeros.dtype).reshape(len(rows.y), *likelihood.label_shape(shape))
     error = jnp.broadcast_to(rows.error, jnp.shape(rows.error) or len(y))
     # Padding is replaced by a labelled row, since even a masked NaN would spoil the gradient.
     stand_in = jnp.where(rows.mask, jnp.arange(len(y)), jnp.argmax(rows.mask))
     x, y, error = jax.tree.map(lambda leaf: leaf[stand_in], (rows.x, y, error))
     rows = LabelledRows(x, y, error, rows.mask)
-    unknowns = _Unknowns.of(ObservationModel.of(zeros, model, likelihood), likelihood, shape)
+    unknowns = _Unknowns.of(point, likelihood, shape)
     joint = unknowns.prior(latent, scatter_prior, rows)
 
-    def sample(unknowns: _Unknowns) -> tuple[Float[Array, "draw unknown"], Chains]:
+    def sample(unknowns: _Unknowns) -> tuple[Float[Array, "draw unknown"], Diagnostics]:
         log_likelihood = partial(unknowns.log_likelihood, rows)
         chains = nuts.run(
-            log_likelihood, joint, key, sampler, sampler.acceptance, singular=model.traits.singular
+            log_likelihood,
+            joint,
+            key,
+            sampler,
+            sampler.acceptance,
+            singular=point.model.traits.singular,
         )
-        return chains.flat, chains
+        return chains.flat, Diagnostics(chains.r_hat, jnp.empty(0), chains.divergences.sum())
 
-    terms = partial(masked_terms, x=x, error=error, y=y, mask=rows.mask)
-    source, chains = _before_labels(sample, terms, unknowns, likelihood, latent, rows.mask, blocks)
+    source = _before_labels(sample, rows.terms, unknowns, likelihood, latent, blocks)
     each = source.response.over(x, error)
     root = qr_update(source.root, keep_rows(rows.mask, each.weighted))
-    good = (chains.r_hat <= _MOST_R_HAT_IN_THE_CORE).all()
-    good &= chains.divergences.sum() <= 5 * nuts.MOST_DIVERGING * len(source.values)
+    assert source.diagnostics is not None
+    good = (source.diagnostics.r_hat <= _MOST_R_HAT_IN_THE_CORE).all()
+    good = good & (source.diagnostics.divergences <= 5 * nuts.MOST_DIVERGING * len(source.values))
     status = jnp.where(good, Status.OK, Status.NOT_CONVERGED)
     status = jnp.where(jnp.isfinite(source.values).all(), status, Status.NOT_FINITE)
     seen = Seen(each.factors, each.noise, rows.mask)
-    return replace(source, root=root, seen=seen), status.astype(jnp.int32)
+    return replace(source, root=root, seen=seen, diagnostics=None), status.astype(jnp.int32)
 
 
 def _before_labels(
-    sample: Callable[[_Unknowns], tuple[Float[Array, "draw unknown"], Report]],
-    terms_at: Callable[[ObservationModel], Terms],
+    sample: Callable[[_Unknowns], tuple[Float[Array, "draw unknown"], Diagnostics]],
+    terms_at: Callable[[ObservationModel], Labelled],
     unknowns: _Unknowns,
     likelihood: Likelihood,
     latent: Latent,
-    mask: Bool[Array, " example"],
     blocks: int,
-) -> tuple[Posterior, Report]:
+) -> Posterior:
     """Sample, and build the posterior with only the prior's information in its blocks.
 
     Args:
-        sample: runs the sampler, and returns its draws and a report on their convergence.
+        sample: runs the sampler, and returns its draws and their diagnostics.
         terms_at: computes the labelled rows' terms at a point.
         unknowns: the model that is sampled.
         likelihood: the user's likelihood.
         latent: the prior of f's parameters.
-        mask: false for the rows that are padding.
         blocks: how many of the draws a criterion is averaged over.
 
     Returns:
-        The posterior, to whose blocks the caller adds the labelled rows, and the report.
+        The posterior, to whose blocks the caller adds the labelled rows.
     """
-    xp = namespace(mask)
+    xp = namespace(unknowns)
     root = xp.asarray(latent.root())
 
-    def run(unknowns: _Unknowns, _: None = None) -> tuple[_Unknowns, tuple[Posterior, Report]]:
-        draws, report = sample(unknowns)
-        points = unknowns.at(draws)
-        terms = terms_at(mean := _mean(points))
-        centre = terms.fit(mean, join(root, terms.rows.reshape(-1, len(root))), mask)
-        source = Posterior(
-            centre, points.values, points.variance, None, blocks, latent.is_normal, root=centre.root
-        )
+    def run(unknowns: _Unknowns, _: None = None) -> tuple[_Unknowns, Posterior]:
+        draws, diagnostics = sample(unknowns)
+        source = Posterior.of(unknowns.at(draws), root, blocks, latent.is_normal, Conventions())
+        terms = terms_at(mean := source.linearization)
         if likelihood.estimates_dispersion:
             unknowns = replace(unknowns, point=_with_dispersion(mean, likelihood, terms, root))
-        return unknowns, (source.with_information(root), report)
+        return unknowns, replace(source, labelled=terms, diagnostics=diagnostics)
 
     if xp is jnp and likelihood.estimates_dispersion:  # a loop compiles the sampler only once
         return jax.tree.map(lambda both: both[1], jax.lax.scan(run, unknowns, length=2)[1])
-    dispersed, result = run(unknowns)
+    dispersed, source = run(unknowns)
     is_wider = likelihood.estimates_dispersion and dispersed.point.variance.any()
-    return run(dispersed)[1] if is_wider else result
+    return run(dispersed)[1] if is_wider else source
 
 
 def with_scatter(
@@ -322,7 +305,7 @@ def with_scatter(
     """
     if given is None:
         scale = _typical_value(parameter, y, mask)
-        given = optional("numpyro.distributions", "priors").HalfCauchy(scale)
+        given = dist().HalfCauchy(scale)
     joint = latent.plus(given)  # which also checks it
     return joint if given.shape() == shape else latent.plus(given.expand(shape))
 
@@ -337,18 +320,16 @@ def _typical_value(
 def _with_dispersion(
     point: ObservationModel,
     likelihood: Likelihood,
-    terms: Terms,
+    terms: Labelled,
     prior_root: Float[Array, "parameter parameter"],
 ) -> ObservationModel:
     """Estimate the quasi-dispersion by one scoring step, which reaches Pearson's estimate."""
     noise = NoiseScoring.of(point, {p: p.least for p in likelihood.open_parameters if p.quasi})
-    zeros, variance = 0 * point.values, point.variance.reshape(noise.least.shape)
-    settings = Settings(zeros - np.inf, zeros + np.inf, noise, float(np.finfo(zeros.dtype).eps))
-    local = examine(
-        terms, PriorTerms(zeros.sum(), zeros, prior_root), point.values, variance, settings
-    )
-    variance = noise.moved(variance, local.noise.step)
-    return replace(point, variance=variance.reshape(point.variance.shape))
+    variance, dtype = point.variance.reshape(noise.least.shape), point.values.dtype
+    leverage = terms.leverages(Inverse.of(terms.root(prior_root), rank_tolerance(dtype)).whiten)
+    epsilon = float(np.finfo(dtype).eps)
+    step = noise.step(variance, terms.noise_score, terms.noise_rows, leverage, epsilon).step
+    return replace(point, variance=noise.moved(variance, step).reshape(point.variance.shape))
 
 
 def _starting_vector(
@@ -363,40 +344,6 @@ def _starting_vector(
     return np.append(values, noise)
 
 
-def _mean(points: ObservationModel) -> ObservationModel:
-    """The model at the mean of its draws."""
-    return jax.tree.map(lambda draws: draws.mean(axis=0), points)
-
-
-def _summed(
-    term: Callable[[Int[Array, ""], Parameters], Float[Array, ""]], count: Int[Array, ""]
-) -> Callable[[Parameters], Float[Array, ""]]:
-    """Return the function Σ term(i, values), summed over i < count.
-
-    JAX cannot differentiate a loop of traced length in reverse mode, so each term is differentiated
-    inside the loop.
-    """
-
-    @jax.custom_jvp
-    def total(values: Parameters) -> Float[Array, ""]:
-        zero = jnp.zeros((), values.dtype)
-        return jax.lax.fori_loop(0, count, lambda i, so_far: so_far + term(i, values), zero)
-
-    @total.defjvp
-    def slope(
-        primals: tuple[Parameters], tangents: tuple[Parameters]
-    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        def add(i: Int[Array, ""], so_far: tuple[Scalar, Parameters]) -> tuple[Scalar, Parameters]:
-            return jax.tree.map(jnp.add, so_far, jax.value_and_grad(term, 1)(i, values))
-
-        (values,) = primals
-        zeros = jnp.zeros((), values.dtype), jnp.zeros_like(values)
-        value, gradient = jax.lax.fori_loop(0, count, add, zeros)
-        return value, gradient @ tangents[0]
-
-    return total
-
-
 def _sample(
     unknowns: _Unknowns,
     latent: Latent,
@@ -408,13 +355,31 @@ def _sample(
     acceptance: Scalar,
     numbers: Int[Array, " chain"],
 ) -> Chains:
-    """Run the sampler on the first `count` chunks of rows. See `nuts.run` for the rest."""
+    """Run the sampler on the first `count` chunks of rows. See `nuts.run` for the rest.
 
-    def term(i: Int[Array, ""], vector: Parameters) -> Float[Array, ""]:
-        return unknowns.log_likelihood(jax.tree.map(lambda leaf: leaf[i], chunks), vector)
+    JAX cannot differentiate a loop of traced length in reverse mode, so each chunk's log likelihood
+    is differentiated inside the loop.
+    """
+
+    def value_and_gradient(vector: Parameters) -> tuple[Float[Array, ""], Parameters]:
+        def add(i: Int[Array, ""], so_far: tuple[Scalar, Parameters]) -> tuple[Scalar, Parameters]:
+            rows = jax.tree.map(lambda leaf: leaf[i], chunks)
+            term = jax.value_and_grad(unknowns.log_likelihood, 1)(rows, vector)
+            return jax.tree.map(jnp.add, so_far, term)
+
+        return jax.lax.fori_loop(
+            0, count, add, (jnp.zeros((), vector.dtype), jnp.zeros_like(vector))
+        )
+
+    log_likelihood = jax.custom_jvp(lambda vector: value_and_gradient(vector)[0])
+
+    @log_likelihood.defjvp
+    def _(primals: tuple[Parameters], tangents: tuple[Parameters]) -> tuple[Scalar, Scalar]:
+        value, gradient = value_and_gradient(*primals)
+        return value, gradient @ tangents[0]
 
     return nuts.run(
-        _summed(term, count),
+        log_likelihood,
         latent,
         key,
         settings,

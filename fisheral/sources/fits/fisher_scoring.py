@@ -5,9 +5,9 @@ for the parameters of f alternate with those for the noise parameters (`noise_sc
 sets are orthogonal, so each step is one block of the joint scoring step.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from fisheral.arrays import cond, namespace, tree_where, while_loop
@@ -15,7 +15,7 @@ from fisheral.errors import Status
 from fisheral.linalg import lapack
 from fisheral.linalg.factorization import column_norms
 from fisheral.sources.fits.noise_scoring import Components, secant_step
-from fisheral.sources.fits.objective import Free, Local, Settings
+from fisheral.sources.fits.objective import Free, Local, Objective
 from fisheral.typing import Array
 
 MOST_STEPS = 2000
@@ -55,24 +55,20 @@ class Search(NamedTuple):
 
 
 def solve(
-    evaluate: Callable[[Free, Components], Local],
-    free: Free,
-    variance: Components,
-    settings: Settings,
+    objective: Objective, free: Free | None = None, initial_radius: float = 100.0
 ) -> tuple[Search, Int[Array, ""]]:
     """Minimise the objective over the parameters, and estimate the open noise parameters.
 
     Args:
-        evaluate: computes the quadratic approximation at (free parameters, variance).
-        free: the starting values.
-        variance: the variance components to start from.
-        settings: the bounds and the other constants of the search.
+        objective: the problem.
+        free: the values to search from, by default its starting values.
+        initial_radius: the first trust region's radius, relative to the scaled parameters' norm.
 
     Returns:
         The final state, and its `Status` as an integer array.
     """
-    xp = namespace(free)
-    tolerance = 1e-9 if settings.epsilon < 1e-10 else 1e-4
+    xp, point = namespace(objective.start), objective.start
+    tolerance = 1e-9 if objective.dtype == np.float64 else 1e-4
 
     def progress(search: Search) -> tuple[Bool[Array, ""], Bool[Array, ""], Float[Array, ""]]:
         """Whether the parameters and the variance have converged, and the variance's next step.
@@ -80,7 +76,7 @@ def solve(
         That step is measured in standard errors.
         """
         local = search.local
-        change = settings.noise.moved(search.variance, local.noise.step) - search.variance
+        change = objective.noise.moved(search.variance, local.noise.step) - search.variance
         variance_distance = xp.abs(change * local.noise.precision).max()
         settled = (local.distance <= xp.maximum(tolerance, local.distance_rounding)) | (
             search.misses >= 4
@@ -107,13 +103,13 @@ def solve(
         stretched = secant_step(
             search.variance - search.last_variance, search.last_variance_step, search.local.noise
         )
-        variance = settings.noise.moved(search.variance, xp.where(updates_variance, stretched, 0))
+        variance = objective.noise.moved(search.variance, xp.where(updates_variance, stretched, 0))
         free = xp.where(
             updates_variance,
             search.free,
-            xp.clip(search.free + _trust_region_step(search), settings.lower, settings.upper),
+            xp.clip(search.free + _trust_region_step(search), *objective.limits),
         )
-        trial = evaluate(free, variance)
+        trial = objective.evaluate(free, variance)
         search = tree_where(
             updates_variance,
             _after_variance_step(search, variance, trial),
@@ -123,10 +119,14 @@ def solve(
             steps=search.steps + 1, best_rank=xp.maximum(search.best_rank, search.local.rank)
         )
 
-    local = evaluate(free, variance)
+    free = xp.clip(
+        point.values[point.model.layout.free] if free is None else free, *objective.limits
+    )
+    variance = point.variance.reshape(objective.noise.least.shape)
+    local = objective.evaluate(free, variance)
     scale = column_norms(local.root, 0.0)
     size = xp.linalg.norm(scale * free)
-    radius = xp.where(size > 0, settings.initial_radius * size, xp.inf)
+    radius = xp.where(size > 0, initial_radius * size, xp.inf)
     zero = xp.zeros_like(local.rank)
     start = Search(
         free,
@@ -141,8 +141,13 @@ def solve(
         zero,
     )
     search = while_loop(unfinished, step, start)
-    variance = settings.noise.rounded(search.variance, search.local.noise, 1e3 * tolerance)
-    return search._replace(variance=variance), _status(search, settings)
+    variance = objective.noise.rounded(search.variance, search.local.noise, 1e3 * tolerance)
+    return search._replace(variance=variance), _status(search, objective)
+
+
+def improvement(objective: Objective, old: Search, new: Search) -> float:
+    """How far the loss at the end of `new` is below that of `old`, both at the noise of `new`."""
+    return float(objective.evaluate(old.free, new.variance).loss - new.local.loss)
 
 
 def running_off(search: Search) -> Bool[Array, " free"]:
@@ -155,17 +160,19 @@ def running_off(search: Search) -> Bool[Array, " free"]:
     return xp.abs(reach * search.local.newton) > 1e-4 * xp.linalg.norm(reach * search.free) + 1e-3
 
 
-def _status(search: Search, settings: Settings) -> Int[Array, ""]:
+def _status(search: Search, objective: Objective) -> Int[Array, ""]:
     """Judge how a search ended, as a `Status`."""
     xp, local = namespace(search), search.local
     near = local.distance <= xp.maximum(_ACCEPTABLE_DISTANCE, 10 * local.distance_rounding)
     status = xp.where(near & (search.steps < MOST_STEPS), Status.OK, Status.NOT_CONVERGED)
     # A direction that was estimable on the way, and is not at the end, has gone to infinity.
     diverged = (local.rank < search.best_rank) & local.movable.all()
-    if settings.unit_outputs:
+    if objective.unit_outputs:
         diverged |= running_off(search).any() & (local.distance < 1e-3)
     status = xp.where(diverged, Status.NO_OPTIMUM, status)
-    status = xp.where(settings.noise.lacks_labels(local.noise).any(), Status.TOO_FEW_LABELS, status)
+    status = xp.where(
+        objective.noise.lacks_labels(local.noise).any(), Status.TOO_FEW_LABELS, status
+    )
     return xp.where(xp.isfinite(local.loss), status, Status.NOT_FINITE).astype(xp.int32)
 
 

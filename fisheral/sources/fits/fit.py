@@ -1,104 +1,45 @@
 """A parametric model at a point estimate, as a source."""
 
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float, Inexact
 
-from fisheral.arrays import STATIC, namespace, pytree
+from fisheral.arrays import namespace, pytree
 from fisheral.compat import is_traced
-from fisheral.errors import Argument, InputError, UnidentifiedError
+from fisheral.errors import Argument, UnidentifiedError
 from fisheral.inference.forecast_scatter import require_freedom
 from fisheral.inference.lack_of_fit import LackOfFit
 from fisheral.linalg.factorization import Inverse, rank_tolerance
 from fisheral.messages import listing
-from fisheral.models.binding import DOUBLE, SINGLE, bind
-from fisheral.models.codes import check_complete
-from fisheral.models.switches import check_switches
-from fisheral.models.witness import Witness
+from fisheral.models.binding import SINGLE
 from fisheral.observations.candidates import Candidates
-from fisheral.observations.likelihoods.base import Scattered
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.noise_parameters import Spread
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.sources import targets
-from fisheral.sources.dense import DenseSource
-from fisheral.tables.columns import Columns, Levels
-from fisheral.typing import Array, InformationFactor, PyTree, TableLike, TargetLike
+from fisheral.sources.fits.labelled import Labelled
+from fisheral.sources.fits.parametric import Parametric
+from fisheral.typing import Array, InformationFactor, PyTree, TargetLike
 
-
-class Labelled(NamedTuple):
-    """The labelled rows at the fitted parameters, with the fields as in `Terms`.
-
-    `leverage` allows for the prior and for active bounds. `mask` is false for padding.
-    """
-
-    output: Float[Array, "example output"]
-    jacobian: Float[Array, "example output free"]
-    residuals: Float[Array, " example *output"]
-    slope: Float[Array, "example output"]
-    weight: Float[Array, "example output"]
-    leverage: Float[Array, "example output"] | None
-    mask: Bool[Array, " example"]
-
-
-class Conventions(NamedTuple):
-    """The static facts of a fit, most of which later tables must share with the labelled one.
-
-    Attributes:
-        dtype: the precision of the results.
-        dtype_is_forced: whether the user or the model chose it, so that a table cannot change it.
-        had_errors: whether the labelled rows had errors.
-        levels: each text column's values, in the order of their codes.
-        guessed: whether the parameters were guessed, as in `assume`, and not estimated.
-        had_x_errors: whether the labelled rows had errors on x.
-        at_bounds: the positions of the parameters that ended at an active bound.
-        witness: what f gave for the labelled rows, by which a later change of f is detected.
-        bounds: the lower and the upper limit of each parameter, or of all of them.
-        particular: the positions of the parameters whose priors tell them from their neighbours.
-    """
-
-    dtype: np.dtype = DOUBLE
-    dtype_is_forced: bool = False
-    had_errors: bool = False
-    levels: Levels = ()
-    guessed: bool = False
-    had_x_errors: bool = False
-    at_bounds: tuple[int, ...] = ()
-    witness: Witness | None = None
-    bounds: tuple[tuple[float, ...] | float, ...] = (-np.inf, np.inf)
-    particular: tuple[int, ...] = ()
+__all__ = ["Fit", "Labelled"]
 
 
 @pytree
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(DenseSource):
+class Fit(Parametric):
     """A model with its estimates and their covariance, from `fit` or `assume`.
 
     Attributes:
-        linearization: the observation model at the estimates.
-        labelled: the labelled rows there, if there are any.
-        conventions: what later tables must share with the labelled one.
         forecast_variance: if noise parameters are estimated, the wider variance components that
             `root`, the candidates' rows and so all forecasts use.
         root_at_estimate: in that case the root at their estimates, which `stderr` uses.
     """
 
-    linearization: ObservationModel
-    labelled: Labelled | None = None
-    conventions: Conventions = field(default=Conventions(), metadata=STATIC)
     forecast_variance: Float[Array, "..."] | None = None
     root_at_estimate: InformationFactor | None = None
-    root: InformationFactor = field(kw_only=True)
-
-    parametric = True
-
-    @property
-    def params(self) -> PyTree:
-        """The estimates, as a pytree like the initial parameters."""
-        return self.linearization.model.layout.tree(self._result(self.linearization.values))
 
     @property
     def stderr(self) -> PyTree:
@@ -109,36 +50,24 @@ class Fit(DenseSource):
         """
         whiten, unidentified = self._whiten()
         xp = namespace(whiten)
-        layout = self.linearization.model.layout
-        return layout.tree(
-            self._result(
-                layout.with_frozen(xp.where(unidentified, xp.inf, xp.linalg.norm(whiten, axis=1)))
-            )
-        )
+        errors = xp.where(unidentified, xp.inf, xp.linalg.norm(whiten, axis=1))
+        return self.layout.tree(self._result(self.layout.with_frozen(errors)))
 
     @property
     def covariance(self) -> Float[Array, "parameter parameter"]:
         """The estimates' covariance matrix, in the order of `names`. It raises as `stderr` does."""
         whiten, unidentified = self._whiten()
-        whiten = self.linearization.model.layout.with_frozen(
+        whiten = self.layout.with_frozen(
             namespace(whiten).where(unidentified[:, None], np.nan, whiten)
         )
         with jax.default_matmul_precision("highest"):
             return self._result(whiten @ whiten.T)
 
     @property
-    def names(self) -> list[str]:
-        """The name of each scalar parameter."""
-        return list(self.linearization.model.layout.names)
-
-    @property
     def unidentified(self) -> list[str]:
         """The parameters that take part in a direction that the data leave free."""
-        layout = self.linearization.model.layout
-        return [
-            layout.names[i]
-            for i in layout.free[np.asarray(self._inverse().involved(self._tolerance))]
-        ]
+        involved = np.asarray(self._inverse().involved(self._tolerance))
+        return [self.layout.names[i] for i in self.layout.free[involved]]
 
     @property
     def levels(self) -> dict[str, tuple[str, ...]]:
@@ -149,24 +78,9 @@ class Fit(DenseSource):
         }
 
     @property
-    def noise_params(self) -> dict[str, Float[Array, "*output"]]:
-        """Each noise parameter of the likelihood by name, with one value per output."""
-        return jax.tree.map(self._result, self.linearization.noise_params)
-
-    @property
-    def scatter(self) -> Float[Array, "*output"] | None:
-        """The intrinsic standard deviation, one per output; `None` if the likelihood has none."""
-        return self.noise_params.get("scatter")
-
-    @property
     def forecast_scatter(self) -> Float[Array, "*output"] | None:
         """The scatter that forecasts use: an estimate is widened to allow for its uncertainty."""
         return jax.tree.map(self._result, self.response.noise_params.get("scatter"))
-
-    @property
-    def dispersion(self) -> Float[Array, "*output"] | None:
-        """The variance of counts over their mean, one per output; `None` if there is none."""
-        return self.noise_params.get("dispersion")
 
     @property
     def residuals(self) -> Inexact[Array, "example ..."]:
@@ -196,11 +110,6 @@ class Fit(DenseSource):
             self.needs_errors,
         )
 
-    def predict(self, x: TableLike) -> Inexact[np.ndarray, "example ..."]:
-        """The expected label of each row of `x`: a mean, a probability or a rate."""
-        source, rows = self.read(x, "x")
-        return source.linearization.model.as_given(rows.collect("mean"))
-
     @property
     def response(self) -> ObservationModel:
         if self.forecast_variance is None:
@@ -222,103 +131,10 @@ class Fit(DenseSource):
         # With rows that have no labels yet, standard errors are forecasts.
         return replace(super().ordered(candidates), root_at_estimate=None)
 
-    @property
-    def needs_errors(self) -> bool:
-        return self.conventions.had_errors
-
-    @property
-    def codes(self) -> Levels:
-        return self.conventions.levels
-
-    @property
-    def needs_x_errors(self) -> bool:
-        return self.conventions.had_x_errors
-
-    def point_estimate(self) -> ObservationModel:
-        return self.linearization
-
-    def read(
-        self, x: TableLike, name: str, dtype: np.dtype | None = None
-    ) -> tuple[Self, Candidates]:
-        conventions, columns = self.conventions, Columns.of(x, name)
-        model, values = self.linearization.model, np.asarray(self.linearization.values)
-        bound = bind(
-            model,
-            values,
-            columns,
-            conventions.levels,
-            conventions.dtype if dtype is None else dtype,
-        )
-        if (
-            dtype is None
-            and bound.dtype == SINGLE
-            and not (conventions.dtype_is_forced or bound.single_input)
-        ):
-            bound = bind(model, values, columns, conventions.levels, DOUBLE)
-        if conventions.witness is not None:
-            conventions.witness.check(bound.model)
-        check_complete(
-            bound.model,
-            values.astype(bound.dtype),
-            columns,
-            bound.columns,
-            conventions.levels,
-            estimated=not conventions.guessed,
-            particular=conventions.particular,
-        )
-        likelihood = self.linearization.likelihood
-        likelihood.label_shape(bound.output_shape)
-        if self.labelled is not None and self.labelled.residuals.shape[1:] != bound.output_shape:
-            raise InputError(
-                f"f returns {bound.output_shape} for a row of {name}, but returned "
-                f"{self.labelled.residuals.shape[1:]} for a labelled row. Their shapes must match."
-            )
-        if (shape := self.linearization.components.shape[:-1]) not in ((), bound.output_shape):
-            raise InputError(
-                f"{listing(self.noise_params)} has the shape {shape}, but f returns "
-                f"{bound.output_shape} for {name}."
-            )
-        scattered = isinstance(likelihood, Scattered)
-        if bound.model.is_complex and not scattered:
-            raise InputError(
-                f"f returns complex numbers, which {type(likelihood).__name__} cannot take."
-            )
-        candidates = Candidates(
-            replace(self.response, model=bound.model),
-            bound.columns,
-            bound.dtype,
-            bound.output_shape if scattered else None,
-            plain=likelihood.is_plain,
-        )
-        linearization = replace(self.linearization, model=bound.model)
-        if bound.dtype == SINGLE and conventions.dtype == DOUBLE:
-            conventions = conventions._replace(dtype=SINGLE, dtype_is_forced=True)
-        return replace(
-            self, linearization=linearization, conventions=conventions._replace(levels=bound.levels)
-        ), candidates
-
     def target(self, target: TargetLike, dtype: np.dtype | None = None) -> targets.Target:
-        layout = self.linearization.model.layout
         if callable(target):
-            return targets.derived(layout, self.linearization.values[None], target, dtype)
-        return targets.named(layout, target)
-
-    def witnessed(self, rows: Candidates) -> Self:
-        """Record what f gave for the labelled `rows`, so that a later change of f is detected."""
-        assert self.labelled is not None
-        values, outputs = np.asarray(self.linearization.values, rows.dtype), self.labelled.output
-        witness = Witness.of(self.linearization.model, values, rows.columns, np.asarray(outputs))
-        return replace(self, conventions=self.conventions._replace(witness=witness))
-
-    def check_slopes(self, candidates: Candidates) -> None:
-        point = self.linearization
-        check_switches(
-            point.model,
-            np.asarray(point.values),
-            candidates.columns,
-            candidates.dtype,
-            self.conventions.bounds,
-        )
+            return targets.derived(self.layout, self.linearization.values[None], target, dtype)
+        return targets.named(self.layout, target)
 
     def check_until(self) -> None:
         if self.labelled is not None and self.labelled.leverage is not None:
@@ -339,39 +155,24 @@ class Fit(DenseSource):
             for name, value in self._widened(1.1).items()
         ]
 
-    def describe(self, dimensions: Bool[Array, " free"]) -> str:
-        layout = self.linearization.model.layout
-        return listing(layout.names[i] for i in layout.free[dimensions])
-
     def rank_tolerance(self, dtype: np.dtype) -> float:
         return rank_tolerance(dtype)
 
     def __repr__(self) -> str:
         if is_traced(self) or self.root.ndim != 3:
             return f"Fit({listing(self.names)})"
-        layout, values = self.linearization.model.layout, np.asarray(self.linearization.values)
-        errors = layout.with_frozen(np.linalg.norm(np.asarray(self._inverse().whiten)[0], axis=1))
+        errors = np.linalg.norm(np.asarray(self._inverse().whiten)[0], axis=1)
+        notes = dict.fromkeys(self.unidentified, "(not identified)")
+        notes |= {self.layout.names[i]: "(frozen)" for i in self.layout.frozen}
         count = 0 if self.labelled is None else int(self.labelled.mask.sum())
-        lines = [f"Fit to {count} labels, {type(self.linearization.likelihood).__name__}"]
-        unidentified, width = set(self.unidentified), max(map(len, layout.names[:20]))
-        for i, name in enumerate(layout.names[:20]):
-            note = (
-                "(frozen)"
-                if i in layout.frozen
-                else "(not identified)"
-                if name in unidentified
-                else f"± {errors[i]:.3g}"
-            )
-            digits = (
-                int(np.clip(3 + np.log10(abs(values[i]) / errors[i]), 4, 15))
-                if errors[i] and values[i]
-                else 6
-            )
-            lines.append(f"  {name:<{width}}  {values[i]:.{digits}g} {note}")
-        if len(values) > 20:
-            lines.append(f"  and {len(values) - 20} more")
-        lines += [f"  {name} {_figures(value)}" for name, value in self.noise_params.items()]
-        return "\n".join([*lines, *(f"  {warning}" for warning in self.warnings())])
+        return "\n".join(
+            [
+                f"Fit to {count} labels, {type(self.linearization.likelihood).__name__}",
+                *self._lines(self.layout.with_frozen(errors), notes),
+                *(f"  {name} {_figures(value)}" for name, value in self.noise_params.items()),
+                *(f"  {warning}" for warning in self.warnings()),
+            ]
+        )
 
     @property
     def _tolerance(self) -> float:
@@ -402,9 +203,6 @@ class Fit(DenseSource):
             for name, value in self.response.noise_params.items()
             if np.any(value > factor * self.linearization.noise_params[name])
         }
-
-    def _result(self, array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        return np.array(array, self.conventions.dtype)[()] if namespace(array) is np else array
 
 
 def _figures(values: Spread) -> str:

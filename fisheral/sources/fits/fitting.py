@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 from numpy.typing import DTypeLike
 
-from fisheral.arrays import precision
 from fisheral.errors import Argument, ConvergenceError, InputError, Row, Status
 from fisheral.inference.distributions import particular
-from fisheral.inference.priors import Bounds, Limits, Names, Prior, PriorTerms, box
+from fisheral.inference.priors import Bounds, Names, Prior
 from fisheral.linalg.factorization import Inverse, column_norms, rank_tolerance, triangular
 from fisheral.messages import listing
 from fisheral.models.binding import DOUBLE, SINGLE, all_single, checked_dtype
@@ -21,8 +21,6 @@ from fisheral.models.switches import check_switches
 from fisheral.observations.candidates import (
     GRADIENT_ADVICE,
     Candidates,
-    cast,
-    chunk_size,
     zero_noise_error,
 )
 from fisheral.observations.likelihoods.base import (
@@ -36,10 +34,12 @@ from fisheral.observations.observation_model import ObservationModel, Parameters
 from fisheral.observations.x_errors import x_variances
 from fisheral.sources.dense import check_dimensions, check_rows_fit
 from fisheral.sources.fits.errors_in_variables import fit_with_x_errors
-from fisheral.sources.fits.estimation import Estimation
-from fisheral.sources.fits.fisher_scoring import Search, running_off
-from fisheral.sources.fits.fit import Conventions, Fit
-from fisheral.sources.fits.objective import Terms, row_terms
+from fisheral.sources.fits.estimation import fit_at
+from fisheral.sources.fits.fisher_scoring import Search, improvement, running_off, solve
+from fisheral.sources.fits.fit import Fit
+from fisheral.sources.fits.labelled import Labelled, LabelledRows, chunked_terms
+from fisheral.sources.fits.objective import Objective
+from fisheral.sources.fits.parametric import Conventions
 from fisheral.sources.fits.restarts import best_optimum
 from fisheral.tables.columns import Columns, as_array, first_row, numbers
 from fisheral.typing import Array, ModelFn, PerRow, PyTree, TableLike
@@ -81,71 +81,55 @@ def fit(
         ConvergenceError: if no optimum was found.
     """
     forced_dtype = checked_dtype(dtype)
-    start, parsed_prior = unfitted(f, params, likelihood, prior, frozen, forced_dtype)
-    free_count = len(start.linearization.model.layout.free)
-    check_rows_fit((1, 1, free_count), 2 * Columns.of(x, "x").size)
+    start, parsed = unfitted(f, params, likelihood, prior, bounds, frozen, forced_dtype)
+    _check_start(start.linearization.values, parsed)
+    check_rows_fit((1, 1, len(start.layout.free)), 2 * Columns.of(x, "x").size)
     source, candidates = start.read(x, "x", DOUBLE if forced_dtype is None else forced_dtype)
     candidates = candidates.with_error(error, x)
-    output_shape = candidates.shapes.mean.shape[1:]
-    labels = checked_labels(y, x, likelihood, output_shape)
-    model, limits = source.linearization.model, _box(start.linearization, bounds, parsed_prior)
-    initial_values = start.linearization.values
-    if parsed_prior is not None:
-        with precision():
-            initial_values = np.asarray(parsed_prior.inside(initial_values))
+    point = source.linearization.broadcast(candidates.shapes.mean.shape[1:])
+    point = replace(point, values=parsed.inside(point.values))
+    labels = checked_labels(y, x, likelihood, point.components.shape[:-1])
 
     def solved(
         rows: Candidates, labels: Float[np.ndarray, " example *label"], values: Parameters
     ) -> tuple[Fit, Search]:
-        estimation = Estimation.of(
-            model,
-            values,
+        objective = Objective.of(
+            replace(point, values=values),
             likelihood,
-            lambda point: labelled_terms(point, rows, labels),
-            lambda values: None if parsed_prior is None else _prior_terms(parsed_prior, values),
-            limits=limits,
-            y=labels,
-            error=rows.error,
-            mask=np.ones(len(labels), bool),
-            output_shape=output_shape,
-            dtype=rows.dtype,
+            parsed,
+            LabelledRows(None, labels, rows.error, np.ones(len(labels), bool)),
+            partial(chunked_terms, rows, labels),
+            rows.dtype,
         )
         with np.errstate(all="ignore"):
-            search, status = _solve(estimation)
+            search, status = _solve(objective)
             if status == Status.OK:
-                search = best_optimum(estimation, search, rows)
+                search = best_optimum(objective, search, rows)
             if status != Status.NOT_FINITE:
-                end = np.asarray(estimation.at(search.free, search.variance).values)
-                check_switches(model, end, rows.columns, rows.dtype, limits)
+                end = np.asarray(objective.at(search.free, search.variance).values)
+                check_switches(point.model, end, rows.columns, rows.dtype, start.conventions.bounds)
             if status != Status.OK:
-                raise _failure(estimation, search, Status(status))
-            return estimation.result(search).witnessed(rows), search
+                raise _failure(objective, search, Status(status))
+            return fit_at(objective, search).witnessed(rows), search
 
     variances = {} if x_error is None else x_variances(x_error, x, candidates)
     if had_x_errors := any(variance.any() for variance in variances.values()):
-        at_start = replace(source.linearization, values=initial_values)
-        result, search = fit_with_x_errors(solved, at_start, candidates, labels, variances)
+        result, search = fit_with_x_errors(solved, point, candidates, labels, variances)
     else:
-        result, search = solved(candidates, labels, initial_values)
-    runs_in_float32 = candidates.dtype == SINGLE
-    if forced_dtype is None and not runs_in_float32 and _is_single(candidates, y):
-        result_dtype = SINGLE if _survives_float32(search) else DOUBLE
-    else:
-        result_dtype = candidates.dtype
-    had_errors = bool(np.any(candidates.error))
-    return replace(
-        result,
-        conventions=Conventions(
-            result_dtype,
-            runs_in_float32 or forced_dtype is not None,
-            had_errors,
-            source.conventions.levels,
-            had_x_errors=had_x_errors,
-            at_bounds=tuple(model.layout.free[~search.local.movable].tolist()),
-            witness=result.conventions.witness,
-            bounds=_hashable(limits),
-        ),
+        result, search = solved(candidates, labels, point.values)
+    is_forced = forced_dtype is not None or candidates.dtype == SINGLE
+    conventions = result.conventions._replace(
+        dtype=SINGLE
+        if not is_forced and _suits_float32(candidates, y, search)
+        else candidates.dtype,
+        dtype_is_forced=is_forced,
+        had_errors=bool(np.any(candidates.error)),
+        levels=source.conventions.levels,
+        had_x_errors=had_x_errors,
+        at_bounds=tuple(start.layout.free[~search.local.movable].tolist()),
+        bounds=start.conventions.bounds,
     )
+    return replace(result, conventions=conventions)
 
 
 def assume(
@@ -162,13 +146,13 @@ def assume(
     The arguments are those of `fit`, but the likelihood's noise parameters must be stated. A
     quasi-Poisson dispersion that is left open is 1.
     """
-    source, parsed_prior = unfitted(f, params, likelihood, prior, frozen, checked_dtype(dtype))
+    source, parsed = unfitted(f, params, likelihood, prior, None, frozen, checked_dtype(dtype))
     require_stated(likelihood)
-    limits = _hashable(_box(source.linearization, None, parsed_prior))
-    source = replace(source, conventions=source.conventions._replace(guessed=True, bounds=limits))
-    if parsed_prior is None:
+    _check_start(source.linearization.values, parsed)
+    source = replace(source, conventions=source.conventions._replace(guessed=True))
+    if not parsed.distributions:
         return source
-    terms = _prior_terms(parsed_prior, parsed_prior.off_the_edges(source.linearization.values))
+    terms = parsed.terms(parsed.off_the_edges(source.linearization.values))
     if not all(np.isfinite(term).all() for term in terms):
         raise InputError("The prior's density is zero or not smooth at the assumed parameters.")
     return replace(source, root=triangular(terms.root)[None])
@@ -178,14 +162,15 @@ def unfitted(
     f: ModelFn,
     params: PyTree,
     likelihood: Likelihood,
-    prior: PyTree,
-    frozen: Names | None,
-    dtype: np.dtype | None,
-) -> tuple[Fit, Prior | None]:
+    prior: PyTree = None,
+    bounds: Bounds | None = None,
+    frozen: Names | None = None,
+    dtype: np.dtype | None = None,
+) -> tuple[Fit, Prior]:
     """Check the arguments that `fit` and `assume` share.
 
     Returns:
-        A `Fit` at the starting values whose information is zero, and the prior if there is one.
+        A `Fit` at the starting values whose information is zero, and the prior with the bounds.
     """
     check_likelihood(likelihood, parametric=True)
     layout, values = Layout.of(params)
@@ -196,11 +181,13 @@ def unfitted(
             f"The parameter {layout.names[first_row(~np.isfinite(values))]} is not finite."
         )
     point = ObservationModel.of(values, Model.of(pinned(f), layout), likelihood)
-    conventions = Conventions() if dtype is None else Conventions(dtype, dtype_is_forced=True)
-    if (parsed := Prior.of(prior, layout)) is not None:
-        conventions = conventions._replace(
-            particular=particular(parsed.distributions, parsed.entries)
-        )
+    parsed = Prior.of(prior, bounds, layout)
+    conventions = Conventions(
+        DOUBLE if dtype is None else dtype,
+        dtype_is_forced=dtype is not None,
+        bounds=tuple(map(tuple, parsed.limits.tolist())),
+        particular=particular(parsed.distributions, parsed.entries),
+    )
     root = np.zeros((1, len(layout.free), len(layout.free)))
     return Fit(point, None, conventions, root=root), parsed
 
@@ -234,80 +221,56 @@ def checked_labels(
     return labels
 
 
-def _hashable(limits: Limits) -> tuple[tuple[float, ...], ...]:
-    return tuple(tuple(side.tolist()) for side in limits)
-
-
-def _box(point: ObservationModel, bounds: Bounds | None, prior: Prior | None) -> Limits:
-    """Return the bounds of all parameters, and refuse starting values outside them."""
-    lower, upper = box(point.model.layout, bounds, prior)
-    if (outside := np.less(point.values, lower) | np.greater(point.values, upper)).any():
+def _check_start(values: Parameters, prior: Prior) -> None:
+    """Refuse starting values outside the bounds."""
+    lower, upper = prior.limits
+    if (outside := (values < lower) | (values > upper)).any():
         i = first_row(outside)
         raise InputError(
-            f"{point.model.layout.names[i]} starts at {point.values[i]}, outside its bounds or "
-            f"its prior's support, {lower[i]} to {upper[i]}."
+            f"{prior.layout.names[i]} starts at {values[i]}, outside its bounds or its prior's "
+            f"support, {lower[i]} to {upper[i]}."
         )
-    return lower, upper
 
 
-def labelled_terms(
-    point: ObservationModel, candidates: Candidates, labels: Float[np.ndarray, " example *label"]
-) -> Terms:
-    """Compute the labelled rows' terms at `point`, as float64 arrays on the host."""
-    size = chunk_size(len(labels), math.prod(candidates.shapes.gradient.shape), small=256)
-    return candidates.each_row(row_terms, point, (labels,), size)
-
-
-def _prior_terms(prior: Prior, values: Parameters) -> PriorTerms:
-    with precision():
-        return cast(prior.terms(values), DOUBLE)
-
-
-def _solve(estimation: Estimation) -> tuple[Search, int]:
+def _solve(objective: Objective) -> tuple[Search, int]:
     """Run Fisher scoring, and retry if it fails or may have stopped at a saddle point.
 
     A search that fails is repeated with smaller initial trust regions. One that ends with a
     singular information is repeated from a nearby point.
     """
-    search, status = estimation.solve()
+    search, status = solve(objective)
     for initial_radius in (1.0, 0.01):
         if status in (Status.NOT_CONVERGED, Status.NO_OPTIMUM):
-            retry, retry_status = estimation.solve(initial_radius=initial_radius)
-            if retry_status == Status.OK and _excess(estimation, retry, search) < 1e-3:
+            retry, retry_status = solve(objective, initial_radius=initial_radius)
+            if retry_status == Status.OK and improvement(objective, retry, search) < 1e-3:
                 search, status = retry, retry_status
     if status == Status.OK and search.local.rank < search.local.movable.sum():
         # a·b·x at a = b = 0 has no gradient, and is not a minimum.
-        unidentified = _unidentified(estimation, search)
+        unidentified = _unidentified(objective, search)
         nudge = np.random.default_rng(0).uniform(0.05, 0.15, len(unidentified)) * np.where(
             search.free, search.free, 1
         )
-        retry, retry_status = estimation.solve(search.free + unidentified * nudge)
-        if _excess(estimation, retry, search) < -1e-3 - 10 * search.local.loss_rounding:
+        retry, retry_status = solve(objective, search.free + unidentified * nudge)
+        if improvement(objective, retry, search) < -1e-3 - 10 * search.local.loss_rounding:
             search, status = retry, retry_status
     return search, int(status)
 
 
-def _excess(estimation: Estimation, search: Search, other: Search) -> float:
-    """The loss at the end of `search` less that of `other`, both at the noise of `other`."""
-    return float(estimation.evaluate(search.free, other.variance).loss - other.local.loss)
-
-
-def _unidentified(estimation: Estimation, search: Search) -> Bool[Array, " free"]:
+def _unidentified(objective: Objective, search: Search) -> Bool[Array, " free"]:
     """Mark the parameters in a direction about which the information is singular."""
-    inverse = Inverse.of(search.local.root[None], estimation.settings.rank_tolerance)
+    inverse = Inverse.of(search.local.root[None], rank_tolerance(objective.dtype))
     return inverse.involved(rank_tolerance(DOUBLE))
 
 
-def _failure(estimation: Estimation, search: Search, status: Status) -> Exception:
+def _failure(objective: Objective, search: Search, status: Status) -> Exception:
     """Build the error that explains why a search ended with this status."""
-    layout = estimation.start.model.layout
-    names = np.array(layout.names)[layout.free]
-    terms = estimation.terms(estimation.at(search.free, search.variance))
+    names = objective.names
+    terms = objective.terms(objective.at(search.free, search.variance))
     if status == Status.NOT_FINITE:
         return _not_finite(terms, names)
     if status == Status.TOO_FEW_LABELS:
-        likelihood = estimation.start.likelihood
-        which = estimation.settings.noise.lacks_labels(search.local.noise).argmax()
+        likelihood = objective.start.likelihood
+        which = objective.noise.lacks_labels(search.local.noise).argmax()
         parameter = likelihood.noise_parameters[which]
         if not (terms.noise_rows[..., which] > 0).any():
             return InputError(
@@ -315,20 +278,16 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
                 f"{parameter.name!r}. Write a shape or a precision as its reciprocal."
             )
         return InputError(
-            f"{len(estimation.mask)} labels leave nothing from which to estimate the "
+            f"{len(terms.mask)} labels leave nothing from which to estimate the "
             f"{parameter.name} once {len(names)} parameters are fitted. State it, as in ",
             stating(likelihood, parameter),
             ", or label more rows.",
         )
-    diverging = running_off(search) | _unidentified(estimation, search)
-    end_point = listing(
-        f"{name} = {value:.6g}" for name, value in zip(names, search.free, strict=True)
-    )
+    diverging = running_off(search) | _unidentified(objective, search)
+    end_point = objective.describe(search.free)
     if status == Status.NO_OPTIMUM:
         cause = (
-            "The labels may be perfectly separated or all equal. "
-            if estimation.settings.unit_outputs
-            else ""
+            "The labels may be perfectly separated or all equal. " if objective.unit_outputs else ""
         )
         return ConvergenceError(
             "The likelihood has no finite maximum in "
@@ -344,7 +303,7 @@ def _failure(estimation: Estimation, search: Search, status: Status) -> Exceptio
     )
 
 
-def _not_finite(terms: Terms, names: Shaped[np.ndarray, " free"]) -> InputError:
+def _not_finite(terms: Labelled, names: Shaped[np.ndarray, " free"]) -> InputError:
     """Say which quantity is not finite, and at which row."""
     advice = ". Check that row and the starting values."
     if (faults := ~np.isfinite(terms.output)).any():
@@ -366,19 +325,18 @@ def _not_finite(terms: Terms, names: Shaped[np.ndarray, " free"]) -> InputError:
     )
 
 
-def _is_single(candidates: Candidates, y: PerRow) -> bool:
-    """Whether every float in the input came as float32."""
-    columns = [leaf for leaf in candidates.columns.leaves if leaf.strides[0]]
-    return all_single([*columns, np.asarray(y)])
-
-
-def _survives_float32(search: Search) -> bool:
-    """Whether the fit is well enough conditioned for its results to be given in float32.
+def _suits_float32(candidates: Candidates, y: PerRow, search: Search) -> bool:
+    """Whether every float came as float32, and the fit is well enough conditioned to answer in it.
 
     The root's condition number on unit-norm columns must be under 1,000, and rounding must move the
     estimates by less than 0.01 standard errors.
     """
-    root = search.local.root
-    singular_values = np.linalg.svd(root / column_norms(root), compute_uv=False)
-    shift = search.local.root @ (search.free * np.finfo(SINGLE).eps)
-    return bool(singular_values[-1] > 1e-3 * singular_values[0] and np.linalg.norm(shift) < 0.01)
+    columns, root = (
+        [leaf for leaf in candidates.columns.leaves if leaf.strides[0]],
+        search.local.root,
+    )
+    return bool(
+        all_single([*columns, np.asarray(y)])
+        and np.linalg.cond(root / column_norms(root)) < 1e3
+        and np.linalg.norm(root @ (search.free * np.finfo(SINGLE).eps)) < 0.01
+    )

@@ -13,12 +13,11 @@ from jaxtyping import Float
 from fisheral.arrays import precision
 from fisheral.errors import ConvergenceError, Status
 from fisheral.linalg.factorization import column_norms
-from fisheral.messages import listing
 from fisheral.models.model import Model
 from fisheral.observations.candidates import Candidates
-from fisheral.sources.fits.estimation import Estimation
-from fisheral.sources.fits.fisher_scoring import Search
-from fisheral.sources.fits.objective import Terms
+from fisheral.sources.fits.fisher_scoring import Search, improvement, solve
+from fisheral.sources.fits.labelled import Labelled
+from fisheral.sources.fits.objective import Objective
 from fisheral.typing import Array, PyTree, Scalar
 
 _MOST_PARAMETERS = 16
@@ -36,24 +35,23 @@ _AS_GOOD = -4.0
 """The likelihood ratio statistic above which another optimum is about as good as the first."""
 
 
-def best_optimum(estimation: Estimation, search: Search, rows: Candidates) -> Search:
+def best_optimum(objective: Objective, search: Search, rows: Candidates) -> Search:
     """Return `search`, or a search from another start that ends decisively better.
 
     Other starts are tried only for a nonlinear model of up to 16 free parameters, and only if it
     explains under half of the labels' variance or its χ² is well over twice its degrees of freedom.
 
     Args:
-        estimation: the problem.
+        objective: the problem.
         search: the converged search from the user's starting values.
         rows: the labelled rows.
 
     Raises:
         ConvergenceError: if the fit is no better than a constant, and a distant one is as good.
     """
-    model = estimation.start.model
-    if model.traits.linear or len(search.free) > _MOST_PARAMETERS:
+    if objective.start.model.traits.linear or len(search.free) > _MOST_PARAMETERS:
         return search
-    terms = estimation.terms(estimation.at(search.free, search.variance))
+    terms = objective.terms(objective.at(search.free, search.variance))
     weight = np.where(terms.weight > 0, terms.weight, np.inf)
     working = terms.output - terms.slope / weight**2  # the working response, as in a GLM
     weighted_mean = np.sum(terms.weight**2 * working, axis=0) / np.sum(terms.weight**2, axis=0)
@@ -67,57 +65,49 @@ def best_optimum(estimation: Estimation, search: Search, rows: Candidates) -> Se
 
     def likelihood_ratio(decrease: Scalar) -> Scalar:
         """The likelihood ratio statistic for a decrease in χ², at the better fit's noise level."""
-        known = not estimation.settings.noise.is_open.any() or freedom < 1
+        known = not objective.noise.is_open.any() or freedom < 1
         return decrease if known else freedom * np.log(np.maximum(1 + decrease / freedom, 1e-9))
 
     explains_nothing = likelihood_ratio(null_chi_square - chi_square) < _DECISIVE
-    starts, shares = _scan(estimation, rows, terms, working)
+    starts, shares = _scan(objective, rows, terms, working)
     best, rival = search, None
     best_gain: Scalar = _DECISIVE
     for start, share in zip(starts, shares, strict=True):
         if not explains_nothing and likelihood_ratio(freedom * (1 / share - 1)) < _DECISIVE:
             break
         try:
-            other, status = estimation.solve(start, initial_radius=1.0)
+            other, status = solve(objective, start, initial_radius=1.0)
         except jax.errors.JaxRuntimeError:
             continue
         if status != Status.OK:
             continue
-        gain = likelihood_ratio(
-            2 * (estimation.evaluate(search.free, other.variance).loss - other.local.loss)
-        )
+        gain = likelihood_ratio(2 * improvement(objective, search, other))
         if gain > best_gain + 1e-3:
             best, best_gain = other, gain
-        elif gain > _AS_GOOD and _is_another_curve(estimation, search, other, terms):
+        elif gain > _AS_GOOD and _is_another_curve(objective, search, other, terms):
             rival = other
     if best is search and explains_nothing and rival is not None:
-        names = np.array(model.layout.names)[model.layout.free]
-        first_optimum, second_optimum = (
-            listing(
-                f"{name} = {value:.4g}" for name, value in zip(names, optimum.free, strict=True)
-            )
-            for optimum in (search, rival)
-        )
         raise ConvergenceError(
             "The fit explains no more than a constant does, and has several optima: at "
-            f"{first_optimum}, and about as good at {second_optimum}. Start nearer the truth, add "
-            "bounds or a prior, label more rows, or use sample_posterior."
+            f"{objective.describe(search.free)}, and about as good at "
+            f"{objective.describe(rival.free)}. Start nearer the truth, add bounds or a prior, "
+            "label more rows, or use sample_posterior."
         )
     return best
 
 
-def _is_another_curve(estimation: Estimation, search: Search, other: Search, terms: Terms) -> bool:
+def _is_another_curve(objective: Objective, search: Search, other: Search, terms: Labelled) -> bool:
     """Whether two optima are over 5 standard errors apart, and not merely by a symmetry of f."""
     distance = min(
         np.linalg.norm(optimum.local.root @ (other.free - search.free))
         for optimum in (search, other)
     )
-    outputs = estimation.terms(estimation.at(other.free, search.variance)).output
+    outputs = objective.terms(objective.at(other.free, search.variance)).output
     return bool(distance > 5 and np.linalg.norm(terms.weight * (outputs - terms.output)) > 1)
 
 
 def _scan(
-    estimation: Estimation, rows: Candidates, terms: Terms, working: Float[Array, "example output"]
+    objective: Objective, rows: Candidates, terms: Labelled, working: Float[Array, "example output"]
 ) -> tuple[Float[np.ndarray, "start free"], Float[np.ndarray, " start"]]:
     """Score many starts on a random subset of the rows, and return the best few.
 
@@ -125,14 +115,14 @@ def _scan(
         The starts, best first, and the sum of squares that each is
         predicted to leave, as a share of the current one.
     """
-    model, settings, values = estimation.start.model, estimation.settings, estimation.start.values
+    model, values = objective.start.model, objective.start.values
     rng = np.random.default_rng(0)
     initial = values[model.layout.free]
     count = len(initial)
     one_at_a_time = np.eye(count)[:, None] * np.linspace(-1, 1, _STARTS_PER_SCAN)[:, None]
     exponents = np.concatenate([one_at_a_time, rng.uniform(-1, 1, (1, _STARTS_PER_SCAN, count))])
     unbounded = np.where(initial == 0, _RANGE * exponents, initial * _RANGE**exponents)
-    starts = np.clip(unbounded, settings.lower, settings.upper)  # (scan, start, parameter)
+    starts = np.clip(unbounded, *objective.limits)  # (scan, start, parameter)
 
     size = max(4, _SCANNED_NUMBERS // working.shape[1])
     subset = np.sort(rng.permutation(len(working))[:size])
