@@ -41,7 +41,7 @@ class LackOfFit(NamedTuple):
         jacobian: Float[np.ndarray, "example output free"],
         slope: Float[np.ndarray, "example output"],
         weight: Float[np.ndarray, "example output"],
-        leverage: Float[np.ndarray, "example output"] | None,
+        leverage: Float[np.ndarray, "example output"],
         normal: bool,
         errors: bool,
     ) -> "LackOfFit | None":
@@ -52,7 +52,7 @@ class LackOfFit(NamedTuple):
             jacobian: its Jacobian.
             slope: the derivative of the negative log likelihood with respect to each output.
             weight: the square root of the Fisher information about each output, or 0 to omit it.
-            leverage: each output's leverage. If `None`, the leverages sum to the Jacobian's rank.
+            leverage: each output's leverage.
             normal: whether the likelihood is Gaussian.
             errors: whether the rows had quoted errors.
 
@@ -65,12 +65,10 @@ class LackOfFit(NamedTuple):
         jacobian = jacobian.reshape(len(used), -1)[used].astype(np.float64)
         weight = weight.ravel()[used, None].astype(np.float64)
         residuals = -slope.ravel()[used] / weight[:, 0]
-        whiten = _whiten(weight * jacobian)
-        basis = weight * jacobian @ whiten
-        effective_parameters = (
-            basis.shape[1] if leverage is None else float(leverage.sum(dtype=np.float64))
-        )
-        freedom = round(len(residuals) - effective_parameters, 3)
+        inverse = Inverse.of(triangular(weight * jacobian), 1e-13)
+        whitened = jacobian @ np.asarray(inverse.whiten[:, : inverse.rank])
+        basis = weight * whitened  # orthonormal
+        freedom = round(len(residuals) - float(leverage.sum(dtype=np.float64)), 3)
         # An exact fit leaves only rounding, which is not random.
         if freedom < 1 or np.abs(output.ravel()[used] * weight[:, 0]).max() > 1e12:
             return None
@@ -87,7 +85,7 @@ class LackOfFit(NamedTuple):
 
         centred = output - output.mean(axis=0)
         prediction = (centred / column_norms(centred)).ravel()[used]
-        variance = ((jacobian @ whiten) ** 2).sum(axis=1)
+        variance = (whitened**2).sum(axis=1)
         trend_terms = weight * np.column_stack(
             [prediction**2, prediction**3, variance, variance * prediction]
         )
@@ -119,12 +117,6 @@ class LackOfFit(NamedTuple):
             (self.p_errors, "the residuals follow the quoted errors"),
         ]
         return [f"{text} (p = {p:.1g})" for p, text in tests if p < _SIGNIFICANCE_LEVEL]
-
-
-def _whiten(matrix: Float[np.ndarray, "residual free"]) -> Float[np.ndarray, "free rank"]:
-    """Return H such that `matrix` @ H is an orthonormal basis of the column space."""
-    inverse = Inverse.of(triangular(matrix), 1e-13)
-    return np.asarray(inverse.whiten[:, : inverse.rank])
 
 
 def _p_explained(

@@ -111,6 +111,7 @@ class Latent:
             ]
         )
 
+    @jax.jit(static_argnums=2)
     def draw(self, key: jax.Array, count: int) -> Float[Array, "draw parameter"]:
         """Draw `count` vectors from the prior."""
         keys = jax.random.split(key, len(self.distributions))

@@ -32,7 +32,6 @@ Position = Float[Array, " dimension"]
 """A point in the unconstrained space in which the chains run."""
 
 _MOST_FOR_NEWTON = 128
-_STARTS_PER_CHAIN = 4
 _MOST_LOG_DENSITY_GAP = 8.0
 """How far a mode's log density may lie below the highest one's and still get a chain."""
 
@@ -267,7 +266,7 @@ def _starts(
     from_prior, near_zero = jax.random.split(key)
     draws = jax.vmap(latent.release)(latent.draw(from_prior, 256))
     if start is None:
-        count = _STARTS_PER_CHAIN * chains // 2
+        count = 2 * chains  # of each kind
         small = jax.random.uniform(near_zero, (count, draws.shape[1]), draws.dtype, -2, 2)
         points = jnp.concatenate([draws[np.arange(count) % len(draws)], small])
     else:

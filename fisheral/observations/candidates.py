@@ -210,10 +210,9 @@ class Candidates:
             np.asarray, _measure_all(self._response, *self.inputs(which, size))
         )
         positions = range(self.columns.size)[which] if isinstance(which, slice) else which
-        name = self.columns.name
         overflows = ~np.isfinite(np.asarray(result))
         exact = ~(measurement.noise > 0) & overflows.any()
-        for faults, fault, advice in (
+        refuse_rows(
             (
                 ~np.isfinite(measurement.mean),
                 "The model's prediction is not finite at ",
@@ -224,26 +223,44 @@ class Candidates:
                 "The model's gradient is not finite at ",
                 f". {GRADIENT_ADVICE}",
             ),
-            (exact, *_ZERO_NOISE),
+            (exact, *ZERO_NOISE),
             (overflows, "The information overflows at ", ". Rescale it, or use dtype=float64."),
-        ):
-            if faults.any():
-                raise InputError(fault, Row(int(positions[first_row(faults)]), name), advice)
+            table=self.columns.name,
+            positions=positions,
+        )
 
 
 GRADIENT_ADVICE = (
     "A root, logarithm or division at zero does this, even in a branch that jnp.where does not "
     "take."
 )
-_ZERO_NOISE = (
+ZERO_NOISE = (
     "The error and the scatter are both zero at ",
     ", so its label would hold infinite information. Give it an error, or set a scatter.",
 )
 
 
+def refuse_rows(
+    *checks: tuple[Bool[Array, "example ..."], str, str],
+    table: str | None,
+    positions: range | Positions | None = None,
+) -> None:
+    """Raise an error that names the first row at fault, for the first check that finds one.
+
+    Args:
+        checks: each is a mask of the faults, and the message before and after the row's number.
+        table: the table's name.
+        positions: where the masks' rows lie in that table.
+    """
+    for faults, before, after in checks:
+        if faults.any():
+            row = first_row(faults) if positions is None else int(positions[first_row(faults)])
+            raise InputError(before, Row(row, table), after)
+
+
 def zero_noise_error(exact: Bool[Array, "example ..."], name: str) -> InputError:
     """Build the error for the first row that `exact` marks in the table called `name`."""
-    return InputError(_ZERO_NOISE[0], Row(first_row(np.asarray(exact)), name), _ZERO_NOISE[1])
+    return InputError(ZERO_NOISE[0], Row(first_row(np.asarray(exact)), name), ZERO_NOISE[1])
 
 
 @jax.tree_util.register_static

@@ -40,13 +40,16 @@ class NoiseParameter:
     It is then estimated by moments and never sampled, and it stays at `start` without residuals.
     """
 
+    power: ClassVar[int] = 1
+    """The power of it that is a variance."""
+
     def to_variance(self, value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         """Convert the parameter to the variance component that the likelihood's methods receive."""
-        return value
+        return value**self.power - (self.least if self.quasi else 0)
 
     def from_variance(self, variance: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         """Convert a variance component back to the parameter."""
-        return variance
+        return (variance + (self.least if self.quasi else 0)) ** (1 / self.power)
 
     def search_range(
         self,
@@ -72,11 +75,7 @@ class Scatter(NoiseParameter):
 
     name: str = "scatter"
 
-    def to_variance(self, value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        return value**2
-
-    def from_variance(self, variance: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        return variance**0.5
+    power = 2
 
     def search_range(
         self,
@@ -109,9 +108,3 @@ class QuasiDispersion(NoiseParameter):
     """The dispersion of a quasi-likelihood. Its variance component is its excess over `least`."""
 
     quasi = True
-
-    def to_variance(self, value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        return value - self.least
-
-    def from_variance(self, variance: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        return variance + self.least

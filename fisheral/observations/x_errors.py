@@ -15,7 +15,12 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
 from fisheral.errors import InputError, Row
-from fisheral.observations.candidates import Candidates, chunk_size, per_row
+from fisheral.observations.candidates import (
+    Candidates,
+    chunk_size,
+    per_row,
+    refuse_rows,
+)
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.observations.response import Error
 from fisheral.tables.columns import Columns, first_row
@@ -66,12 +71,14 @@ def x_slopes(
     slopes, curvature_variances = candidates.each_row(
         _slopes, point, (variances,), rows_at_once(point, candidates, variances)
     )
-    if (faults := ~np.isfinite(sum(map(row_sums, slopes.values())))).any():
-        raise InputError(
+    refuse_rows(
+        (
+            ~np.isfinite(sum(map(row_sums, slopes.values()))),
             "The model's slope by x is not finite at ",
-            Row(first_row(faults), candidates.columns.name),
             ", so x_error cannot be carried into the label there.",
-        )
+        ),
+        table=candidates.columns.name,
+    )
     return slopes, curvature_variances
 
 

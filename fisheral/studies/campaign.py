@@ -141,17 +141,12 @@ class Campaign:
     devices: Devices
 
     def __post_init__(self) -> None:
-        if not isinstance(self.strategies, Mapping) or not self.strategies:
+        rules = self.strategies.values() if isinstance(self.strategies, Mapping) else ()
+        if not rules or not all(isinstance(rule, Strategy) for rule in rules):
             raise InputError(
-                f"strategies must be a dict such as {{'ours': DOptimal(), 'random': Random()}}; "
-                f"got {self.strategies!r}."
+                "strategies must be a dict of instances, such as {'ours': DOptimal(), 'random': "
+                f"Random()}}; got {self.strategies!r}."
             )
-        for name, strategy in self.strategies.items():
-            if not isinstance(strategy, Strategy):
-                raise InputError(
-                    f"The strategy {name!r} must be an instance such as DOptimal(); got "
-                    f"{strategy!r}."
-                )
         sizes, free = self.sizes, len(self.refit.start.model.layout.free)
         each_round = 2 * (free if self.target is None else 1) + sizes.batch
         with using(self.devices):

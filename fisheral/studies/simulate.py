@@ -86,21 +86,18 @@ def simulate(
     if pool_size < batch:
         raise InputError(f"Cannot pick {batch} from a pool of {pool_size}.")
     forced = checked_dtype(dtype)
-    source = assume(f, truth, likelihood, dtype=forced)
+    source = assume(f, truth, likelihood, frozen=learner.frozen, dtype=forced)
     example, example_error = _example(draw, error, DOUBLE if forced is None else forced)
     source, candidates = source.candidates(example, example_error, "draw's result")
     dtype, shape = candidates.dtype, candidates.shapes.mean.shape[1:]
     true = source.linearization.broadcast(shape)
     if target is not None:
         source.target(target, DOUBLE)
-
-    # The truth with the learner's frozen parameters, for the slopes and the information in picks.
-    at_truth = assume(f, truth, likelihood, frozen=learner.frozen, dtype=forced)
     if true.model.traits.switches:
         with precision(dtype):
             drawn = jax.device_get(draw(jax.random.key(seed), pool_size))
-        at_truth, rows = at_truth.read(drawn, "draw's result")
-        at_truth.check_slopes(rows)
+        checked, rows = source.read(drawn, "draw's result")
+        checked.check_slopes(rows)
 
     linear = true.model.traits.linear
     if learner.params is None:
@@ -115,7 +112,7 @@ def simulate(
     refit = Refit.of(
         f, learner, learner.likelihood or likelihood.split()[0], shape, linear, error is not None
     )
-    if replace(refit.start.model.layout, frozen=()) != true.model.layout:
+    if refit.start.model.layout != true.model.layout:
         raise InputError("The learner's params must have the same names and shapes as truth.")
     campaign = Campaign(refit, strategies, target, sizes, dtype, Devices.of(mesh))
 
@@ -126,8 +123,8 @@ def simulate(
         x, errors = jax.tree.map(
             lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tracks[name].chosen
         )
-        picks = at_truth.candidates(x, errors, "x")[1]
-        return variance_shares(at_truth, target, picks, realizations)
+        picks = source.candidates(x, errors, "x")[1]
+        return variance_shares(source, target, picks, realizations)
 
     chosen = {name: track.chosen[0] for name, track in tracks.items()}
     return Study.of(campaign, tracks, true.values, chosen, shares)

@@ -1,6 +1,7 @@
 """Closed forms for Algorithm 1 of the Fisher paper, on independent normal covariates."""
 
 import numpy as np
+import scipy  # which loads its slow submodules on first use
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from scipy import special
@@ -21,8 +22,6 @@ def exact_gain(pool_size: int, batch: int = 1, targets: int = 1) -> float:
         batch: the number that are picked from it, k.
         targets: the number of parameters of interest, t.
     """
-    from scipy.integrate import quad  # slow to import
-
     m, k, t = _sizes(pool_size, batch, targets)
     if k == m:
         return 1.0
@@ -34,7 +33,7 @@ def exact_gain(pool_size: int, batch: int = 1, targets: int = 1) -> float:
             special.chdtrc(t + 2, special.chdtri(t, special.betaincinv(k, m - k, quantile))) * m / k
         )
 
-    return float(quad(share_above, 0, 1, epsrel=1e-9, limit=200)[0])
+    return float(scipy.integrate.quad(share_above, 0, 1, epsrel=1e-9, limit=200)[0])
 
 
 def pick_density(x: ArrayLike, pool_size: int, scale: float = 1.0) -> Float[np.ndarray, "*point"]:
@@ -47,9 +46,8 @@ def pick_density(x: ArrayLike, pool_size: int, scale: float = 1.0) -> Float[np.n
     """
     if not scale > 0:
         raise InputError(f"scale must be positive; got {scale!r}.")
-    z = np.atleast_1d(np.asarray(x, float)) / scale
-    log_density = -(z**2) / 2 - np.log(scale * np.sqrt(2 * np.pi))
-    return _top_density(z**2, log_density, pool_size, 1)
+    x = np.atleast_1d(np.asarray(x, float))
+    return _top_density((x / scale) ** 2, scipy.stats.norm.logpdf(x, scale=scale), pool_size, 1)
 
 
 def score_density(y: ArrayLike, pool_size: int, targets: int = 1) -> Float[np.ndarray, "*point"]:
@@ -61,12 +59,7 @@ def score_density(y: ArrayLike, pool_size: int, targets: int = 1) -> Float[np.nd
         targets: the scores' degrees of freedom.
     """
     y = np.atleast_1d(np.asarray(y, float))
-    half = targets / 2
-    inside = np.maximum(y, 0)
-    log_density = (
-        special.xlogy(half - 1, inside / 2) - inside / 2 - special.gammaln(half) - np.log(2)
-    )
-    return _top_density(inside, np.where(y < 0, -np.inf, log_density), pool_size, targets)
+    return _top_density(np.maximum(y, 0), scipy.stats.chi2.logpdf(y, targets), pool_size, targets)
 
 
 def _top_density(

@@ -301,7 +301,7 @@ def test_a_replay_on_a_frame_with_levels_that_the_start_has_not_met(rng):
     ("changes", "message"),
     [
         ({"strategies": [fal.Random()]}, "must be a dict"),
-        ({"strategies": {"r": fal.Random}}, "'r' must be an instance"),
+        ({"strategies": {"r": fal.Random}}, "a dict of instances"),
         ({"draw": lambda key, m: jax.random.normal(key, (3,))}, "must return m rows"),
         ({"draw": lambda key, m: np.random.default_rng(key).normal(size=m)}, "draw.* failed"),
         ({"error": lambda key, x: jnp.ones(2)}, "one error per row"),

@@ -27,12 +27,10 @@ from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.fitting import unfitted
 from fisheral.sources.fits.parametric import Conventions, Parametric
 from fisheral.tables.columns import numbers
-from fisheral.typing import Array, InformationFactor, ModelFn, PerRow, PyTree, TableLike, TargetLike
+from fisheral.typing import Array, InformationFactor, ModelFn, PyTree, TableLike, TargetLike
 
 BLOCKS = 32
 """How many draws a criterion is averaged over."""
-
-_DRAWS_FOR_PREDICTION = 1024
 
 
 def thinned(draws: Shaped[Array, "draw ..."], count: int) -> Shaped[Array, "kept ..."]:
@@ -69,7 +67,7 @@ class Posterior(Parametric):
         diagnostics: the sampler's diagnostics, if the draws come from `sample_posterior`.
         blocks: how many of the draws a criterion is averaged over.
         normal: whether the prior is normal, or for `from_draws` whether the draws look normal.
-        unconditioned_root: `root` as it was before `condition` added rows, if it has.
+        root_of_draws: `root` without any rows that `condition` has added.
     """
 
     values: Float[Array, "draw parameter"]
@@ -77,7 +75,7 @@ class Posterior(Parametric):
     diagnostics: Diagnostics | None = None
     blocks: int = field(default=BLOCKS, metadata=STATIC)
     normal: bool = field(default=False, metadata=STATIC)
-    unconditioned_root: InformationFactor | None = None
+    root_of_draws: InformationFactor
 
     @classmethod
     def of(
@@ -89,6 +87,7 @@ class Posterior(Parametric):
         conventions: Conventions,
     ) -> Self:
         """Build it from the model at each draw. Every block gets the information R'R of `root`."""
+        roots = triangular(root)[None].repeat(min(blocks, len(points.values)), axis=0)
         return cls(
             jax.tree.map(lambda draws: draws.mean(axis=0), points),
             conventions=conventions,
@@ -96,7 +95,8 @@ class Posterior(Parametric):
             variances=points.variance,
             blocks=blocks,
             normal=normal,
-            root=triangular(root)[None].repeat(min(blocks, len(points.values)), axis=0),
+            root=roots,
+            root_of_draws=roots,
         )
 
     @classmethod
@@ -196,8 +196,8 @@ class Posterior(Parametric):
         return None if self.diagnostics is None else self.diagnostics.divergences
 
     def predict(self, x: TableLike) -> Inexact[np.ndarray, "example ..."]:
-        """The expected label of each row of `x`, averaged over the draws."""
-        return Parametric.predict(replace(self, blocks=_DRAWS_FOR_PREDICTION), x)
+        """The expected label of each row of `x`, averaged over up to 1,024 of the draws."""
+        return Parametric.predict(replace(self, blocks=1024), x)
 
     @property
     def draws(self) -> Draws:
@@ -229,9 +229,6 @@ class Posterior(Parametric):
             draws=self.values[:, np.array(named.columns)],
         )
 
-    def condition(self, x: TableLike, error: PerRow = None, x_error: PerRow = None) -> Self:
-        return replace(super().condition(x, error, x_error), unconditioned_root=self._root_of_draws)
-
     def calibrated(
         self, target: targets.Target, variances: Float[np.ndarray, " target"]
     ) -> Float[np.ndarray, " target"]:
@@ -243,7 +240,7 @@ class Posterior(Parametric):
         of the spread, and the forecast is S V' / V.
         """
         assert target.draws is not None
-        whiten = invert(np.asarray(self._root_of_draws, float))
+        whiten = invert(np.asarray(self.root_of_draws, float))
         before = self.block_weight * np.square(whiten.mT @ target.jacobian).sum(axis=(0, 1))
         of_draws = np.var(target.draws, axis=0, ddof=1)
         share = variances / before
@@ -262,7 +259,3 @@ class Posterior(Parametric):
                 f"{diagnostics.effective_size.min():.0f}, {diagnostics.divergences} divergences"
             )
         return "\n".join(lines)
-
-    @property
-    def _root_of_draws(self) -> InformationFactor:
-        return self.root if self.unconditioned_root is None else self.unconditioned_root

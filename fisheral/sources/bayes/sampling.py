@@ -26,7 +26,7 @@ from fisheral.linalg.factorization import Inverse, qr_update, rank_tolerance
 from fisheral.models.binding import DOUBLE
 from fisheral.models.model import as_real
 from fisheral.models.parameters import Layout
-from fisheral.observations.candidates import cast, zero_noise_error
+from fisheral.observations.candidates import ZERO_NOISE, cast, refuse_rows
 from fisheral.observations.likelihoods.base import Likelihood, require_stated
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.noise_parameters import NoiseParameter, Scatter, Spread
@@ -160,7 +160,7 @@ def sample_posterior(
             joint = latent
             if scatter_prior is not None:
                 joint, shape = latent.plus(scatter_prior), scatter_prior.shape()
-            draws = _prior_draws(cast(joint, DOUBLE), key, sampler.chains * sampler.draws)
+            draws = cast(joint, DOUBLE).draw(key, sampler.chains * sampler.draws)
         points = _Unknowns.of(centre.linearization, likelihood, shape).at(np.asarray(draws))
         return Posterior.of(
             points, root, blocks, latent.is_normal, conventions._replace(guessed=True)
@@ -169,9 +169,8 @@ def sample_posterior(
     centre, table = replace(centre, conventions=conventions).candidates(x, error, "x")
     shape, count = table.shapes.mean.shape[1:], table.size
     labels = checked_labels(y, x, likelihood, shape)
-    exact = (np.atleast_1d(table.error) == 0) & (not np.all(centre.linearization.variance))
-    if exact.any() and centre.linearization.likelihood == Gaussian():
-        raise zero_noise_error(exact, "x")
+    if centre.linearization.likelihood == Gaussian() and not np.all(centre.linearization.variance):
+        refuse_rows((np.atleast_1d(table.error) == 0, *ZERO_NOISE), table="x")
     size = bucket(count, _LEAST_ROWS)
     inputs, errors = table.inputs(slice(None), size)
     errors = errors if errors.ndim else np.full(size, errors)
@@ -195,7 +194,8 @@ def sample_posterior(
         source = _before_labels(sample, terms, unknowns, likelihood, cast(latent, DOUBLE), blocks)
         conventions = centre.conventions._replace(had_errors=bool(np.any(table.error)))
         source = replace(source, conventions=conventions).witnessed(table)
-        return source.ordered(replace(table, response=source.response))
+        source = source.ordered(replace(table, response=source.response))
+    return replace(source, root_of_draws=source.root)
 
 
 def sample_pure(
@@ -237,12 +237,13 @@ def sample_pure(
     each = source.response.over(x, error)
     root = qr_update(source.root, keep_rows(rows.mask, each.weighted))
     assert source.diagnostics is not None
-    good = (source.diagnostics.r_hat <= _MOST_R_HAT_IN_THE_CORE).all()
-    good = good & (source.diagnostics.divergences <= 5 * nuts.MOST_DIVERGING * len(source.values))
-    status = jnp.where(good, Status.OK, Status.NOT_CONVERGED)
+    mixed = (source.diagnostics.r_hat <= _MOST_R_HAT_IN_THE_CORE).all()
+    smooth = source.diagnostics.divergences <= 5 * nuts.MOST_DIVERGING * len(source.values)
+    status = jnp.where(mixed & smooth, Status.OK, Status.NOT_CONVERGED)
     status = jnp.where(jnp.isfinite(source.values).all(), status, Status.NOT_FINITE)
     seen = Seen(each.factors, each.noise, rows.mask)
-    return replace(source, root=root, seen=seen, diagnostics=None), status.astype(jnp.int32)
+    source = replace(source, root=root, root_of_draws=root, seen=seen, diagnostics=None)
+    return source, status.astype(jnp.int32)
 
 
 def _before_labels(
@@ -304,8 +305,7 @@ def with_scatter(
         parameter: the noise parameter.
     """
     if given is None:
-        scale = _typical_value(parameter, y, mask)
-        given = dist().HalfCauchy(scale)
+        given = dist().HalfCauchy(_typical_value(parameter, y, mask))
     joint = latent.plus(given)  # which also checks it
     return joint if given.shape() == shape else latent.plus(given.expand(shape))
 
@@ -374,7 +374,7 @@ def _sample(
     log_likelihood = jax.custom_jvp(lambda vector: value_and_gradient(vector)[0])
 
     @log_likelihood.defjvp
-    def _(primals: tuple[Parameters], tangents: tuple[Parameters]) -> tuple[Scalar, Scalar]:
+    def _(primals: tuple[Parameters], tangents: tuple[Parameters]) -> tuple[Array, Array]:
         value, gradient = value_and_gradient(*primals)
         return value, gradient @ tangents[0]
 
@@ -388,6 +388,3 @@ def _sample(
         numbers,
         singular=unknowns.point.model.traits.singular,
     )
-
-
-_prior_draws = jax.jit(Latent.draw, static_argnums=2)

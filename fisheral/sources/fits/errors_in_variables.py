@@ -18,7 +18,6 @@ from fisheral.observations.x_errors import (
     rows_at_once,
     x_slopes,
 )
-from fisheral.sources.fits.fisher_scoring import Search
 from fisheral.sources.fits.fit import Fit
 from fisheral.typing import Array, InformationFactor
 
@@ -32,14 +31,12 @@ _HARMLESS_BIAS = 0.5
 
 
 def fit_with_x_errors(
-    solve: Callable[
-        [Candidates, Float[np.ndarray, " example *label"], Parameters], tuple[Fit, Search]
-    ],
+    solve: Callable[[Candidates, Float[np.ndarray, " example *label"], Parameters], Fit],
     point: ObservationModel,
     measured: Candidates,
     labels: Float[np.ndarray, " example *label"],
     variances: ByLeaf,
-) -> tuple[Fit, Search]:
+) -> Fit:
     """Fit an errors-in-variables model, by alternating between the parameters and the true x.
 
     Each round fits the parameters, and then moves each x to its most likely true value given its
@@ -49,15 +46,14 @@ def fit_with_x_errors(
     removed as by Amemiya and Fuller (1988).
 
     Args:
-        solve: fits (rows, labels, starting values), and returns the `Fit` and its `Search`.
+        solve: fits (rows, labels, starting values).
         point: the model at the starting values.
         measured: the labelled rows at their measured x.
         labels: their labels.
         variances: the squared errors on x.
 
     Returns:
-        The last round's `Fit`, with its information corrected for the errors on x, and its
-        `Search`.
+        The last round's `Fit`, with its information corrected for the errors on x.
     """
     if len(point.noise_params) > 1:
         raise InputError("x_error needs a likelihood whose only noise parameter is the scatter.")
@@ -72,7 +68,7 @@ def fit_with_x_errors(
         rows = effective(replace(rows, error=measured.error), variances, slopes)
         if not iteration and not rows.error.all():  # f starts flat, and y has no error
             rows = replace(rows, error=rows.error + labels.std())
-        fit, search = solve(
+        fit = solve(
             rows,
             adjusted if correction is None else adjusted + correction.reshape(shape),
             point.values,
@@ -94,7 +90,7 @@ def fit_with_x_errors(
             score = fit.labelled.jacobian[:, 0].T @ (bias / noise**2)
             whiten = Inverse.of(fit.estimates_root, rank_tolerance(rows.dtype)).whiten[0]
             if correction is not None or np.linalg.norm(score @ whiten) < _HARMLESS_BIAS:
-                return _without_spurious_information(fit, spurious_rows, rows), search
+                return _without_spurious_information(fit, spurious_rows, rows)
             correction = bias
         point, leaves = fit.linearization, list(measured.columns.leaves)
         weighted_residuals = np.ravel(fit.labelled.residuals) / (
@@ -115,15 +111,14 @@ def _without_spurious_information(
     fit: Fit, spurious_rows: Float[Array, "example entry free"], rows: Candidates
 ) -> Fit:
     """Apply `_discounted` at the estimated scatter, and at the wider one that forecasts use."""
-    root = _discounted(fit.estimates_root, spurious_rows, rows.dtype)
-    if fit.root_at_estimate is None:
-        return replace(fit, root=root)
     estimated, forecast = (
         np.ravel(p.variance) + rows.error**2 for p in (fit.linearization, fit.response)
     )
-    spurious_rows = spurious_rows * np.sqrt(estimated / forecast)[:, None, None]
+    at_forecast = spurious_rows * np.sqrt(estimated / forecast)[:, None, None]
     return replace(
-        fit, root=_discounted(fit.root, spurious_rows, rows.dtype), root_at_estimate=root
+        fit,
+        root=_discounted(fit.root, at_forecast, rows.dtype),
+        root_at_estimate=_discounted(fit.estimates_root, spurious_rows, rows.dtype),
     )
 
 

@@ -32,7 +32,7 @@ def fit_at(objective: Objective, search: Search) -> Fit:
     if not objective.noise.is_open.any():
         return Fit(point, labelled, root=local.root[None], seen=labelled.seen)
     variance = forecast_variance(
-        labelled.about_noise(local.leverage),
+        labelled.about_noise(),
         search.variance.ravel(),
         point.likelihood.scatter_efficiency,
     ).reshape(search.variance.shape)

@@ -5,7 +5,7 @@ from typing import Self
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Inexact
+from jaxtyping import Float, Inexact
 
 from fisheral.arrays import namespace, pytree
 from fisheral.compat import is_traced
@@ -48,18 +48,13 @@ class Fit(Parametric):
         Raises:
             UnidentifiedError: if the data leave a direction free. Under `jit` those are infinite.
         """
-        whiten, unidentified = self._whiten()
-        xp = namespace(whiten)
-        errors = xp.where(unidentified, xp.inf, xp.linalg.norm(whiten, axis=1))
-        return self.layout.tree(self._result(self.layout.with_frozen(errors)))
+        whiten = self._whiten()
+        return self.layout.tree(self._result(namespace(whiten).linalg.norm(whiten, axis=1)))
 
     @property
     def covariance(self) -> Float[Array, "parameter parameter"]:
         """The estimates' covariance matrix, in the order of `names`. It raises as `stderr` does."""
-        whiten, unidentified = self._whiten()
-        whiten = self.layout.with_frozen(
-            namespace(whiten).where(unidentified[:, None], np.nan, whiten)
-        )
+        whiten = self._whiten()
         with jax.default_matmul_precision("highest"):
             return self._result(whiten @ whiten.T)
 
@@ -137,7 +132,7 @@ class Fit(Parametric):
         return targets.named(self.layout, target)
 
     def check_until(self) -> None:
-        if self.labelled is not None and self.labelled.leverage is not None:
+        if self.labelled is not None:
             leverage = np.asarray(self.labelled.leverage)[np.asarray(self.labelled.mask)]
             for name in self._widened(1.0):
                 require_freedom((1 - leverage).sum(axis=0).min(), name)
@@ -182,8 +177,8 @@ class Fit(Parametric):
     def _inverse(self) -> Inverse:
         return Inverse.of(self.estimates_root, self._tolerance)
 
-    def _whiten(self) -> tuple[Float[Array, "free free"], Bool[Array, " free"]]:
-        """Return H with HH' the covariance, and a mask of the parameters that are not estimable."""
+    def _whiten(self) -> Float[Array, "parameter free"]:
+        """Return H with HH' the covariance. An unidentified parameter's row is infinite."""
         inverse = self._inverse()
         unidentified = inverse.involved(self._tolerance)
         if not is_traced(unidentified) and unidentified.any():
@@ -194,7 +189,8 @@ class Fit(Parametric):
                 " that curves downward at these "
                 "values, or label more rows. A target that is determined still works.",
             )
-        return inverse.whiten[0], unidentified
+        whiten = namespace(inverse).where(unidentified[:, None], np.inf, inverse.whiten[0])
+        return self.layout.with_frozen(whiten)
 
     def _widened(self, factor: float) -> dict[str, Float[Array, "*output"]]:
         """The noise parameters that forecasts use, where over `factor` times their estimates."""

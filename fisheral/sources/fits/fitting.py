@@ -20,8 +20,9 @@ from fisheral.models.pinning import pinned
 from fisheral.models.switches import check_switches
 from fisheral.observations.candidates import (
     GRADIENT_ADVICE,
+    ZERO_NOISE,
     Candidates,
-    zero_noise_error,
+    refuse_rows,
 )
 from fisheral.observations.likelihoods.base import (
     Likelihood,
@@ -89,10 +90,12 @@ def fit(
     point = source.linearization.broadcast(candidates.shapes.mean.shape[1:])
     point = replace(point, values=parsed.inside(point.values))
     labels = checked_labels(y, x, likelihood, point.components.shape[:-1])
+    variances = {} if x_error is None else x_variances(x_error, x, candidates)
+    had_x_errors = any(variance.any() for variance in variances.values())
 
     def solved(
         rows: Candidates, labels: Float[np.ndarray, " example *label"], values: Parameters
-    ) -> tuple[Fit, Search]:
+    ) -> Fit:
         objective = Objective.of(
             replace(point, values=values),
             likelihood,
@@ -110,26 +113,22 @@ def fit(
                 check_switches(point.model, end, rows.columns, rows.dtype, start.conventions.bounds)
             if status != Status.OK:
                 raise _failure(objective, search, Status(status))
-            return fit_at(objective, search).witnessed(rows), search
+            result = fit_at(objective, search).witnessed(rows)
+        is_forced = forced_dtype is not None or rows.dtype == SINGLE
+        conventions = result.conventions._replace(
+            dtype=SINGLE if not is_forced and _suits_float32(candidates, y, search) else rows.dtype,
+            dtype_is_forced=is_forced,
+            had_errors=bool(np.any(candidates.error)),
+            levels=source.conventions.levels,
+            had_x_errors=had_x_errors,
+            at_bounds=tuple(start.layout.free[~search.local.movable].tolist()),
+            bounds=start.conventions.bounds,
+        )
+        return replace(result, conventions=conventions)
 
-    variances = {} if x_error is None else x_variances(x_error, x, candidates)
-    if had_x_errors := any(variance.any() for variance in variances.values()):
-        result, search = fit_with_x_errors(solved, point, candidates, labels, variances)
-    else:
-        result, search = solved(candidates, labels, point.values)
-    is_forced = forced_dtype is not None or candidates.dtype == SINGLE
-    conventions = result.conventions._replace(
-        dtype=SINGLE
-        if not is_forced and _suits_float32(candidates, y, search)
-        else candidates.dtype,
-        dtype_is_forced=is_forced,
-        had_errors=bool(np.any(candidates.error)),
-        levels=source.conventions.levels,
-        had_x_errors=had_x_errors,
-        at_bounds=tuple(start.layout.free[~search.local.movable].tolist()),
-        bounds=start.conventions.bounds,
-    )
-    return replace(result, conventions=conventions)
+    if had_x_errors:
+        return fit_with_x_errors(solved, point, candidates, labels, variances)
+    return solved(candidates, labels, point.values)
 
 
 def assume(
@@ -267,7 +266,11 @@ def _failure(objective: Objective, search: Search, status: Status) -> Exception:
     names = objective.names
     terms = objective.terms(objective.at(search.free, search.variance))
     if status == Status.NOT_FINITE:
-        return _not_finite(terms, names)
+        _check_finite(terms, names)
+        return InputError(
+            "The prior's density is zero or not smooth at the starting values. Start inside its "
+            "support."
+        )
     if status == Status.TOO_FEW_LABELS:
         likelihood = objective.start.likelihood
         which = objective.noise.lacks_labels(search.local.noise).argmax()
@@ -303,25 +306,23 @@ def _failure(objective: Objective, search: Search, status: Status) -> Exception:
     )
 
 
-def _not_finite(terms: Labelled, names: Shaped[np.ndarray, " free"]) -> InputError:
+def _check_finite(terms: Labelled, names: Shaped[np.ndarray, " free"]) -> None:
     """Say which quantity is not finite, and at which row."""
-    advice = ". Check that row and the starting values."
-    if (faults := ~np.isfinite(terms.output)).any():
-        return InputError("f is not finite at ", Row(first_row(faults), "x"), advice)
-    if (faults := ~np.isfinite(terms.jacobian)).any():
-        row = first_row(faults)
-        return InputError(
-            f"The gradient by {listing(names[faults[row].any(axis=0)])} is not finite at ",
-            Row(row, "x"),
+    advice, singular = ". Check that row and the starting values.", ~np.isfinite(terms.jacobian)
+    refuse_rows(
+        (~np.isfinite(terms.output), "f is not finite at ", advice),
+        (
+            singular,
+            f"The gradient by {listing(names[singular.any(axis=(0, 1))])} is not finite at ",
             f". {GRADIENT_ADVICE}",
-        )
-    if (faults := ~np.isfinite(terms.noise_rows)).any():
-        return zero_noise_error(faults, "x")
-    if (faults := ~np.isfinite(terms.loss) | ~np.isfinite(terms.rows).all(axis=(1, 2))).any():
-        return InputError("The likelihood is not finite at ", Row(first_row(faults), "x"), advice)
-    return InputError(
-        "The prior's density is zero or not smooth at the starting values. Start inside its "
-        "support."
+        ),
+        (~np.isfinite(terms.noise_rows), *ZERO_NOISE),
+        (
+            ~np.isfinite(terms.loss) | ~np.isfinite(terms.rows).all(axis=(1, 2)),
+            "The likelihood is not finite at ",
+            advice,
+        ),
+        table="x",
     )
 
 

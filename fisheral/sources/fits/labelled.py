@@ -37,6 +37,7 @@ class Labelled(NamedTuple):
         noise_rows: the information rows for the variance components.
         mask: false for the rows that are padding, whose other entries are zero.
         leverage: the diagonal of the hat matrix, which allows for the prior and for active bounds.
+            It is 0 until a search has ended.
     """
 
     loss: Float[Array, " example"]
@@ -50,7 +51,7 @@ class Labelled(NamedTuple):
     noise_score: Float[Array, "example output component"]
     noise_rows: Float[Array, "example output component"]
     mask: Bool[Array, " example"]
-    leverage: Float[Array, "example output"] | None = None
+    leverage: Float[Array, "example output"]
 
     @property
     def rows(self) -> Float[Array, "example row free"]:
@@ -72,7 +73,7 @@ class Labelled(NamedTuple):
         is_paired = leverage.shape == self.output.shape
         return leverage if is_paired else namespace(self).zeros_like(self.output)
 
-    def about_noise(self, leverage: Float[Array, "example output"]) -> Residuals:
+    def about_noise(self) -> Residuals:
         """Collect the statistics of the noise parameters' restricted likelihood.
 
         The result has a column for each variance component of each output.
@@ -80,7 +81,7 @@ class Labelled(NamedTuple):
         xp, precision = namespace(self), 2**0.5 * self.noise_rows
         used = precision > 0
         squares = 1 + 2 * self.noise_score / xp.where(used, precision, 1)
-        parts = precision, 1 - leverage[..., None], squares
+        parts = precision, 1 - self.leverage[..., None], squares
         return Residuals(
             *(xp.where(used, xp.maximum(part, 0), 0).reshape(len(used), -1) for part in parts)
         )
@@ -131,4 +132,5 @@ def _row_terms(point: ObservationModel, x: PyTree, error: Error, y: Label) -> La
         noise_score=jnp.atleast_2d(likelihood.variance_score(flat, y, variance)).T,
         noise_rows=point.noise_rows(flat, variance),
         mask=jnp.ones((), bool),
+        leverage=jnp.zeros_like(flat),
     )

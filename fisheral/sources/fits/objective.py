@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
-from fisheral.arrays import namespace
+from fisheral.arrays import namespace, set_at
 from fisheral.inference.priors import Prior
 from fisheral.linalg.factorization import Inverse, column_norms, rank_tolerance
 from fisheral.messages import listing
@@ -120,9 +120,8 @@ class Objective:
 
     def at(self, free: Free, variance: Components) -> ObservationModel:
         """Return the model at these free parameters and variance components."""
-        layout = self.start.model.layout
-        frozen = ~np.isin(np.arange(len(self.start.values)), layout.free)
-        values = namespace(free).where(frozen, self.start.values, layout.with_frozen(free))
+        layout = self.prior.layout
+        values = set_at(self.start.values, layout.free, free) if layout.frozen else free
         return replace(
             self.start, values=values, variance=variance.reshape(self.start.variance.shape)
         )
