@@ -16,7 +16,8 @@ from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.problems.problem import Problem, problem_class
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
-from fisheral.sources.bayes.sampling import LabelledRows, sample_pure
+from fisheral.sources.bayes.sampling import sample_pure
+from fisheral.sources.fits.labelled import LabelledRows
 from fisheral.sources.fits import estimation
 from fisheral.sources.fits.fit import Fit
 from fisheral.strategies.base import Picks, Strategy, run

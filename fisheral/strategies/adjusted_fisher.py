@@ -18,7 +18,8 @@ from fisheral.problems.request import Request
 from fisheral.search.ranking import ranked
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import Posterior
-from fisheral.sources.fits.fit import Fit, Labelled
+from fisheral.sources.fits.fit import Fit
+from fisheral.sources.fits.labelled import Labelled
 from fisheral.sources.targets import Target
 from fisheral.strategies.base import Strategy
 from fisheral.strategies.optimal import require_gain
