@@ -5,7 +5,7 @@ from typing import Self
 from fisheral.arrays import precision
 from fisheral.errors import checked_count
 from fisheral.models.binding import DOUBLE
-from fisheral.pools.eligible import Eligible
+from fisheral.pools.positions import Eligible
 from fisheral.problems.request import request_class
 from fisheral.runtime.blas import one_host_thread
 from fisheral.selection.call import check_source

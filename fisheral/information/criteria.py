@@ -27,7 +27,7 @@ import numpy as np
 from jaxtyping import Float
 
 from fisheral.arrays import STATIC, identity_like, namespace, pytree
-from fisheral.information.ties import TIE, first_at_least
+from fisheral.information.state import TIE, first_at_least
 from fisheral.linalg import lapack, unrolled
 from fisheral.linalg.elimination import Form, RowsLast, diagonal, eliminate_form, eliminate_rows
 from fisheral.linalg.factorization import compact, invert, join, spanning
@@ -422,6 +422,22 @@ def project(
 def total(form: Form) -> PerCandidate:
     """Return the trace of a quadratic form over rows and blocks, for each candidate."""
     return form[0, 0, 0] if form.shape[:2] == (1, 1) else diagonal(form).sum(axis=(0, 1))
+
+
+def deletion_losses(forms: QuadraticForms) -> PerCandidate:
+    """Compute tr((I - GΣG')⁻¹ GΣWΣG'), the rise in tr(WΣ) without each member of a design.
+
+    This is the Woodbury downdate. `forms` holds GΣWΣG' and GΣG', where Σ includes the member. One
+    that alone determines a direction has leverage 1, and gets a huge finite loss.
+    """
+    xp = namespace(forms)
+    numerator, denominator = (xp.moveaxis(form, -1, 0) for form in forms)
+    if denominator.shape[-1] == 1:
+        numerators, leverages = numerator[..., 0], denominator[..., 0]
+    else:
+        leverages, directions = lapack.eigh(denominator)
+        numerators = (directions * (numerator @ directions)).sum(axis=-2)
+    return (numerators / xp.maximum(1 - leverages, xp.finfo(numerators.dtype).eps)).sum(axis=(1, 2))
 
 
 def _outer(left: Array, right: Array) -> Form:

@@ -1,17 +1,31 @@
-"""The information state for candidates that are given by their information rows."""
+"""The information state for candidates that are given by their information rows.
 
-from dataclasses import dataclass, replace
+Its scores follow Woodbury updates, which are the inner step of greedy selection and of exchange and
+read the candidates' rows once for each pick. The recurrence subtracts, so it loses digits as the
+scores fall. It estimates that loss, and signals when the scores must be computed again from the
+information factor, as sums of squares.
+"""
+
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
-from fisheral.arrays import cond, pytree
-from fisheral.information.criteria import Criterion, project
-from fisheral.information.state import InformationState, RunningScores
-from fisheral.information.woodbury import WoodburyScores, score_rows
+from fisheral.arrays import STATIC, cond, namespace, pytree, while_loop
+from fisheral.information.criteria import (
+    Criterion,
+    DCriterion,
+    QuadraticForms,
+    Rotated,
+    UpdateVectors,
+    WhiteningBasis,
+    project,
+    total,
+)
+from fisheral.information.state import InformationState, RunningScores, first_best
 from fisheral.linalg.factorization import (
     Inverse,
     compact,
@@ -22,7 +36,108 @@ from fisheral.linalg.factorization import (
     stacked,
     weighted,
 )
-from fisheral.typing import Array, InformationFactor, PerCandidate, Rows, Scalar
+from fisheral.linalg.unrolled import matmul
+from fisheral.typing import Array, Index, InformationFactor, Mask, PerCandidate, Rows, Scalar
+
+Whitened = Float[Array, "block candidate row dimension"]
+
+_MOST_UPDATES = 1024
+"""After this many updates the scores count as stale, since small errors add up too."""
+
+
+@pytree
+@dataclass(frozen=True)
+class WoodburyScores(RunningScores):
+    """A criterion's scores for candidates that are given by their information rows.
+
+    The first four attributes stay as they were when the scores were computed from scratch.
+
+    Attributes:
+        criterion: what to minimise.
+        whitening: the criterion's basis at that time.
+        rotated: the rows in that basis.
+        peaks: upper bounds on the scores' numerators and denominators at that time, which set the
+            size of later rounding errors.
+        matrices: the criterion's N and D now, in the same basis.
+        forms: each candidate's quadratic forms in them.
+        updates: the number of updates so far.
+    """
+
+    criterion: Criterion
+    whitening: WhiteningBasis
+    rotated: Rotated
+    peaks: tuple[Scalar, Scalar]
+    matrices: QuadraticForms
+    forms: QuadraticForms
+    updates: Index
+
+    def gain(self, score: Array) -> Array:
+        return self.criterion.gain(score, self._terms)
+
+    def winner(self, scores: PerCandidate) -> Index:
+        return self.criterion.winner(scores, self._terms)
+
+    def update(self, index: Index, sign: Scalar = 1.0, eligible: Mask | bool = True) -> Self:
+        criterion = self.criterion
+
+        def add_row(
+            matrices: QuadraticForms, row: Float[Array, "block dimension"]
+        ) -> tuple[QuadraticForms, tuple[UpdateVectors, Array]]:
+            products = tuple((row[:, None] @ matrix[..., 0])[:, 0] for matrix in matrices)
+            row_forms = tuple((product[:, None] @ row[..., None])[:, 0] for product in products)
+            steps = criterion.update_vectors(products, row_forms, sign)
+            by_block = criterion.leverage(tuple(form.T[None, None] for form in row_forms))
+            updated = criterion.advance(matrices, tuple(s[:, None, :, None] for s in steps), sign)
+            return updated, (steps, by_block)
+
+        picked = self.rotated[..., index].transpose(2, 0, 1)
+        matrices, results = jax.lax.scan(add_row, self.matrices, picked, unroll=len(picked) == 1)
+        by_row, leverages = results
+        steps = jnp.concatenate([step.swapaxes(0, 1) for step in by_row], axis=1)
+        blocks, width, height, count = self.rotated.shape
+        projections = steps @ self.rotated.reshape(blocks, width, -1)
+        projections = projections.reshape(blocks, len(by_row), height, height, count)
+        forms = criterion.advance(self.forms, jnp.unstack(projections, axis=1), sign)
+        scores = criterion.score(forms)
+
+        best_score = jnp.where(eligible, scores, 0).max()
+        most_cancellation = 1e5 if scores.dtype == jnp.float64 else 1e2
+        accurate = self.peaks[0] + best_score * self.peaks[1] <= most_cancellation * best_score
+        # Removing a row with leverage near 1 divides by almost zero.
+        accurate &= (sign > 0) | (leverages.max() < 1 - 1e-4)
+        return replace(
+            self,
+            scores=scores,
+            stale=~accurate | (self.updates >= _MOST_UPDATES),
+            steps=tuple(jnp.split(matmul(steps, self.whitening.whiten.mT), len(by_row), axis=1)),
+            matrices=matrices,
+            forms=forms,
+            updates=self.updates + 1,
+        )
+
+    @property
+    def _terms(self) -> int:
+        return self.rotated.shape[0] * self.rotated.shape[2]
+
+
+@jax.jit
+def score_rows(criterion: Criterion, whitening: WhiteningBasis, rows: Rows) -> WoodburyScores:
+    """Start the recurrence: score `rows` in the basis `whitening`, as sums of squares."""
+    chex.assert_shape(whitening.weights, (criterion.form_count, rows.shape[1], rows.shape[3]))
+    rotated = whitening.rotate(rows.astype(whitening.whiten.dtype))
+    forms = whitening.forms(rotated)
+    peaks = whitening.weights[0].max() * criterion.leverage(forms).max(), total(forms[-1]).max()
+    return WoodburyScores(
+        criterion.exact_score(whitening, rotated),
+        criterion,
+        whitening,
+        rotated,
+        peaks,
+        whitening.matrices(),
+        forms,
+        jnp.int32(0),
+        steps=(jnp.zeros(rows.shape[1:], rotated.dtype),) * criterion.form_count,
+    )
 
 
 @pytree
@@ -79,3 +194,47 @@ class DenseState(InformationState):
         self, running: RunningScores, members: Int[Array, " pick"], present: Bool[Array, " pick"]
     ) -> RunningScores:
         return cond(running.stale, lambda _: self.given(members, present).scores(), running)
+
+
+@pytree
+@dataclass(frozen=True)
+class VarianceScores(RunningScores):
+    """Each candidate's variance tr(ZΣZ'), where Z is the gradient of its prediction.
+
+    A pick changes Σ by Potter's square-root update, so the variances remain sums of squares.
+
+    Attributes:
+        whitened: each candidate's rows times H, where HH' = Σ.
+        outputs: how many of those rows, from the first on, are Z.
+        added: how many of them, up to the last, a pick adds to the information. They may be Z too.
+        is_determinant: whether ties are decided by the D-criterion's gain, log(1 + variance).
+    """
+
+    whitened: Whitened
+    outputs: int = field(metadata=STATIC)
+    added: int = field(metadata=STATIC)
+    is_determinant: bool = field(metadata=STATIC)
+
+    @classmethod
+    def of(cls, whitened: Whitened, outputs: int, added: int, is_determinant: bool = False) -> Self:
+        gradients = whitened[:, :, :outputs]
+        variances = namespace(whitened).vecdot(gradients, gradients).sum(axis=(0, 2))
+        return cls(variances, whitened, outputs, added, is_determinant)
+
+    def winner(self, scores: PerCandidate) -> Index:
+        return DCriterion().winner(scores, 1) if self.is_determinant else first_best(scores)
+
+    def update(self, index: Index, sign: Scalar = 1.0, eligible: Mask | bool = True) -> Self:
+        blocks, _, height, width = self.whitened.shape
+
+        def add_row(state: tuple[Index, Whitened]) -> tuple[Index, Whitened]:
+            row, whitened = state
+            picked = whitened[:, index, row][:, None]
+            label_std = (1 + picked @ picked.mT) ** 0.5
+            products = whitened.reshape(blocks, -1, width) @ picked.mT
+            change = products * (picked / label_std / (1 + label_std))
+            return row + 1, whitened - change.reshape(whitened.shape)
+
+        start: tuple[Index, Whitened] = height - self.added, self.whitened
+        _, whitened = while_loop(lambda state: state[0] < height, add_row, start)
+        return self.of(whitened, self.outputs, self.added, self.is_determinant)

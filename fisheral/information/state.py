@@ -6,16 +6,42 @@ so `select`, the core and the studies all run them, on the device.
 
 There are two kinds of state. `dense.py` stores each candidate's information rows, and `kernel.py`
 computes columns of a Gaussian process's covariance on demand.
+
+The rule for ties is here too. It makes picks independent of rounding, chunk sizes and devices.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Self
 
+import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from fisheral.information.ties import first_best
+from fisheral.arrays import namespace
 from fisheral.typing import Array, Flag, Index, Mask, PerCandidate, Scalar
+
+TIE = 1e-9
+"""Gains within this relative distance count as tied, and the lowest index among them wins."""
+
+
+def first_best(scores: PerCandidate) -> Index:
+    """Return the lowest index among the scores within `TIE` of the highest."""
+    best = scores.max()
+    return first_at_least(scores, best - TIE * abs(best))
+
+
+def first_at_least(scores: PerCandidate, threshold: Scalar) -> Index:
+    """Return the lowest index whose score reaches `threshold`, which must tie with the highest.
+
+    On a CPU this is far faster than `argmax`. Float32 cannot resolve ties, and its rounding can
+    lift the threshold above every score, so there `argmax` is used after all.
+    """
+    xp = namespace(scores)
+    if scores.dtype != np.float64:
+        return scores.argmax().astype(xp.int32)
+    last = len(scores) - 1
+    order = xp.arange(len(scores), dtype=xp.float32 if last < 2**24 else xp.int32)
+    return xp.where(scores >= threshold, order, last).min().astype(xp.int32)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from jaxtyping import Float
 
 from fisheral.arrays import identity_like, keep_rows
 from fisheral.linalg.factorization import stacked, triangular
-from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Pool
+from fisheral.pools.positions import Eligible
 from fisheral.runtime.devices import sharded
 from fisheral.typing import Array, InformationFactor, Mask, Rows, Square
 

@@ -5,16 +5,17 @@ from functools import cached_property, partial
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from fisheral.arrays import bucket
 from fisheral.errors import Argument, InputError, UnidentifiedError
 from fisheral.information.criteria import Criterion, DCriterion, ICriterion, LCriterion
+from fisheral.information.variance_paths import variance_path
 from fisheral.linalg.factorization import Inverse, NullSpaceRegularization, qr_update
 from fisheral.observations.candidates import Candidates, cast
 from fisheral.pools.averaging import average_root
-from fisheral.pools.batch import Batch
 from fisheral.pools.pool import Pool
-from fisheral.problems.forecast import Forecaster
+from fisheral.pools.positions import Batch
 from fisheral.problems.outcomes import SampledGains
 from fisheral.problems.problem import Problem
 from fisheral.problems.request import Forecast, Request, request_class
@@ -22,11 +23,19 @@ from fisheral.runtime.devices import active
 from fisheral.search.dense import DenseDesignProblem
 from fisheral.search.greedy import collected
 from fisheral.search.lazy import lazy_greedy
-from fisheral.search.variances import VarianceBounds
+from fisheral.search.variances import VarianceBounds, are_few, narrowed
 from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.dense import DenseSource, Seen, check_rows_fit
 from fisheral.sources.targets import Target
-from fisheral.typing import InformationFactor, Positions, PyTree, TableLike, TargetJacobian
+from fisheral.typing import (
+    Array,
+    InformationFactor,
+    Positions,
+    PyTree,
+    Rows,
+    TableLike,
+    TargetJacobian,
+)
 
 _SHARES = tuple(10.0**-k for k in range(10))
 """The shares of one average candidate's information that regularise a singular start, in turn."""
@@ -136,11 +145,20 @@ class DenseRequest(Request):
         return collected(lazy_greedy(bounds, self.eligible.mask, n, self.replicates, size), n)
 
     def forecast(self, positions: Positions) -> Forecast:
-        return self._forecaster.after(self.pool.take(positions))
+        rows = self.pool.take(positions)
+        is_identity = self.source.root is None and not len(self.pending)
+        if is_identity and len(rows) and are_few(len(rows), self.pool.shape):
+            # A few picks in many dimensions change the variances only within their own span.
+            points, inside = narrowed(self._points.pool("gradient").in_safe_precision(), rows)
+            jacobian = self._per_output(average_root(points, exact=False).mT)
+            forecast = self._forecast(self.source.information(points.shape), inside, jacobian)
+            if forecast.after > 1e4 * np.finfo(points.dtype).eps * forecast.before:
+                return forecast
+        return self._forecast(self.root, rows, self._jacobian)
 
     def full_pool_forecast(self) -> Forecast:
         root = average_root(self.pool, self.eligible) * np.sqrt(self.eligible.count)
-        return self._forecaster.after(root[None])
+        return self._forecast(self.root, root[None], self._jacobian)
 
     def information_gain(self, about_target: Criterion) -> tuple[float, float, float]:
         """The labels are taken one at a time, by the chain rule for mutual information."""
@@ -163,19 +181,46 @@ class DenseRequest(Request):
             part = min(whole, joint_gain(about_target, self.target))
         return part, whole - part, 0.0
 
+    def _forecast(self, root: InformationFactor, rows: Rows, jacobian: TargetJacobian) -> Forecast:
+        """Forecast the standard errors once `rows` are added to the information factor `root`.
+
+        By the delta method, the variances are the diagonal of L'M⁻¹L for the information M and the
+        `jacobian` L. With no target they are summed, which gives the predictions' mean variance.
+        """
+        target, tolerance, is_summed = self.target, self.tolerance, self.target is None
+
+        def reported(variances: Float[Array, "... column"]) -> Float[np.ndarray, "... target"]:
+            if target is None:
+                return np.sum(variances, axis=-1, keepdims=True)
+            return self.source.calibrated(target, np.asarray(variances))
+
+        def stderr(root: InformationFactor) -> Float[np.ndarray, " target"]:
+            variances = Inverse.of(root, tolerance).variances(jacobian, tolerance, is_summed)
+            return np.sqrt(reported(variances)).astype(self.candidates.dtype)
+
+        def path() -> Float[np.ndarray, "pick+1 target"]:
+            return reported(variance_path(root, rows, jacobian, tolerance, is_summed))
+
+        forecast = Forecast(stderr(root), stderr(qr_update(root, rows)), path)
+        return forecast._replace(names=target.names, layout=target.layout) if target else forecast
+
     @cached_property
-    def _forecaster(self) -> Forecaster:
-        return Forecaster(
-            self.source,
-            self.root,
-            self.target,
-            self._read(self.points),
-            self._prediction_roots.get(id(self.points)),
-            self.tolerance,
-            is_singular=self.regularization is not None,
-            is_identity=self.source.root is None and not len(self.pending),
-            dtype=self.candidates.dtype,
-        )
+    def _jacobian(self) -> TargetJacobian:
+        """The gradients of what is forecast: the targets, or else the predictions."""
+        if self.target is not None:
+            return self.target.jacobian * self.source.block_weight**0.5
+        if self._points.plain and id(self.points) in self._prediction_roots:
+            return self._per_output(self._prediction_root(self.points))
+        is_singular = self.regularization is not None
+        return self._per_output(average_root(self._points.pool("gradient"), exact=is_singular).mT)
+
+    def _per_output(self, jacobian: TargetJacobian) -> TargetJacobian:
+        """Turn a sum of variances over a prediction's blocks and outputs into their mean."""
+        return jacobian / np.sqrt(np.prod(self._points.shapes.gradient.shape[:3]))
+
+    @cached_property
+    def _points(self) -> Candidates:
+        return self._read(self.points)
 
     def _read(self, points: TableLike) -> Candidates:
         return (

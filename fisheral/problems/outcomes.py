@@ -18,7 +18,7 @@ from scipy.special import ndtr
 
 from fisheral.arrays import STATIC, precision, pytree
 from fisheral.information.mixtures import Channel, Scenarios, grouped, resolvable
-from fisheral.information.ties import first_best
+from fisheral.information.state import first_best
 from fisheral.observations.candidates import Candidates, cast
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.observation_model import ObservationModel

@@ -11,9 +11,8 @@ from jaxtyping import PRNGKeyArray
 from fisheral.arrays import STATIC, cond, keep_rows, pytree
 from fisheral.errors import Status
 from fisheral.information.criteria import Criterion, ICriterion, LCriterion
-from fisheral.information.dense import DenseState
+from fisheral.information.dense import DenseState, VarianceScores
 from fisheral.information.state import InformationState, RunningScores
-from fisheral.information.variances import VarianceScores
 from fisheral.linalg.factorization import (
     NullSpaceRegularization,
     invert,

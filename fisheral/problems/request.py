@@ -11,8 +11,7 @@ from jaxtyping import Float
 
 from fisheral.information.criteria import Criterion, ICriterion
 from fisheral.models.parameters import Layout
-from fisheral.pools.batch import Batch
-from fisheral.pools.eligible import Eligible
+from fisheral.pools.positions import Batch, Eligible
 from fisheral.problems.problem import Problem
 from fisheral.search.constraints import Constraints
 from fisheral.search.problem import DesignProblem

@@ -1,6 +1,7 @@
 """The constraints on a batch: its size, a budget, group quotas, spacing and forced members.
 
-`Constraints` tests a finished batch, and `tracker.py` tells a search what it may add.
+`Constraints` tests a finished batch. `Tracker` tells a search which candidates it may add next, and
+is a pure pytree that a compiled loop can update.
 """
 
 from dataclasses import dataclass, field, replace
@@ -9,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from fisheral.arrays import bucket, namespace, pad, set_at
 from fisheral.errors import Argument
-from fisheral.pools.eligible import Eligible
-from fisheral.typing import Positions
+from fisheral.pools.positions import Eligible
+from fisheral.typing import Array, Flag, Index, Mask, PerCandidate, Positions, Scalar
 
 SLACK = 1e-9
 """The relative tolerance of budgets and spacings, so that costs of 0.1 and 0.2 fit 0.3."""
@@ -130,3 +132,122 @@ class Constraints:
             )
             and all((spacing.crowding(members, members) == 1).all() for spacing in self.spacings)
         )
+
+
+class _Budget(NamedTuple):
+    """The candidates' costs, the money that is left, and the least that 0, 1, ... picks cost."""
+
+    costs: PerCandidate
+    left: Scalar
+    reserves: Float[Array, " count"]
+
+
+class _Groups(NamedTuple):
+    """The state of one quota.
+
+    Attributes:
+        codes: each candidate's group.
+        lacking: how many more picks that group needs, which is negative if it has some to spare.
+        room: how many more picks that group may have.
+        total_lacking: how many more picks all groups need.
+    """
+
+    codes: Int[Array, " candidate"]
+    lacking: PerCandidate
+    room: PerCandidate
+    total_lacking: Scalar
+
+    @classmethod
+    def of(cls, quota: Quota, listed: Positions, members: Positions) -> "_Groups":
+        codes, counts = quota.codes[listed], quota.counts(members).astype(float)
+        lacking, room = quota.least - counts, quota.most - counts
+        return cls(codes, lacking[codes], room[codes], np.maximum(lacking, 0).sum())
+
+    def after(self, index: Index, sign: Scalar) -> "_Groups":
+        change = sign * (self.codes == self.codes[index])
+        counts_to_least = self.lacking[index] + (sign < 0) > 0
+        total_lacking = self.total_lacking - sign * counts_to_least
+        return _Groups(self.codes, self.lacking - change, self.room - change, total_lacking)
+
+
+class Tracker(NamedTuple):
+    """Tracks which of some listed candidates may join a batch, as members come and go.
+
+    Attributes:
+        eligible: the candidates that may be picked if no limit stands in the way.
+        replicates: whether a candidate stays eligible once it is picked.
+        is_sized: whether the batch must have a given number of picks.
+        slots: how many of those are still to be made, or 0 if there is no such number.
+        budget: the state of the budget, if there is one.
+        quotas: the state of each quota.
+        spacings: for each least distance, the candidates' coordinates in units of it.
+        crowding: how many members are too close to each candidate.
+    """
+
+    eligible: Mask
+    replicates: Flag
+    is_sized: Flag = False
+    slots: Scalar = 0.0
+    budget: _Budget | None = None
+    quotas: tuple[_Groups, ...] = ()
+    spacings: tuple[Float[Array, "candidate _axis"], ...] = ()
+    crowding: PerCandidate | float = 0.0
+
+    @classmethod
+    def plain(cls, eligible: Mask, replicates: bool, size: int) -> "Tracker":
+        """Track no limits. The list is padded to `size` with candidates that are not eligible."""
+        return cls(np.pad(eligible, (0, size - len(eligible))), replicates)
+
+    @classmethod
+    def of(
+        cls, constraints: Constraints, listed: Positions, members: Positions, size: int
+    ) -> "Tracker":
+        """Track the candidates at `listed`, padded to `size`, given the batch `members`."""
+        count, replicates = constraints.count, constraints.replicates
+        eligible = constraints.eligible.after(members, replicates)[listed]
+        listed, budget = pad(listed, size), None
+        if constraints.budget is not None:
+            cheapest = np.sort(constraints.eligible_costs)[: 1 if replicates else count or 1]
+            reserves = np.append(0, np.resize(cheapest, bucket(count or 1, 1024)).cumsum())
+            left = constraints.budget * (1 + SLACK) - constraints.costs_of(members).sum()
+            budget = _Budget(constraints.costs_of(listed), left, reserves)
+        return cls.plain(eligible, replicates, size)._replace(
+            is_sized=count is not None,
+            slots=0.0 if count is None else float(count - len(members)),
+            budget=budget,
+            quotas=tuple(_Groups.of(quota, listed, members) for quota in constraints.quotas),
+            spacings=tuple(spacing.points[listed] for spacing in constraints.spacings),
+            crowding=sum((one.crowding(members, listed) for one in constraints.spacings), 0.0),
+        )
+
+    def after(self, index: Index, sign: Scalar) -> "Tracker":
+        """Return the tracker once the candidate `index` has joined (`sign` 1) or left (-1)."""
+        distances = (((p - p[index][None]) ** 2).sum(axis=1) ** 0.5 for p in self.spacings)
+        budget = self.budget
+        return self._replace(
+            eligible=set_at(self.eligible, index, self.replicates | (sign < 0)),
+            slots=self.slots - sign * self.is_sized,
+            budget=budget and budget._replace(left=budget.left - sign * budget.costs[index]),
+            quotas=tuple(groups.after(index, sign) for groups in self.quotas),
+            crowding=self.crowding + sign * sum(distance <= 1 - SLACK for distance in distances),
+        )
+
+    def has_unmet_quota(self) -> Flag:
+        """Return whether some group has fewer picks than its quota requires."""
+        return sum(groups.total_lacking for groups in self.quotas) > 0
+
+    def allowed(self) -> Mask:
+        """Return a mask of the candidates that may be added next.
+
+        It keeps enough budget for the remaining slots, and keeps the last slots for groups that are
+        short of their quota. A search that follows it can still reach a dead end.
+        """
+        xp = namespace(self.eligible)
+        mask = self.eligible & ((self.crowding == 0) & (self.slots >= self.is_sized))
+        if self.budget is not None:
+            later_picks = xp.maximum(self.slots - 1, 0).astype(xp.int32)
+            mask &= self.budget.costs <= self.budget.left - self.budget.reserves[later_picks]
+        for groups in self.quotas:
+            is_urgent = (groups.total_lacking > 0) & (self.slots <= groups.total_lacking)
+            mask &= xp.where(is_urgent, groups.lacking, groups.room) > 0
+        return mask

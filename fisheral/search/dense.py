@@ -12,9 +12,8 @@ from fisheral.arrays import parts
 from fisheral.information.criteria import Criterion
 from fisheral.information.dense import DenseState
 from fisheral.linalg.factorization import qr_update, weighted
-from fisheral.pools.batch import Batch
-from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Pool
+from fisheral.pools.positions import Batch, Eligible
 from fisheral.search.constraints import Constraints
 from fisheral.search.lazy import lazy_greedy
 from fisheral.search.passes import exact_scores, score_all, tie_set, top_scorers

@@ -13,7 +13,6 @@ from fisheral.runtime.progress import progress_bar
 from fisheral.search.constraints import Constraints
 from fisheral.search.problem import DesignProblem
 from fisheral.search.ranking import best_positions
-from fisheral.search.shortlist import shortlist
 from fisheral.search.sweep import SLOTS, Merit
 from fisheral.typing import Positions
 
@@ -47,7 +46,7 @@ def exchange(
         for _ in range(rounds if len(members) > len(constraints.forced) else 0):
             slots = _movable_slots(problem, constraints, members, merit or Merit())
             outside = constraints.eligible.after(members, constraints.replicates)
-            listed = shortlist(problem, constraints, members, outside, merit, members[slots])
+            listed = problem.shortlist(constraints, members, outside, merit, members[slots])
             sweep = problem.sweep(constraints, listed, np.delete(members, slots), members)
             chosen = sweep.exchange(
                 listed.searchsorted(members[slots]),

@@ -9,14 +9,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from fisheral.arrays import pad
-from fisheral.pools.batch import Batch
-from fisheral.pools.eligible import Eligible
+from fisheral.pools.positions import Batch, Eligible
 from fisheral.runtime.progress import progress_bar
-from fisheral.search.constraints import Constraints
+from fisheral.search.constraints import Constraints, Tracker
 from fisheral.search.problem import DesignProblem
-from fisheral.search.shortlist import shortlist
 from fisheral.search.sweep import SLOTS, Merit
-from fisheral.search.tracker import Tracker
 from fisheral.typing import Positions
 
 
@@ -63,7 +60,7 @@ def filled(
             allowed := Tracker.of(constraints, everyone, members, len(everyone)).allowed()
         ).any():
             available = Eligible.of(allowed)
-            listed = shortlist(problem, constraints, members, available, merit, members[:0])
+            listed = problem.shortlist(constraints, members, available, merit, members[:0])
             # A shortlist that leaves candidates out goes stale as the batch grows.
             most = SLOTS if len(listed) == available.count else max(4, len(members) // 2)
             sweep = problem.sweep(constraints, listed, members, members)

@@ -13,12 +13,11 @@ import numpy as np
 from jaxtyping import Float
 
 from fisheral.arrays import parts
-from fisheral.information.state import RunningScores
-from fisheral.information.ties import TIE, first_best
-from fisheral.pools.batch import Batch
+from fisheral.information.state import TIE, RunningScores, first_best
+from fisheral.pools.positions import Batch
+from fisheral.search.constraints import Tracker
 from fisheral.search.ranking import best_positions
 from fisheral.search.sweep import Sweep
-from fisheral.search.tracker import Tracker
 from fisheral.typing import Mask, PerCandidate, Positions
 
 Bounds = Float[np.ndarray, " candidate"]

@@ -14,10 +14,10 @@ from jaxtyping import Float
 
 from fisheral.arrays import parts
 from fisheral.information.criteria import Criterion, QuadraticForms, WhiteningBasis, total
-from fisheral.information.ties import TIE
+from fisheral.information.state import TIE
 from fisheral.linalg.factorization import conditioning
-from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Chunk, Pool
+from fisheral.pools.positions import Eligible
 from fisheral.runtime.devices import Devices, sharded, thread_map
 from fisheral.search.ranking import Scored, TopK, top_k
 from fisheral.typing import Array, InformationFactor, PerCandidate, Positions, Rows, Scalar

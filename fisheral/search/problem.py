@@ -2,7 +2,7 @@
 
 A pool may be too large to hold, so a `DesignProblem` works in passes over it, and hands a search
 the `InformationState` of a shortlist. `dense.py` implements it for a pool of information rows, and
-`problems/kernel_design.py` for a Gaussian process.
+`problems/process.py` for a Gaussian process.
 """
 
 from abc import ABC, abstractmethod
@@ -13,13 +13,11 @@ import numpy as np
 from jaxtyping import Float
 
 from fisheral.information.state import InformationState
-from fisheral.pools.batch import Batch
-from fisheral.pools.eligible import Eligible
-from fisheral.search.constraints import Constraints
-from fisheral.search.ranking import best_positions
+from fisheral.pools.positions import Batch, Eligible
+from fisheral.search.constraints import Constraints, Tracker
+from fisheral.search.ranking import best_positions, evenly_spaced, merged, ranks_within
 from fisheral.search.relaxation import Relaxed
-from fisheral.search.sweep import SLOTS, Sweep
-from fisheral.search.tracker import Tracker
+from fisheral.search.sweep import SLOTS, Merit, Sweep
 from fisheral.typing import Positions
 
 OverPool = Float[np.ndarray, " candidate"]
@@ -130,6 +128,45 @@ class DesignProblem(ABC):
         for done in range(0, count, SLOTS):
             slots = sweep.greedy(count - done)
             yield Batch(listed[slots.members], np.asarray(slots.scores))
+
+    def shortlist(
+        self,
+        constraints: Constraints,
+        members: Positions,
+        available: Eligible,
+        merit: Merit | None,
+        keep: Positions,
+    ) -> Positions:
+        """List `keep`, the best candidates overall and in each group, and some from all over.
+
+        Args:
+            constraints: what a batch must satisfy.
+            members: the batch so far, given which candidates are judged.
+            available: the candidates that may join the batch.
+            merit: what they are ranked by, or `None` for their gains.
+            keep: the members that must be listed, so that they can be swapped.
+
+        Returns:
+            At most `shortlist_size` positions, in ascending order.
+        """
+        size, room = self.shortlist_size, self.shortlist_size - len(keep)
+        if available.count <= room or constraints.eligible.count <= size:
+            return np.union1d(available.first(), keep)
+        if merit is None:  # this way keeps nothing for each candidate
+            best = [self.best(members, available, 3 * room // 4)]
+        else:
+            positions = available.first()
+            gains = self.gains(members)[positions]
+            merits = np.asarray(merit.among(positions)(gains))
+            rankings = [merits] + [
+                -ranks_within(q.codes[positions], merits) for q in constraints.quotas
+            ]
+            if constraints.budget is not None:
+                rankings.append(gains / constraints.costs_of(positions))
+            share = max(1, 3 * room // 4 // len(rankings))
+            best = [positions[best_positions(ranking, share)] for ranking in rankings]
+        spread = available.nth(evenly_spaced(available.count, room // 4))
+        return merged(size, constraints.eligible, keep, *best, spread)
 
     def sweep(
         self, constraints: Constraints, listed: Positions, fixed: Positions, members: Positions

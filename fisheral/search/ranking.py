@@ -7,11 +7,10 @@ speed of an unconstrained greedy selection, but never the picks.
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from fisheral.information.ties import TIE
+from fisheral.information.state import TIE
 from fisheral.linalg.factorization import column_norms
-from fisheral.pools.batch import Batch
-from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Chunk
+from fisheral.pools.positions import Batch, Eligible
 from fisheral.typing import Array, Positions, Rows
 
 Scores = Float[np.ndarray, " candidate"]

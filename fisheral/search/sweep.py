@@ -19,11 +19,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from fisheral.arrays import namespace, pad, set_at, while_loop
-from fisheral.information.state import RunningScores
-from fisheral.information.ties import TIE, first_at_least, first_best
+from fisheral.information.state import TIE, RunningScores, first_at_least, first_best
 from fisheral.runtime.devices import on_host
 from fisheral.runtime.tuning import tuning
-from fisheral.search.tracker import Tracker
+from fisheral.search.constraints import Tracker
 from fisheral.typing import Array, Flag, Index, PerCandidate, Positions, Scalar
 
 SLOTS = 256

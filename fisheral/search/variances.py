@@ -15,11 +15,11 @@ from jaxtyping import Float
 
 from fisheral.arrays import bucket, pad
 from fisheral.information.criteria import DCriterion, WhiteningBasis, project
-from fisheral.information.variances import VarianceScores
+from fisheral.information.dense import VarianceScores
 from fisheral.linalg import lapack
 from fisheral.linalg.factorization import invert, is_identity, qr_update, stacked
-from fisheral.pools.batch import Batch
 from fisheral.pools.pool import Places, Pool
+from fisheral.pools.positions import Batch
 from fisheral.runtime.devices import Devices, sharded
 from fisheral.search.lazy import Bounds
 from fisheral.search.passes import RoundedBasis, score_all

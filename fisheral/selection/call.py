@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fisheral.arrays import precision
 from fisheral.errors import InfeasibleError, InputError, checked_count
 from fisheral.models.binding import DOUBLE, checked_dtype
-from fisheral.pools.batch import Batch
-from fisheral.pools.eligible import Eligible
+from fisheral.pools.positions import Batch, Eligible
 from fisheral.problems.request import request_class
 from fisheral.runtime.agreement import check_same_arguments
 from fisheral.runtime.blas import one_host_thread

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from fisheral.errors import InfeasibleError, InputError, UnidentifiedError
 from fisheral.messages import listing
 from fisheral.models.parameters import Layout
-from fisheral.pools.batch import Batch
+from fisheral.pools.positions import Batch
 from fisheral.problems.request import Forecast, Request
 from fisheral.runtime.progress import progress_bar
 from fisheral.search.constraints import Constraints

@@ -7,10 +7,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Bool, Float
 
-from fisheral.arrays import precision
+from fisheral.arrays import parts, precision
 from fisheral.errors import Argument, InputError
-from fisheral.information.deletion import influences
-from fisheral.linalg.factorization import qr_update, rank_tolerance
+from fisheral.information.criteria import deletion_losses, project
+from fisheral.linalg.factorization import Inverse, qr_update, rank_tolerance
 from fisheral.observations.candidates import Candidates
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.observations.response import Response
@@ -20,7 +20,12 @@ from fisheral.pools.pool import Pool
 from fisheral.runtime.devices import check_memory
 from fisheral.sources.base import Source
 from fisheral.sources.targets import Target
-from fisheral.typing import Array, InformationFactor, PerRow, TableLike
+from fisheral.typing import (
+    Array,
+    InformationFactor,
+    PerRow,
+    TableLike,
+)
 
 MOST_DIMENSIONS = 8192
 
@@ -196,9 +201,14 @@ class DenseSource(Source):
             )
             targets = average_root(where).mT
         root = np.asarray(self.information(factors.shape[1:]), np.float64)
-        return self.block_weight * influences(
-            root, targets, factors / noise[..., None], self.rank_tolerance(factors.dtype)
-        )
+        whiten = Inverse.of(root, self.rank_tolerance(factors.dtype)).whiten
+        projections, pieces = ((whiten @ whiten.mT @ targets).mT, whiten.mT), []
+        for part in parts(factors / noise[..., None], Pool.of(factors).shortlist_size):
+            rotated = (project(vectors, part) for vectors in projections)
+            forms = tuple(np.einsum("bvrc,bvsc->brsc", each, each) for each in rotated)
+            pieces.append(deletion_losses(forms))
+        rises, mean_variance = np.concatenate(pieces), ((whiten.mT @ targets) ** 2).sum()
+        return self.block_weight * np.where(rises > 1e6 * mean_variance, np.inf, rises)
 
     def condition(self, x: TableLike, error: PerRow = None, x_error: PerRow = None) -> Self:
         source, candidates = self.candidates(x, error, "x", None, x_error)

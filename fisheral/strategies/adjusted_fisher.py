@@ -12,7 +12,7 @@ from fisheral.observations.likelihoods.base import Scattered
 from fisheral.observations.likelihoods.bernoulli import Bernoulli
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.observations.response import Error, Measurement, Response
-from fisheral.pools.batch import Batch
+from fisheral.pools.positions import Batch
 from fisheral.problems.problem import Problem
 from fisheral.problems.request import Request
 from fisheral.search.ranking import ranked

@@ -3,16 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from fisheral.arrays import bucket, keep_rows, namespace, pad
-from fisheral.information.criteria import LCriterion
-from fisheral.information.deletion import prune
+from fisheral.arrays import bucket, cond, keep_rows, namespace, pad, set_at
+from fisheral.information.criteria import LCriterion, deletion_losses
+from fisheral.information.dense import DenseState, WoodburyScores
+from fisheral.information.state import first_best
 from fisheral.linalg.factorization import join, stacked, triangular
 from fisheral.pools.averaging import average_root
-from fisheral.pools.batch import Batch
+from fisheral.pools.positions import Batch
 from fisheral.problems.problem import Problem, Setting, mean_root
 from fisheral.problems.request import Request
 from fisheral.runtime.devices import on_host
@@ -22,7 +24,14 @@ from fisheral.search.greedy import greedy
 from fisheral.sources.dense import Seen
 from fisheral.strategies.base import Strategy, run
 from fisheral.strategies.optimal import Optimal, require_gain
-from fisheral.typing import Array, Index, InformationFactor, Mask, PerCandidate
+from fisheral.typing import (
+    Array,
+    Index,
+    InformationFactor,
+    Mask,
+    PerCandidate,
+    Rows,
+)
 
 
 class Queue(NamedTuple):
@@ -57,7 +66,7 @@ class Bait(Strategy):
         count = max(1, 2 * problem.n if problem.replicates else min(2 * problem.n, len(rows)))
         members, _, status = run(_Forward(criterion), replace(problem, n=count))
         present = problem.replicates | (jnp.arange(count) < problem.mask.sum())
-        kept, losses = prune(criterion, problem.starting_root, rows[members], present, problem.n)
+        kept, losses = _prune(criterion, problem.starting_root, rows[members], present, problem.n)
         indices = jnp.arange(len(rows), dtype=jnp.int32)
         return Queue(*_by_loss(members, kept, losses), indices, jnp.int32(0)), status
 
@@ -77,7 +86,7 @@ class Bait(Strategy):
         size = bucket(count, 128)
         rows = pad(pool.take(forward.positions).astype(np.float64), size)
         with on_host(not tuning().has_float64):
-            pruned = prune(criterion, root, rows, np.arange(size) < count, n)
+            pruned = _prune(criterion, root, rows, np.arange(size) < count, n)
         kept, losses = (np.asarray(part)[:count] for part in pruned)
         return Batch(*(np.asarray(part[:n]) for part in _by_loss(forward.positions, kept, losses)))
 
@@ -99,6 +108,39 @@ def _criterion(average: InformationFactor, size: int, seen: Seen | None) -> LCri
     labelled = keep_rows(seen.mask, seen.factors / keep_rows(seen.mask, seen.noise, 1)[..., None])
     root = join(average * size**0.5, triangular(stacked(labelled)).astype(average.dtype))
     return LCriterion(root.mT / (size + seen.mask.sum()).astype(root.dtype) ** 0.5, jointly=True)
+
+
+@jax.jit
+def _prune(
+    criterion: LCriterion, root: InformationFactor, rows: Rows, present: Mask, keep: Index
+) -> tuple[Mask, PerCandidate]:
+    """Remove the candidate whose loss raises the criterion least, until `keep` remain.
+
+    Args:
+        criterion: what to keep low.
+        root: the information factor without the batch.
+        rows: the batch's rows.
+        present: a mask of the candidates that are in the batch at the start.
+        keep: how many to keep.
+
+    Returns:
+        A mask of the remaining candidates, and for each of those the rise in the criterion if it
+        were removed too.
+    """
+    state, members = DenseState(criterion, root, rows), jnp.arange(len(rows), dtype=jnp.int32)
+
+    def drop(_: Index, carry: tuple[Mask, WoodburyScores]) -> tuple[Mask, WoodburyScores]:
+        present, running = carry
+        index = first_best(jnp.where(present, -deletion_losses(running.forms), -jnp.inf))
+        present = set_at(present, index, False)
+        running = running.update(index, -1.0, present)
+        return present, cond(
+            running.stale, lambda _: state.given(members, present).scores(), running
+        )
+
+    start = present, state.given(members, present).scores()
+    present, running = jax.lax.fori_loop(0, present.sum() - keep, drop, start)
+    return present, deletion_losses(running.forms)
 
 
 def _by_loss(

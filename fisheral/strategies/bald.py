@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.arrays import cond
-from fisheral.information.ties import first_best
-from fisheral.pools.batch import Batch
+from fisheral.information.state import first_best
+from fisheral.pools.positions import Batch
 from fisheral.problems.outcomes import Nats, Outcomes, SampledGains
 from fisheral.problems.problem import Problem
 from fisheral.problems.request import Request

@@ -11,9 +11,8 @@ from jaxtyping import Float, Int
 
 from fisheral.arrays import precision, set_at
 from fisheral.errors import Argument, FisheralError, InputError, Status
-from fisheral.information.state import RunningScores
-from fisheral.information.ties import first_best
-from fisheral.pools.batch import Batch
+from fisheral.information.state import RunningScores, first_best
+from fisheral.pools.positions import Batch
 from fisheral.problems.problem import Problem
 from fisheral.problems.request import Request
 from fisheral.search.constraints import Constraints

@@ -11,8 +11,8 @@ from jaxtyping import Int
 from fisheral.arrays import namespace, pytree
 from fisheral.errors import Status
 from fisheral.information.state import RunningScores
-from fisheral.pools.batch import Batch
 from fisheral.pools.pool import Pool
+from fisheral.pools.positions import Batch
 from fisheral.problems.problem import Problem
 from fisheral.problems.request import Request
 from fisheral.search.distances import (

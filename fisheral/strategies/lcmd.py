@@ -10,10 +10,9 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from fisheral.arrays import STATIC, parts, pytree
-from fisheral.information.state import RunningScores
-from fisheral.information.ties import first_best
-from fisheral.pools.batch import Batch
+from fisheral.information.state import RunningScores, first_best
 from fisheral.pools.pool import Pool
+from fisheral.pools.positions import Batch
 from fisheral.problems.problem import Problem
 from fisheral.problems.request import Request
 from fisheral.search.distances import (

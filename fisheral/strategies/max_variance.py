@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fisheral.information.state import RunningScores
-from fisheral.pools.batch import Batch
+from fisheral.pools.positions import Batch
 from fisheral.problems.problem import Problem
 from fisheral.problems.request import Request
 from fisheral.strategies.base import FollowsScores

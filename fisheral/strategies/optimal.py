@@ -11,7 +11,7 @@ from fisheral.arrays import set_at
 from fisheral.errors import UnidentifiedError
 from fisheral.information.criteria import Criterion, ICriterion
 from fisheral.information.state import InformationState, RunningScores
-from fisheral.pools.batch import Batch
+from fisheral.pools.positions import Batch
 from fisheral.problems.problem import Problem, Setting
 from fisheral.problems.request import Request
 from fisheral.search.constraints import Constraints

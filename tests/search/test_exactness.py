@@ -13,12 +13,12 @@ from fisheral.information import criteria
 from fisheral.information.dense import DenseState
 from fisheral.linalg.factorization import qr_update
 from fisheral.pools.averaging import average_root
-from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Pool
+from fisheral.pools.positions import Eligible
 from fisheral.search import passes
+from fisheral.search.constraints import Tracker
 from fisheral.search.screening import cached_scores, schedule
 from fisheral.search.sweep import Sweep
-from fisheral.search.tracker import Tracker
 from tests.support import oracle
 from tests.support.models import linear, make_rows
 

@@ -12,7 +12,7 @@ import fisheral as fal
 from fisheral.arrays import pad, precision
 from fisheral.information.criteria import DCriterion
 from fisheral.pools import pool
-from fisheral.pools.eligible import Eligible
+from fisheral.pools.positions import Eligible
 from fisheral.runtime import tuning
 from fisheral.search.constraints import Constraints
 from fisheral.search.dense import DenseDesignProblem

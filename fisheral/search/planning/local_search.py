@@ -1,7 +1,8 @@
 """Find a good batch under constraints, from several starts and by iterated local search.
 
 Under a budget, a quota or a spacing, one greedy start and its exchange may end far from the best
-batch. Batches are arrays of positions in the pool, with the forced members first.
+batch. Exchange also trades information for a secondary objective, in `maximise_value`. Batches are
+arrays of positions in the pool, with the forced members first.
 """
 
 from dataclasses import replace
@@ -9,16 +10,16 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
-from fisheral.search.constraints import Constraints
+from fisheral.search.constraints import Constraints, Tracker
 from fisheral.search.exchange import exchange, exchange_in_stages
-from fisheral.search.greedy import filled
+from fisheral.search.greedy import filled, ordered
 from fisheral.search.planning.feasibility import feasible
-from fisheral.search.problem import DesignProblem
+from fisheral.search.problem import DesignProblem, OverPool
 from fisheral.search.sweep import SLOTS, Merit
-from fisheral.search.tracker import Tracker
 from fisheral.typing import Positions
 
 _RESTARTS, _SMALL_BATCH = 12, 12
+_HALVINGS = 10
 
 
 def constrained_search(problem: DesignProblem, constraints: Constraints, swap: bool) -> Positions:
@@ -66,6 +67,48 @@ def rounded(
     if constraints.are_plain:
         return exchange_in_stages(stages[3::3] or stages, constraints, batch)
     return _improved(stages[-1], constraints, batch)
+
+
+def maximise_value(
+    problem: DesignProblem,
+    constraints: Constraints,
+    members: Positions,
+    values: OverPool,
+    least_precision: float,
+) -> Positions:
+    """Find a batch of higher total value whose precision is still at least `least_precision`.
+
+    Exchange maximises gain + rate·value, and bisection on the logarithm of the rate seeks the
+    highest one that keeps the precision. A last exchange then spends any remaining margin on value
+    alone.
+
+    Args:
+        problem, constraints: the design problem and what a batch must satisfy.
+        members: the positions of a batch that has the required precision.
+        values: each candidate's value.
+        least_precision: the precision to keep, on the scale of `DesignProblem.precision`.
+
+    Returns:
+        The positions of the best batch found, which may be `members`.
+    """
+    if not (spread := np.ptp(values[constraints.eligible.mask])):
+        return members
+    values, best = (values - values[constraints.eligible.mask].max()) / spread, members
+    most_loss = problem.loss_at(least_precision)
+
+    log_typical_gain = np.log(
+        np.median(ordered(problem, members).gains[len(members) // 2 :]) or 1.0
+    )
+    low, high = log_typical_gain - 7, log_typical_gain + 11
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        trial = exchange(problem, constraints, best, Merit(bonus=np.exp(middle) * values))
+        is_precise = problem.loss(trial) <= most_loss
+        low, high = (middle, high) if is_precise else (low, middle)
+        if is_precise and values[trial].sum() > values[best].sum():
+            best = trial
+    trial = exchange(problem, constraints, best, Merit(scale=0.0, bonus=values), most_loss)
+    return trial if problem.loss(trial) <= most_loss else best
 
 
 def _merits(constraints: Constraints) -> list[Merit]:

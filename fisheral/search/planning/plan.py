@@ -12,14 +12,13 @@ import numpy as np
 from jaxtyping import Int
 
 from fisheral.errors import Argument, InfeasibleError
-from fisheral.information.ties import TIE
-from fisheral.pools.batch import Batch
+from fisheral.information.state import TIE
+from fisheral.pools.positions import Batch
 from fisheral.search.constraints import Constraints
 from fisheral.search.exchange import exchange_in_stages
 from fisheral.search.greedy import greedy, ordered
 from fisheral.search.planning.duality import duality_bound
-from fisheral.search.planning.local_search import constrained_search, rounded
-from fisheral.search.planning.value import maximise_value
+from fisheral.search.planning.local_search import constrained_search, maximise_value, rounded
 from fisheral.search.problem import DesignProblem, OverPool
 from fisheral.typing import Positions
 

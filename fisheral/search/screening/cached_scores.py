@@ -21,8 +21,8 @@ from jaxtyping import Float, Int
 
 from fisheral.arrays import bucket
 from fisheral.information.criteria import Criterion, QuadraticForms, UpdateVectors, WhiteningBasis
-from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Chunk, Pool
+from fisheral.pools.positions import Eligible
 from fisheral.runtime.resources import cache_room
 from fisheral.search.passes import RoundedBasis, scorer
 from fisheral.search.ranking import TopK, top_k

@@ -17,13 +17,12 @@ import numpy as np
 from jaxtyping import Float
 
 from fisheral.information.criteria import Criterion, WhiteningBasis
-from fisheral.information.dense import DenseState
-from fisheral.information.woodbury import WoodburyScores, score_rows
+from fisheral.information.dense import DenseState, WoodburyScores, score_rows
 from fisheral.linalg.factorization import qr_update
-from fisheral.pools.batch import Batch
-from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Pool
+from fisheral.pools.positions import Batch, Eligible
 from fisheral.runtime.devices import Devices
+from fisheral.search.constraints import Tracker
 from fisheral.search.passes import RoundedBasis, exact_scores, tie_set
 from fisheral.search.ranking import (
     Scored,
@@ -45,7 +44,6 @@ from fisheral.search.screening.verification import (
     verify,
 )
 from fisheral.search.sweep import SLOTS, Sweep
-from fisheral.search.tracker import Tracker
 from fisheral.typing import InformationFactor, Positions, Rows
 
 MOST_UNSCREENED = 2**21

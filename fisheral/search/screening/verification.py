@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 
 from fisheral.arrays import pad
 from fisheral.information.criteria import Criterion, QuadraticForms, UpdateVectors, project
-from fisheral.information.ties import TIE
+from fisheral.information.state import TIE
 from fisheral.pools.pool import Chunk, Pool
 from fisheral.runtime.devices import sharded
 from fisheral.search.passes import RoundedBasis, forms_of

@@ -32,8 +32,7 @@ from fisheral.sources.bayes.conditioning import (
     label_covariance,
 )
 from fisheral.sources.bayes.kernel import Draws, Kernel, Values
-from fisheral.sources.bayes.plausible import LABELS_A_VALUE, plausible_draws
-from fisheral.sources.bayes.process import GaussianProcess
+from fisheral.sources.bayes.process import BLOCKS, GaussianProcess
 from fisheral.sources.bayes.sampling import with_scatter
 from fisheral.sources.fits.fitting import checked_labels
 from fisheral.tables.columns import Columns
@@ -43,6 +42,15 @@ Spectrum = Float[np.ndarray, " labelled"]
 
 _JITTER = 1e-10
 """Added to the diagonal, relatively, only while hyperparameters are sought."""
+
+
+_LABELS_A_VALUE = 30
+"""With this many labels for each fitted value, their uncertainty hardly changes an error bar."""
+
+_STEPS, _TAPER = 200, 2.0
+
+_STUCK = 8.0
+"""A chain whose log likelihood trails by this, beyond one for each value, has found no mode."""
 
 
 def gaussian_process(
@@ -134,7 +142,7 @@ def gaussian_process(
         )
     else:
         process = GaussianProcess.conditioned(bound, known, *split(draws), diagnostics)
-    if params is None or known.mask.sum() >= LABELS_A_VALUE * draws.shape[1]:
+    if params is None or known.mask.sum() >= _LABELS_A_VALUE * draws.shape[1]:
         return process
     start = np.append(values, 0.3 * _spread(known))[: draws.shape[1]]
     with precision():
@@ -236,10 +244,43 @@ def _search(kernel: Kernel, known: Known, scatter: Scalar | None, start: Values)
 def _plausible(
     kernel: Kernel, known: Known, scatter: Scalar | None, start: Values, estimate: Values
 ) -> Draws:
+    """Draw hyperparameters that few labels cannot rule out, for the error bars of a fitted kernel.
+
+    Each is the end of a chain of differential-evolution Metropolis (ter Braak, 2006) on the
+    marginal likelihood. That often levels off, as towards a short length scale, so it is tapered:
+    beyond the range from the user's `start` to the `estimate`, by a normal curve on the search's
+    nearly logarithmic scale.
+    """
     loss, unit = _on_arcsinh_scale(kernel, known, scatter, start)
-    return unit[None] * jnp.sinh(
-        plausible_draws(loss, *(jnp.arcsinh(a / unit) for a in (start, estimate)))
+    start, estimate = jnp.arcsinh(start / unit), jnp.arcsinh(estimate / unit)
+    low, high = jnp.minimum(start, estimate), jnp.maximum(start, estimate)
+
+    def tapered(point: Values) -> Scalar:
+        beyond = (point - jnp.clip(point, low, high)) / _TAPER
+        return loss(point) + beyond @ beyond / 2
+
+    def step(state: tuple[Array, Array], key: PRNGKeyArray) -> tuple[tuple[Array, Array], None]:
+        (points, losses), keys = state, jax.random.split(key, 4)
+        others = points[jax.random.permutation(keys[0], BLOCKS)]
+        stride = jax.random.uniform(keys[1], (BLOCKS, 1)) * 2.38 / points.shape[1] ** 0.5
+        jitter = jax.random.normal(keys[2], points.shape) * (0.2 * points.std(axis=0) + 1e-3)[None]
+        trials = points + stride * (others - jnp.roll(others, 1, axis=0) + jitter)
+        trial_losses = jax.vmap(tapered)(trials)
+        accept = trial_losses < losses + jax.random.exponential(keys[3], (BLOCKS,))
+        return (
+            jnp.where(accept[:, None], trials, points),
+            jnp.where(accept, trial_losses, losses),
+        ), None
+
+    # Chains that all began at the estimate would seldom find another mode.
+    points: Array = jnp.linspace(estimate, start, BLOCKS)
+    first: tuple[Array, Array] = (
+        points,
+        jnp.nan_to_num(jax.vmap(tapered)(points), nan=jnp.inf, posinf=jnp.inf),
     )
+    points, losses = jax.lax.scan(step, first, jax.random.split(jax.random.key(0), _STEPS))[0]
+    has_mode = losses < loss(estimate) + _STUCK + len(start)
+    return unit[None] * jnp.sinh(jnp.where(has_mode[:, None], points, estimate[None]))
 
 
 def _spectrum(kernel: Kernel, known: Known, values: Values) -> tuple[Spectrum, Spectrum]:

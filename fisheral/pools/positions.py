@@ -1,21 +1,36 @@
-"""The set of candidates that may still be picked.
-
-It is stored as the list of those that may not, so its size does not grow with the pool's.
-"""
+"""Sets of positions in a pool: the batch that was picked, and the candidates that still may be."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
 from fisheral.typing import Mask, Positions
+
+
+class Batch(NamedTuple):
+    """The picked candidates, in order.
+
+    Attributes:
+        positions: their positions in the pool.
+        gains: what each pick adds, given the picks before it.
+    """
+
+    positions: Positions
+    gains: Float[np.ndarray, " pick"]
+
+    @classmethod
+    def empty(cls) -> "Batch":
+        return cls(np.empty(0, np.int64), np.empty(0))
 
 
 @dataclass(frozen=True, eq=False)
 class Eligible:
     """The positions from 0 to `size` - 1, except for the sorted positions in `excluded`.
 
+    Only those are stored, so its size does not grow with the pool's.
     Indexing it with a slice or an array of positions gives a boolean mask for them.
     """
 
