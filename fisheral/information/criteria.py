@@ -64,8 +64,8 @@ class WhiteningBasis(NamedTuple):
     weights: Float[Array, "form block dimension"]
 
     def rotate(self, rows: Rows) -> Rotated:
-        """Express a pool's rows in this basis."""
-        return project(self.whiten.mT, rows)
+        """Express a pool's rows in this basis, and in its precision."""
+        return project(self.whiten.mT, rows.astype(self.whiten.dtype, copy=False))
 
     def forms(self, rotated: Rotated) -> QuadraticForms:
         """Compute each candidate's quadratic forms from `rotate`'s result, as sums of squares."""

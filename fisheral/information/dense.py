@@ -124,7 +124,7 @@ class WoodburyScores(RunningScores):
 def score_rows(criterion: Criterion, whitening: WhiteningBasis, rows: Rows) -> WoodburyScores:
     """Start the recurrence: score `rows` in the basis `whitening`, as sums of squares."""
     chex.assert_shape(whitening.weights, (criterion.form_count, rows.shape[1], rows.shape[3]))
-    rotated = whitening.rotate(rows.astype(whitening.whiten.dtype))
+    rotated = whitening.rotate(rows)
     forms = whitening.forms(rotated)
     peaks = whitening.weights[0].max() * criterion.leverage(forms).max(), total(forms[-1]).max()
     return WoodburyScores(

@@ -37,7 +37,7 @@ def triangular(stack: Float[Array, "... height width"]) -> Float[Array, "... wid
     if height < width:
         filler = xp.zeros((*blocks, width - height, width), stack.dtype)
         stack = xp.concatenate([stack, filler], axis=-2)
-    return lapack.qr_triangle(stack)
+    return xp.linalg.qr(stack, mode="r") if xp is np else lapack.qr_triangle(stack)
 
 
 def compact(rows: Float[Array, "... height width"]) -> Float[Array, "... _ width"]:

@@ -34,20 +34,15 @@ def qr_basis(matrix: Matrix, mode: str) -> Float[Array, "... m _"]:
     return _each(lambda one: namespace(one).linalg.qr(one, mode=mode)[0], matrix)
 
 
-def qr_triangle(matrix: Matrix) -> Square:
-    """Return the R of each tall matrix's QR decomposition. It is differentiable if R is regular."""
-    xp = namespace(matrix)
-    return _qr_triangle(matrix) if xp is jnp else xp.linalg.qr(matrix, mode="r")
-
-
 @jax.custom_jvp
-def _qr_triangle(matrix: Matrix) -> Square:
+def qr_triangle(matrix: Matrix) -> Square:
+    """Return the R of each tall matrix's QR in JAX. It is differentiable if R is regular."""
     return _each(lambda one: jnp.linalg.qr(one, mode="r"), matrix)
 
 
-@_qr_triangle.defjvp
+@qr_triangle.defjvp
 def _(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Square, Square]:
-    root = _qr_triangle(primals[0])
+    root = qr_triangle(primals[0])
     whiten = _invert_triangular(root)
     change = (primals[0] @ whiten).mT @ (tangents[0] @ whiten)
     return root, _lower_half(change + change.mT).mT @ root

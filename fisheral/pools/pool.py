@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -33,6 +33,7 @@ _COSTLY_PADDING = 2**19
 _CHUNKS_IN_MEMORY = 256
 """How many chunks must fit an accelerator's memory. This leaves room to verify picks on one."""
 
+Item = TypeVar("Item")
 Places = slice | Positions
 Launch = Callable[[Places, int, Devices], Callable[[], Rows]]
 
@@ -187,12 +188,8 @@ class Pool:
 
         A result is fetched to the host while the devices compute the following ones.
         """
-        waiting: deque[tuple[Chunk, PyTree]] = deque()
-        for chunk in self.chunks(positions):
-            waiting.append((chunk, work(chunk)))
-            if len(waiting) > 2:
-                yield _fetched(*waiting.popleft())
-        yield from (_fetched(*each) for each in waiting)
+        started = ((chunk, work(chunk)) for chunk in self.chunks(positions))
+        return ((chunk, jax.tree.map(np.asarray, result)) for chunk, result in _ahead(started, 2))
 
     def each(self, work: Callable[[Chunk], PyTree]) -> PyTree:
         """Apply `work` to every chunk, and concatenate the results without their padding.
@@ -269,18 +266,19 @@ def read_ahead(
 
     Each is launched one step early, so the host reads the next while the devices work on this one.
     """
-    waiting: deque[tuple[Places, int, Callable[[], Rows]]] = deque()
-    for where in places:
+    for where, rows in _ahead(((where, launch(where, size, devices)) for where in places), 1):
         count = where.stop - where.start if isinstance(where, slice) else len(where)
-        waiting.append((where, count, launch(where, size, devices)))
-        if len(waiting) > 1:
-            where, count, rows = waiting.popleft()
-            yield Chunk(where, count, rows())
-    yield from (Chunk(where, count, rows()) for where, count, rows in waiting)
+        yield Chunk(where, count, rows())
 
 
-def _fetched(chunk: Chunk, result: PyTree) -> tuple[Chunk, PyTree]:
-    return chunk, jax.tree.map(np.asarray, result)
+def _ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
+    """Yield each item once `count` more have been made, so that work on those has started."""
+    waiting = deque[Item]()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > count:
+            yield waiting.popleft()
+    yield from waiting
 
 
 def _regrouped(groups: Iterable[Positions], size: int) -> Iterator[Positions]:

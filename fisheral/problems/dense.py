@@ -56,7 +56,7 @@ class DenseRequest(Request):
         if not (self.uses_draws and isinstance(self.source, Posterior)):
             active().together(partial(self.source.check_slopes, self.candidates))
         self.pool = self.candidates.pool("rows", cache=True)
-        check_rows_fit(self.pool.shape, 1024)
+        check_rows_fit(self.pool.shape, 1024 + self.picks)
         self._prediction_roots: dict[int, TargetJacobian] = {}
         if (target := self.target) is None:
             return

@@ -38,10 +38,11 @@ from fisheral.problems.request import Forecast, Request, request_class
 from fisheral.runtime.devices import check_memory
 from fisheral.search.constraints import Constraints, Tracker
 from fisheral.search.greedy import collected
-from fisheral.search.problem import DesignProblem, OverPool
-from fisheral.search.ranking import ranked
+from fisheral.search.problem import DesignProblem
+from fisheral.search.ranking import OverPool, ranked
 from fisheral.search.relaxation import Relaxed
 from fisheral.search.sweep import Sweep
+from fisheral.sources.bayes.conditioning import check_rows
 from fisheral.sources.bayes.process import GaussianProcess
 from fisheral.sources.bayes.process_gain import process_gain
 from fisheral.sources.dense import DenseSource, Seen
@@ -78,11 +79,8 @@ class KernelDesignProblem(DesignProblem):
     points: KernelInputs | None
     rule: Rule = gains
 
+    shortlist_size = _SHORTLIST
     passes, rounds = 1, 2  # each round factors the kernel matrix again
-
-    @property
-    def shortlist_size(self) -> int:
-        return _SHORTLIST
 
     def among(self, positions: Positions) -> Self:
         return replace(self, pool=self.pool.take(positions))
@@ -125,7 +123,7 @@ class KernelDesignProblem(DesignProblem):
         state = KernelState(process, inputs, self.points, room, self.rule)
         running = state.scores(assembled(state, *process.whiten.shape[:2]))
         tracker = Tracker.plain(constraints.open.mask, constraints.replicates, state.size)
-        sweep = Sweep.starting_at(running, tracker)
+        sweep = Sweep(lambda _: running, tracker)  # with that room the scores never go stale
         for done in range(0, count, _PICKS_A_RUN):
             slots = sweep.greedy(min(_PICKS_A_RUN, count - done))
             yield Batch(np.asarray(slots.members), np.asarray(slots.scores))
@@ -176,19 +174,17 @@ class KernelDesignProblem(DesignProblem):
         self, process: GaussianProcess, read: Callable[[KernelState], PerCandidate]
     ) -> OverPool:
         """Apply `read` to the state of each chunk of the pool, and join the results."""
-        width = len(process.known.y) + (0 if self.points is None else len(self.points[0]))
-        results = []
-        for which, x in process.chunks(self.pool.x, width):
-            inputs = CandidateInputs(x, pad(self.pool.error[which], len(x[0])))
-            values = read(KernelState(process, inputs, self.points, 0))
-            results.append(np.asarray(values)[: which.stop - which.start])
-        return np.concatenate(results)
+        width = 0 if self.points is None else len(self.points[0])
+        results = process.in_chunks(
+            lambda inputs: read(KernelState(process, inputs, self.points, 0)), self.pool, width
+        )
+        return np.concatenate(list(results))
 
 
 @pytree
 @dataclass(frozen=True)
 class ProcessProblem(Problem):
-    """`approximation` holds the result of `nystrom`, if it was computed on the host."""
+    """`approximation` holds the result of `_nystrom`, if it was computed on the host."""
 
     source: GaussianProcess
     approximation: tuple[DenseSource, Measurement] | None = None
@@ -208,7 +204,7 @@ class ProcessProblem(Problem):
         return KernelState(self.source, self._inputs, None, self.n, variances).scores(), Status.OK
 
     def _measure(self) -> tuple[DenseSource, Measurement]:
-        return self.approximation or nystrom(self.source, self._inputs)
+        return self.approximation or _nystrom(self.source, self._inputs)
 
     @property
     def _inputs(self) -> CandidateInputs:
@@ -222,6 +218,7 @@ class ProcessRequest(Request):
     source: GaussianProcess
 
     def __post_init__(self) -> None:
+        check_rows(int(self.source.known.mask.sum()) + self.picks)
         self.inputs = self.source.read_inputs(
             self.parts.whole, self.error, self.parts.name, self.x_error
         )
@@ -243,8 +240,6 @@ class ProcessRequest(Request):
             return self.dense.design_problem(criterion)
         if criterion.points is None:
             return self._design_problem(_some(self.inputs.x))
-        if criterion.points is self.points:
-            return self._design_problem(self._predictions[0])
         return self._design_problem(self.source.kernel.read(criterion.points, "points"))
 
     def problem(self, n: int) -> tuple[Problem, np.dtype]:
@@ -291,7 +286,7 @@ class ProcessRequest(Request):
     def _approximation(self) -> tuple[DenseSource, Measurement]:
         known = self.source.known
         self.source.require_noise(CandidateInputs(known.x, known.error).take(known.mask), "x")
-        return nystrom(self.source, self._checked_inputs)
+        return _nystrom(self.source, self._checked_inputs)
 
     @cached_property
     def _predictions(self) -> tuple[KernelInputs, str, Float[np.ndarray, " 1"], float]:
@@ -313,7 +308,7 @@ problem_class.register(GaussianProcess, lambda _: ProcessProblem)
 request_class.register(GaussianProcess, lambda _: ProcessRequest)
 
 
-def nystrom(process: GaussianProcess, pool: CandidateInputs) -> tuple[Factors, Measurement]:
+def _nystrom(process: GaussianProcess, pool: CandidateInputs) -> tuple[Factors, Measurement]:
     """Approximate a process with up to 512 anchors, drawn from its known rows and the pool.
 
     For anchors a with the covariance K, the features of x are W·k(a, x), where W'W is a generalised
@@ -332,19 +327,13 @@ def nystrom(process: GaussianProcess, pool: CandidateInputs) -> tuple[Factors, M
     whiten = generalised_whitening(xp.asarray(process.gram(anchors, anchors)))
     if xp is np:
         check_memory(16 * whiten[..., 0].size * len(is_padding), "Select from fewer rows.")
-        pieces = [
-            (whiten @ np.asarray(process.gram(anchors, part)))[..., : which.stop - which.start]
-            for which, part in process.chunks(x, len(chosen))
-        ]
-        features, mean = (
-            xp.concatenate(pieces, axis=2),
-            xp.asarray(process.moments(pool.x, "pool")[0]),
+        pieces = process.in_chunks(
+            lambda part: whiten @ np.asarray(process.gram(anchors, part)), x, _ANCHORS
         )
+        features, mean = xp.concatenate(list(pieces), axis=2), process.moments(pool.x, "pool")[0]
     else:
-        features, mean = (
-            whiten @ process.gram(anchors, x),
-            process.mean(pool.x, process.with_known(pool.x)),
-        )
+        features = whiten @ process.gram(anchors, x)
+        mean = process.mean(pool.x, process.with_known(pool.x))
     factors = features.transpose(2, 0, 1)[:, :, None]
     noise = xp.sqrt(process.noise(xp.concatenate([pool.error, known.error]))).T[..., None]
     seen = Seen(factors[size:], keep_rows(known.mask, noise[size:], 1), known.mask)

@@ -52,6 +52,7 @@ class Request(ABC):
         points: where predictions are forecast, or `None` for the pool.
         pending: the candidates that are ordered and not yet labelled, which count as information.
         uses_draws: whether gains come from a posterior's draws, where there are any.
+        picks: how large the batch may be, to refuse one that the source or memory cannot hold.
     """
 
     source: Source
@@ -66,6 +67,7 @@ class Request(ABC):
     replicates: bool = False
     seed: int = 0
     uses_draws: bool = False
+    picks: int = 0
 
     @abstractmethod
     def __post_init__(self) -> None:

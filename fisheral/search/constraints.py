@@ -98,6 +98,14 @@ class Constraints:
         return self.count - len(self.forced)
 
     @property
+    def most_picks(self) -> int:
+        """The batch's size, or if it has none, the most picks that the budget could buy."""
+        if self.count is not None:
+            return self.count
+        affordable = (self.budget or 0) / self.eligible_costs.min() + 1e-6
+        return int(min(affordable, 2**62 if self.replicates else self.eligible.count))
+
+    @property
     def eligible_costs(self) -> Float[np.ndarray, " _"]:
         """The cost of each eligible candidate."""
         if self.cost is None:

@@ -17,7 +17,8 @@ from fisheral.pools.positions import Batch, Eligible
 from fisheral.search.constraints import Constraints
 from fisheral.search.lazy import lazy_greedy
 from fisheral.search.passes import exact_scores, score_all, tie_set, top_scorers
-from fisheral.search.problem import DesignProblem, OverPool
+from fisheral.search.problem import DesignProblem
+from fisheral.search.ranking import OverPool
 from fisheral.search.relaxation import Relaxed
 from fisheral.search.screening.speculation import Screening
 from fisheral.search.sweep import SLOTS
@@ -115,13 +116,14 @@ class DenseDesignProblem(DesignProblem):
 
     def sensitivities(self, weights: OverPool) -> tuple[float, OverPool]:
         root = self._weighted(weights)
-        if self._is_small:
-            values = np.asarray(DenseState(self.criterion, root, self._rows).sensitivities())
+        # A large pool is scored in its own precision, and only the support again in float64.
+        if self.pool.size <= 2 * self.shortlist_size:
+            values, exact = np.empty(len(weights)), np.arange(len(weights))
         else:
             criterion, unit = self.criterion.normalised(root)
             values = unit * score_all(criterion, root, self.pool, "numerators")
-            rows = self.pool.take(support := np.flatnonzero(weights))
-            values[support] = DenseState(self.criterion, root, rows).sensitivities()
+            exact = np.flatnonzero(weights)
+        values[exact] = DenseState(self.criterion, root, self._take(exact)).sensitivities()
         loss = float(self.criterion.value(root))
         return self.precision(loss), values * self.criterion.relative_gain(loss, self.rank)
 
@@ -139,17 +141,8 @@ class DenseDesignProblem(DesignProblem):
     def relaxed(self, weights: OverPool, working: Positions) -> Relaxed:
         return Relaxed(self.criterion, self._weighted(weights), self._take(working))
 
-    @property
-    def _is_small(self) -> bool:
-        return self.pool.size <= 2 * self.shortlist_size
-
-    @cached_property
-    def _rows(self) -> Rows:
-        return self.pool.take(np.arange(self.pool.size)).astype(np.float64)
-
     def _take(self, positions: Positions) -> Rows:
-        """Return rows in float64, from a copy of the pool if that is small."""
-        return self._rows[positions] if self._is_small else self.pool.take(positions).astype(float)
+        return self.pool.take(positions).astype(np.float64, copy=False)
 
     @cached_property
     def _reference(self) -> float:

@@ -10,23 +10,20 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import parts
 from fisheral.information.state import TIE, RunningScores, first_best
 from fisheral.pools.positions import Batch
 from fisheral.search.constraints import Tracker
-from fisheral.search.ranking import best_positions
+from fisheral.search.ranking import OverPool, best_positions
 from fisheral.search.sweep import Sweep
 from fisheral.typing import Mask, PerCandidate, Positions
-
-Bounds = Float[np.ndarray, " candidate"]
 
 
 class DecreasingScores(Protocol):
     """The scores of a pool's candidates, none of which any pick can raise."""
 
-    def bounds(self) -> Bounds:
+    def bounds(self) -> OverPool:
         """Return an upper bound on every candidate's current score."""
 
     def among(self, positions: Positions) -> RunningScores:
@@ -63,7 +60,7 @@ def lazy_greedy(
             return
         # The next pick is on the shortlist even if a candidate outside it ties.
         is_clear = best * (1 - 2 * TIE) > best_outside
-        sweep = Sweep.starting_at(running, Tracker(eligible[listed], replicates))
+        sweep = Sweep(lambda _: running, Tracker(eligible[listed], replicates))  # noqa: B023
         slots = sweep.greedy(count, floor=best_outside) if is_clear else sweep.greedy(1)
         yield (picks := Batch(listed[slots.members], np.asarray(slots.scores)))
         scores.add(picks)
@@ -72,7 +69,7 @@ def lazy_greedy(
 
 
 def tighten(
-    bounds: Bounds, score: Callable[[Positions], PerCandidate], size: int, best: float
+    bounds: OverPool, score: Callable[[Positions], PerCandidate], size: int, best: float
 ) -> None:
     """Replace bounds by true scores, `size` at a time, until the highest is a true score.
 
@@ -87,7 +84,7 @@ def tighten(
 
 
 def _shortlist(
-    scores: DecreasingScores, bounds: Bounds, size: int
+    scores: DecreasingScores, bounds: OverPool, size: int
 ) -> tuple[Positions, RunningScores, float]:
     """Return a shortlist that holds the next pick, its scores, and the highest bound outside it.
 

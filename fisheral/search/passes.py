@@ -133,12 +133,8 @@ def exact_scores(
 ) -> Float[np.ndarray, " _"]:
     """Score the candidates at `positions` on the host, in float64 and as sums of squares."""
     whitening = criterion.whitening(root)
-    return np.concatenate(
-        [
-            criterion.exact_score(whitening, whitening.rotate(pool.take(part)))
-            for part in parts(positions, pool.shortlist_size)
-        ]
-    )
+    pieces = parts(positions, pool.shortlist_size)
+    return np.concatenate([_exact(criterion, whitening, pool.take(part)) for part in pieces])
 
 
 def tie_set(
@@ -156,9 +152,9 @@ def tie_set(
 
     def score(chunk: Chunk) -> tuple[Chunk, PerCandidate]:
         chunk_scores = (
-            criterion.exact_score(whitening, whitening.rotate(np.asarray(chunk.rows, np.float64)))
+            _exact(criterion, whitening, np.asarray(chunk.rows))
             if in_numpy
-            else _exact(devices, *on_devices, chunk.rows)
+            else _sharded_exact(devices, *on_devices, chunk.rows)
         )
         return chunk._replace(rows=np.empty((0, *pool.shape))), chunk_scores
 
@@ -179,14 +175,16 @@ def tie_set(
     return pool.devices.joined(local_records)
 
 
-@sharded((None, None, 0), 0)
 def _exact(criterion: Criterion, whitening: WhiteningBasis, rows: Rows) -> PerCandidate:
-    return criterion.exact_score(whitening, whitening.rotate(rows.astype(whitening.whiten.dtype)))
+    return criterion.exact_score(whitening, whitening.rotate(rows))
+
+
+_sharded_exact = sharded((None, None, 0), 0)(_exact)
 
 
 def forms_of(whitening: WhiteningBasis, rows: Rows) -> QuadraticForms:
     """Compute the quadratic forms of `rows`, in the precision of the basis."""
-    return whitening.forms(whitening.rotate(rows.astype(whitening.whiten.dtype)))
+    return whitening.forms(whitening.rotate(rows))
 
 
 @sharded((None, None, None, 0), Scores._make([3, 0, 0, 1]))

@@ -15,12 +15,10 @@ from jaxtyping import Float
 from fisheral.information.state import InformationState
 from fisheral.pools.positions import Batch, Eligible
 from fisheral.search.constraints import Constraints, Tracker
-from fisheral.search.ranking import best_positions, evenly_spaced, merged, ranks_within
+from fisheral.search.ranking import OverPool, best_positions, evenly_spaced, merged, ranks_within
 from fisheral.search.relaxation import Relaxed
 from fisheral.search.sweep import SLOTS, Merit, Sweep
 from fisheral.typing import Positions
-
-OverPool = Float[np.ndarray, " candidate"]
 
 
 class DesignProblem(ABC):

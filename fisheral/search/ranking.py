@@ -13,12 +13,14 @@ from fisheral.pools.pool import Chunk
 from fisheral.pools.positions import Batch, Eligible
 from fisheral.typing import Array, Positions, Rows
 
-Scores = Float[np.ndarray, " candidate"]
+OverPool = Float[np.ndarray, " candidate"]
+"""A number for each candidate of a pool, on the host."""
+
 Scored = tuple[Positions, Float[np.ndarray, " _"]]
 """Positions in ascending order, and their scores."""
 
 
-def best_positions(scores: Scores, count: int) -> Positions:
+def best_positions(scores: OverPool, count: int) -> Positions:
     """Return the indices of the `count` highest scores, ascending. Low indices win exact ties."""
     if count >= len(scores):
         return np.arange(len(scores))
@@ -28,7 +30,7 @@ def best_positions(scores: Scores, count: int) -> Positions:
     return reaching[~tied | (np.cumsum(tied) <= count - (~tied).sum())]
 
 
-def ranked(scores: Scores, eligible: Eligible, picks: int, replicates: bool) -> Batch:
+def ranked(scores: OverPool, eligible: Eligible, picks: int, replicates: bool) -> Batch:
     """Return the greedy batch for scores that no pick changes: the highest, best first.
 
     No score may be negative. Scores within `TIE` of each other are ordered by position.
@@ -43,7 +45,7 @@ def ranked(scores: Scores, eligible: Eligible, picks: int, replicates: bool) -> 
 
 
 def ranks_within(
-    codes: Int[np.ndarray, " candidate"], scores: Scores
+    codes: Int[np.ndarray, " candidate"], scores: OverPool
 ) -> Int[np.ndarray, " candidate"]:
     """Rank each candidate among those with the same group code, from 0 for the highest score."""
     order = np.lexsort((-scores, codes))
@@ -62,7 +64,7 @@ class TopK:
         self.count, self.eligible, self.threshold = count, eligible, floor
         self.positions, self.scores, self.held = [np.empty(0, np.int64)], [np.empty(0)], 0
 
-    def offer(self, chunk: Chunk, scores: Scores) -> None:
+    def offer(self, chunk: Chunk, scores: OverPool) -> None:
         """Consider a chunk's scores. Chunks must arrive in order of position.
 
         A score that has overflowed to NaN counts as infinite.

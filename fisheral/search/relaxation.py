@@ -12,9 +12,8 @@ from jaxtyping import Float
 
 from fisheral.information.criteria import Criterion
 from fisheral.linalg.factorization import invert, qr_update, stacked, weighted
+from fisheral.search.ranking import OverPool
 from fisheral.typing import InformationFactor, Rows
-
-Weights = Float[np.ndarray, " candidate"]
 
 _STEPS = 48
 
@@ -34,11 +33,11 @@ class Relaxed(NamedTuple):
 
     def solve(
         self,
-        weights: Weights,
-        most: Weights,
+        weights: OverPool,
+        most: OverPool,
         usage: Float[np.ndarray, "resource candidate"],
         totals: Float[np.ndarray, " resource"],
-    ) -> Weights:
+    ) -> OverPool:
         """Minimise the criterion subject to 0 ≤ w ≤ `most` and `usage` @ w ≤ `totals`.
 
         Args:
@@ -114,7 +113,7 @@ class _Whitened:
     The information is well conditioned there, so it is safe to form the normal equations.
     """
 
-    def __init__(self, problem: Relaxed, weights: Weights) -> None:
+    def __init__(self, problem: Relaxed, weights: OverPool) -> None:
         criterion, root, rows = problem
         whiten = invert(qr_update(root, weighted(rows, weights)))
         self.criterion, self.height, self.rows = criterion, rows.shape[2], stacked(rows) @ whiten
@@ -122,8 +121,8 @@ class _Whitened:
         self.whiten = whiten
 
     def derivatives(
-        self, weights: Weights
-    ) -> tuple[Weights, Float[np.ndarray, "candidate candidate"]]:
+        self, weights: OverPool
+    ) -> tuple[OverPool, Float[np.ndarray, "candidate candidate"]]:
         """Return minus the criterion's gradient by the weights, and its Hessian."""
         information = self.known + (self.rows.mT * np.repeat(weights, self.height)) @ self.rows
         whiten = np.linalg.inv(np.linalg.cholesky(information))

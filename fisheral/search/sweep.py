@@ -130,11 +130,6 @@ class Sweep:
         self.picked = np.empty(0, np.int64)
         self.running: RunningScores | None = None
 
-    @classmethod
-    def starting_at(cls, running: RunningScores, tracker: Tracker) -> "Sweep":
-        """Start a greedy search from scores that its picks will not make stale."""
-        return cls(lambda _: running, tracker)
-
     def greedy(self, count: int, merit: Merit | None = None, floor: float = -np.inf) -> Slots:
         """Make up to `count` more greedy picks, and at most `SLOTS`.
 

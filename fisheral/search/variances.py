@@ -21,8 +21,8 @@ from fisheral.linalg.factorization import invert, is_identity, qr_update, stacke
 from fisheral.pools.pool import Places, Pool
 from fisheral.pools.positions import Batch
 from fisheral.runtime.devices import Devices, sharded
-from fisheral.search.lazy import Bounds
 from fisheral.search.passes import RoundedBasis, score_all
+from fisheral.search.ranking import OverPool
 from fisheral.typing import Array, InformationFactor, PerCandidate, Positions, Rows
 
 Vectors = Float[Array, "block vector dimension"]
@@ -53,7 +53,7 @@ class VarianceBounds:
         self.scored, self.rows, self.last_variance = scored, rows, np.inf
         self.start, self.picked = _Start(root, scored), list[np.ndarray]()
 
-    def bounds(self) -> Bounds:
+    def bounds(self) -> OverPool:
         """Return upper bounds on all scores: the starting variances less what the picks explain."""
         if self.picked and not (
             self._picks_are_few
@@ -133,7 +133,7 @@ class _Start:
             self.dtype, self.rounding = rounded.dtype, rounded.rounding
 
     @cached_property
-    def variances(self) -> Bounds:
+    def variances(self) -> OverPool:
         if self.whiten is not None:
             return score_all(DCriterion(), self.root, self.pool, "numerators")
         lengths = self.pool.each(lambda chunk: _squares(self.pool.devices, None, chunk.rows))

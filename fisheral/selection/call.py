@@ -90,7 +90,7 @@ def select(
         InfeasibleError: if no batch meets the constraints, or reaches `until`.
     """
     check_source(source)
-    strategy, devices = checked_strategy(strategy, source), Devices.of(mesh)
+    strategy, devices = _checked_strategy(strategy, source), Devices.of(mesh)
     if n is None and budget is None and until is None:
         raise InputError("Say how many to pick: pass n, or a budget, or until.")
     n = None if n is None else checked_count(n, "n")
@@ -107,7 +107,6 @@ def select(
     if (available := eligible.count) < needed:
         taken = f" that are neither pending nor excluded, of {size}" if available < size else ""
         raise InputError(f"Cannot pick {n or 'any'} from a pool of {available} candidates{taken}.")
-    _check_batch(n if until is None and n else 0, source)
     if until is not None:
         source.check_until()
     if not size:
@@ -120,9 +119,8 @@ def select(
             on_device=False,
             devices=devices,
         )
-    batch_constraints = Constraints(n, eligible, bool(replicates))
     batch_constraints, preferences = resolved(
-        batch_constraints,
+        Constraints(n, eligible, bool(replicates)),
         replace(table, levels=source.codes),
         constraints,
         cost,
@@ -130,9 +128,12 @@ def select(
         value,
         keep,
     )
-    if n is None and until is None:
-        spendable = (batch_constraints.budget or 0) / batch_constraints.eligible_costs.min()
-        _check_batch(spendable if replicates else min(spendable, available), source)
+    picks = batch_constraints.most_picks if until is None else 0
+    if picks > MOST_PICKS:
+        raise InputError(
+            f"That is up to {picks:,} picks, and a batch has at most {MOST_PICKS:,}. Select "
+            "fewer, and repeat that batch or pass it as pending."
+        )
     if n == 0 and len(batch_constraints.forced):
         raise InfeasibleError("No batch meets the included rows together with n = 0.")
     if value is not None and (n is None or until is not None):
@@ -162,6 +163,7 @@ def select(
             replicates=batch_constraints.replicates,
             seed=seed,
             uses_draws=strategy.uses_draws,
+            picks=picks,
         )
         if n == 0:
             plan = Plan(Batch.empty(), None)
@@ -181,16 +183,6 @@ def select(
         )
 
 
-def _check_batch(picks: float, source: Source) -> None:
-    """Refuse a batch that is larger than any may be, or than the source could hold."""
-    if picks > MOST_PICKS:
-        raise InputError(
-            f"That is up to {picks:,.0f} picks, and a batch has at most {MOST_PICKS:,}. Select "
-            "fewer, and repeat that batch or pass it as pending."
-        )
-    source.check_batch(int(picks))
-
-
 def check_source(source: object) -> None:
     if not isinstance(source, Source):
         raise InputError(
@@ -198,7 +190,7 @@ def check_source(source: object) -> None:
         )
 
 
-def checked_strategy(strategy: object, source: Source) -> Strategy:
+def _checked_strategy(strategy: object, source: Source) -> Strategy:
     """Check a user's strategy, or choose the default for this source."""
     if strategy is None:
         return DOptimal() if source.parametric else IOptimal()

@@ -62,8 +62,5 @@ class Source(ABC):
         """Reasons not to trust its forecasts, for a printed summary."""
         return []
 
-    def check_batch(self, picks: int) -> None:  # noqa: B027
-        """Refuse a batch of this many picks, if the source could not hold it."""
-
     def check_until(self) -> None:  # noqa: B027
         """Refuse to size a batch for a standard error, if the noise is as good as unknown."""

@@ -41,11 +41,6 @@ class Target:
     columns: tuple[int, ...] | None = field(default=None, metadata=STATIC)
     draws: Float[Array, "draw target"] | None = None
 
-    @property
-    def may_depend(self) -> bool:
-        """Whether one target could be a linear combination of the others."""
-        return len(self.names) > (1 if self.columns is None else len(set(self.columns)))
-
     def describe(self, which: Bool[Array, " target"] | np.bool | None = None) -> str:
         """List the targets' names for a message: all of them, or those that `which` selects."""
         return listing(self.names if which is None else np.array(self.names)[which])

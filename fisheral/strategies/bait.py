@@ -1,14 +1,14 @@
 """BAIT (Ash, Goel, Krishnamurthy and Kakade, 2021)."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from fisheral.arrays import bucket, cond, keep_rows, namespace, pad, set_at
+from fisheral.arrays import bucket, keep_rows, namespace, pad, set_at
 from fisheral.information.criteria import LCriterion, deletion_losses
 from fisheral.information.dense import DenseState, WoodburyScores
 from fisheral.information.state import first_best
@@ -134,9 +134,7 @@ def _prune(
         index = first_best(jnp.where(present, -deletion_losses(running.forms), -jnp.inf))
         present = set_at(present, index, False)
         running = running.update(index, -1.0, present)
-        return present, cond(
-            running.stale, lambda _: state.given(members, present).scores(), running
-        )
+        return present, cast(WoodburyScores, state.refreshed(running, members, present))
 
     start = present, state.given(members, present).scores()
     present, running = jax.lax.fori_loop(0, present.sum() - keep, drop, start)

@@ -25,7 +25,8 @@ from fisheral.search.distances import (
     squared,
 )
 from fisheral.search.greedy import collected
-from fisheral.search.lazy import Bounds, lazy_greedy
+from fisheral.search.lazy import lazy_greedy
+from fisheral.search.ranking import OverPool
 from fisheral.strategies.base import FollowsScores
 from fisheral.typing import Array, Index, Mask, PerCandidate, Positions, Scalar
 
@@ -106,7 +107,7 @@ class _LazyDistances:
         self.distance_bounds = DistanceBounds(pool)
         self.upper, self.measured = np.full(pool.size, np.inf), 0
 
-    def bounds(self) -> Bounds:
+    def bounds(self) -> OverPool:
         to_new_centres = self.distance_bounds.upper(self.centres[self.measured :])
         self.upper, self.measured = np.minimum(self.upper, to_new_centres), len(self.centres)
         return self.upper

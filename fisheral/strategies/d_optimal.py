@@ -27,9 +27,11 @@ class DOptimal(Optimal):
     def criterion(self, setting: Setting) -> Criterion:
         if (target := setting.target) is None:
             return DCriterion()
-        jacobian = _independent(target.jacobian, setting) if target.may_depend else target.jacobian
+        distinct = 1 if target.columns is None else len(set(target.columns))
+        may_depend = len(target.names) > distinct
+        jacobian = _independent(target.jacobian, setting) if may_depend else target.jacobian
         # As many independent targets as parameters give D's gains, but a shifted value.
-        is_same_as_d = target.columns is not None and len(set(target.columns)) == jacobian.shape[1]
+        is_same_as_d = target.columns is not None and distinct == jacobian.shape[1]
         return DCriterion() if is_same_as_d else DsCriterion(jacobian)
 
 

@@ -173,7 +173,7 @@ def test_the_bound_keeps_everyone_who_could_reach_the_bar(shape, seed, kind, whi
     ][which]
     pool, root = Pool.of(rows), np.broadcast_to(np.eye(WIDTH), (shape[0], WIDTH, WIDTH))
     with precision():
-        stored = cached_scores.CachedScores.of(criterion, root, pool, Eligible(300), 1)
+        stored = cached_scores.CachedScores(criterion, root, pool, Eligible(300), 1)
         root = qr_update(root, rows[:lag])
         state, tracker = DenseState(criterion, root, rows), Tracker(np.ones(300, bool), False)
         run = Sweep(lambda picked: state.given(picked).scores(), tracker).greedy(12)

@@ -21,8 +21,8 @@ import numpy as np
 from jaxtyping import Float
 
 from fisheral.search.constraints import Constraints
-from fisheral.search.problem import DesignProblem, OverPool
-from fisheral.search.ranking import best_positions, evenly_spaced, merged
+from fisheral.search.problem import DesignProblem
+from fisheral.search.ranking import OverPool, best_positions, evenly_spaced, merged
 from fisheral.typing import Positions
 
 _WORKING_SET_SIZE = 96
@@ -53,19 +53,6 @@ class DualityBound(NamedTuple):
     is_relaxed: bool
 
 
-class _Margins(NamedTuple):
-    """The optimality conditions of the relaxation at some weights.
-
-    Attributes:
-        margins: by how much each candidate's sensitivity exceeds the shadow price of its place in
-            the batch and of its cost. Weight should move to where this is positive.
-        gap: the duality gap, max d·v − d·w, which bounds the relative rise that is left in φ.
-    """
-
-    margins: OverPool
-    gap: float
-
-
 def duality_bound(
     problem: DesignProblem, constraints: Constraints, members: Positions
 ) -> DualityBound | None:
@@ -78,10 +65,7 @@ def duality_bound(
     bound = _relaxation_bound(problem, constraints, members)
     if bound is not None and bound.precision < 1.05 * problem.precision(problem.loss(members)):
         return bound
-    most_picks = constraints.count or int(
-        (constraints.budget or 0) / constraints.eligible_costs.min() + 1e-6
-    )
-    if not (least_loss := problem.least_loss(most_picks)) > 0:
+    if not (least_loss := problem.least_loss(constraints.most_picks)) > 0:
         return bound
     bound = bound or DualityBound(np.inf, members[:0], np.empty(0), False)
     return bound._replace(precision=min(bound.precision, problem.precision(least_loss)))
@@ -93,9 +77,14 @@ def _relaxation_bound(
     """Alternate between solving the relaxation on a shortlist and checking it against the pool."""
     support, counts = np.unique(members, return_counts=True)
     best = DualityBound(np.inf, support, support_weights := counts.astype(np.float64), False)
+    scattered = evenly_spaced(constraints.eligible.size, problem.shortlist_size)
     for passes_left in reversed(range(problem.passes + 1)):
-        considered = _steepest_outsiders(problem, constraints, support, support_weights)
-        scattered = evenly_spaced(constraints.eligible.size, problem.shortlist_size)
+        # Only the most sensitive candidates affect the bound, but under a budget any cheap one can.
+        considered = None
+        if constraints.budget is None:
+            count = max(constraints.most_picks, problem.shortlist_size // 3)
+            outsiders = constraints.eligible.after(support)
+            considered = problem.most_sensitive(support, support_weights, outsiders, count)
         if considered is None:
             considered = np.arange(constraints.eligible.size)
             subproblem, subconstraints = problem, constraints
@@ -135,22 +124,6 @@ def _relaxation_bound(
             break
         support, support_weights = considered[part[improved > 0]], improved[improved > 0]
     return best
-
-
-def _steepest_outsiders(
-    problem: DesignProblem,
-    constraints: Constraints,
-    support: Positions,
-    weights: Float[np.ndarray, " _"],
-) -> Positions | None:
-    """Return the candidates outside the support that can affect the bound, or `None` for all.
-
-    Under a budget any candidate can, if it is cheap enough.
-    """
-    if constraints.budget is not None or constraints.count is None or not len(support):
-        return None
-    count = max(constraints.count, problem.shortlist_size // 3)
-    return problem.most_sensitive(support, weights, constraints.eligible.after(support), count)
 
 
 def _improve_weights(
@@ -212,17 +185,24 @@ def _improve_weights(
         added = relaxed.solve(free[working], most[working], usage[:, working], remaining)
         weights[working] += added
         precision, sensitivities = problem.sensitivities(weights) or (np.inf, sensitivities)
-        bound = precision * (1 + _duality_gap(constraints, weights, sensitivities).gap)
+        bound = precision * (1 + _duality_gap(constraints, weights, sensitivities)[1])
         if bound < best_bound:
             best, best_bound = weights, bound
     return best
 
 
-def _duality_gap(constraints: Constraints, weights: OverPool, sensitivities: OverPool) -> _Margins:
-    """Compute the duality gap and the margins at `weights`.
+def _duality_gap(
+    constraints: Constraints, weights: OverPool, sensitivities: OverPool
+) -> tuple[OverPool, float]:
+    """Evaluate the optimality conditions of the relaxation at `weights`.
 
     Any Lagrange multiplier on the budget, its price, gives an upper bound on the largest d·v.
     Bisection seeks the price that gives the lowest.
+
+    Returns:
+        The margins, by which each candidate's sensitivity exceeds the shadow price of its place in
+        the batch and of its cost. Weight should move to where they are positive. Then the duality
+        gap, max d·v − d·w, which bounds the relative rise that is left in φ.
     """
     forced, positions = constraints.forced, constraints.open.first()
     values, costs = sensitivities[positions], constraints.costs_of(positions)
@@ -265,4 +245,4 @@ def _duality_gap(constraints: Constraints, weights: OverPool, sensitivities: Ove
     if constraints.replicates and shadow_costs @ weights > 0:
         shadow_costs *= sensitivities @ weights / (shadow_costs @ weights)
     margins = np.where(constraints.eligible.mask, sensitivities - shadow_costs, -np.inf)
-    return _Margins(margins, upper_bound + sensitivities[forced].sum() - sensitivities @ weights)
+    return margins, upper_bound + sensitivities[forced].sum() - sensitivities @ weights

@@ -14,7 +14,8 @@ from fisheral.search.constraints import Constraints, Tracker
 from fisheral.search.exchange import exchange, exchange_in_stages
 from fisheral.search.greedy import filled, ordered
 from fisheral.search.planning.feasibility import feasible
-from fisheral.search.problem import DesignProblem, OverPool
+from fisheral.search.problem import DesignProblem
+from fisheral.search.ranking import OverPool
 from fisheral.search.sweep import SLOTS, Merit
 from fisheral.typing import Positions
 

@@ -19,7 +19,8 @@ from fisheral.search.exchange import exchange_in_stages
 from fisheral.search.greedy import greedy, ordered
 from fisheral.search.planning.duality import duality_bound
 from fisheral.search.planning.local_search import constrained_search, maximise_value, rounded
-from fisheral.search.problem import DesignProblem, OverPool
+from fisheral.search.problem import DesignProblem
+from fisheral.search.ranking import OverPool
 from fisheral.typing import Positions
 
 _GOOD_ENOUGH = 0.995

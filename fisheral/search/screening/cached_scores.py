@@ -11,7 +11,6 @@ The term in ε covers an N₀ of low rank, as with a single target, and the roun
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -57,7 +56,6 @@ class Summary(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
 class CachedScores:
     """What is kept from scoring the whole pool at one information factor.
 
@@ -72,37 +70,28 @@ class CachedScores:
         sample: entries from all over the pool, to estimate how much a cutoff screens out.
     """
 
-    root: InformationFactor
-    whitening: WhiteningBasis
-    rounded: RoundedBasis
-    best: Positions
-    forms: dict[int, QuadraticForms]
-    summaries: list[tuple[range, Summary]]
-    grain: int
-    sample: Summary
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         criterion: Criterion,
         root: InformationFactor,
         pool: Pool,
         eligible: Eligible,
         count: int,
-    ) -> "CachedScores":
+    ) -> None:
         """Score the whole pool in one pass, and note its `count` best eligible candidates."""
-        whitening = criterion.whitening(root)
-        rounded = RoundedBasis.of(whitening, root, pool.devices, pool.dtype)
-        score, forms, summaries = scorer(criterion, rounded, pool), {}, []
+        self.root, self.whitening = root, criterion.whitening(root)
+        self.rounded = rounded = RoundedBasis.of(self.whitening, root, pool.devices, pool.dtype)
+        self.forms, self.summaries = dict[int, QuadraticForms](), list[tuple[range, Summary]]()
+        score = scorer(criterion, rounded, pool)
         column_bytes = pool.size // pool.devices.hosts * rounded.dtype.itemsize
         room = cache_room(SUMMARY_BYTES)
         keeps_forms = column_bytes * criterion.form_count * pool.terms * pool.shape[1] <= room
-        grain = min(bucket(-(-3 * column_bytes // room), 1), pool.shortlist_size)
+        self.grain = grain = min(bucket(-(-3 * column_bytes // room), 1), pool.shortlist_size)
 
         def work(chunk: Chunk) -> tuple[Array, Array]:
             result = score(chunk)
             if keeps_forms:
-                forms[chunk.span.start] = result.forms
+                self.forms[chunk.span.start] = result.forms
             return result.scores, result.summary if grain == 1 else _worst_case(
                 result.summary, grain
             )
@@ -113,16 +102,14 @@ class CachedScores:
             for chunk, (scores, table) in pool.scan(work):
                 best.offer(chunk, scores)
                 table = table[:, : -(-chunk.used // grain)]
-                summaries.append((chunk.span, Summary(*table)))
+                self.summaries.append((chunk.span, Summary(*table)))
                 sample.append(table.T[-entries_seen % stride :: stride])
                 entries_seen += table.shape[1]
             return *best.result(), np.concatenate(sample)
 
         positions, scores, sample = pool.devices.joined(local_pass)
-        best = top_k((positions, scores), count)[0]
-        return cls(
-            root, whitening, rounded, best, forms, summaries, grain, Summary(*sample.T.copy())
-        )
+        self.best = top_k((positions, scores), count)[0]
+        self.sample = Summary(*sample.T.copy())
 
     def unscreened(self, cutoff: Cutoff) -> Iterator[Positions]:
         """Yield the positions of this process's candidates that pass `cutoff`, chunk by chunk."""

@@ -74,10 +74,6 @@ class Schedule:
         usual = STRIDE if self.bound_pays(STRIDE) else 4 * STRIDE
         return max(usual, min(SLOTS, self.pool.shape[2] // 8 // STRIDE * STRIDE))
 
-    def rescored(self) -> None:
-        """Record that the whole pool has just been scored."""
-        self.spent, self.picked = 0.0, 0
-
     def done(self, check: Check, picked: int) -> None:
         """Record that `check` was carried out and gave `picked` picks."""
         self.spent, self.picked = self.spent + check.cost - self._overhead, self.picked + picked

@@ -325,10 +325,10 @@ class Screening:
     def _rescore(self) -> None:
         """Score the whole pool at the current information, and shortlist the best candidates."""
         vars(self).pop("cached", None)  # free the old scores before computing new ones
-        self.cached = CachedScores.of(
+        self.cached = CachedScores(
             self.criterion, self.root, self.pool, self.eligible, self._room_for_best
         )
-        self.schedule.rescored()
+        self.schedule = Schedule(self.pool, self.criterion.form_count)
         self._refill_shortlist(self.cached.best)
 
     @property

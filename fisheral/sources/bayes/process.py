@@ -1,6 +1,6 @@
 """A Gaussian process as a source. It has no finite rank, so it offers its covariance on demand."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
@@ -19,12 +19,10 @@ from fisheral.information.variance_paths import explained
 from fisheral.linalg.semidefinite import RESOLUTION
 from fisheral.messages import listing
 from fisheral.observations.candidates import checked_errors, zero_noise_error
-from fisheral.pools.pool import slices
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.conditioning import (
     Known,
     check_finite,
-    check_rows,
     kriging_weights,
     whitenings,
 )
@@ -213,13 +211,14 @@ class GaussianProcess(Source):
 
     def moments(self, x: KernelInputs, name: str) -> Float[np.ndarray, "2 block example"]:
         """Compute the posterior means and variances, and name any row of `name` that has none."""
-        results = np.empty((3, len(self.whiten), len(x[0])))
+
+        def of_chunk(rows: KernelInputs) -> Float[np.ndarray, "3 block example"]:
+            cross, prior = np.asarray(self.with_known(rows)), np.asarray(self.diagonal(rows))
+            variances = prior - np.square(self.whiten @ cross).sum(axis=1)
+            return np.stack([self.mean(rows, cross), variances, prior])
+
         with precision():
-            for which, rows in self.chunks(x, len(self.known.y)):
-                cross, prior = np.asarray(self.with_known(rows)), np.asarray(self.diagonal(rows))
-                variances = prior - np.square(self.whiten @ cross).sum(axis=1)
-                chunk = np.stack([self.mean(rows, cross), variances, prior])
-                results[:, :, which] = chunk[..., : which.stop - which.start]
+            results = np.concatenate(list(self.in_chunks(of_chunk, x)), axis=2)
         means, variances, prior = results
         check_finite(results.T, name)
         if (negative := (variances < -1e7 * RESOLUTION * abs(prior)).T).any():
@@ -230,13 +229,22 @@ class GaussianProcess(Source):
             )
         return np.stack([means, np.maximum(variances, 0)])
 
-    def chunks(self, x: KernelInputs, width: int) -> Iterator[tuple[slice, KernelInputs]]:
-        """Yield slices of `x` and their padded rows, a few million numbers at `width` each."""
-        count = len(x[0])
-        most = 2 ** int(np.log2(max(64, _CHUNK_NUMBERS // (width * len(self.whiten)))))
-        size = min(most, bucket(count, 256))
-        for which in slices(range(count), size):
-            yield which, tuple(pad(leaf[which], size) for leaf in x)
+    def in_chunks(
+        self, work: Callable[[PyTree], Array], inputs: PyTree, width: int = 0
+    ) -> Iterator[np.ndarray]:
+        """Apply `work` to padded chunks of `inputs`, and yield its results without the padding.
+
+        Args:
+            work: returns an array whose last axis runs over the chunk's examples.
+            inputs: arrays whose first axis runs over all examples.
+            width: how many rows `work` compares each example with, besides the known ones.
+        """
+        count = len(jax.tree.leaves(inputs)[0])
+        numbers = len(self.whiten) * (len(self.known.y) + width)
+        size = min(2 ** int(np.log2(max(64, _CHUNK_NUMBERS // numbers))), bucket(count, 256))
+        for start in range(0, count, size):
+            chunk = jax.tree.map(lambda leaf, i=start: pad(leaf[i : i + size], size), inputs)
+            yield np.asarray(work(chunk))[..., : count - start]
 
     def variance_path(
         self, picks: CandidateInputs, x: KernelInputs
@@ -249,8 +257,7 @@ class GaussianProcess(Source):
         with precision():
             noise = self.noise(picks.error) + 1e3 * RESOLUTION * np.asarray(self.diagonal(picks.x))
             of_labels = self.covariance(picks.x, picks.x) + noise[..., None] * np.eye(count)
-            for which, rows in self.chunks(x, len(self.known.y) + count):
-                cross = self.covariance(picks.x, rows)[..., : which.stop - which.start]
+            for cross in self.in_chunks(partial(self.covariance, picks.x), x, count):
                 falls += np.square(explained(of_labels, cross)).sum(axis=2).mean(axis=0) / len(x[0])
         return np.maximum(start - np.append(0, falls.cumsum()), 0)[:, None]
 
@@ -258,18 +265,12 @@ class GaussianProcess(Source):
         """With P the labels' inverse covariance, row i's rise at x is (P·k(x))ᵢ² / Pᵢᵢ."""
         labelled = tuple(leaf[self.known.mask] for leaf in self.known.x)
         x = labelled if points is None else self.kernel.read(points, "points")
-        inverse, rise = self.whiten.mT @ self.whiten, np.zeros(self.weights.shape)
+        inverse = self.whiten.mT @ self.whiten
         with precision():
-            for which, rows in self.chunks(x, len(self.known.y)):
-                cross = np.asarray(self.with_known(rows))[..., : which.stop - which.start]
-                rise += np.square(inverse @ cross).sum(axis=2)
+            crosses = self.in_chunks(self.with_known, x)
+            rise = sum(np.square(inverse @ cross).sum(axis=2) for cross in crosses) / len(x[0])
         diagonal = np.diagonal(inverse, axis1=1, axis2=2)
-        return (rise / np.where(diagonal > 0, diagonal, 1)).mean(axis=0)[self.known.mask] / len(
-            x[0]
-        )
-
-    def check_batch(self, picks: int) -> None:
-        check_rows(int(self.known.mask.sum()) + picks)
+        return (rise / np.where(diagonal > 0, diagonal, 1)).mean(axis=0)[self.known.mask]
 
     def check_until(self) -> None:
         if self.estimated_scatter is not None:
