@@ -20,14 +20,13 @@ from numpy.typing import DTypeLike
 from fisheral.compat import custom_vmap
 from fisheral.typing import Array, Flag, Index, PyTree, Scalar, Square
 
-State = TypeVar("State")
-Node = TypeVar("Node")
+Tree = TypeVar("Tree")
 
 STATIC = {"static": True}
 """The metadata that marks a dataclass field as static: it holds a setting and not arrays."""
 
 
-def pytree(cls: type[Node]) -> type[Node]:
+def pytree(cls: type[Tree]) -> type[Tree]:
     """Register a dataclass as a JAX pytree whose children are the fields not marked `STATIC`.
 
     This replaces JAX's `register_dataclass`, which treats two classes with like fields as equal, so
@@ -37,10 +36,10 @@ def pytree(cls: type[Node]) -> type[Node]:
     static = [field.name for field in all_fields if field.metadata == STATIC]
     arrays = [field.name for field in all_fields if field.name not in static]
 
-    def flatten(node: Node) -> tuple[list[PyTree], tuple[object, ...]]:
+    def flatten(node: Tree) -> tuple[list[PyTree], tuple[object, ...]]:
         return [getattr(node, n) for n in arrays], tuple(getattr(node, n) for n in static)
 
-    def unflatten(static_values: tuple[object, ...], children: list[PyTree]) -> Node:
+    def unflatten(static_values: tuple[object, ...], children: list[PyTree]) -> Tree:
         return cls(**dict(zip(arrays + static, (*children, *static_values), strict=True)))
 
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
@@ -53,8 +52,8 @@ def namespace(*trees: PyTree) -> ModuleType:
 
 
 def while_loop(
-    should_continue: Callable[[State], Flag], step: Callable[[State], State], state: State
-) -> State:
+    should_continue: Callable[[Tree], Flag], step: Callable[[Tree], Tree], state: Tree
+) -> Tree:
     """Apply `step` to the state for as long as `should_continue` holds, and return the result.
 
     This is `lax.while_loop` if the state holds a JAX array, and a Python loop otherwise.
@@ -66,7 +65,7 @@ def while_loop(
     return state
 
 
-def cond(condition: Flag, change: Callable[[State], State], state: State) -> State:
+def cond(condition: Flag, change: Callable[[Tree], Tree], state: Tree) -> Tree:
     """Return `change(state)` if `condition` holds, and `state` otherwise.
 
     Under `vmap`, a plain `lax.cond` always runs both branches. This version runs `change` only if
@@ -90,7 +89,7 @@ def _any_under_vmap(condition: Flag) -> Flag:
 _any_under_vmap.def_vmap(lambda size, batched, condition: (_any_under_vmap(condition.any()), False))
 
 
-def tree_where(condition: Flag, first: State, second: State) -> State:
+def tree_where(condition: Flag, first: Tree, second: Tree) -> Tree:
     """Return the pytree `first` if the scalar `condition` holds, and `second` otherwise."""
     if namespace(condition) is np:
         return first if condition else second

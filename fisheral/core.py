@@ -86,12 +86,13 @@ def criterion(
         raise InputError(
             f"{type(strategy).__name__} has no criterion. Use DOptimal(), AOptimal() or IOptimal()."
         )
+    size = len(jax.tree.leaves(x)[0])
+    weights = jnp.ones(size) if weights is None else jnp.asarray(weights, float)
+    if weights.shape != (size,):
+        raise InputError(f"weights has the shape {weights.shape}, but x has {size} rows.")
     with jax.default_matmul_precision("highest"):
-        problem = _problem(source, x, error, target, None, None, 0, False)
+        problem = _problem(source, x, error, target, weights != 0, None, 0, False)
         state = problem.state(strategy.criterion(problem))[0]
-        weights = jnp.asarray(problem.mask if weights is None else weights, float)
-        if weights.shape != (state.size,):
-            raise InputError(f"weights has the shape {weights.shape}, but x has {state.size} rows.")
         return jnp.asarray(state.value(weights) * source.block_weight)
 
 

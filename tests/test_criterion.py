@@ -110,3 +110,10 @@ def test_bad_arguments_are_named():
         fal.core.criterion(source, np.eye(3), fal.CoreSet())
     with pytest.raises(fal.InputError, match=r"weights has the shape \(2,\), but x has 3 rows"):
         fal.core.criterion(source, np.eye(3), fal.DOptimal(), weights=np.ones(2))
+
+
+def test_a_row_that_is_not_a_number_matters_only_if_it_has_weight():
+    source, x = fal.assume(linear, np.ones(2)), np.array([[2.0, 0], [0, 1], [np.nan, 1]])
+    value = jax.jit(lambda w: fal.core.criterion(source, x, fal.DOptimal(), weights=w))
+    assert_allclose(value(np.array([1.0, 1, 0])), -np.log(4), rtol=1e-6)
+    assert np.isnan(value(np.ones(3)))

@@ -29,7 +29,14 @@ from jaxtyping import Float
 from fisheral.arrays import STATIC, identity_like, namespace, pytree
 from fisheral.information.state import TIE, first_at_least
 from fisheral.linalg import lapack, unrolled
-from fisheral.linalg.elimination import Form, RowsLast, diagonal, eliminate_form, eliminate_rows
+from fisheral.linalg.elimination import (
+    Form,
+    Pivots,
+    RowsLast,
+    diagonal,
+    eliminate_form,
+    eliminate_rows,
+)
 from fisheral.linalg.factorization import compact, invert, join, spanning
 from fisheral.linalg.unrolled import matmul
 from fisheral.typing import (
@@ -49,7 +56,6 @@ Rotated: TypeAlias = Float[Array, "block dimension row candidate"]
 Whitening: TypeAlias = Float[Array, "block dimension dimension"]
 Products: TypeAlias = tuple[Float[Array, "block dimension"], ...]
 RowForms: TypeAlias = tuple[Float[Array, "block 1"], ...]
-Terms: TypeAlias = Float[Array, "block row candidate"]
 
 
 class WhiteningBasis(NamedTuple):
@@ -228,15 +234,15 @@ class Criterion(ABC):
             )
         )
 
-    def _form_terms(self, ratio: Form) -> Terms:
+    def _form_terms(self, ratio: Form) -> Pivots:
         """Split the score into a term per block and row, given C⁻¹GNG'C⁻ᵀ with CC' = I + GDG'."""
         return eliminate_form(ratio, ratio)[0]
 
-    def _row_terms(self, ratio: RowsLast) -> Terms:
+    def _row_terms(self, ratio: RowsLast) -> Pivots:
         """Compute the same terms as `_form_terms` from a square root of its argument."""
         return eliminate_rows(ratio, ratio)[0]
 
-    def _combine(self, terms: Terms) -> PerCandidate:
+    def _combine(self, terms: Pivots) -> PerCandidate:
         """Return the score whose gain is the sum of the terms' gains."""
         if terms.shape[:2] == (1, 1):
             return terms[0, 0]
@@ -316,10 +322,10 @@ class LCriterion(Criterion):
     def score_of(self, gain: Array, terms: int) -> Array:
         return gain / terms
 
-    def _form_terms(self, ratio: Form) -> Terms:
+    def _form_terms(self, ratio: Form) -> Pivots:
         return namespace(ratio).maximum(diagonal(ratio), 0)
 
-    def _row_terms(self, ratio: RowsLast) -> Terms:
+    def _row_terms(self, ratio: RowsLast) -> Pivots:
         return (ratio**2).sum(axis=2)
 
 

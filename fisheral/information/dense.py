@@ -12,6 +12,7 @@ from typing import Self
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from fisheral.arrays import STATIC, cond, namespace, pytree, while_loop
@@ -36,10 +37,23 @@ from fisheral.linalg.factorization import (
     stacked,
     weighted,
 )
+from fisheral.linalg.semidefinite import explained
 from fisheral.linalg.unrolled import matmul
-from fisheral.typing import Array, Index, InformationFactor, Mask, PerCandidate, Rows, Scalar
+from fisheral.typing import (
+    Array,
+    Index,
+    InformationFactor,
+    Mask,
+    PerCandidate,
+    Rows,
+    Scalar,
+    TargetJacobian,
+)
 
 Whitened = Float[Array, "block candidate row dimension"]
+
+_STRIDE = 64
+"""The most picks whose variances are forecast by one Cholesky factorization."""
 
 _MOST_UPDATES = 1024
 """After this many updates the scores count as stale, since small errors add up too."""
@@ -171,7 +185,7 @@ class DenseState(InformationState):
         # The square root of a weight has no derivative at zero, although the criterion has one.
         rows = weighted(self.rows, weights + jnp.finfo(root.dtype).tiny ** 0.5)
         value = self.criterion.value(join(self.root, stacked(rows), filler))
-        return jnp.where(unknown, jnp.inf, value)
+        return jnp.where(unknown & ~jnp.isnan(root).any(), jnp.inf, value)
 
     def sensitivities(self) -> PerCandidate:
         whiten = invert(self.root)
@@ -238,3 +252,48 @@ class VarianceScores(RunningScores):
         start: tuple[Index, Whitened] = height - self.added, self.whitened
         _, whitened = while_loop(lambda state: state[0] < height, add_row, start)
         return self.of(whitened, self.outputs, self.added, self.is_determinant)
+
+
+def variance_path(
+    root: InformationFactor,
+    rows: Float[Array, "pick block row dimension"],
+    targets: TargetJacobian,
+    tolerance: float,
+    jointly: bool,
+) -> Float[np.ndarray, "pick+1 target"]:
+    """Compute the targets' variances before the first pick and after each one.
+
+    Args:
+        root: the information factor before the picks, which may be singular.
+        rows: the picks' rows in order.
+        targets: the targets' gradients L.
+        tolerance, jointly: see `Inverse.not_estimable`.
+
+    Returns:
+        Variances summed over blocks. They are infinite while a target is not estimable.
+    """
+    (count, blocks, height, width), path = rows.shape, list[Array]()
+    while len(path) <= count:
+        inverse, start = Inverse.of(root, tolerance), len(path)
+        path.append(before := inverse.variances(targets, tolerance, jointly))
+        part = rows[start : start + _STRIDE].astype(np.float64)
+        # Subtracting explained variance works up to the first pick that raises the rank or is so
+        # informative that digits would cancel. From there the factor is inverted again.
+        scaled = part / inverse.scale[None, :, None]
+        in_null_space = np.square(scaled @ inverse.null_space.mT).sum(axis=(1, 2, 3))
+        whitened = part @ inverse.whiten
+        safe = (in_null_space <= tolerance**2 * np.square(scaled).sum(axis=(1, 2, 3))) & (
+            np.square(whitened).sum(axis=(1, 2, 3)).cumsum() < 1e6
+        )
+        steps = int(safe.cumprod().sum())
+        whitened = whitened[:steps].swapaxes(0, 1).reshape(blocks, steps * height, width)
+        reductions = explained(
+            np.eye(steps * height) + whitened @ whitened.mT, whitened @ inverse.whiten.mT @ targets
+        )
+        reductions = (
+            np.square(reductions).reshape(blocks, steps, height, len(before)).sum(axis=(0, 2))
+        )
+        path += list(before - reductions.cumsum(axis=0))
+        if len(path) <= count:
+            root = qr_update(root, rows[start : len(path)])
+    return np.array(path)

@@ -1,4 +1,4 @@
-"""Generalised inverses of covariance matrices that may be singular, such as a kernel's."""
+"""Whitening by covariance matrices, which like a kernel's may be singular."""
 
 import numpy as np
 from jaxtyping import Float
@@ -63,3 +63,19 @@ def pivoted_whitening(covariance: Float[np.ndarray, "n n"]) -> Float[np.ndarray,
         factor[:rank], np.diag(1 / scale[order[:rank]]), lower=True
     )
     return whiten
+
+
+def explained(
+    covariance: Float[Array, "... label label"], cross: Float[Array, "... label target"]
+) -> Float[np.ndarray, "... label target"]:
+    """Compute how much of each target's variance each label explains beyond the earlier labels.
+
+    Args:
+        covariance: the labels' covariance with their noise.
+        cross: their covariance with the targets.
+
+    Returns:
+        C⁻¹·cross, with C the lower Cholesky factor of `covariance`. The square of an entry is the
+        fall in that target's variance when that label arrives.
+    """
+    return np.linalg.solve(np.linalg.cholesky(covariance), cross)

@@ -5,6 +5,6 @@ reads a pool in chunks. Both offer a criterion the same `InformationState`. That
 unless the source's type has registered other classes, as a Gaussian process does in `process.py`.
 """
 
-from fisheral.problems import dense, process
+from fisheral.problems import process
 
-__all__ = ["dense", "process"]
+__all__ = ["process"]

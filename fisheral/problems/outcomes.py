@@ -1,23 +1,25 @@
-"""The information in a batch's labels, estimated from a posterior's draws as in BatchBALD.
+"""The information in a batch's labels, estimated from a posterior's draws.
 
-The draws predict each candidate's label, and `information/mixtures.py` turns those predictions into
-mutual information. The estimate saturates at the logarithm of the number of draws, so it is trusted
-only for the first few nats of a batch.
+This is the mutual information between the labels and the index of a draw, which BatchBALD maximises
+(Kirsch, van Amersfoort and Gal, 2019). The draws are equally likely, and a label is given finitely
+many outcomes. A candidate is described by its `channel`: the probability of each outcome under each
+draw. The estimate saturates at the logarithm of the number of draws, so it is trusted only for the
+first few nats of a batch.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jax.scipy.special import entr
+from jaxtyping import Float, Int
 from scipy.special import ndtr
 
 from fisheral.arrays import STATIC, precision, pytree
-from fisheral.information.mixtures import Channel, Scenarios, grouped, resolvable
 from fisheral.information.state import first_best
 from fisheral.observations.candidates import Candidates, cast
 from fisheral.observations.likelihoods.gaussian import Gaussian
@@ -28,6 +30,7 @@ from fisheral.sources.bayes.posterior import Posterior, thinned
 from fisheral.sources.targets import Target
 from fisheral.typing import Array, Flag, Mask, PerCandidate, Positions, PyTree
 
+Channel = Float[Array, "outcome draw"]
 Nats = Float[Array, "*candidate 2"]
 """Two mutual informations of a label: with the targets, and with all parameters."""
 
@@ -39,6 +42,88 @@ _BINS = {1: 16, 2: 8, 3: 4}
 _LEAST_IN_A_GROUP = 16
 _TAIL = np.array([1, 2, 3, 5, 8, 14])
 _CHUNK = 128
+
+
+class Scenarios(NamedTuple):
+    """The joint outcomes that the labels of the batch so far may have.
+
+    They are enumerated while they fit a fixed number of slots, and sampled after that.
+
+    Attributes:
+        weights: each scenario's posterior over the draws.
+        shares: each scenario's probability.
+    """
+
+    weights: Float[Array, "scenario draw"]
+    shares: Float[Array, " scenario"]
+
+    @classmethod
+    def start(cls, count: int, draws: int, dtype: jnp.dtype) -> "Scenarios":
+        """Return `count` slots for an empty batch, whose one scenario has uniform weights."""
+        return cls(jnp.full((count, draws), 1 / draws, dtype), jnp.eye(count, dtype=dtype)[0])
+
+    def gains(self, channel: Channel, groups: int | None) -> Float[Array, " 2"]:
+        """Compute the information in one more label, given the labels of the batch so far.
+
+        Args:
+            channel: the candidate's outcome probabilities.
+            groups: the number of equal groups of consecutive draws, each of which stands for one
+                value of the targets. With `None`, each draw is its own group.
+
+        Returns:
+            Two mutual informations in nats: with the draw's group, and with the draw itself.
+        """
+        label_entropy = self.shares @ entr(self.weights @ channel.T).sum(axis=1)
+        about_draw = label_entropy - (self.shares @ self.weights) @ entr(channel).sum(axis=0)
+        if groups is None:
+            return jnp.stack([about_draw, about_draw])
+        weights, rows = (
+            a.reshape(len(a), groups, -1).swapaxes(0, 1) for a in (self.weights, channel)
+        )
+        entropy_given_group = entr(weights @ rows.mT).sum(axis=2) - entr(weights.sum(axis=2))
+        return jnp.stack(
+            [label_entropy - entropy_given_group.sum(axis=0) @ self.shares, about_draw]
+        )
+
+    def after(self, channel: Channel) -> "Scenarios":
+        """Return the scenarios once the candidate with this channel has joined the batch.
+
+        Each scenario splits by the new label's outcome. If the possible ones no longer fit the
+        slots, they are thinned by systematic resampling.
+        """
+        count, outcomes = len(self.shares), len(channel)
+        joint = (self.shares[:, None] * (self.weights @ channel.T)).ravel()
+        likeliest = jax.lax.top_k(joint, count)[1]
+        quantiles = (jnp.arange(count, dtype=joint.dtype) + 0.5) / count * joint.sum()
+        sample = jnp.searchsorted(jnp.cumsum(joint), quantiles).astype(likeliest.dtype)
+        fits = (joint > 0).sum() <= count
+        kept = jnp.where(fits, likeliest, sample)
+        weights = self.weights[kept // outcomes] * channel[kept % outcomes]
+        sums = weights.sum(axis=1, keepdims=True)
+        shares = jnp.where(fits, joint[kept], 1 / count)
+        return Scenarios(weights / jnp.where(sums > 0, sums, 1), shares)
+
+
+def resolvable(draws: float) -> float:
+    """Return the most nats for which an estimate from this many draws is trusted.
+
+    The estimate cannot exceed the logarithm of the number of draws, however much the labels tell.
+    """
+    return 0.55 * math.log(draws)
+
+
+def _grouped(values: Float[Array, "draw column"], bins: int) -> Int[Array, " draw"]:
+    """Order the draws so that consecutive groups of them have similar values in every column.
+
+    The draws are cut into `bins` quantile bins by the first column of `values`. Each bin is then
+    cut by the second column, and so on. The number of draws must be a multiple of the number of
+    groups, `bins` to the power of the number of columns.
+    """
+    order = jnp.arange(len(values))[None]
+    for column in values.T:
+        ranks = jnp.argsort(column[order], axis=1)
+        order = jnp.take_along_axis(order, ranks, axis=1).reshape(len(order) * bins, -1)
+    return order.ravel()
 
 
 @pytree
@@ -83,7 +168,7 @@ class Outcomes:
             if (groups := bins ** len(target.names)) * _LEAST_IN_A_GROUP > count:
                 return None
             order = jnp.asarray(order[: count // groups * groups])
-            order = order[grouped(jnp.asarray(target.draws)[order], bins)]
+            order = order[_grouped(jnp.asarray(target.draws)[order], bins)]
         support = points.likelihood.support(jax.eval_shape(model, first, example).size)
         points = jax.tree.map(lambda draws: jnp.asarray(draws, float)[order], points)
         labels = NODES if support is None else len(support)

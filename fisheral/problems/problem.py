@@ -102,7 +102,7 @@ class Problem:
         if isinstance(criterion, ICriterion):
             at_points = self.measure()
             if criterion.points is not None:
-                at_points = self.dense_source.response.over(criterion.points, None)
+                at_points = self._rows[0].response.over(criterion.points, None)
             targets = stacked(at_points.factors).mT / len(at_points.factors) ** 0.5
             criterion = LCriterion(targets, jointly=True)
         in_precision = jax.tree.map(lambda leaf: jnp.asarray(leaf, rows.dtype), criterion)
@@ -116,15 +116,10 @@ class Problem:
         whitened = both @ invert(self.starting_root)[:, None]
         return VarianceScores.of(whitened, gradients.shape[2], rows.shape[2]), Status.OK
 
-    @property
-    def dense_source(self) -> DenseSource:
-        """The source, which must be one with information rows."""
-        assert isinstance(self.source, DenseSource)
-        return self.source
-
     def _measure(self) -> tuple[DenseSource, Measurement]:
         """Return a source that has information rows, and the pool's measurement under it."""
-        return self.dense_source, self.dense_source.response.over(self.pool, self.error)
+        assert isinstance(self.source, DenseSource)
+        return self.source, self.source.response.over(self.pool, self.error)
 
     @cached_property
     def _rows(self) -> tuple[DenseSource, Measurement]:

@@ -32,9 +32,9 @@ from fisheral.linalg.semidefinite import generalised_whitening
 from fisheral.models.binding import DOUBLE
 from fisheral.observations.response import Measurement
 from fisheral.pools.positions import Batch
-from fisheral.problems.dense import DenseRequest
 from fisheral.problems.problem import Problem, problem_class
-from fisheral.problems.request import Forecast, Request, request_class
+from fisheral.problems.process_gain import process_gain
+from fisheral.problems.request import DenseRequest, Forecast, Request, request_class
 from fisheral.runtime.devices import check_memory
 from fisheral.search.constraints import Constraints, Tracker
 from fisheral.search.greedy import collected
@@ -44,7 +44,6 @@ from fisheral.search.relaxation import Relaxed
 from fisheral.search.sweep import Sweep
 from fisheral.sources.bayes.conditioning import check_rows
 from fisheral.sources.bayes.process import GaussianProcess
-from fisheral.sources.bayes.process_gain import process_gain
 from fisheral.sources.dense import DenseSource, Seen
 from fisheral.sources.factors import Factors
 from fisheral.sources.parts import Parts
@@ -249,9 +248,13 @@ class ProcessRequest(Request):
             lambda leaf: pad(leaf, size), (self.inputs, self._approximation[1])
         )
         pool = self.source.kernel.inputs.tree(x)
-        own = {"source": self.source, "pool": pool, "error": error}
-        approximation = padded.dense_source, measurement
-        return ProcessProblem(**vars(padded) | own, approximation=approximation), DOUBLE
+        own = {
+            "source": self.source,
+            "pool": pool,
+            "error": error,
+            "approximation": (padded.source, measurement),
+        }
+        return ProcessProblem(**vars(padded) | own), DOUBLE
 
     def most_uncertain(self, n: int, diverse: bool) -> Batch:
         problem = replace(self._design_problem(None), rule=variances)

@@ -5,6 +5,7 @@ The continuous relaxation gives each candidate a fractional weight, which makes 
 so the accuracy here affects only how tight that bound is.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from jaxtyping import Float
 from fisheral.information.criteria import Criterion
 from fisheral.linalg.factorization import invert, qr_update, stacked, weighted
 from fisheral.search.ranking import OverPool
-from fisheral.typing import InformationFactor, Rows
+from fisheral.typing import InformationFactor, Rows, Square
 
 _STEPS = 48
 
@@ -57,8 +58,8 @@ class Relaxed(NamedTuple):
         uniform = np.minimum(most / 2, 1 / usage[:, :size].sum(axis=1).max())
         w = np.append(0.85 * weights + 0.1 * uniform, np.full(len(usage), 0.05))
         most = np.append(most, [2] * len(usage))
-        whitened = _Whitened(self, w[:size])
-        sensitivities, hessian = whitened.derivatives(w[:size])
+        derivatives = self._derivatives_near(w[:size])
+        sensitivities, hessian = derivatives(w[:size])
         total_sensitivity = sensitivities @ w[:size]
         if not total_sensitivity > 0:
             return weights
@@ -94,46 +95,41 @@ class Relaxed(NamedTuple):
             lower_duals += length * dual_steps[0]
             upper_duals += length * dual_steps[1]
             try:
-                sensitivities, hessian = whitened.derivatives(w[:size])
+                sensitivities, hessian = derivatives(w[:size])
             except np.linalg.LinAlgError:
                 break
             total_sensitivity = sensitivities @ w[:size]
             model_error = abs(sensitivities - predicted).max() * w[:size].mean() / 8
         return w[:size]
 
+    def _derivatives_near(self, start: OverPool) -> Callable[[OverPool], tuple[OverPool, Square]]:
+        """Return a function from the weights to minus the criterion's gradient, and its Hessian.
+
+        It works in coordinates where the information at the weights `start` is the identity. The
+        information is well conditioned there, so it is safe to form the normal equations.
+        """
+        criterion, (size, _, height, _) = self.criterion, self.rows.shape
+        basis = invert(qr_update(self.root, weighted(self.rows, start)))
+        root, candidates = self.root @ basis, stacked(self.rows) @ basis
+        known = root.mT @ root
+
+        def derivatives(weights: OverPool) -> tuple[OverPool, Square]:
+            information = known + (candidates.mT * np.repeat(weights, height)) @ candidates
+            whiten = np.linalg.inv(np.linalg.cholesky(information))
+            rows = candidates @ whiten.mT
+            covariance_form = numerator_form = rows @ rows.mT
+            if criterion.targets is not None:
+                rows = rows @ criterion.sensitivity_factor(basis @ whiten.mT)
+                numerator_form = rows @ rows.mT
+            hessian = criterion.hessian(covariance_form, numerator_form)
+            sensitivities = np.einsum("bii->i", numerator_form).reshape(size, height).sum(axis=1)
+            return sensitivities, hessian.reshape(-1, size, height, size, height).sum(
+                axis=(0, 2, 4)
+            )
+
+        return derivatives
+
 
 def _step_length(relative_changes: Float[np.ndarray, " _"], fraction: float) -> float:
     """Return the step length, up to 1, that takes no value over `fraction` of its way to zero."""
     return fraction / max(fraction, -relative_changes.min())
-
-
-class _Whitened:
-    """The relaxation in coordinates where the information at the starting weights is the identity.
-
-    The information is well conditioned there, so it is safe to form the normal equations.
-    """
-
-    def __init__(self, problem: Relaxed, weights: OverPool) -> None:
-        criterion, root, rows = problem
-        whiten = invert(qr_update(root, weighted(rows, weights)))
-        self.criterion, self.height, self.rows = criterion, rows.shape[2], stacked(rows) @ whiten
-        self.known = (root := root @ whiten).mT @ root
-        self.whiten = whiten
-
-    def derivatives(
-        self, weights: OverPool
-    ) -> tuple[OverPool, Float[np.ndarray, "candidate candidate"]]:
-        """Return minus the criterion's gradient by the weights, and its Hessian."""
-        information = self.known + (self.rows.mT * np.repeat(weights, self.height)) @ self.rows
-        whiten = np.linalg.inv(np.linalg.cholesky(information))
-        rows = self.rows @ whiten.mT
-        covariance_form = numerator_form = rows @ rows.mT
-        if self.criterion.targets is not None:
-            rows = rows @ self.criterion.sensitivity_factor(self.whiten @ whiten.mT)
-            numerator_form = rows @ rows.mT
-        hessian = np.asarray(self.criterion.hessian(covariance_form, numerator_form)).sum(axis=0)
-        size, sensitivities = len(weights), np.einsum("bii->i", numerator_form)
-        if self.height == 1:
-            return sensitivities, hessian
-        hessian = hessian.reshape(size, self.height, size, -1).sum(axis=(1, 3))
-        return sensitivities.reshape(size, -1).sum(axis=1), hessian

@@ -86,7 +86,9 @@ def starting_centres(request: Request) -> tuple[Pool, Points, Batch]:
 
     If nothing is labelled or pending, that pick is the candidate farthest from the origin.
     """
-    pool, centres = request.dense.factors(), flat(request.dense.seen.factors)
+    replace(request.dense.pool, cache=False).check()  # only the factors will be read again
+    pool = request.dense.candidates.pool("factors", cache=True).in_safe_precision()
+    centres = flat(request.dense.seen.factors)
     if len(centres):
         return pool, centres.astype(np.float64), Batch.empty()
     bounds = _LazyDistances(pool, np.zeros((1, centres.shape[1])))

@@ -10,7 +10,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, WhiteKernel
 
 import fisheral as fal
-from fisheral.sources.bayes import process_gain
+from fisheral.problems import process_gain
 from tests.support.networks import wave
 
 X, Y = wave(20)

@@ -8,11 +8,11 @@ arrays of positions in the pool, with the forced members first.
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.search.constraints import Constraints, Tracker
 from fisheral.search.exchange import exchange, exchange_in_stages
 from fisheral.search.greedy import filled, ordered
+from fisheral.search.planning.duality import DualityBound
 from fisheral.search.planning.feasibility import feasible
 from fisheral.search.problem import DesignProblem
 from fisheral.search.ranking import OverPool
@@ -41,19 +41,15 @@ def constrained_search(problem: DesignProblem, constraints: Constraints, swap: b
     return members if constraints.count else _lengthened(problem, constraints, members, merits)
 
 
-def rounded(
-    problem: DesignProblem,
-    constraints: Constraints,
-    support: Positions,
-    weights: Float[np.ndarray, " _"],
-) -> Positions | None:
+def rounded(problem: DesignProblem, constraints: Constraints, design: DualityBound) -> Positions:
     """Round an approximate design to a batch, and improve that by exchange.
 
     This gives a second start, since exchange alone can stall where only many swaps at once would
-    help. The design has `weights` at the ascending positions `support`, and the candidate with the
-    most weight left is taken first. Returns `None` if the batch breaks a constraint.
+    help. The candidate with the most weight left is taken first. The result is empty if the batch
+    breaks a constraint.
     """
-    listed, weights, forced = support[weights > 1e-3], weights[weights > 1e-3], constraints.forced
+    kept, forced = design.weights > 1e-3, constraints.forced
+    listed, weights = design.support[kept], design.weights[kept]
     members, tracker = list(forced), Tracker.of(constraints, listed, forced, len(listed))
     remaining = weights - np.bincount(listed.searchsorted(forced), minlength=len(listed))
     while (allowed := tracker.allowed()).any():
@@ -64,7 +60,7 @@ def rounded(
     stages = problem.stages
     batch = filled(stages[0], constraints, np.array(members, np.int64), Merit())
     if not constraints.are_met_by(batch):
-        return None
+        return batch[:0]
     if constraints.are_plain:
         return exchange_in_stages(stages[3::3] or stages, constraints, batch)
     return _improved(stages[-1], constraints, batch)

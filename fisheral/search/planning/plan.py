@@ -6,6 +6,7 @@ rounded relaxation is tried as well. Any secondary objective is pursued last.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -49,20 +50,32 @@ class Plan(NamedTuple):
     efficiency: float | None
 
 
-class _Option(NamedTuple):
-    """The best batch found in one part of the pool, such as one level of a factor.
+@dataclass
+class _Option:
+    """The best batch found so far in one part of the pool, such as one level of a factor.
 
-    `positions` locates that part in the pool, and is `None` for all of it. The other fields number
-    the candidates within the part.
+    Attributes:
+        problem, constraints: those of that part.
+        members: the batch, numbered within the part.
+        batch: the same in greedy order and with its gains, if those are known.
+        bound: an upper bound on the precision of any batch from the part, if one is known.
+        positions: where the part's candidates are in the pool, or `None` if it is the whole pool.
     """
 
-    positions: Positions | None
-    design_problem: DesignProblem
+    problem: DesignProblem
     constraints: Constraints
     members: Positions
-    batch: Batch | None  # if its order and gains are known
-    precision: float
-    duality_bound: float | None = None
+    batch: Batch | None = None
+    bound: float | None = None
+    positions: Positions | None = None
+
+    @cached_property
+    def precision(self) -> float:
+        return self.problem.precision(self.problem.loss(self.members)) if len(self.members) else 0.0
+
+    def in_pool(self, members: Positions) -> Positions:
+        """Convert numbers within the part to positions in the whole pool."""
+        return members if self.positions is None else self.positions[members]
 
 
 def plan(
@@ -100,13 +113,11 @@ def plan(
             for option in options
             if option.precision >= least_precision
         ]
-        best = max(valued, key=lambda option: values[_pool_positions(option)].sum())
-    upper_bounds = [option.duality_bound for option in options if option.duality_bound is not None]
-    efficiency = min(1.0, float(best.precision / max(upper_bounds))) if upper_bounds else None
-    batch = best.batch or ordered(best.design_problem, best.members)
-    return Plan(
-        Batch(_pool_positions(best._replace(members=batch.positions)), batch.gains), efficiency
-    )
+        best = max(valued, key=lambda option: values[option.in_pool(option.members)].sum())
+    bounds = [option.bound for option in options if option.bound is not None]
+    efficiency = min(1.0, float(best.precision / max(bounds))) if bounds else None
+    members, gains = best.batch or ordered(best.problem, best.members)
+    return Plan(Batch(best.in_pool(members), gains), efficiency)
 
 
 def is_simple(constraints: Constraints, preferences: Preferences) -> bool:
@@ -124,7 +135,7 @@ def _options(
 ) -> list[_Option]:
     """Find the best batch within each level that can hold one, or else in the whole pool."""
     if preferences.levels is None:
-        return [_best(None, problem, constraints, swap)]
+        return [_best(problem, constraints, swap)]
     (name, codes), options = preferences.levels, {}
     reason = InfeasibleError("The included rows are of different levels.")
     order = constraints.eligible.first()
@@ -139,8 +150,8 @@ def _options(
             )
             continue
         try:
-            part = problem.among(positions), constraints.among(positions)
-            options[positions[0]] = _best(positions, *part, swap)
+            option = _best(problem.among(positions), constraints.among(positions), swap)
+            options[positions[0]] = replace(option, positions=positions)
         except InfeasibleError as error:
             reason = InfeasibleError("Within the largest: ", *error.args)
     if not options:
@@ -148,50 +159,31 @@ def _options(
     return [options[first] for first in sorted(options)]
 
 
-def _best(
-    positions: Positions | None, problem: DesignProblem, constraints: Constraints, swap: bool
-) -> _Option:
+def _best(problem: DesignProblem, constraints: Constraints, swap: bool) -> _Option:
     """Search one part of the pool and, if `swap`, bound the precision of its batches."""
-    batch = None
     if constraints.are_plain and constraints.count and constraints.picks_to_make > 0:
         picks = greedy(problem, constraints)
         if not len(picks.positions):
-            return _Option(positions, problem, constraints, picks.positions, picks, 0.0)
+            return _Option(problem, constraints, picks.positions)
         start = np.append(constraints.forced, picks.positions)
         members = exchange_in_stages(problem.stages, constraints, start) if swap else start
-        if members is start and not len(constraints.forced):
-            batch = picks
+        is_greedy = members is start and not len(constraints.forced)
+        best = _Option(problem, constraints, members, picks if is_greedy else None)
     else:
-        members = constrained_search(problem, constraints, swap)
-    best = _Option(
-        positions, problem, constraints, members, batch, problem.precision(problem.loss(members))
-    )
-    if not swap or (bound := duality_bound(problem, constraints, members)) is None:
+        best = _Option(problem, constraints, constrained_search(problem, constraints, swap))
+    if not swap or (bound := duality_bound(problem, constraints, best.members)) is None:
         return best
     if bound.is_relaxed and best.precision < _GOOD_ENOUGH * bound.precision:
-        other = rounded(problem, constraints, bound.support, bound.weights)
-        other_precision = 0.0 if other is None else problem.precision(problem.loss(other))
-        if other is not None and other_precision > best.precision * (1 + TIE):
-            best = best._replace(members=other, batch=None, precision=other_precision)
-    return best._replace(duality_bound=bound.precision)
+        other = _Option(problem, constraints, rounded(problem, constraints, bound))
+        best = other if other.precision > best.precision * (1 + TIE) else best
+    best.bound = bound.precision
+    return best
 
 
 def _with_value(option: _Option, values: OverPool, least_precision: float) -> _Option:
     """Trade the option's precision for value, down to `least_precision`."""
-    problem = option.design_problem
-    local_values = values if option.positions is None else values[option.positions]
+    values = values if option.positions is None else values[option.positions]
     members = maximise_value(
-        problem,
-        replace(option.constraints, count=len(option.members)),
-        option.members,
-        local_values,
-        least_precision,
+        option.problem, option.constraints, option.members, values, least_precision
     )
-    return option._replace(
-        members=members, batch=None, precision=problem.precision(problem.loss(members))
-    )
-
-
-def _pool_positions(option: _Option) -> Positions:
-    """Return the option's members as positions in the whole pool."""
-    return option.members if option.positions is None else option.positions[option.members]
+    return replace(option, members=members, batch=None)

@@ -62,9 +62,6 @@ _NEAR_TIE = 1 - 1e-6
 """The violation that stands for a candidate that almost ties with a pick but does not beat it."""
 
 
-Violations = Float[np.ndarray, " _"]
-
-
 class Shortlist(NamedTuple):
     """The candidates on which speculative picks are made: ascending positions, and padded rows."""
 
@@ -206,18 +203,19 @@ class Screening:
             positions, scores = self._accept_prefix(run, rows, unscreened, violations)
 
         if np.array_equal(positions, run.positions):
-            self._commit(positions, rows)
             # If no outside candidate came close, the next run can be much longer.
             growth = 2 if (violations[~np.isin(unscreened, self.listed)] >= _CLOSE).any() else 4
             self.length = min(SLOTS, growth * STRIDE * -(-len(positions) // STRIDE))
         else:
-            self._commit(positions, self.pool.take(positions))
+            rows = self.pool.take(positions)
             missed_by = abs(positions[-1] - run.positions[len(positions) - 1])
             self.on_a_grid |= bool(0 < missed_by < self.pool.size // self.size)
             self._remember_violators(unscreened[violations >= 1], violations[violations >= 1])
             # A run that failed only on near duplicates need not be shortened.
             if not within_rounding:
                 self.length = STRIDE * -(-len(positions) // STRIDE)
+        self.root = qr_update(self.root, rows)
+        self.eligible = self.eligible.after(positions, self.replicates)
         self.schedule.done(check, len(positions))
         self.expired = check.cutoff is None
         if not self.expired:
@@ -250,7 +248,7 @@ class Screening:
         run: SpeculativePicks,
         rows: Rows,
         unscreened: Positions | None,
-        violations: Violations,
+        violations: Float[np.ndarray, " _"],
     ) -> Batch:
         """Return the run up to its first doubtful pick, and the true pick in that one's place.
 
@@ -282,7 +280,7 @@ class Screening:
         run: SpeculativePicks,
         shortlist: Shortlist,
         unscreened: Positions,
-        violations: Violations,
+        violations: Float[np.ndarray, " _"],
     ) -> None:
         """Lower, in place, the violations that are only due to the margin for rounding.
 
@@ -317,11 +315,6 @@ class Screening:
                 )
             first_failed = min(first_failed, int(first_violated(violations[part].max())))
 
-    def _commit(self, positions: Positions, rows: Rows) -> None:
-        """Add accepted picks to the information, and update which candidates are eligible."""
-        self.root = qr_update(self.root, rows)
-        self.eligible = self.eligible.after(positions, self.replicates)
-
     def _rescore(self) -> None:
         """Score the whole pool at the current information, and shortlist the best candidates."""
         vars(self).pop("cached", None)  # free the old scores before computing new ones
@@ -336,7 +329,9 @@ class Screening:
         """The places on the shortlist that are left for the highest scores."""
         return self.size - len(self.violators) - self.size // 8
 
-    def _remember_violators(self, positions: Positions, violations: Violations) -> None:
+    def _remember_violators(
+        self, positions: Positions, violations: Float[np.ndarray, " _"]
+    ) -> None:
         """Keep the strongest violators of each pick, as those overall may all be duplicates."""
         picks = first_violated(violations)
         beaten = np.unique(picks)
@@ -361,6 +356,6 @@ class Screening:
             self.listed = self.eligible.first(size)
 
 
-def _has_overflowed(violations: Violations) -> bool:
+def _has_overflowed(violations: Float[np.ndarray, " _"]) -> bool:
     """Return whether there were so many near ties that some may not have been remembered."""
     return len(violations) >= MOST_UNSCREENED and bool(violations.min() >= _NEAR_TIE)

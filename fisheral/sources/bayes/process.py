@@ -15,8 +15,7 @@ from fisheral.errors import InputError, Row
 from fisheral.inference.forecast_scatter import require_freedom
 from fisheral.inference.nuts import Diagnostics
 from fisheral.information.kernel import ByBlock, CandidateInputs, KernelInputs, PriorColumn
-from fisheral.information.variance_paths import explained
-from fisheral.linalg.semidefinite import RESOLUTION
+from fisheral.linalg.semidefinite import RESOLUTION, explained
 from fisheral.messages import listing
 from fisheral.observations.candidates import checked_errors, zero_noise_error
 from fisheral.sources.base import Source

@@ -8,8 +8,8 @@ from scipy.special import entr, logsumexp
 
 from fisheral.arrays import parts
 from fisheral.information.kernel import CandidateInputs
-from fisheral.information.mixtures import resolvable
 from fisheral.linalg import lapack
+from fisheral.problems.outcomes import resolvable
 from fisheral.sources.bayes.conditioning import Known
 from fisheral.sources.bayes.hyperparameters import label_moments
 from fisheral.sources.bayes.kernel import Kernel, Values
