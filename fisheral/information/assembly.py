@@ -19,20 +19,16 @@ _WORKING_PIECES, _WORKING_ROWS = 4, 8
 _BYTES_TO_COMPILE = 2**27
 
 
-def assembled(state: KernelState, blocks: int, known: int) -> KernelCovariance:
+def assembled(state: KernelState) -> KernelCovariance:
     """Compute `state.covariance()` in place.
 
     Building it at once would take up to four times its size, and more if the kernel has large
     intermediate results.
 
-    Args:
-        state: the process and the whole pool.
-        blocks: the process's number of blocks.
-        known: its number of labelled and pending rows, with their padding.
-
     Raises:
         InputError: if memory cannot hold the result.
     """
+    blocks, known, _ = state.process.whiten.shape
     size, rows = state.size, known + state.room + (len(state.points[0]) if state.points else 0)
     numbers = (rows + _WORKING_ROWS) * size + _WORKING_PIECES * rows * min(size, _PIECE)
     compiling = _BYTES_TO_COMPILE if size > _PIECE else 0

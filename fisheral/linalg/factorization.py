@@ -84,12 +84,6 @@ def invert(root: Square) -> Square:
     return lapack.invert_triangular(root)
 
 
-def is_identity(root: InformationFactor) -> bool:
-    """Return whether every block of `root` is exactly the identity matrix."""
-    ones = np.diagonal(root, axis1=1, axis2=2) == 1
-    return bool(ones.all() and np.count_nonzero(root) == ones.size)
-
-
 def column_norms(
     matrix: Float[Array, "... row column"], otherwise: Array | float = 1.0
 ) -> Float[Array, "... column"]:

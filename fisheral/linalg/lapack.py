@@ -106,13 +106,13 @@ def eigh(matrix: Square) -> tuple[Values, Square]:
 
 def invert_triangular(root: Square) -> Square:
     """Return the inverse of each nonsingular upper-triangular matrix."""
-    if namespace(root) is np and not _is_wide_triangle(root):
+    if namespace(root) is jnp:
+        return _invert_triangular(root)
+    if not _is_wide_triangle(root):
         return np.linalg.inv(root)
-    if namespace(root) is np:
-        from scipy.linalg.lapack import dtrtri
+    from scipy.linalg.lapack import dtrtri
 
-        return np.stack([dtrtri(one.T, lower=True)[0].T for one in root])
-    return _invert_triangular(root)
+    return np.stack([dtrtri(one.T, lower=True)[0].T for one in root])
 
 
 @jax.custom_jvp

@@ -42,8 +42,7 @@ from fisheral.search.problem import DesignProblem
 from fisheral.search.ranking import OverPool, ranked
 from fisheral.search.relaxation import Relaxed
 from fisheral.search.sweep import Sweep
-from fisheral.sources.bayes.conditioning import check_rows
-from fisheral.sources.bayes.process import GaussianProcess
+from fisheral.sources.bayes.process import GaussianProcess, check_rows
 from fisheral.sources.dense import DenseSource, Seen
 from fisheral.sources.factors import Factors
 from fisheral.sources.parts import Parts
@@ -51,9 +50,6 @@ from fisheral.typing import Index, PerCandidate, Positions
 
 _MOST_IN_A_FULL_FORECAST = 2000
 _ANCHORS = 512
-
-
-_SHORTLIST = 512
 
 _ROOM = 96
 """How many picks and removals a shortlist follows before the kernel matrix is factored again."""
@@ -78,14 +74,14 @@ class KernelDesignProblem(DesignProblem):
     points: KernelInputs | None
     rule: Rule = gains
 
-    shortlist_size = _SHORTLIST
+    shortlist_size = 512
     passes, rounds = 1, 2  # each round factors the kernel matrix again
 
     def among(self, positions: Positions) -> Self:
         return replace(self, pool=self.pool.take(positions))
 
     def state(self, listed: Positions, members: Positions, is_reused: bool) -> KernelState:
-        inputs = self.pool.take(pad(listed, _SHORTLIST))
+        inputs = self.pool.take(pad(listed, self.shortlist_size))
         gram = np.asarray(self.process.gram(inputs.x, inputs.x))
         return KernelState(self._given(members), inputs, self.points, _ROOM, self.rule, gram)
 
@@ -113,14 +109,14 @@ class KernelDesignProblem(DesignProblem):
     def greedy_runs(self, constraints: Constraints) -> Iterator[Batch]:
         """A long search runs on the whole pool, and computes a column for each pick."""
         count, size = constraints.picks_to_make, len(self.pool.error)
-        if size <= _SHORTLIST and count <= _ROOM:
+        if size <= self.shortlist_size and count <= _ROOM:
             yield from self._greedy_on_shortlist(constraints)
             return
-        step = max(_SHORTLIST, bucket(size, 8) // 8)
+        step = max(self.shortlist_size, bucket(size, 8) // 8)
         inputs = jax.tree.map(lambda leaf: pad(leaf, step * -(-size // step)), self.pool)
         process, room = self._given(constraints.forced), _PICKS_A_RUN * -(-count // _PICKS_A_RUN)
         state = KernelState(process, inputs, self.points, room, self.rule)
-        running = state.scores(assembled(state, *process.whiten.shape[:2]))
+        running = state.scores(assembled(state))
         tracker = Tracker.plain(constraints.open.mask, constraints.replicates, state.size)
         sweep = Sweep(lambda _: running, tracker)  # with that room the scores never go stale
         for done in range(0, count, _PICKS_A_RUN):
@@ -222,6 +218,9 @@ class ProcessRequest(Request):
             self.parts.whole, self.error, self.parts.name, self.x_error
         )
         self.source = self.source.with_pending(self.inputs.take(self.pending))
+        if self.points is not None:  # so that a row at which the kernel fails is named
+            self.source.moments(self.inputs.x, self.parts.name)
+        self._predictions = self._before_the_batch()
 
     @cached_property
     def dense(self) -> DenseRequest:
@@ -234,12 +233,12 @@ class ProcessRequest(Request):
     def design_problem(self, criterion: Criterion | ICriterion) -> DesignProblem:
         if isinstance(criterion, DCriterion):
             self.source.require_noise(self.inputs, "pool")
-            return self._design_problem(None)
+            return KernelDesignProblem(self.source, self.inputs, None)
         if not isinstance(criterion, ICriterion):
             return self.dense.design_problem(criterion)
-        if criterion.points is None:
-            return self._design_problem(_some(self.inputs.x))
-        return self._design_problem(self.source.kernel.read(criterion.points, "points"))
+        given = criterion.points
+        points = _some(self.inputs.x) if given is None else self.source.kernel.read(given, "points")
+        return KernelDesignProblem(self.source, self.inputs, points)
 
     def problem(self, n: int) -> tuple[Problem, np.dtype]:
         padded = self.dense.problem(n)[0]
@@ -257,7 +256,7 @@ class ProcessRequest(Request):
         return ProcessProblem(**vars(padded) | own), DOUBLE
 
     def most_uncertain(self, n: int, diverse: bool) -> Batch:
-        problem = replace(self._design_problem(None), rule=variances)
+        problem = KernelDesignProblem(self.source, self.inputs, None, variances)
         if diverse:
             return collected(problem.greedy_runs(self.constraints(n)), n)
         return ranked(problem.gains(self.pending[:0]), self.eligible, n, self.replicates)
@@ -275,32 +274,21 @@ class ProcessRequest(Request):
     def information_gain(self, about_target: Criterion) -> tuple[float, float, float]:
         return process_gain(self.source, self.inputs, np.random.default_rng(self.seed))
 
-    def _design_problem(self, points: KernelInputs | None) -> KernelDesignProblem:
-        return KernelDesignProblem(self.source, self._checked_inputs, points)
-
-    @cached_property
-    def _checked_inputs(self) -> CandidateInputs:
-        """The pool's inputs, once any row at which the kernel fails has been named."""
-        if self._predictions[1] != "pool":
-            self.source.moments(self.inputs.x, "pool")
-        return self.inputs
-
     @cached_property
     def _approximation(self) -> tuple[DenseSource, Measurement]:
         known = self.source.known
         self.source.require_noise(CandidateInputs(known.x, known.error).take(known.mask), "x")
-        return _nystrom(self.source, self._checked_inputs)
+        return _nystrom(self.source, self.inputs)
 
-    @cached_property
-    def _predictions(self) -> tuple[KernelInputs, str, Float[np.ndarray, " 1"], float]:
-        """The predictions before the batch.
+    def _before_the_batch(self) -> tuple[KernelInputs, str, Float[np.ndarray, " 1"], float]:
+        """Evaluate the predictions before the batch.
 
         Returns:
             The points where predictions matter, their name in error messages, the root of their
             mean variance, and the factor by which uncertain hyperparameters raise that variance.
             Forecasts assume that the batch leaves this factor unchanged.
         """
-        name = "pool" if self.points is None else "points"
+        name = self.parts.name if self.points is None else "points"
         x = self.inputs.x if self.points is None else self.source.kernel.read(self.points, name)
         given, added = (part.mean() for part in self.source.error_parts(x, name))
         inflation = 1.0 if self.source.plausible is None or not given else 1 + added / given

@@ -10,11 +10,10 @@ from fisheral.arrays import parts
 from fisheral.information.kernel import CandidateInputs
 from fisheral.linalg import lapack
 from fisheral.problems.outcomes import resolvable
-from fisheral.sources.bayes.conditioning import Known
 from fisheral.sources.bayes.hyperparameters import label_moments
 from fisheral.sources.bayes.kernel import Kernel, Values
 from fisheral.sources.bayes.posterior import thinned
-from fisheral.sources.bayes.process import BLOCKS, GaussianProcess
+from fisheral.sources.bayes.process import BLOCKS, GaussianProcess, Known
 from fisheral.typing import Square
 
 Means = Float[np.ndarray, "draw pick"]

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from fisheral.arrays import bucket, pad
+from fisheral.arrays import bucket, identity_like, pad
 from fisheral.information.criteria import DCriterion, WhiteningBasis, project
 from fisheral.information.dense import VarianceScores
 from fisheral.linalg import lapack
-from fisheral.linalg.factorization import invert, is_identity, qr_update, stacked
+from fisheral.linalg.factorization import invert, qr_update, stacked
 from fisheral.pools.pool import Places, Pool
 from fisheral.pools.positions import Batch
 from fisheral.runtime.devices import Devices, sharded
@@ -124,7 +124,7 @@ class _Start:
 
     def __init__(self, root: InformationFactor, pool: Pool) -> None:
         self.root, self.pool, self.dtype = root, pool, pool.dtype
-        self.whiten = None if is_identity(root) else invert(root)
+        self.whiten = None if np.array_equal(root, identity_like(root)) else invert(root)
         self.rounding = 16 * (1 + root.shape[-1] ** 0.5) * float(np.finfo(pool.dtype).eps)
         if self.whiten is not None:
             rounded = RoundedBasis.of(

@@ -56,14 +56,12 @@ def cheapest(
         and not any(q.least.any() for q in constraints.quotas)
     ):
         return Plan(Batch.empty(), None)
-    full_pool_forecast = None if constraints.replicates else request.full_pool_forecast()
-    if (
-        full_pool_forecast is not None
-        and not reaches(full_pool_forecast)
-        and constraints.are_plain
-        and not preferences.levels
-    ):
-        raise _beyond(goal, full_pool_forecast, f"all {constraints.eligible.count:,} candidates")
+    is_unconstrained = constraints.are_plain and not preferences.levels
+    with_all = (
+        None if constraints.replicates or not is_unconstrained else request.full_pool_forecast()
+    )
+    if with_all and not reaches(with_all):
+        raise _beyond(goal, with_all, f"all {constraints.eligible.count:,} candidates")
 
     costs = constraints.eligible_costs
     least_cost, most_cost = costs.min(), costs.max()
@@ -73,15 +71,14 @@ def cheapest(
     most = _MOST_SOUGHT * least_cost if constraints.replicates else costs.sum()
     most = min(most, constraints.count or np.inf, constraints.budget or np.inf)
 
-    def at(amount: float) -> Constraints:
-        """Return the constraints for spending this many picks, or this much of a budget."""
-        if by_count and constraints.are_plain and not preferences.levels:
-            return replace(constraints, count=int(amount))
-        return replace(constraints, count=None, budget=amount)  # a spacing may allow fewer
-
     def trial(amount: float) -> _Trial | None:
+        """Plan for this many picks, or this much of a budget."""
+        # Under constraints even a count is a budget, since a spacing may allow fewer picks.
+        limits = replace(constraints, count=None, budget=amount)
+        if by_count and is_unconstrained:
+            limits = replace(constraints, count=int(amount))
         try:
-            result = strategy.plan(request, at(amount), preferences)
+            result = strategy.plan(request, limits, preferences)
         except (InfeasibleError, UnidentifiedError):  # too little to buy anything of use
             if amount >= most:
                 raise

@@ -1,6 +1,7 @@
 """Precision, units, chunking and compilation: what must be right without any option."""
 
 import tracemalloc
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fisheral as fal
 from fisheral.pools import pool as pools
-from fisheral.runtime import progress
+from fisheral.runtime import devices, progress
 from tests.support.models import LINE, decay, line, linear
 
 EPOCH = 2_459_000
@@ -164,3 +165,9 @@ def test_an_accelerator_picks_as_the_cpu_does_in_float64(strategy, rng):
     assert_array_equal(
         fal.select(fal.Factors(), z, 100, strategy=strategy).indices, expected.indices
     )
+
+
+def test_the_rows_of_the_picks_count_towards_the_memory_that_is_needed(monkeypatch):
+    monkeypatch.setattr(devices, "host_memory", lambda: SimpleNamespace(size=2e9, limited_by="it"))
+    with pytest.raises(fal.InputError, match="It holds 1,001,024 rows of 100 numbers"):
+        fal.select(fal.Factors(), np.eye(100), 10**6, replicates=True)

@@ -11,7 +11,6 @@ model affect only the speed.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -60,13 +59,6 @@ _CLOSE = 0.9
 
 _NEAR_TIE = 1 - 1e-6
 """The violation that stands for a candidate that almost ties with a pick but does not beat it."""
-
-
-class Shortlist(NamedTuple):
-    """The candidates on which speculative picks are made: ascending positions, and padded rows."""
-
-    positions: Positions
-    rows: Rows
 
 
 class Screening:
@@ -123,17 +115,15 @@ class Screening:
                 )
                 count -= len(picks.positions)
 
-    def _speculate(
-        self, whitening: WhiteningBasis, length: int
-    ) -> tuple[Shortlist, SpeculativePicks]:
-        """Make up to `length` speculative picks from the shortlist.
+    def _speculate(self, whitening: WhiteningBasis, length: int) -> tuple[Rows, SpeculativePicks]:
+        """Make up to `length` speculative picks, and return them after the shortlist's rows.
 
         On a fine grid, the shortlist is refilled with the picks' neighbours until the picks settle.
         """
         earlier = np.empty(0, np.int64)
         for refinements_left in reversed(range(1 + _GRID_REFINEMENTS * self.on_a_grid)):
-            shortlist = Shortlist(self.listed, self.pool.take_padded(self.listed, self.size))
-            slots = self._sweep(shortlist.rows, whitening).greedy(length)
+            shortlist = self.pool.take_padded(self.listed, self.size)
+            slots = self._sweep(shortlist, whitening).greedy(length)
             run = SpeculativePicks(
                 self.listed[slots.members], slots.scores, slots.top_scores, slots.steps
             )
@@ -174,7 +164,7 @@ class Screening:
         )
 
     def _verify_run(
-        self, whitening: WhiteningBasis, run: SpeculativePicks, shortlist: Shortlist, check: Check
+        self, whitening: WhiteningBasis, run: SpeculativePicks, shortlist: Rows, check: Check
     ) -> Batch:
         """Verify speculative picks against the pool, and prepare the next run.
 
@@ -187,7 +177,7 @@ class Screening:
             else self.cached.rounded
         )
         unscreened, violations = self._find_violations(rounded, run, check.cutoff)
-        rows = shortlist.rows[np.searchsorted(shortlist.positions, run.positions)]
+        rows = shortlist[np.searchsorted(self.listed, run.positions)]
         # The margin for rounding may have made violators of near duplicates, so try float64.
         if _has_overflowed(violations) and rounded.dtype != np.float64:
             rounded = RoundedBasis.of(whitening, self.root, self.pool.devices, np.float64)
@@ -278,7 +268,7 @@ class Screening:
         whitening: WhiteningBasis,
         rounded: RoundedBasis,
         run: SpeculativePicks,
-        shortlist: Shortlist,
+        shortlist: Rows,
         unscreened: Positions,
         violations: Float[np.ndarray, " _"],
     ) -> None:
@@ -287,7 +277,7 @@ class Screening:
         A duplicate of an earlier shortlisted candidate cannot win, and the others are verified
         again in float64. On a pool of near duplicates this makes a selection 3.7 times as fast.
         """
-        unpicked = np.flatnonzero(~np.isin(shortlist.positions, run.positions) | self.replicates)
+        unpicked = np.flatnonzero(~np.isin(self.listed, run.positions) | self.replicates)
         exact = RoundedBasis.of(whitening, self.root, Devices(), np.float64)
         doubtful = np.flatnonzero(violations >= 1)
         doubtful = doubtful[np.argsort(first_violated(violations[doubtful]), kind="stable")]
@@ -302,7 +292,7 @@ class Screening:
                 break
             rows = self.pool.take(unscreened[part])
             duplicates = has_earlier_duplicate(
-                rows, unscreened[part], shortlist.rows[unpicked], shortlist.positions[unpicked]
+                rows, unscreened[part], shortlist[unpicked], self.listed[unpicked]
             )
             violations[part[duplicates]] = _NEAR_TIE / 2
             if not duplicates.all() and rounded.rounding > exact.rounding:

@@ -25,14 +25,15 @@ from fisheral.observations.candidates import cast, checked_errors
 from fisheral.observations.likelihoods.base import check_spread
 from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.runtime.footprint import refusing_what_cannot_fit
-from fisheral.sources.bayes.conditioning import (
+from fisheral.sources.bayes.kernel import Draws, Kernel, Values
+from fisheral.sources.bayes.process import (
+    BLOCKS,
+    GaussianProcess,
     Known,
     centred_labels,
     check_conditioning,
     label_covariance,
 )
-from fisheral.sources.bayes.kernel import Draws, Kernel, Values
-from fisheral.sources.bayes.process import BLOCKS, GaussianProcess
 from fisheral.sources.bayes.sampling import with_scatter
 from fisheral.sources.fits.fitting import checked_labels
 from fisheral.tables.columns import Columns

@@ -3,28 +3,23 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from fisheral.arrays import STATIC, bucket, namespace, pad, precision, pytree
 from fisheral.errors import InputError, Row
 from fisheral.inference.forecast_scatter import require_freedom
 from fisheral.inference.nuts import Diagnostics
 from fisheral.information.kernel import ByBlock, CandidateInputs, KernelInputs, PriorColumn
-from fisheral.linalg.semidefinite import RESOLUTION, explained
+from fisheral.linalg.semidefinite import RESOLUTION, explained, pivoted_whitening
 from fisheral.messages import listing
 from fisheral.observations.candidates import checked_errors, zero_noise_error
+from fisheral.runtime.devices import check_memory
 from fisheral.sources.base import Source
-from fisheral.sources.bayes.conditioning import (
-    Known,
-    check_finite,
-    kriging_weights,
-    whitenings,
-)
 from fisheral.sources.bayes.kernel import Draws, Kernel, over_draws
 from fisheral.sources.bayes.posterior import thinned
 from fisheral.tables.columns import Columns, first_row
@@ -35,7 +30,45 @@ BLOCKS = 16
 
 _CHUNK_NUMBERS = 2**22
 
+MOST_ROWS = 10_000
+
+_WORKING_MATRICES = 8
+"""The working memory that it takes to factor a kernel matrix, in matrices of its size."""
+
+ByRow = Float[Array, " known"]
 ByExample = Float[np.ndarray, " example"]
+
+
+class Known(NamedTuple):
+    """The labelled rows, then the pending ones, and then padding.
+
+    Attributes:
+        x: the inputs.
+        y: the labels, which are NaN for pending rows.
+        error: the labels' known standard deviations.
+        weight: how often each row is measured, which divides its noise variance.
+        mask: false for the padding.
+    """
+
+    x: KernelInputs
+    y: ByRow
+    error: ByRow
+    weight: ByRow
+    mask: Bool[Array, " known"]
+
+    @classmethod
+    def of(cls, x: KernelInputs, y: ByRow, error: ByRow, weight: ByRow | float = 1.0) -> "Known":
+        """Pad the rows to one of a few sizes, so that more labels seldom need new compiled code."""
+        check_rows(count := len(y))
+        size = min(bucket(count, 32), 256 * -(-count // 256))
+        columns = x, y, error, np.broadcast_to(weight, count)
+        padded = jax.tree.map(lambda column: pad(np.array(column), size), columns)
+        return cls._make([*padded, np.arange(size) < count])
+
+    @property
+    def labelled(self) -> int:
+        """The number of rows that have a label."""
+        return int(np.sum(self.mask & ~np.isnan(self.y)))
 
 
 @pytree
@@ -79,10 +112,10 @@ class GaussianProcess(Source):
     ) -> Self:
         """Condition the process on the known rows, for up to `BLOCKS` of the draws."""
         blocks = thinned(values, BLOCKS), thinned(scatters, BLOCKS)
-        whiten = whitenings(kernel, known, *blocks)
+        whiten = _whitenings(kernel, known, *blocks)
         is_reusable = estimated_scatter is None and known.labelled == known.mask.sum()
         weights = [
-            kriging_weights(
+            _kriging_weights(
                 kernel,
                 known,
                 draw,
@@ -157,7 +190,7 @@ class GaussianProcess(Source):
         old = jax.tree.map(lambda leaf: leaf[self.known.mask], self.known[:4])
         new = inputs.x, np.full(len(inputs.error), np.nan), inputs.error, weight + 0 * inputs.error
         known = Known.of(*jax.tree.map(lambda a, b: np.concatenate([a, b]), old, new))
-        whiten = whitenings(self.kernel, known, self.draws, thinned(self.scatters, BLOCKS))
+        whiten = _whitenings(self.kernel, known, self.draws, thinned(self.scatters, BLOCKS))
         weights = np.pad(self.weights, ((0, 0), (0, len(known.y) - len(self.known.y))))
         return replace(self, known=known, whiten=whiten, weights=weights)
 
@@ -219,7 +252,7 @@ class GaussianProcess(Source):
         with precision():
             results = np.concatenate(list(self.in_chunks(of_chunk, x)), axis=2)
         means, variances, prior = results
-        check_finite(results.T, name)
+        _check_finite(results.T, name)
         if (negative := (variances < -1e7 * RESOLUTION * abs(prior)).T).any():
             raise InputError(
                 "The variance is negative at ",
@@ -302,3 +335,89 @@ class GaussianProcess(Source):
 
 def _column(kernel: Kernel, draws: Draws, x: KernelInputs, index: Index) -> ByBlock:
     return over_draws("gram", kernel, draws, tuple(leaf[index][None] for leaf in x), x)[:, 0]
+
+
+def _whitenings(
+    kernel: Kernel, known: Known, draws: Draws, scatters: Float[Array, " draw"]
+) -> Float[np.ndarray, "draw known known"]:
+    """Compute for each draw a W such that W'W is the inverse covariance of the known labels."""
+    size, count = len(known.y), int(known.mask.sum())
+    check_conditioning(len(draws), size)
+    whiten = np.zeros((len(draws), size, size))
+    for i, scatter in enumerate(scatters):
+        covariance = label_covariance(kernel, known, draws[i], scatter, count)
+        whiten[i, :count, :count] = pivoted_whitening(covariance)
+    return whiten
+
+
+def label_covariance(
+    kernel: Kernel, known: Known, values: Array, scatter: Array | float, count: int
+) -> Float[np.ndarray, "count count"]:
+    """Compute the covariance of the first `count` labels, for one set of hyperparameters."""
+    with precision():
+        gram = np.array(over_draws("gram", kernel, values[None], known.x, known.x)[0])
+    _check_finite(np.diag(gram)[:count], "x")  # so that the row at fault is named, not row 0
+    _check_finite(gram[:count, :count], "x")
+    gram[np.diag_indices(len(gram))] += (scatter**2 + known.error**2) / known.weight
+    return gram[:count, :count]
+
+
+def centred_labels(kernel: Kernel, known: Known, values: Array) -> Float[np.ndarray, " labelled"]:
+    """Subtract the prior mean from the labels, for one set of hyperparameters."""
+    with precision():
+        mean = np.asarray(over_draws("mean", kernel, values[None], known.x))[0]
+    _check_finite(centred := np.asarray(known.y - mean)[: known.labelled], "x")
+    return centred
+
+
+def _kriging_weights(
+    kernel: Kernel, known: Known, values: Array, scatter: Array | float, whiten: Array | None
+) -> Float[np.ndarray, " known"]:
+    """Solve for the weights whose product with the kernel's columns is the posterior mean.
+
+    Args:
+        kernel, known, values, scatter: the process, for one set of hyperparameters.
+        whiten: the result of `_whitenings` for them, if no row is pending and it is at hand.
+
+    Raises:
+        InputError: if a label contradicts others that determine it.
+    """
+    centred, count = centred_labels(kernel, known, values), known.labelled
+    covariance = label_covariance(kernel, known, values, scatter, count)
+    whiten = pivoted_whitening(covariance) if whiten is None else whiten[:count, :count]
+    weights = whiten.T @ (whiten @ centred)
+    if (faults := abs(covariance @ weights - centred) > 1e-3 * abs(centred).max(initial=0)).any():
+        raise InputError(
+            "The kernel matrix is singular, and the label of ",
+            Row(first_row(faults)),
+            " contradicts those that determine it: x is repeated or the length scale is long. "
+            "Give a scatter.",
+        )
+    return np.pad(weights, (0, len(known.y) - count))
+
+
+def check_conditioning(blocks: int, rows: int) -> None:
+    """Raise `InputError` unless a kernel matrix of `rows` can be factored and kept per block."""
+    check_memory(
+        8 * (blocks + _WORKING_MATRICES) * rows**2,
+        f"A Gaussian process factors a matrix of {rows:,} rows, labelled or picked. Use fewer.",
+        on_device=False,
+        copies=1,
+    )
+
+
+def check_rows(count: int) -> None:
+    """Refuse more known rows than a process takes."""
+    if count > MOST_ROWS:
+        raise InputError(
+            f"There are {count:,} rows, labelled or picked, and a Gaussian process takes at most "
+            f"{MOST_ROWS:,}: its cost is cubic in them. Use fewer, or half_sample."
+        )
+
+
+def _check_finite(values: Float[Array, "example ..."], name: str) -> None:
+    """Name the first row of the table `name` for which the kernel or the mean gave no number."""
+    if (faults := ~np.isfinite(values)).any():
+        raise InputError(
+            "The kernel or the mean is not finite at ", Row(first_row(faults), name), "."
+        )
