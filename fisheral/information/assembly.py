@@ -57,7 +57,8 @@ def _widened(first: KernelCovariance, size: int) -> KernelCovariance:
     """Pad the first piece with zeros to make room for `size` candidates."""
 
     def widen(array: Array, axis: int) -> Array:
-        return jnp.pad(array, [(0, (size - _PIECE) * (i == axis)) for i in range(array.ndim)])
+        widths = [(0, (size - _PIECE) * (i == axis)) for i in range(array.ndim)]
+        return array if axis < 0 else jnp.pad(array, widths)
 
     return jax.tree.map(widen, first, _candidate_axes(first))
 

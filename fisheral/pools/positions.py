@@ -30,8 +30,8 @@ class Batch(NamedTuple):
 class Eligible:
     """The positions from 0 to `size` - 1, except for the sorted positions in `excluded`.
 
-    Only those are stored, so its size does not grow with the pool's.
-    Indexing it with a slice or an array of positions gives a boolean mask for them.
+    Only those are stored, so its size does not grow with the pool's. Indexing it with a slice or an
+    array of positions gives a boolean mask for them.
     """
 
     size: int

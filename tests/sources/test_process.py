@@ -10,6 +10,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, WhiteKernel
 
 import fisheral as fal
+from fisheral.information import assembly
 from fisheral.problems import process_gain
 from tests.support.networks import wave
 
@@ -254,3 +255,18 @@ def test_data_frames_no_labels_and_influence(process):
     assert blank.condition(X).stderr(POOL) == pytest.approx(process.stderr(POOL))
     without = np.diag(posterior(SAME, 0.01, POOL, X[1:], Y[1:])[1])
     assert process.influence(POOL)[0] == pytest.approx((without - process.stderr(POOL) ** 2).mean())
+
+
+@pytest.mark.parametrize("library", [jnp, np])
+@pytest.mark.parametrize("strategy", [fal.IOptimal(refine=False), fal.MaxVariance()])
+def test_a_pool_too_large_for_one_piece_gives_the_same_batch(monkeypatch, rng, library, strategy):
+    def bell(a, b):
+        return library.exp(-((a[:, None] - b[None]) ** 2))
+
+    process = fal.gaussian_process(bell, np.arange(5.0), np.zeros(5), 0.1)
+    x = rng.uniform(0, 9, 600)
+    expected = fal.select(process, x, 4, strategy=strategy)
+    monkeypatch.setattr(assembly, "_PIECE", 400)
+    picks = fal.select(process, x, 4, strategy=strategy)
+    assert list(picks.indices) == list(expected.indices)
+    assert picks.gains == pytest.approx(expected.gains, rel=1e-10)

@@ -134,8 +134,8 @@ def _improve_weights(
     Returns the weights with the lowest bound, or `None` if not even one round was affordable.
     """
     forced = np.bincount(constraints.forced, minlength=len(weights))
-    all_positions, rng, spent = np.arange(len(weights)), np.random.default_rng(0), 0.0
-    usage = np.array([np.ones(len(weights)), constraints.costs_of(all_positions)])
+    rng, spent = np.random.default_rng(0), 0.0
+    usage = np.array([np.ones(len(weights)), constraints.costs_of(np.arange(len(weights)))])
     totals = np.array([constraints.count or np.nan, constraints.budget or np.nan])
     usage, totals = usage[~np.isnan(totals)], totals[~np.isnan(totals)]
     most = (totals[:, None] / usage).min(axis=0) if constraints.replicates else 1.0 - forced

@@ -35,7 +35,6 @@ MOST_ROWS = 10_000
 _WORKING_MATRICES = 8
 """The working memory that it takes to factor a kernel matrix, in matrices of its size."""
 
-ByRow = Float[Array, " known"]
 ByExample = Float[np.ndarray, " example"]
 
 
@@ -51,13 +50,19 @@ class Known(NamedTuple):
     """
 
     x: KernelInputs
-    y: ByRow
-    error: ByRow
-    weight: ByRow
+    y: Float[Array, " known"]
+    error: Float[Array, " known"]
+    weight: Float[Array, " known"]
     mask: Bool[Array, " known"]
 
     @classmethod
-    def of(cls, x: KernelInputs, y: ByRow, error: ByRow, weight: ByRow | float = 1.0) -> "Known":
+    def of(
+        cls,
+        x: KernelInputs,
+        y: Float[Array, " known"],
+        error: Float[Array, " known"],
+        weight: Float[Array, " known"] | float = 1.0,
+    ) -> "Known":
         """Pad the rows to one of a few sizes, so that more labels seldom need new compiled code."""
         check_rows(count := len(y))
         size = min(bucket(count, 32), 256 * -(-count // 256))
