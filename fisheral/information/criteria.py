@@ -27,9 +27,16 @@ import numpy as np
 from jaxtyping import Float
 
 from fisheral.arrays import STATIC, identity_like, namespace, pytree
-from fisheral.information.ties import TIE, first_at_least
+from fisheral.information.state import TIE, first_at_least
 from fisheral.linalg import lapack, unrolled
-from fisheral.linalg.elimination import Form, RowsLast, diagonal, eliminate_form, eliminate_rows
+from fisheral.linalg.elimination import (
+    Form,
+    Pivots,
+    RowsLast,
+    diagonal,
+    eliminate_form,
+    eliminate_rows,
+)
 from fisheral.linalg.factorization import compact, invert, join, spanning
 from fisheral.linalg.unrolled import matmul
 from fisheral.typing import (
@@ -49,7 +56,6 @@ Rotated: TypeAlias = Float[Array, "block dimension row candidate"]
 Whitening: TypeAlias = Float[Array, "block dimension dimension"]
 Products: TypeAlias = tuple[Float[Array, "block dimension"], ...]
 RowForms: TypeAlias = tuple[Float[Array, "block 1"], ...]
-Terms: TypeAlias = Float[Array, "block row candidate"]
 
 
 class WhiteningBasis(NamedTuple):
@@ -64,8 +70,8 @@ class WhiteningBasis(NamedTuple):
     weights: Float[Array, "form block dimension"]
 
     def rotate(self, rows: Rows) -> Rotated:
-        """Express a pool's rows in this basis."""
-        return project(self.whiten.mT, rows)
+        """Express a pool's rows in this basis, and in its precision."""
+        return project(self.whiten.mT, rows.astype(self.whiten.dtype, copy=False))
 
     def forms(self, rotated: Rotated) -> QuadraticForms:
         """Compute each candidate's quadratic forms from `rotate`'s result, as sums of squares."""
@@ -228,15 +234,15 @@ class Criterion(ABC):
             )
         )
 
-    def _form_terms(self, ratio: Form) -> Terms:
+    def _form_terms(self, ratio: Form) -> Pivots:
         """Split the score into a term per block and row, given C⁻¹GNG'C⁻ᵀ with CC' = I + GDG'."""
         return eliminate_form(ratio, ratio)[0]
 
-    def _row_terms(self, ratio: RowsLast) -> Terms:
+    def _row_terms(self, ratio: RowsLast) -> Pivots:
         """Compute the same terms as `_form_terms` from a square root of its argument."""
         return eliminate_rows(ratio, ratio)[0]
 
-    def _combine(self, terms: Terms) -> PerCandidate:
+    def _combine(self, terms: Pivots) -> PerCandidate:
         """Return the score whose gain is the sum of the terms' gains."""
         if terms.shape[:2] == (1, 1):
             return terms[0, 0]
@@ -316,10 +322,10 @@ class LCriterion(Criterion):
     def score_of(self, gain: Array, terms: int) -> Array:
         return gain / terms
 
-    def _form_terms(self, ratio: Form) -> Terms:
+    def _form_terms(self, ratio: Form) -> Pivots:
         return namespace(ratio).maximum(diagonal(ratio), 0)
 
-    def _row_terms(self, ratio: RowsLast) -> Terms:
+    def _row_terms(self, ratio: RowsLast) -> Pivots:
         return (ratio**2).sum(axis=2)
 
 
@@ -422,6 +428,22 @@ def project(
 def total(form: Form) -> PerCandidate:
     """Return the trace of a quadratic form over rows and blocks, for each candidate."""
     return form[0, 0, 0] if form.shape[:2] == (1, 1) else diagonal(form).sum(axis=(0, 1))
+
+
+def deletion_losses(forms: QuadraticForms) -> PerCandidate:
+    """Compute tr((I - GΣG')⁻¹ GΣWΣG'), the rise in tr(WΣ) without each member of a design.
+
+    This is the Woodbury downdate. `forms` holds GΣWΣG' and GΣG', where Σ includes the member. One
+    that alone determines a direction has leverage 1, and gets a huge finite loss.
+    """
+    xp = namespace(forms)
+    numerator, denominator = (xp.moveaxis(form, -1, 0) for form in forms)
+    if denominator.shape[-1] == 1:
+        numerators, leverages = numerator[..., 0], denominator[..., 0]
+    else:
+        leverages, directions = lapack.eigh(denominator)
+        numerators = (directions * (numerator @ directions)).sum(axis=-2)
+    return (numerators / xp.maximum(1 - leverages, xp.finfo(numerators.dtype).eps)).sum(axis=(1, 2))
 
 
 def _outer(left: Array, right: Array) -> Form:

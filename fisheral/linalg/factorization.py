@@ -37,7 +37,7 @@ def triangular(stack: Float[Array, "... height width"]) -> Float[Array, "... wid
     if height < width:
         filler = xp.zeros((*blocks, width - height, width), stack.dtype)
         stack = xp.concatenate([stack, filler], axis=-2)
-    return lapack.qr_triangle(stack)
+    return xp.linalg.qr(stack, mode="r") if xp is np else lapack.qr_triangle(stack)
 
 
 def compact(rows: Float[Array, "... height width"]) -> Float[Array, "... _ width"]:
@@ -82,12 +82,6 @@ def invert(root: Square) -> Square:
     if unrolled.suits(root, root.shape[-1]):
         return unrolled.invert(root)
     return lapack.invert_triangular(root)
-
-
-def is_identity(root: InformationFactor) -> bool:
-    """Return whether every block of `root` is exactly the identity matrix."""
-    ones = np.diagonal(root, axis1=1, axis2=2) == 1
-    return bool(ones.all() and np.count_nonzero(root) == ones.size)
 
 
 def column_norms(

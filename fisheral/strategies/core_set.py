@@ -11,8 +11,8 @@ from jaxtyping import Int
 from fisheral.arrays import namespace, pytree
 from fisheral.errors import Status
 from fisheral.information.state import RunningScores
-from fisheral.pools.batch import Batch
 from fisheral.pools.pool import Pool
+from fisheral.pools.positions import Batch
 from fisheral.problems.problem import Problem
 from fisheral.problems.request import Request
 from fisheral.search.distances import (
@@ -25,7 +25,8 @@ from fisheral.search.distances import (
     squared,
 )
 from fisheral.search.greedy import collected
-from fisheral.search.lazy import Bounds, lazy_greedy
+from fisheral.search.lazy import lazy_greedy
+from fisheral.search.ranking import OverPool
 from fisheral.strategies.base import FollowsScores
 from fisheral.typing import Array, Index, Mask, PerCandidate, Positions, Scalar
 
@@ -85,7 +86,9 @@ def starting_centres(request: Request) -> tuple[Pool, Points, Batch]:
 
     If nothing is labelled or pending, that pick is the candidate farthest from the origin.
     """
-    pool, centres = request.dense.factors(), flat(request.dense.seen.factors)
+    replace(request.dense.pool, cache=False).check()  # only the factors will be read again
+    pool = request.dense.candidates.pool("factors", cache=True).in_safe_precision()
+    centres = flat(request.dense.seen.factors)
     if len(centres):
         return pool, centres.astype(np.float64), Batch.empty()
     bounds = _LazyDistances(pool, np.zeros((1, centres.shape[1])))
@@ -106,7 +109,7 @@ class _LazyDistances:
         self.distance_bounds = DistanceBounds(pool)
         self.upper, self.measured = np.full(pool.size, np.inf), 0
 
-    def bounds(self) -> Bounds:
+    def bounds(self) -> OverPool:
         to_new_centres = self.distance_bounds.upper(self.centres[self.measured :])
         self.upper, self.measured = np.minimum(self.upper, to_new_centres), len(self.centres)
         return self.upper

@@ -11,19 +11,17 @@ model affect only the speed.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from fisheral.information.criteria import Criterion, WhiteningBasis
-from fisheral.information.dense import DenseState
-from fisheral.information.woodbury import WoodburyScores, score_rows
+from fisheral.information.dense import DenseState, WoodburyScores, score_rows
 from fisheral.linalg.factorization import qr_update
-from fisheral.pools.batch import Batch
-from fisheral.pools.eligible import Eligible
 from fisheral.pools.pool import Pool
+from fisheral.pools.positions import Batch, Eligible
 from fisheral.runtime.devices import Devices
+from fisheral.search.constraints import Tracker
 from fisheral.search.passes import RoundedBasis, exact_scores, tie_set
 from fisheral.search.ranking import (
     Scored,
@@ -45,7 +43,6 @@ from fisheral.search.screening.verification import (
     verify,
 )
 from fisheral.search.sweep import SLOTS, Sweep
-from fisheral.search.tracker import Tracker
 from fisheral.typing import InformationFactor, Positions, Rows
 
 MOST_UNSCREENED = 2**21
@@ -62,16 +59,6 @@ _CLOSE = 0.9
 
 _NEAR_TIE = 1 - 1e-6
 """The violation that stands for a candidate that almost ties with a pick but does not beat it."""
-
-
-Violations = Float[np.ndarray, " _"]
-
-
-class Shortlist(NamedTuple):
-    """The candidates on which speculative picks are made: ascending positions, and padded rows."""
-
-    positions: Positions
-    rows: Rows
 
 
 class Screening:
@@ -128,17 +115,15 @@ class Screening:
                 )
                 count -= len(picks.positions)
 
-    def _speculate(
-        self, whitening: WhiteningBasis, length: int
-    ) -> tuple[Shortlist, SpeculativePicks]:
-        """Make up to `length` speculative picks from the shortlist.
+    def _speculate(self, whitening: WhiteningBasis, length: int) -> tuple[Rows, SpeculativePicks]:
+        """Make up to `length` speculative picks, and return them after the shortlist's rows.
 
         On a fine grid, the shortlist is refilled with the picks' neighbours until the picks settle.
         """
         earlier = np.empty(0, np.int64)
         for refinements_left in reversed(range(1 + _GRID_REFINEMENTS * self.on_a_grid)):
-            shortlist = Shortlist(self.listed, self.pool.take_padded(self.listed, self.size))
-            slots = self._sweep(shortlist.rows, whitening).greedy(length)
+            shortlist = self.pool.take_padded(self.listed, self.size)
+            slots = self._sweep(shortlist, whitening).greedy(length)
             run = SpeculativePicks(
                 self.listed[slots.members], slots.scores, slots.top_scores, slots.steps
             )
@@ -179,7 +164,7 @@ class Screening:
         )
 
     def _verify_run(
-        self, whitening: WhiteningBasis, run: SpeculativePicks, shortlist: Shortlist, check: Check
+        self, whitening: WhiteningBasis, run: SpeculativePicks, shortlist: Rows, check: Check
     ) -> Batch:
         """Verify speculative picks against the pool, and prepare the next run.
 
@@ -192,7 +177,7 @@ class Screening:
             else self.cached.rounded
         )
         unscreened, violations = self._find_violations(rounded, run, check.cutoff)
-        rows = shortlist.rows[np.searchsorted(shortlist.positions, run.positions)]
+        rows = shortlist[np.searchsorted(self.listed, run.positions)]
         # The margin for rounding may have made violators of near duplicates, so try float64.
         if _has_overflowed(violations) and rounded.dtype != np.float64:
             rounded = RoundedBasis.of(whitening, self.root, self.pool.devices, np.float64)
@@ -208,18 +193,19 @@ class Screening:
             positions, scores = self._accept_prefix(run, rows, unscreened, violations)
 
         if np.array_equal(positions, run.positions):
-            self._commit(positions, rows)
             # If no outside candidate came close, the next run can be much longer.
             growth = 2 if (violations[~np.isin(unscreened, self.listed)] >= _CLOSE).any() else 4
             self.length = min(SLOTS, growth * STRIDE * -(-len(positions) // STRIDE))
         else:
-            self._commit(positions, self.pool.take(positions))
+            rows = self.pool.take(positions)
             missed_by = abs(positions[-1] - run.positions[len(positions) - 1])
             self.on_a_grid |= bool(0 < missed_by < self.pool.size // self.size)
             self._remember_violators(unscreened[violations >= 1], violations[violations >= 1])
             # A run that failed only on near duplicates need not be shortened.
             if not within_rounding:
                 self.length = STRIDE * -(-len(positions) // STRIDE)
+        self.root = qr_update(self.root, rows)
+        self.eligible = self.eligible.after(positions, self.replicates)
         self.schedule.done(check, len(positions))
         self.expired = check.cutoff is None
         if not self.expired:
@@ -252,7 +238,7 @@ class Screening:
         run: SpeculativePicks,
         rows: Rows,
         unscreened: Positions | None,
-        violations: Violations,
+        violations: Float[np.ndarray, " _"],
     ) -> Batch:
         """Return the run up to its first doubtful pick, and the true pick in that one's place.
 
@@ -282,16 +268,16 @@ class Screening:
         whitening: WhiteningBasis,
         rounded: RoundedBasis,
         run: SpeculativePicks,
-        shortlist: Shortlist,
+        shortlist: Rows,
         unscreened: Positions,
-        violations: Violations,
+        violations: Float[np.ndarray, " _"],
     ) -> None:
         """Lower, in place, the violations that are only due to the margin for rounding.
 
         A duplicate of an earlier shortlisted candidate cannot win, and the others are verified
         again in float64. On a pool of near duplicates this makes a selection 3.7 times as fast.
         """
-        unpicked = np.flatnonzero(~np.isin(shortlist.positions, run.positions) | self.replicates)
+        unpicked = np.flatnonzero(~np.isin(self.listed, run.positions) | self.replicates)
         exact = RoundedBasis.of(whitening, self.root, Devices(), np.float64)
         doubtful = np.flatnonzero(violations >= 1)
         doubtful = doubtful[np.argsort(first_violated(violations[doubtful]), kind="stable")]
@@ -306,7 +292,7 @@ class Screening:
                 break
             rows = self.pool.take(unscreened[part])
             duplicates = has_earlier_duplicate(
-                rows, unscreened[part], shortlist.rows[unpicked], shortlist.positions[unpicked]
+                rows, unscreened[part], shortlist[unpicked], self.listed[unpicked]
             )
             violations[part[duplicates]] = _NEAR_TIE / 2
             if not duplicates.all() and rounded.rounding > exact.rounding:
@@ -319,18 +305,13 @@ class Screening:
                 )
             first_failed = min(first_failed, int(first_violated(violations[part].max())))
 
-    def _commit(self, positions: Positions, rows: Rows) -> None:
-        """Add accepted picks to the information, and update which candidates are eligible."""
-        self.root = qr_update(self.root, rows)
-        self.eligible = self.eligible.after(positions, self.replicates)
-
     def _rescore(self) -> None:
         """Score the whole pool at the current information, and shortlist the best candidates."""
         vars(self).pop("cached", None)  # free the old scores before computing new ones
-        self.cached = CachedScores.of(
+        self.cached = CachedScores(
             self.criterion, self.root, self.pool, self.eligible, self._room_for_best
         )
-        self.schedule.rescored()
+        self.schedule = Schedule(self.pool, self.criterion.form_count)
         self._refill_shortlist(self.cached.best)
 
     @property
@@ -338,7 +319,9 @@ class Screening:
         """The places on the shortlist that are left for the highest scores."""
         return self.size - len(self.violators) - self.size // 8
 
-    def _remember_violators(self, positions: Positions, violations: Violations) -> None:
+    def _remember_violators(
+        self, positions: Positions, violations: Float[np.ndarray, " _"]
+    ) -> None:
         """Keep the strongest violators of each pick, as those overall may all be duplicates."""
         picks = first_violated(violations)
         beaten = np.unique(picks)
@@ -363,6 +346,6 @@ class Screening:
             self.listed = self.eligible.first(size)
 
 
-def _has_overflowed(violations: Violations) -> bool:
+def _has_overflowed(violations: Float[np.ndarray, " _"]) -> bool:
     """Return whether there were so many near ties that some may not have been remembered."""
     return len(violations) >= MOST_UNSCREENED and bool(violations.min() >= _NEAR_TIE)

@@ -8,13 +8,12 @@ from scipy.special import entr, logsumexp
 
 from fisheral.arrays import parts
 from fisheral.information.kernel import CandidateInputs
-from fisheral.information.mixtures import resolvable
 from fisheral.linalg import lapack
-from fisheral.sources.bayes.conditioning import Known
+from fisheral.problems.outcomes import resolvable
 from fisheral.sources.bayes.hyperparameters import label_moments
 from fisheral.sources.bayes.kernel import Kernel, Values
 from fisheral.sources.bayes.posterior import thinned
-from fisheral.sources.bayes.process import BLOCKS, GaussianProcess
+from fisheral.sources.bayes.process import BLOCKS, GaussianProcess, Known
 from fisheral.typing import Square
 
 Means = Float[np.ndarray, "draw pick"]
