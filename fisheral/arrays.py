@@ -14,11 +14,10 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Shaped
 from numpy.typing import DTypeLike
 
 from fisheral.compat import custom_vmap
-from fisheral.typing import Array, Flag, Index, PyTree, Scalar, Square
+from fisheral.typing import Array, Bool, Flag, Index, PyTree, Scalar, Shaped, Square
 
 Tree = TypeVar("Tree")
 

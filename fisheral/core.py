@@ -7,7 +7,6 @@ raising. They run in the precision that JAX is set to, so enable 64 bits for flo
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
 
 from fisheral.errors import InputError, Status
 from fisheral.inference.nuts import Nuts
@@ -17,12 +16,22 @@ from fisheral.problems.problem import Problem, problem_class
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import BLOCKS, Posterior
 from fisheral.sources.bayes.sampling import sample_pure
-from fisheral.sources.fits.labelled import LabelledRows
 from fisheral.sources.fits import estimation
 from fisheral.sources.fits.fit import Fit
+from fisheral.sources.fits.labelled import LabelledRows
 from fisheral.strategies.base import Picks, Strategy, run
 from fisheral.strategies.optimal import Optimal
-from fisheral.typing import Array, Mask, ModelFn, Name, PerCandidate, PyTree, TargetLike
+from fisheral.typing import (
+    Array,
+    Float,
+    Mask,
+    ModelFn,
+    Name,
+    PerCandidate,
+    PRNGKeyArray,
+    PyTree,
+    TargetLike,
+)
 
 __all__ = ["Picks", "Problem", "Status", "criterion", "fit", "greedy", "sample_posterior"]
 

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from fisheral.errors import InputError, optional
@@ -16,7 +15,7 @@ from fisheral.sources.networks.linearized import Linearized
 from fisheral.sources.parts import Parts
 from fisheral.studies.study import PerRound, Study
 from fisheral.tables.columns import Columns, checked_positions
-from fisheral.typing import TableLike
+from fisheral.typing import Float, TableLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

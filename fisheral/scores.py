@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
-from jaxtyping import Float, Int
 from numpy.typing import DTypeLike
 
 from fisheral.errors import InputError
@@ -20,7 +19,7 @@ from fisheral.sources.dense import DenseSource
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.parts import Parts
 from fisheral.strategies.adjusted_fisher import target_columns
-from fisheral.typing import Array, PerCandidate, PerRow, TableLike, TargetLike
+from fisheral.typing import Array, Float, Int, PerCandidate, PerRow, TableLike, TargetLike
 
 
 def fisher_scores(

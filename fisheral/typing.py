@@ -11,6 +11,7 @@ Shapes are written as in jaxtyping, with one name for each axis. These names rec
 | dimension | the columns of the information matrix, which for a fit are its free parameters   |
 | target    | the quantities that a batch should estimate precisely                            |
 
+The rest of the package takes jaxtyping's annotations from here too.
 `Any` appears in this module alone, for values whose form the user chooses.
 """
 
@@ -19,7 +20,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Inexact, Int, PRNGKeyArray, Real, Shaped, UInt32
 
 Array: TypeAlias = jax.Array | np.ndarray
 """A NumPy array, a JAX array or a tracer. A function that needs one kind names that kind."""
@@ -33,7 +34,7 @@ Square: TypeAlias = Float[Array, "... dimension dimension"]
 Rows: TypeAlias = Float[Array, "candidate block row dimension"]
 """Information rows: labelling a candidate with the rows G adds G'G to the information matrix."""
 
-InformationFactor: TypeAlias = Float[Array, "block dimension dimension"]
+InformationRoot: TypeAlias = Float[Array, "block dimension dimension"]
 """The upper-triangular R for which R'R is the information matrix. Variables call it `root`."""
 
 TargetJacobian: TypeAlias = Float[Array, "block dimension target"]

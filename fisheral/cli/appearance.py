@@ -5,10 +5,9 @@ from collections import Counter
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool
 
 from fisheral.cli.table import BLANKS, Table
-from fisheral.typing import Positions
+from fisheral.typing import Bool, Positions
 
 _MOST_LEVELS = 12
 

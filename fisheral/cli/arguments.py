@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 import fisheral as fal
 from fisheral.cli import reading, writing
@@ -19,7 +18,7 @@ from fisheral.cli.options import CommonOptions, LikelihoodName
 from fisheral.cli.table import BLANK_LEVEL, Table, check_marks, factor
 from fisheral.errors import FisheralError, InputError, Row, optional
 from fisheral.messages import is_number, listing
-from fisheral.typing import PyTree
+from fisheral.typing import Float, PyTree
 
 _DOT = re.compile(r"(?<=[~+(])\s*\.(?=\s*($|[-+)]))")
 """The dot of `y ~ .`, which stands for all other columns."""

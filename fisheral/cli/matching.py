@@ -8,11 +8,10 @@ from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool
 
 from fisheral.cli.table import Table, comparable, id_keys
 from fisheral.errors import InputError
-from fisheral.typing import Positions
+from fisheral.typing import Bool, Positions
 
 _NEGLIGIBLE = 1e-6
 """Without ids, whole-number labels are copies only if they agree with less chance than this."""

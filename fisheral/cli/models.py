@@ -17,12 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from fisheral.cli.notation import check_arithmetic, with_powers
 from fisheral.cli.table import closest
 from fisheral.errors import InputError, optional
-from fisheral.typing import Array, ModelFn, PyTree, Scalar, TargetLike
+from fisheral.typing import Array, Float, ModelFn, PyTree, Scalar, TargetLike
 
 ModelInputs: TypeAlias = Float[np.ndarray, "example dimension"] | pd.DataFrame
 """The x of a model: a formula's design matrix, or the columns that a function reads."""

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool
 
 import fisheral as fal
 from fisheral.cli.arguments import Setup, number, number_or_column, pairs, rows_of
@@ -17,7 +16,7 @@ from fisheral.cli.table import Table, check_marks, closest, factor
 from fisheral.errors import InputError
 from fisheral.selection.constraints import Constraint
 from fisheral.sources.base import Source
-from fisheral.typing import PerRow, Positions
+from fisheral.typing import Bool, PerRow, Positions
 
 
 def run(options: SelectOptions) -> None:

@@ -5,10 +5,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
 
 from fisheral.cli.numerals import last_digits
-from fisheral.typing import Positions
+from fisheral.typing import Float, Int, Positions
 
 Values: TypeAlias = Float[np.ndarray, "example column"]
 

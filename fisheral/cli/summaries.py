@@ -13,14 +13,13 @@ from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool
 
 from fisheral.cli.appearance import Appearance
 from fisheral.cli.layout import SAMPLE_LINES, name_key
 from fisheral.cli.statistics import Match, Numbers, best
 from fisheral.cli.table import BLANKS, Table
 from fisheral.errors import InputError
-from fisheral.typing import Positions
+from fisheral.typing import Bool, Positions
 
 _MOST_COLUMNS = 8
 _LAST_ROWS = 12

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from fisheral.cli.layout import name_key
 from fisheral.cli.numerals import COMMA, POINT, as_numbers, like_thousands, thousands
 from fisheral.errors import InputError
 from fisheral.messages import listing
+from fisheral.typing import Float
 
 BLANKS = (
     "",

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int
 
 from fisheral.compat import is_traced
 from fisheral.errors import InputError, optional
-from fisheral.typing import PyTree
+from fisheral.typing import Int, PyTree
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
@@ -58,7 +57,7 @@ def distributions_in(prior: PyTree) -> tuple[list[Named], jax.tree_util.PyTreeDe
             raise InputError(
                 f"The prior of {name!r} must be a NumPyro distribution; got {distribution!r}."
             )
-        if _is_rounded(distribution):
+        if _float32_blurs_centre(distribution):
             raise InputError(
                 f"The prior of {name!r} holds its centre in float32, which is too coarse for its "
                 "width. Make it from NumPy float64 values under `with jax.enable_x64(True):`."
@@ -109,8 +108,13 @@ def _sortable(prior: PyTree) -> PyTree:
     )
 
 
-def _is_rounded(distribution: "Distribution") -> bool:
-    """Whether the location is in float32, with a spacing of more than half the scale."""
+def _float32_blurs_centre(distribution: "Distribution") -> bool:
+    """Return whether float32 holds a distribution's centre too coarsely for its width.
+
+    That is so if neighbouring float32 numbers at `loc` are over half a standard deviation apart,
+    as for a time of 2,459,000.5 ± 0.01 days. The prior would then lie elsewhere than the user
+    meant.
+    """
     attributes = vars(distribution)
     centre, width = attributes.get("loc"), attributes.get("scale_tril", attributes.get("scale"))
     if width is None or getattr(centre, "dtype", None) != np.float32 or is_traced((centre, width)):

@@ -13,12 +13,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 from scipy import special
 
 from fisheral.arrays import namespace
 from fisheral.errors import Argument, InputError
-from fisheral.typing import Array
+from fisheral.typing import Array, Float
 
 _TAIL_PROBABILITY = 0.05
 _QUANTILE = float(special.ndtri(1 - _TAIL_PROBABILITY / 2))

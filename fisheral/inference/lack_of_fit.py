@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 from scipy import special
 
 from fisheral.linalg.factorization import Inverse, column_norms, triangular
+from fisheral.typing import Float
 
 _SIGNIFICANCE_LEVEL = 0.0025
 """Four tests at this level raise a false alarm on about one fit in a hundred."""

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import STATIC, namespace, pytree
 from fisheral.errors import InputError
@@ -20,7 +19,7 @@ from fisheral.linalg import lapack
 from fisheral.linalg.factorization import invert, join
 from fisheral.models.parameters import Layout
 from fisheral.observations.observation_model import Parameters
-from fisheral.typing import Array, Positions, PyTree, Scalar
+from fisheral.typing import Array, Float, Positions, PyTree, Scalar
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution

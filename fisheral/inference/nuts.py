@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
 from fisheral.arrays import namespace
 from fisheral.errors import ConvergenceError, InputError, checked_count, optional
@@ -23,7 +22,7 @@ from fisheral.observations.observation_model import Parameters
 from fisheral.runtime.agreement import check_same_arguments
 from fisheral.runtime.devices import Devices, using
 from fisheral.runtime.footprint import refusing_what_cannot_fit
-from fisheral.typing import Array, Scalar
+from fisheral.typing import Array, Bool, Float, Int, Scalar
 
 if TYPE_CHECKING:
     from numpyro.infer.hmc import HMCState

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from fisheral.arrays import STATIC, namespace, precision, pytree, set_at
@@ -19,7 +18,7 @@ from fisheral.linalg import lapack
 from fisheral.linalg.newton import find_mode
 from fisheral.models.parameters import Layout
 from fisheral.observations.observation_model import Parameters
-from fisheral.typing import Array, Name, PyTree
+from fisheral.typing import Array, Bool, Float, Int, Name, PyTree
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution

@@ -67,7 +67,10 @@ def _widened(first: KernelCovariance, size: int) -> KernelCovariance:
 def _written(
     covariance: KernelCovariance, piece: KernelCovariance, start: Index
 ) -> KernelCovariance:
-    """Write `piece` into the covariance in place, from the candidate `start` on."""
+    """Write `piece` into the covariance from the candidate `start` on.
+
+    The covariance is donated, so it is changed in place and the caller must not use it again.
+    """
 
     def write(whole: Array, part: Array, axis: int) -> Array:
         return whole if axis < 0 else jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis)
@@ -77,4 +80,12 @@ def _written(
 
 def _candidate_axes(covariance: KernelCovariance) -> KernelCovariance:
     """Give the axis of each array that runs over the candidates, or -1 if it has none."""
-    return KernelCovariance._make([1, 1, 1, 2, -1, -1, None if covariance.cross is None else 1])
+    return KernelCovariance(
+        prior=1,
+        variance=1,
+        noise=1,
+        stack=2,
+        signs=-1,
+        used=-1,
+        cross=None if covariance.cross is None else 1,
+    )  # type: ignore[arg-type]

@@ -24,7 +24,6 @@ from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import STATIC, identity_like, namespace, pytree
 from fisheral.information.state import TIE, first_at_least
@@ -41,8 +40,9 @@ from fisheral.linalg.factorization import compact, invert, join, spanning
 from fisheral.linalg.unrolled import matmul
 from fisheral.typing import (
     Array,
+    Float,
     Index,
-    InformationFactor,
+    InformationRoot,
     PerCandidate,
     Rows,
     Scalar,
@@ -107,12 +107,12 @@ class Criterion(ABC):
     jointly: bool = False
 
     @abstractmethod
-    def whitening(self, root: InformationFactor) -> WhiteningBasis:
-        """Return the basis that diagonalises N and D at the information factor `root`."""
+    def whitening(self, root: InformationRoot) -> WhiteningBasis:
+        """Return the basis that diagonalises N and D at the information root `root`."""
 
     @abstractmethod
-    def value(self, root: InformationFactor) -> Scalar:
-        """Evaluate the criterion at the information factor `root`. A pick lowers it by its gain."""
+    def value(self, root: InformationRoot) -> Scalar:
+        """Evaluate the criterion at the information root `root`. A pick lowers it by its gain."""
 
     @abstractmethod
     def update_vectors(
@@ -146,7 +146,7 @@ class Criterion(ABC):
         """Return the criterion in its smallest form, which serves only to score candidates."""
         return self
 
-    def normalised(self, root: InformationFactor) -> tuple[Self, float]:
+    def normalised(self, root: InformationRoot) -> tuple[Self, float]:
         """Rescale the criterion so that scores near `root` stay in the range of float32.
 
         Returns:
@@ -174,7 +174,7 @@ class Criterion(ABC):
         """Return the second derivative by the weights of rows g and h, given g'Σh and g'Nh."""
         return numerator * (2 * covariance - numerator)
 
-    def least_value(self, root: InformationFactor, rows: int) -> float:
+    def least_value(self, root: InformationRoot, rows: int) -> float:
         """Bound the value after adding any `rows` rows from below, or return 0 if unknown."""
         return 0.0
 
@@ -264,7 +264,7 @@ class LCriterion(Criterion):
     def compact(self) -> Self:
         return type(self)(compact(self.targets.mT).mT)
 
-    def normalised(self, root: InformationFactor) -> tuple[Self, float]:
+    def normalised(self, root: InformationRoot) -> tuple[Self, float]:
         unit = float(self.value(root)) or 1.0
         return type(self)(self.targets / np.sqrt(unit)), unit
 
@@ -280,12 +280,12 @@ class LCriterion(Criterion):
     def hessian(self, covariance: Array, numerator: Array) -> Array:
         return 2 * numerator * covariance
 
-    def least_value(self, root: InformationFactor, rows: int) -> float:
+    def least_value(self, root: InformationRoot, rows: int) -> float:
         """k rows can remove at most the k largest eigenvalues of the targets' covariance."""
         singular_values = np.linalg.svd(invert(root).mT @ self.targets, compute_uv=False)
         return float(np.square(singular_values[:, rows:]).sum())
 
-    def whitening(self, root: InformationFactor) -> WhiteningBasis:
+    def whitening(self, root: InformationRoot) -> WhiteningBasis:
         xp = namespace(root)
         whiten = invert(root)
         whitened_targets = matmul(whiten.mT, self.targets)
@@ -299,7 +299,7 @@ class LCriterion(Criterion):
     def sensitivity_factor(self, whiten: Whitening) -> Float[Array, "block dimension _"]:
         return whiten.mT @ self.targets
 
-    def value(self, root: InformationFactor) -> Scalar:
+    def value(self, root: InformationRoot) -> Scalar:
         return ((invert(root).mT @ self.targets) ** 2).sum()
 
     def update_vectors(
@@ -337,13 +337,13 @@ class DCriterion(Criterion):
     form_count = 1
     targets = None
 
-    def whitening(self, root: InformationFactor) -> WhiteningBasis:
+    def whitening(self, root: InformationRoot) -> WhiteningBasis:
         return WhiteningBasis(invert(root), namespace(root).ones((1, *root.shape[:2]), root.dtype))
 
     def sensitivity_factor(self, whiten: Whitening) -> Float[Array, "block dimension _"]:
         return identity_like(whiten)
 
-    def value(self, root: InformationFactor) -> Scalar:
+    def value(self, root: InformationRoot) -> Scalar:
         return -_log_det(root)
 
     def update_vectors(
@@ -366,7 +366,7 @@ class DsCriterion(Criterion):
 
     targets: TargetJacobian
 
-    def whitening(self, root: InformationFactor) -> WhiteningBasis:
+    def whitening(self, root: InformationRoot) -> WhiteningBasis:
         xp = namespace(root)
         whiten = invert(root)
         basis = spanning(matmul(whiten.mT, self.targets))
@@ -378,7 +378,7 @@ class DsCriterion(Criterion):
     def sensitivity_factor(self, whiten: Whitening) -> Float[Array, "block dimension _"]:
         return lapack.qr_basis(whiten.mT @ self.targets, "reduced")
 
-    def value(self, root: InformationFactor) -> Scalar:
+    def value(self, root: InformationRoot) -> Scalar:
         factor, unused = invert(root).mT @ self.targets, ~self.targets.any(axis=1, keepdims=True)
         filler = namespace(factor).eye(factor.shape[2], dtype=factor.dtype)[None] * unused
         return _log_det(join(factor, filler))
@@ -451,7 +451,7 @@ def _outer(left: Array, right: Array) -> Form:
     return reduce(add, (left[:, q, :, None] * right[:, q, None] for q in range(left.shape[1])))
 
 
-def _log_det(root: InformationFactor) -> Scalar:
+def _log_det(root: InformationRoot) -> Scalar:
     """Return log det R'R for a triangular R, summed over blocks."""
     xp = namespace(root)
     return 2 * xp.log(xp.abs(xp.diagonal(root, axis1=-2, axis2=-1))).sum()

@@ -3,7 +3,7 @@
 Its scores follow Woodbury updates, which are the inner step of greedy selection and of exchange and
 read the candidates' rows once for each pick. The recurrence subtracts, so it loses digits as the
 scores fall. It estimates that loss, and signals when the scores must be computed again from the
-information factor, as sums of squares.
+information root, as sums of squares.
 """
 
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
 from fisheral.arrays import STATIC, cond, namespace, pytree, while_loop
 from fisheral.information.criteria import (
@@ -41,8 +40,11 @@ from fisheral.linalg.semidefinite import explained
 from fisheral.linalg.unrolled import matmul
 from fisheral.typing import (
     Array,
+    Bool,
+    Float,
     Index,
-    InformationFactor,
+    InformationRoot,
+    Int,
     Mask,
     PerCandidate,
     Rows,
@@ -163,7 +165,7 @@ class DenseState(InformationState):
     """
 
     criterion: Criterion
-    root: InformationFactor
+    root: InformationRoot
     rows: Rows
 
     @property
@@ -255,7 +257,7 @@ class VarianceScores(RunningScores):
 
 
 def variance_path(
-    root: InformationFactor,
+    root: InformationRoot,
     rows: Float[Array, "pick block row dimension"],
     targets: TargetJacobian,
     tolerance: float,
@@ -264,7 +266,7 @@ def variance_path(
     """Compute the targets' variances before the first pick and after each one.
 
     Args:
-        root: the information factor before the picks, which may be singular.
+        root: the information root before the picks, which may be singular.
         rows: the picks' rows in order.
         targets: the targets' gradients L.
         tolerance, jointly: see `Inverse.not_estimable`.

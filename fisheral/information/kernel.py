@@ -19,14 +19,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Float, Int, Shaped
 
 from fisheral.arrays import STATIC, pytree
 from fisheral.information.criteria import Criterion, DCriterion, LCriterion, QuadraticForms, total
 from fisheral.information.state import InformationState, RunningScores
 from fisheral.linalg import lapack
 from fisheral.linalg.semidefinite import resolution
-from fisheral.typing import Array, Index, Mask, PerCandidate, Scalar
+from fisheral.typing import Array, Float, Index, Int, Mask, PerCandidate, Scalar, Shaped
 
 KernelInputs: TypeAlias = tuple[Shaped[Array, "example ..."], ...]
 """The columns of x that a kernel reads."""

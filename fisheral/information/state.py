@@ -15,10 +15,9 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
 from fisheral.arrays import namespace
-from fisheral.typing import Array, Flag, Index, Mask, PerCandidate, Scalar
+from fisheral.typing import Array, Bool, Flag, Float, Index, Int, Mask, PerCandidate, Scalar
 
 TIE = 1e-9
 """Gains within this relative distance count as tied, and the lowest index among them wins."""

@@ -8,10 +8,8 @@ Both routines return the excess pivots, which are the squared diagonal of the Ch
 one. The log determinant is the sum of their `log1p`, which stays accurate for small gains.
 """
 
-from jaxtyping import Float
-
 from fisheral.arrays import namespace
-from fisheral.typing import Array
+from fisheral.typing import Array, Float
 
 RowsLast = Float[Array, "block row dimension candidate"]
 Form = Float[Array, "block row row candidate"]

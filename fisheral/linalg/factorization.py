@@ -1,6 +1,6 @@
 """The information matrix in square-root form: QR updates, inversion, rank and estimability.
 
-An information matrix M is held as an upper-triangular information factor R with R'R = M, which the
+An information matrix M is held as an upper-triangular information root R with R'R = M, which the
 code calls `root`. Forming M itself, as the normal equations do, would square the condition number.
 A selection starts from the factor of the labelled data and updates it with each pick.
 
@@ -10,13 +10,23 @@ M is block diagonal, for example with one block for each posterior draw. `typing
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import DTypeLike
 
 from fisheral.arrays import cond, identity_like, namespace
 from fisheral.linalg import lapack, unrolled
 from fisheral.linalg.unrolled import matmul
-from fisheral.typing import Array, InformationFactor, Rows, Scalar, Square, TargetJacobian
+from fisheral.typing import (
+    Array,
+    Bool,
+    Float,
+    InformationRoot,
+    Int,
+    Rows,
+    Scalar,
+    Shaped,
+    Square,
+    TargetJacobian,
+)
 
 
 def rank_tolerance(dtype: DTypeLike) -> float:
@@ -67,11 +77,11 @@ def stacked(rows: Rows) -> Float[Array, "block candidate*row dimension"]:
 
 
 def join(*roots: Float[Array, "... _ dimension"]) -> Square:
-    """Return the information factor of the sum of the information matrices with these factors."""
+    """Return the information root of the sum of the information matrices with these roots."""
     return triangular(namespace(roots).concatenate(roots, axis=-2))
 
 
-def qr_update(root: InformationFactor, rows: Rows) -> InformationFactor:
+def qr_update(root: InformationRoot, rows: Rows) -> InformationRoot:
     """Return the factor of R'R + sum of G'G: the information once `rows` are labelled too."""
     updated = lapack.updated_root(root, stacked(rows))
     return join(root, stacked(rows)) if updated is None else updated
@@ -130,7 +140,7 @@ class Inverse(NamedTuple):
 
     @classmethod
     def of(cls, root: Square, tolerance: float) -> "Inverse":
-        """Invert a triangular information factor, with an SVD only if its rank is in doubt."""
+        """Invert a triangular information root, with an SVD only if its rank is in doubt."""
         xp = namespace(root)
         scale = column_norms(root)
         nonzero_diagonal = (xp.abs(xp.diagonal(root, axis1=-2, axis2=-1)) > tolerance * scale).all()
@@ -216,13 +226,13 @@ class NullSpaceRegularization(NamedTuple):
             could make estimable.
     """
 
-    known: InformationFactor
-    regularization: InformationFactor
+    known: InformationRoot
+    regularization: InformationRoot
     attainable: Inverse
 
     @classmethod
     def of(
-        cls, root: InformationFactor, average: InformationFactor, tolerance: float
+        cls, root: InformationRoot, average: InformationRoot, tolerance: float
     ) -> "NullSpaceRegularization":
         """Build it from the labels' factor and the factor of the pool's mean information."""
         xp = namespace(root, average)
@@ -235,6 +245,6 @@ class NullSpaceRegularization(NamedTuple):
         known = join(root, attainable.null_space * attainable.scale[..., None, :])
         return cls(known, (basis.mT @ average) * keep[..., None], attainable)
 
-    def root(self, share: float = 1.0) -> InformationFactor:
+    def root(self, share: float = 1.0) -> InformationRoot:
         """Return the factor of the known information plus `share` times the regularization."""
         return join(self.known, share**0.5 * self.regularization)

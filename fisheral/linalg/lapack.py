@@ -14,12 +14,11 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import cond, identity_like, namespace
 from fisheral.compat import custom_vmap
 from fisheral.runtime.tuning import tuning
-from fisheral.typing import Array, InformationFactor, Square
+from fisheral.typing import Array, Float, InformationRoot, Square
 
 Matrix = Float[Array, "... m n"]
 Values = Float[Array, "... k"]
@@ -49,9 +48,9 @@ def _(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Square, Square]:
 
 
 def updated_root(
-    root: InformationFactor, rows: Float[Array, "block row dimension"]
-) -> InformationFactor | None:
-    """Update an information factor with new rows, at a cost quadratic in the dimension per row.
+    root: InformationRoot, rows: Float[Array, "block row dimension"]
+) -> InformationRoot | None:
+    """Update an information root with new rows, at a cost quadratic in the dimension per row.
 
     Returns:
         The new factor from LAPACK's triangular-pentagonal QR, or `None` if the caller must factor

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Float
 
 from fisheral.arrays import tree_where
 from fisheral.linalg import lapack
-from fisheral.typing import Array, Square
+from fisheral.typing import Array, Float, Square
 
 Vector = Float[Array, " dimension"]
 

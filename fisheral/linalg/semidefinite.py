@@ -1,12 +1,11 @@
 """Whitening by covariance matrices, which like a kernel's may be singular."""
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import namespace
 from fisheral.errors import InputError
 from fisheral.linalg import lapack
-from fisheral.typing import Array
+from fisheral.typing import Array, Float
 
 RESOLUTION = 1e-12
 """A variance below this share of the prior variance counts as rounding error."""

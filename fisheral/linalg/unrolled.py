@@ -9,10 +9,9 @@ from functools import reduce
 from operator import add
 
 import jax.numpy as jnp
-from jaxtyping import Float
 
 from fisheral.arrays import identity_like, namespace
-from fisheral.typing import Array, Square
+from fisheral.typing import Array, Float, Square
 
 LARGEST = 4
 """The largest dimension that is unrolled."""

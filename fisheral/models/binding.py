@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import precision
 from fisheral.compat import mentions_float32
@@ -14,6 +13,7 @@ from fisheral.errors import FisheralError, InputError
 from fisheral.models.codes import check_comparisons, check_range
 from fisheral.models.model import Model
 from fisheral.tables.columns import Columns, Levels, check_resolution, is_text
+from fisheral.typing import Float
 
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 

@@ -11,14 +11,13 @@ import itertools
 import jax
 import numpy as np
 from jax.experimental import checkify
-from jaxtyping import Float
 
 from fisheral.arrays import precision
 from fisheral.errors import InputError, Row
 from fisheral.models.model import Model
 from fisheral.search.ranking import evenly_spaced
 from fisheral.tables.columns import Columns, Levels, categories
-from fisheral.typing import Array, PyTree
+from fisheral.typing import Array, Float, PyTree
 
 
 def check_range(

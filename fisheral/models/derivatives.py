@@ -9,10 +9,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Float
 
 from fisheral.arrays import cond
-from fisheral.typing import Array
+from fisheral.typing import Array, Float
 
 Point = Float[jax.Array, " parameter"]
 Loss = Callable[[Float[Array, " parameter"]], Float[Array, ""]]

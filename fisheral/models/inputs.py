@@ -7,13 +7,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Shaped
 
 from fisheral.arrays import namespace
 from fisheral.errors import InputError, Row
 from fisheral.models.binding import SINGLE, BoundModel
 from fisheral.tables.columns import Columns, Levels, first_row, is_text
-from fisheral.typing import Array, PerRow, PyTree, TableLike
+from fisheral.typing import Array, PerRow, PyTree, Shaped, TableLike
 
 Leaves = tuple[Shaped[Array, "example ..."], ...]
 """The columns that a network reads, with examples on the first axis."""

@@ -6,7 +6,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Float
 
 from fisheral.arrays import namespace
 from fisheral.compat import sequential_vmap
@@ -20,7 +19,7 @@ from fisheral.models.parameters import Layout, SameArray
 from fisheral.models.pinning import Pinned
 from fisheral.models.programs import Program, Same
 from fisheral.runtime.tuning import tuning
-from fisheral.typing import Array, ModelFn, PyTree
+from fisheral.typing import Array, Float, ModelFn, PyTree
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,12 @@ from typing import TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.arrays import namespace
 from fisheral.compat import is_traced
 from fisheral.errors import InputError
 from fisheral.messages import listing
-from fisheral.typing import Array, PyTree
+from fisheral.typing import Array, Float, Int, PyTree
 
 SameArray = TypeVar("SameArray", bound=Array)
 """A NumPy or a JAX array, in a function that returns the kind that it was given."""

@@ -14,7 +14,6 @@ from functools import partial
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from fisheral.arrays import precision
@@ -23,7 +22,7 @@ from fisheral.messages import listing
 from fisheral.models.model import Model
 from fisheral.search.ranking import evenly_spaced
 from fisheral.tables.columns import Columns
-from fisheral.typing import Array, PyTree
+from fisheral.typing import Array, Float, Int, PyTree
 
 _Grid = tuple[
     Float[np.ndarray, " step"], Float[np.ndarray, "step output"], Float[np.ndarray, "step output"]

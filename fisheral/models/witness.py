@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import bucket, precision
 from fisheral.errors import InputError
 from fisheral.models.model import Model
 from fisheral.tables.columns import Columns
-from fisheral.typing import Array, PyTree
+from fisheral.typing import Array, Float, PyTree
 
 
 @dataclass(frozen=True)

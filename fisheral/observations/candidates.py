@@ -9,7 +9,6 @@ from typing import Literal, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Real
 
 from fisheral.arrays import precision
 from fisheral.errors import InputError, Row
@@ -23,7 +22,7 @@ from fisheral.runtime.devices import Devices
 from fisheral.runtime.tuning import tuning
 from fisheral.tables.columns import Columns, blocks, first_row, numbers, rows_of
 from fisheral.tables.spool import spooled
-from fisheral.typing import Array, PerRow, Positions, PyTree, TableLike
+from fisheral.typing import Array, Bool, Float, PerRow, Positions, PyTree, Real, TableLike
 
 Part: TypeAlias = Literal["rows", "factors", "gradient", "mean", "noise"]
 
@@ -199,12 +198,14 @@ class Candidates:
         def checked() -> Float[jax.Array, "candidate ..."]:
             if not np.isfinite(checksums).all():
                 with precision(self.dtype):
-                    self._explain(result, which, size)
+                    self._raise_for_bad_row(result, which, size)
             return result
 
         return checked
 
-    def _explain(self, result: Float[jax.Array, "candidate ..."], which: Places, size: int) -> None:
+    def _raise_for_bad_row(
+        self, result: Float[jax.Array, "candidate ..."], which: Places, size: int
+    ) -> None:
         """Raise an error naming the first non-finite row, unless only the checksum overflowed."""
         measurement = jax.tree.map(
             np.asarray, _measure_all(self._response, *self.inputs(which, size))

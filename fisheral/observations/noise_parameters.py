@@ -7,10 +7,8 @@ parameter only through the class `NoiseParameter`, so they treat them all alike.
 from dataclasses import dataclass
 from typing import ClassVar
 
-from jaxtyping import Bool, Float
-
 from fisheral.arrays import keep_rows, namespace
-from fisheral.typing import Array
+from fisheral.typing import Array, Bool, Float
 
 Spread = Float[Array, "..."] | float
 """The size of some noise, as one number or with one entry for each output."""

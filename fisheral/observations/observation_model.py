@@ -8,14 +8,13 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import STATIC, namespace, pytree
 from fisheral.models.model import Model
 from fisheral.observations.likelihoods.base import Label, Likelihood, Output, Variance
 from fisheral.observations.noise_parameters import Spread
 from fisheral.observations.response import Error, Measurement, Response, returned
-from fisheral.typing import Array, PyTree
+from fisheral.typing import Array, Float, PyTree
 
 Parameters = Float[Array, " parameter"]
 """All of f's parameters as one vector, frozen ones included."""

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Float
 
 from fisheral.errors import InputError
 from fisheral.linalg.factorization import compact
 from fisheral.observations.likelihoods.base import Likelihood, Variance
-from fisheral.typing import Array, PyTree
+from fisheral.typing import Array, Float, PyTree
 
 Error = Float[Array, "..."] | float
 """The known standard deviation of one label, as one number or in the label's shape."""

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Float
 
 from fisheral.errors import InputError, Row
 from fisheral.observations.candidates import (
@@ -24,7 +23,7 @@ from fisheral.observations.candidates import (
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.observations.response import Error
 from fisheral.tables.columns import Columns, first_row
-from fisheral.typing import Array, PerRow, PyTree, TableLike
+from fisheral.typing import Array, Float, PerRow, PyTree, TableLike
 
 ByLeaf = Mapping[int, Float[Array, "..."]]
 """An array in the shape of each leaf of x that has errors, keyed by the leaf's position."""

@@ -1,4 +1,4 @@
-"""The mean information matrix of a pool's candidates, as an information factor.
+"""The mean information matrix of a pool's candidates, as an information root.
 
 It gives the weight matrix of the I-criterion, and the regularization with which a selection starts
 when the labels leave some directions unidentified.
@@ -6,19 +6,18 @@ when the labels leave some directions unidentified.
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import identity_like, keep_rows
 from fisheral.linalg.factorization import stacked, triangular
 from fisheral.pools.pool import Pool
 from fisheral.pools.positions import Eligible
 from fisheral.runtime.devices import sharded
-from fisheral.typing import Array, InformationFactor, Mask, Rows, Square
+from fisheral.typing import Array, Float, InformationRoot, Mask, Rows, Square
 
 
 def average_root(
     pool: Pool, eligible: Eligible | None = None, exact: bool = True
-) -> InformationFactor:
+) -> InformationRoot:
     """Compute the factor R for which R'R is the mean of G'G over the candidates' rows G.
 
     A small pool is factored by QR. For a large one the Gram matrix is many times faster, and as

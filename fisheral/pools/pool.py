@@ -14,13 +14,12 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.arrays import pad, parts
 from fisheral.runtime.devices import Devices, device_memory
 from fisheral.runtime.resources import NEGLIGIBLE_BYTES, cache_room
 from fisheral.runtime.tuning import tuning
-from fisheral.typing import Positions, PyTree, Rows
+from fisheral.typing import Float, Int, Positions, PyTree, Rows
 
 SHORTLIST_ROWS = 4096
 SHORTLIST_NUMBERS = 2**21

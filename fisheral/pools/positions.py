@@ -5,9 +5,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
 
-from fisheral.typing import Mask, Positions
+from fisheral.typing import Bool, Float, Mask, Positions
 
 
 class Batch(NamedTuple):

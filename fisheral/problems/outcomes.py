@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import entr
-from jaxtyping import Float, Int
 from scipy.special import ndtr
 
 from fisheral.arrays import STATIC, precision, pytree
@@ -28,7 +27,7 @@ from fisheral.search.lazy import tighten
 from fisheral.sources.base import Source
 from fisheral.sources.bayes.posterior import Posterior, thinned
 from fisheral.sources.targets import Target
-from fisheral.typing import Array, Flag, Mask, PerCandidate, Positions, PyTree
+from fisheral.typing import Array, Flag, Float, Int, Mask, PerCandidate, Positions, PyTree
 
 Channel = Float[Array, "outcome draw"]
 Nats = Float[Array, "*candidate 2"]

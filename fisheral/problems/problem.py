@@ -6,7 +6,6 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
 
 from fisheral.arrays import STATIC, cond, keep_rows, pytree
 from fisheral.errors import Status
@@ -26,7 +25,7 @@ from fisheral.observations.response import Measurement
 from fisheral.sources.base import Source
 from fisheral.sources.dense import DenseSource, Seen
 from fisheral.sources.targets import Target
-from fisheral.typing import Array, Flag, Index, InformationFactor, Mask, PyTree, Rows
+from fisheral.typing import Array, Flag, Index, InformationRoot, Mask, PRNGKeyArray, PyTree, Rows
 
 
 class Setting(Protocol):
@@ -37,11 +36,11 @@ class Setting(Protocol):
         """The quantities of interest, or `None` for all parameters."""
 
     @property
-    def root(self) -> InformationFactor:
+    def root(self) -> InformationRoot:
         """The factor of the information so far, which may be singular."""
 
     @property
-    def starting_root(self) -> InformationFactor:
+    def starting_root(self) -> InformationRoot:
         """The same, regularised where it is singular so that a search can start from it."""
 
     @property
@@ -84,12 +83,12 @@ class Problem:
         return self._rows[0].seen
 
     @property
-    def root(self) -> InformationFactor:
+    def root(self) -> InformationRoot:
         source, (factors, *_) = self._rows
         return jnp.asarray(source.information(factors.shape[1:]), factors.dtype)
 
     @property
-    def starting_root(self) -> InformationFactor:
+    def starting_root(self) -> InformationRoot:
         return self._start(None)[0]
 
     @property
@@ -129,7 +128,7 @@ class Problem:
         kept = {name: keep_rows(usable, getattr(measurement, name), fills[name]) for name in fills}
         return source, measurement._replace(**kept)
 
-    def _start(self, criterion: Criterion | None) -> tuple[InformationFactor, Index]:
+    def _start(self, criterion: Criterion | None) -> tuple[InformationRoot, Index]:
         """Return `starting_root`, and as a `Status` whether any batch can determine the targets.
 
         A problem with no picks to make is only evaluated, so its information is left as it is.
@@ -138,7 +137,7 @@ class Problem:
         if not self.n:
             return root, Status.OK
 
-        def regularised(start: tuple[InformationFactor, Flag]) -> tuple[InformationFactor, Flag]:
+        def regularised(start: tuple[InformationRoot, Flag]) -> tuple[InformationRoot, Flag]:
             average = mean_root(self.measure().rows, self.mask)
             regularization = NullSpaceRegularization.of(root, average, tolerance)
             if criterion is None or criterion.targets is None:
@@ -149,7 +148,7 @@ class Problem:
             return regularization.root(), lost.any()
 
         is_regular = surely_full_rank(root, invert(root), tolerance)
-        unchanged: tuple[InformationFactor, Flag] = root, jnp.array(False)
+        unchanged: tuple[InformationRoot, Flag] = root, jnp.array(False)
         root, is_lost = cond(~is_regular, regularised, unchanged)
         return root, jnp.where(is_lost, Status.OUT_OF_REACH, Status.OK)
 
@@ -160,6 +159,6 @@ def problem_class(source: Source) -> type[Problem]:
     return Problem
 
 
-def mean_root(rows: Rows, mask: Mask) -> InformationFactor:
+def mean_root(rows: Rows, mask: Mask) -> InformationRoot:
     """Return the factor of the mean information G'G of the candidates in `mask`."""
     return triangular(stacked(weighted(rows, mask))) / mask.sum().astype(rows.dtype) ** 0.5

@@ -12,7 +12,6 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import bucket, keep_rows, namespace, pad, pytree
 from fisheral.errors import Status
@@ -46,7 +45,7 @@ from fisheral.sources.bayes.process import GaussianProcess, check_rows
 from fisheral.sources.dense import DenseSource, Seen
 from fisheral.sources.factors import Factors
 from fisheral.sources.parts import Parts
-from fisheral.typing import Index, PerCandidate, Positions
+from fisheral.typing import Float, Index, PerCandidate, Positions
 
 _MOST_IN_A_FULL_FORECAST = 2000
 _ANCHORS = 512
@@ -240,8 +239,8 @@ class ProcessRequest(Request):
         points = _some(self.inputs.x) if given is None else self.source.kernel.read(given, "points")
         return KernelDesignProblem(self.source, self.inputs, points)
 
-    def problem(self, n: int) -> tuple[Problem, np.dtype]:
-        padded = self.dense.problem(n)[0]
+    def core_problem(self, n: int) -> tuple[Problem, np.dtype]:
+        padded = self.dense.core_problem(n)[0]
         size = len(padded.mask)
         (x, error), measurement = jax.tree.map(
             lambda leaf: pad(leaf, size), (self.inputs, self._approximation[1])

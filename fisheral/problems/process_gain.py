@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 from scipy.special import entr, logsumexp
 
 from fisheral.arrays import parts
@@ -14,7 +13,7 @@ from fisheral.sources.bayes.hyperparameters import label_moments
 from fisheral.sources.bayes.kernel import Kernel, Values
 from fisheral.sources.bayes.posterior import thinned
 from fisheral.sources.bayes.process import BLOCKS, GaussianProcess, Known
-from fisheral.typing import Square
+from fisheral.typing import Float, Square
 
 Means = Float[np.ndarray, "draw pick"]
 Whitenings = Float[np.ndarray, "draw pick pick"]

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import bucket
 from fisheral.errors import Argument, InputError, UnidentifiedError
@@ -35,7 +34,8 @@ from fisheral.sources.parts import Parts
 from fisheral.sources.targets import Target
 from fisheral.typing import (
     Array,
-    InformationFactor,
+    Float,
+    InformationRoot,
     PerRow,
     Positions,
     PyTree,
@@ -105,12 +105,12 @@ class Request(ABC):
         """The request in terms of information rows, which for a kernel are an approximation."""
 
     @property
-    def root(self) -> InformationFactor:
+    def root(self) -> InformationRoot:
         return self.dense.known_root
 
     @property
-    def starting_root(self) -> InformationFactor:
-        return self.dense.roots[0]
+    def starting_root(self) -> InformationRoot:
+        return self.dense.stage_roots[0]
 
     @property
     def tolerance(self) -> float:
@@ -129,7 +129,7 @@ class Request(ABC):
         """
 
     @abstractmethod
-    def problem(self, n: int) -> tuple[Problem, np.dtype]:
+    def core_problem(self, n: int) -> tuple[Problem, np.dtype]:
         """Return the whole pool, padded, as the core's `Problem`, and its precision."""
 
     @abstractmethod
@@ -186,8 +186,8 @@ class DenseRequest(Request):
         return self
 
     @cached_property
-    def known_root(self) -> InformationFactor:
-        """The information factor of the labelled and the pending rows."""
+    def known_root(self) -> InformationRoot:
+        """The information root of the labelled and the pending rows."""
         root = np.asarray(self.source.information(self.pool.shape), np.float64)
         return qr_update(root, self.pool.take(self.pending)) if len(self.pending) else root
 
@@ -200,7 +200,7 @@ class DenseRequest(Request):
         return NullSpaceRegularization.of(self.root, average, self.tolerance)
 
     @cached_property
-    def roots(self) -> list[InformationFactor]:
+    def stage_roots(self) -> list[InformationRoot]:
         """The factor to start from, then ever less regularised: a tiny share misleads greedy."""
         if self.regularization is None:
             return [self.root]
@@ -212,7 +212,7 @@ class DenseRequest(Request):
         if not len(self.pending):
             return replace(self.source, root=self.root)
         self.pool.check()  # so that a bad row is named by its place in the pool
-        return self.source.ordered(self.candidates.subset(self.pending))
+        return self.source.with_pending(self.candidates.subset(self.pending))
 
     @property
     def seen(self) -> Seen:
@@ -234,9 +234,9 @@ class DenseRequest(Request):
             rank = int(self.regularization.attainable.rank.sum())
         else:
             rank = blocks * width
-        return DenseDesignProblem(criterion.compact(), self.roots, self.pool, max(1, rank))
+        return DenseDesignProblem(criterion.compact(), self.stage_roots, self.pool, max(1, rank))
 
-    def problem(self, n: int) -> tuple[Problem, np.dtype]:
+    def core_problem(self, n: int) -> tuple[Problem, np.dtype]:
         self.pool.check()
         candidates = self.candidates.whole()
         size = bucket(candidates.size, _LEAST_PADDED)
@@ -290,8 +290,8 @@ class DenseRequest(Request):
             part = min(whole, joint_gain(about_target, self.target))
         return part, whole - part, 0.0
 
-    def _forecast(self, root: InformationFactor, rows: Rows, jacobian: TargetJacobian) -> Forecast:
-        """Forecast the standard errors once `rows` are added to the information factor `root`.
+    def _forecast(self, root: InformationRoot, rows: Rows, jacobian: TargetJacobian) -> Forecast:
+        """Forecast the standard errors once `rows` are added to the information root `root`.
 
         By the delta method, the variances are the diagonal of L'M⁻¹L for the information M and the
         `jacobian` L. With no target they are summed, which gives the predictions' mean variance.
@@ -303,7 +303,7 @@ class DenseRequest(Request):
                 return np.sum(variances, axis=-1, keepdims=True)
             return self.source.calibrated(target, np.asarray(variances))
 
-        def stderr(root: InformationFactor) -> Float[np.ndarray, " target"]:
+        def stderr(root: InformationRoot) -> Float[np.ndarray, " target"]:
             variances = Inverse.of(root, tolerance).variances(jacobian, tolerance, is_summed)
             return np.sqrt(reported(variances)).astype(self.candidates.dtype)
 

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.arrays import bucket, namespace, pad, set_at
 from fisheral.errors import Argument
 from fisheral.pools.positions import Eligible
-from fisheral.typing import Array, Flag, Index, Mask, PerCandidate, Positions, Scalar
+from fisheral.typing import Array, Flag, Float, Index, Int, Mask, PerCandidate, Positions, Scalar
 
 SLACK = 1e-9
 """The relative tolerance of budgets and spacings, so that costs of 0.1 and 0.2 fit 0.3."""

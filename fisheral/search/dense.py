@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import parts
 from fisheral.information.criteria import Criterion
@@ -23,7 +22,7 @@ from fisheral.search.relaxation import Relaxed
 from fisheral.search.screening.speculation import Screening
 from fisheral.search.sweep import SLOTS
 from fisheral.search.variances import VarianceBounds, are_few
-from fisheral.typing import Array, InformationFactor, Positions, Rows
+from fisheral.typing import Array, Float, InformationRoot, Positions, Rows
 
 _NEGLIGIBLE_GAIN = 1e-26
 """A relative gain up to this size is only the square of a rounding error, and counts as zero."""
@@ -35,14 +34,15 @@ class DenseDesignProblem(DesignProblem):
 
     Attributes:
         criterion: what to minimise.
-        roots: the information factor before the batch. If that is singular, there are several with
-            ever less regularization, which exchange withdraws in stages. The last defines the loss.
+        stage_roots: the information root before the batch. If that is singular, there are several
+            with ever less regularization, which exchange withdraws in stages. The last defines the
+            loss.
         pool: the candidates' rows.
         rank: how many dimensions a log determinant spans, over all blocks.
     """
 
     criterion: Criterion
-    roots: Sequence[InformationFactor]
+    stage_roots: Sequence[InformationRoot]
     pool: Pool
     rank: int = 1
 
@@ -52,7 +52,7 @@ class DenseDesignProblem(DesignProblem):
 
     @property
     def stages(self) -> Sequence[Self]:
-        return [replace(self, roots=[root]) for root in self.roots]
+        return [replace(self, stage_roots=[root]) for root in self.stage_roots]
 
     def among(self, positions: Positions) -> Self:
         return replace(self, pool=self.pool.among(positions))
@@ -106,7 +106,7 @@ class DenseDesignProblem(DesignProblem):
         problem, gains = self.stages[0], list[Array]([np.empty(0)])
         unconstrained = Constraints(None, Eligible(self.pool.size), replicates=True)
         for part in parts(members, min(SLOTS, self.shortlist_size)):
-            problem = replace(problem, roots=[problem._root(earlier)])
+            problem = replace(problem, stage_roots=[problem._root(earlier)])
             sweep = problem.sweep(unconstrained, part, part[:0], part[:0])
             gains.append(
                 self.criterion.gain(sweep.in_order(np.arange(len(part))).scores, self.pool.terms)
@@ -136,7 +136,7 @@ class DenseDesignProblem(DesignProblem):
         return top_scorers(self.criterion, root, self.pool, eligible, count, "numerators")[0]
 
     def least_loss(self, count: int) -> float:
-        return self.criterion.least_value(self.roots[-1], count * self.pool.shape[1])
+        return self.criterion.least_value(self.stage_roots[-1], count * self.pool.shape[1])
 
     def relaxed(self, weights: OverPool, working: Positions) -> Relaxed:
         return Relaxed(self.criterion, self._weighted(weights), self._take(working))
@@ -147,25 +147,25 @@ class DenseDesignProblem(DesignProblem):
     @cached_property
     def _reference(self) -> float:
         """The loss without a batch, relative to which a determinant's precision is measured."""
-        return float(self.criterion.value(self.roots[0]))
+        return float(self.criterion.value(self.stage_roots[0]))
 
-    def _root(self, members: Positions) -> InformationFactor:
-        root = self.roots[-1]
+    def _root(self, members: Positions) -> InformationRoot:
+        root = self.stage_roots[-1]
         return qr_update(root, self.pool.take(members)) if len(members) else root
 
-    def _weighted(self, weights: OverPool) -> InformationFactor:
-        """Return the information factor of the approximate design with these weights.
+    def _weighted(self, weights: OverPool) -> InformationRoot:
+        """Return the information root of the approximate design with these weights.
 
         It includes some regularization. That keeps a singular design's sensitivities finite, and
         the bound stays valid because more information only raises the precision.
         """
         support = np.flatnonzero(weights)
-        stage = int(np.clip(3.5 - np.log10(max(1, weights.sum())), 0, len(self.roots) - 1))
-        return qr_update(self.roots[stage], weighted(self._take(support), weights[support]))
+        stage = int(np.clip(3.5 - np.log10(max(1, weights.sum())), 0, len(self.stage_roots) - 1))
+        return qr_update(self.stage_roots[stage], weighted(self._take(support), weights[support]))
 
 
 def _single_pick(
-    criterion: Criterion, root: InformationFactor, pool: Pool, eligible: Eligible
+    criterion: Criterion, root: InformationRoot, pool: Pool, eligible: Eligible
 ) -> Iterator[Batch]:
     """Yield the best candidate and its score, from one pass and with no loop to compile."""
     is_small = eligible.count <= pool.shortlist_size

@@ -9,13 +9,12 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
 from fisheral.arrays import namespace, pad, parts
 from fisheral.pools.pool import Chunk, Pool
 from fisheral.runtime.devices import Devices, sharded
 from fisheral.search.ranking import evenly_spaced
-from fisheral.typing import Array, PerCandidate, Positions, Rows
+from fisheral.typing import Array, Bool, Float, Int, PerCandidate, Positions, Rows
 
 Points = Float[Array, "_ coordinate"]
 

@@ -1,6 +1,6 @@
 """Fedorov exchange: improve a batch by swapping its members for better candidates.
 
-This is the second stage of a selection, with or without constraints. The swaps run in `sweep.py`,
+This is the second step of a selection, with or without constraints. The swaps run in `sweep.py`,
 and this module chooses which members and which outside candidates take part.
 """
 

@@ -1,6 +1,6 @@
 """Sequential greedy selection: each pick is the best candidate given the earlier ones.
 
-This is the first stage of a selection. Without constraints the picks are exact on a pool of any
+This is the first step of a selection. Without constraints the picks are exact on a pool of any
 size. Under constraints a large pool is searched through shortlists, which may miss the best pick.
 """
 
@@ -37,7 +37,7 @@ def collected(runs: Iterable[Batch], count: int) -> Batch:
     return Batch(*map(np.concatenate, zip(*finished, strict=True)))
 
 
-def ordered(problem: DesignProblem, members: Positions) -> Batch:
+def in_greedy_order(problem: DesignProblem, members: Positions) -> Batch:
     """Return `members` in greedy order, most useful first, with their gains."""
     members, count = np.sort(members), len(members)
     order, gains = greedy(problem.among(members), Constraints(count, Eligible(count)))

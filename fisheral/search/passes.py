@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import parts
 from fisheral.information.criteria import Criterion, QuadraticForms, WhiteningBasis, total
@@ -20,7 +19,7 @@ from fisheral.pools.pool import Chunk, Pool
 from fisheral.pools.positions import Eligible
 from fisheral.runtime.devices import Devices, sharded, thread_map
 from fisheral.search.ranking import Scored, TopK, top_k
-from fisheral.typing import Array, InformationFactor, PerCandidate, Positions, Rows, Scalar
+from fisheral.typing import Array, Float, InformationRoot, PerCandidate, Positions, Rows, Scalar
 
 
 class RoundedBasis(NamedTuple):
@@ -38,7 +37,7 @@ class RoundedBasis(NamedTuple):
     def of(
         cls,
         whitening: WhiteningBasis,
-        root: InformationFactor,
+        root: InformationRoot,
         devices: Devices,
         dtype: np.dtype | type,
     ) -> "RoundedBasis":
@@ -84,7 +83,7 @@ def scorer(criterion: Criterion, rounded: RoundedBasis, pool: Pool) -> Callable[
 
 
 def _field_scorer(
-    criterion: Criterion, root: InformationFactor, pool: Pool, field: str
+    criterion: Criterion, root: InformationRoot, pool: Pool, field: str
 ) -> Callable[[Chunk], PerCandidate]:
     rounded = RoundedBasis.of(criterion.whitening(root), root, pool.devices, pool.dtype)
     score = scorer(criterion, rounded, pool)
@@ -92,9 +91,9 @@ def _field_scorer(
 
 
 def score_all(
-    criterion: Criterion, root: InformationFactor, pool: Pool, field: str = "scores"
+    criterion: Criterion, root: InformationRoot, pool: Pool, field: str = "scores"
 ) -> Float[np.ndarray, " candidate"]:
-    """Score every candidate at the information factor `root`.
+    """Score every candidate at the information root `root`.
 
     Returns:
         The `field` of `Scores`, which is "scores" or "numerators". It is computed in the pool's
@@ -106,7 +105,7 @@ def score_all(
 
 def top_scorers(
     criterion: Criterion,
-    root: InformationFactor,
+    root: InformationRoot,
     pool: Pool,
     eligible: Eligible,
     count: int,
@@ -129,7 +128,7 @@ def top_scorers(
 
 
 def exact_scores(
-    criterion: Criterion, root: InformationFactor, pool: Pool, positions: Positions
+    criterion: Criterion, root: InformationRoot, pool: Pool, positions: Positions
 ) -> Float[np.ndarray, " _"]:
     """Score the candidates at `positions` on the host, in float64 and as sums of squares."""
     whitening = criterion.whitening(root)
@@ -138,7 +137,7 @@ def exact_scores(
 
 
 def tie_set(
-    criterion: Criterion, root: InformationFactor, pool: Pool, eligible: Eligible
+    criterion: Criterion, root: InformationRoot, pool: Pool, eligible: Eligible
 ) -> Positions:
     """Find a few positions that include the best eligible candidate, in one float64 pass.
 

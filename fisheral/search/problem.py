@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.information.state import InformationState
 from fisheral.pools.positions import Batch, Eligible
@@ -18,7 +17,7 @@ from fisheral.search.constraints import Constraints, Tracker
 from fisheral.search.ranking import OverPool, best_positions, evenly_spaced, merged, ranks_within
 from fisheral.search.relaxation import Relaxed
 from fisheral.search.sweep import SLOTS, Merit, Sweep
-from fisheral.typing import Positions
+from fisheral.typing import Float, Positions
 
 
 class DesignProblem(ABC):

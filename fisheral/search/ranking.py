@@ -5,13 +5,12 @@ speed of an unconstrained greedy selection, but never the picks.
 """
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
 from fisheral.information.state import TIE
 from fisheral.linalg.factorization import column_norms
 from fisheral.pools.pool import Chunk
 from fisheral.pools.positions import Batch, Eligible
-from fisheral.typing import Array, Positions, Rows
+from fisheral.typing import Array, Bool, Float, Int, Positions, Rows
 
 OverPool = Float[np.ndarray, " candidate"]
 """A number for each candidate of a pool, on the host."""

@@ -9,12 +9,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.information.criteria import Criterion
 from fisheral.linalg.factorization import invert, qr_update, stacked, weighted
 from fisheral.search.ranking import OverPool
-from fisheral.typing import InformationFactor, Rows, Square
+from fisheral.typing import Float, InformationRoot, Rows, Square
 
 _STEPS = 48
 
@@ -29,7 +28,7 @@ class Relaxed(NamedTuple):
     """
 
     criterion: Criterion
-    root: InformationFactor
+    root: InformationRoot
     rows: Rows
 
     def solve(

@@ -16,14 +16,13 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
 from fisheral.arrays import namespace, pad, set_at, while_loop
 from fisheral.information.state import TIE, RunningScores, first_at_least, first_best
 from fisheral.runtime.devices import on_host
 from fisheral.runtime.tuning import tuning
 from fisheral.search.constraints import Tracker
-from fisheral.typing import Array, Flag, Index, PerCandidate, Positions, Scalar
+from fisheral.typing import Array, Bool, Flag, Float, Index, Int, PerCandidate, Positions, Scalar
 
 SLOTS = 256
 """The most slots in one call. Arrays are padded to it, so a new batch size compiles nothing."""
@@ -163,7 +162,8 @@ class Sweep:
         """Run the loop to its end, and score from scratch whenever the scores go stale."""
         occupants, blank = pad(members, SLOTS).astype(np.int32), np.zeros(SLOTS)
         with on_host(not tuning().has_float64):
-            running = self.running or self.score(np.append(self.picked, members[: present * SLOTS]))
+            counted = np.append(self.picked, members) if present else self.picked
+            running = self.running or self.score(counted)
             chex.assert_equal_shape([running.scores, self.tracker.eligible])
             steps = tuple(np.zeros((SLOTS, *step.shape)) for step in running.steps)
             slots = Slots(occupants, blank, occupants, blank, steps)
@@ -201,6 +201,7 @@ def _move(running: RunningScores, loop: _Loop, rules: _Rules) -> tuple[RunningSc
     # Find the best candidate that is allowed, and let it in unless the occupant is as good.
     allowed = loop.tracker.allowed()
     if rules.merit is None:
+        # Scores rank as gains do, and without a merit no slack is spent, so they can stand in.
         merits = gains = xp.where(allowed, scores, -1)
         best = running.winner(merits)
         kept_merit = scores[occupant]

@@ -11,7 +11,6 @@ from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import bucket, identity_like, pad
 from fisheral.information.criteria import DCriterion, WhiteningBasis, project
@@ -23,7 +22,7 @@ from fisheral.pools.positions import Batch
 from fisheral.runtime.devices import Devices, sharded
 from fisheral.search.passes import RoundedBasis, score_all
 from fisheral.search.ranking import OverPool
-from fisheral.typing import Array, InformationFactor, PerCandidate, Positions, Rows
+from fisheral.typing import Array, Float, InformationRoot, PerCandidate, Positions, Rows
 
 Vectors = Float[Array, "block vector dimension"]
 
@@ -42,14 +41,14 @@ class VarianceBounds:
     """Each candidate's variance tr(ZΣZ') as picks shrink Σ. This implements `DecreasingScores`.
 
     Args:
-        root: the information factor before the first pick.
+        root: the information root before the first pick.
         scored: the rows Z whose variances are wanted.
         rows: the rows that each candidate adds to the information when it is picked, or `None` if
             picks are to change nothing. If they are `scored` itself, the variance is the
             D-criterion's score, and that criterion's gain decides what ties.
     """
 
-    def __init__(self, root: InformationFactor, scored: Pool, rows: Pool | None) -> None:
+    def __init__(self, root: InformationRoot, scored: Pool, rows: Pool | None) -> None:
         self.scored, self.rows, self.last_variance = scored, rows, np.inf
         self.start, self.picked = _Start(root, scored), list[np.ndarray]()
 
@@ -111,18 +110,18 @@ class VarianceBounds:
         return (basis @ rotation).mT, singular_values
 
     def _restart(self) -> None:
-        """Fold the picks into the information factor, and start again from there."""
+        """Fold the picks into the information root, and start again from there."""
         root = qr_update(self.start.root, np.array(self.picked, np.float64))
         self.start, self.picked = _Start(root, self.scored), []
 
 
 class _Start:
-    """An information factor, with upper bounds on the candidates' variances at it.
+    """An information root, with upper bounds on the candidates' variances at it.
 
     If the factor is the identity, `whiten` is `None` and the matrix products are skipped.
     """
 
-    def __init__(self, root: InformationFactor, pool: Pool) -> None:
+    def __init__(self, root: InformationRoot, pool: Pool) -> None:
         self.root, self.pool, self.dtype = root, pool, pool.dtype
         self.whiten = None if np.array_equal(root, identity_like(root)) else invert(root)
         self.rounding = 16 * (1 + root.shape[-1] ** 0.5) * float(np.finfo(pool.dtype).eps)

@@ -74,7 +74,8 @@ def select(
         exclude: positions to pass over. Both also take a boolean mask.
         replicates: whether a candidate may be measured more than once.
         seed: for a strategy that draws.
-        cost: each candidate's cost, in any form that `error` takes.
+        cost: each candidate's cost, in any form that `error` takes. It affects the picks only
+            with `budget` or `until`, and is otherwise just added up.
         budget: the most that the batch may cost.
         until: a standard error to reach with the cheapest batch: a number, or one for each target.
         constraints: any of `Include`, `PerGroup`, `SameLevel` and `Spacing`.

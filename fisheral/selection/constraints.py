@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.errors import Argument, InfeasibleError, InputError, Row, checked_count
 from fisheral.observations.candidates import per_row
 from fisheral.search.constraints import Constraints, MinimumDistance, Quota
 from fisheral.search.planning.plan import Preferences
 from fisheral.tables.columns import Columns, checked_positions, first_row, named_codes
-from fisheral.typing import PerRow, Positions, PyTree
+from fisheral.typing import Float, PerRow, Positions, PyTree
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +59,7 @@ Constraint = Include | PerGroup | SameLevel | Spacing
 
 
 def resolved(
-    batch: Constraints,
+    limits: Constraints,
     pool: Columns,
     constraints: Constraint | Sequence[Constraint],
     cost: PerRow,
@@ -68,19 +67,19 @@ def resolved(
     value: PerRow,
     keep: float | None,
 ) -> tuple[Constraints, Preferences]:
-    """Check `select`'s arguments about costs and constraints, and add them to `batch` as arrays."""
+    """Check `select`'s costs and constraints, and add them to `limits` as arrays."""
     preferences = Preferences()
     if cost is not None:
         costs = _each(cost, pool, "cost")
-        if (free := (costs <= 0) & batch.eligible.mask).any():
+        if (free := (costs <= 0) & limits.eligible.mask).any():
             raise InputError(
                 f"cost must be positive, but is {costs[free][0]} at ", Row(first_row(free)), "."
             )
-        batch = replace(batch, cost=np.where(batch.eligible.mask, costs, 1.0))
+        limits = replace(limits, cost=np.where(limits.eligible.mask, costs, 1.0))
     if budget is not None:
         if cost is None:
             raise InputError("budget needs each candidate's cost. Pass ", Argument("cost"), ".")
-        batch = replace(batch, budget=positive(budget, "budget"))
+        limits = replace(limits, budget=positive(budget, "budget"))
     if (value is None) != (keep is None):
         raise InputError(
             "Pass ",
@@ -95,11 +94,11 @@ def resolved(
         preferences = Preferences(None, _each(value, pool, "value"), float(keep))
     for one in constraints if isinstance(constraints, list | tuple) else [constraints]:
         if isinstance(one, Include):
-            batch = _included(batch, checked_positions(one.rows, pool.size, "Include"))
+            limits = _included(limits, checked_positions(one.rows, pool.size, "Include"))
         elif isinstance(one, PerGroup):
-            batch = replace(batch, quotas=(*batch.quotas, _quota(one, pool)))
+            limits = replace(limits, quotas=(*limits.quotas, _quota(one, pool)))
         elif isinstance(one, Spacing):
-            batch = replace(batch, spacings=(*batch.spacings, _minimum_distance(one, pool)))
+            limits = replace(limits, spacings=(*limits.spacings, _minimum_distance(one, pool)))
         elif isinstance(one, SameLevel):
             name: tuple[str | Argument, ...]
             name, codes = (_title(one, one.levels),), named_codes(one.levels, pool, "levels")[0]
@@ -113,7 +112,7 @@ def resolved(
             raise InputError(
                 f"A constraint must be Include, PerGroup, SameLevel or Spacing; got {one!r}."
             )
-    return batch, preferences
+    return limits, preferences
 
 
 def positive(value: float, name: str) -> float:
@@ -136,15 +135,15 @@ def _title(constraint: Constraint, column: PerRow, *settings: str) -> Argument:
     return Argument(name, f"{name}({', '.join([*words, *settings])})", ", ".join(settings))
 
 
-def _included(batch: Constraints, rows: Positions) -> Constraints:
-    forced = np.append(batch.forced, rows)
-    if (excluded := ~batch.eligible[rows]).any():
+def _included(limits: Constraints, rows: Positions) -> Constraints:
+    forced = np.append(limits.forced, rows)
+    if (excluded := ~limits.eligible[rows]).any():
         raise InfeasibleError(
             "The batch must include ",
             Row(int(rows[excluded][0])),
             ", but that is also pending or excluded.",
         )
-    return replace(batch, forced=forced if batch.replicates else np.unique(forced))
+    return replace(limits, forced=forced if limits.replicates else np.unique(forced))
 
 
 def _quota(rule: PerGroup, pool: Columns) -> Quota:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.errors import InfeasibleError, InputError, UnidentifiedError
 from fisheral.messages import listing
@@ -15,7 +14,7 @@ from fisheral.runtime.progress import progress_bar
 from fisheral.search.constraints import Constraints
 from fisheral.search.planning.plan import Plan, Preferences
 from fisheral.strategies.base import Strategy
-from fisheral.typing import PyTree
+from fisheral.typing import Float, PyTree
 
 MOST_PICKS = 1_000_000
 _MOST_SOUGHT = 100_000

@@ -6,13 +6,12 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.errors import Argument, UnidentifiedError, optional
 from fisheral.messages import listing
 from fisheral.problems.request import Forecast
 from fisheral.strategies.base import Strategy
-from fisheral.typing import PyTree
+from fisheral.typing import Float, Int, PyTree
 
 if TYPE_CHECKING:
     import pandas

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Float
 
 from fisheral.arrays import parts, precision
 from fisheral.errors import Argument, InputError
@@ -22,7 +21,9 @@ from fisheral.sources.base import Source
 from fisheral.sources.targets import Target
 from fisheral.typing import (
     Array,
-    InformationFactor,
+    Bool,
+    Float,
+    InformationRoot,
     PerRow,
     TableLike,
 )
@@ -87,7 +88,7 @@ class DenseSource(Source):
         seen: the rows behind that information.
     """
 
-    root: InformationFactor | None = None
+    root: InformationRoot | None = None
     seen: Seen | None = field(default=None, repr=False)
 
     @property
@@ -140,7 +141,7 @@ class DenseSource(Source):
         """
         return rank_tolerance(np.float64)
 
-    def information(self, shape: tuple[int, ...]) -> InformationFactor:
+    def information(self, shape: tuple[int, ...]) -> InformationRoot:
         """Return `root`, or the identity, checked against rows of shape (block, row, dimension)."""
         blocks, _, width = shape
         if self.root is None:
@@ -212,9 +213,9 @@ class DenseSource(Source):
 
     def condition(self, x: TableLike, error: PerRow = None, x_error: PerRow = None) -> Self:
         source, candidates = self.candidates(x, error, "x", None, x_error)
-        return source.ordered(candidates)
+        return source.with_pending(candidates)
 
-    def ordered(self, candidates: Candidates) -> Self:
+    def with_pending(self, candidates: Candidates) -> Self:
         """`condition` on candidates that are already checked, by a QR update of the root."""
         pool = candidates.pool("rows")
         root = self.information(pool.shape)

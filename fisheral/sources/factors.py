@@ -18,7 +18,7 @@ from fisheral.pools.pool import Places, Pool
 from fisheral.runtime.devices import Devices
 from fisheral.sources.dense import DenseSource, check_dimensions, check_rows_fit
 from fisheral.tables.columns import Columns, is_text, numbers
-from fisheral.typing import Array, InformationFactor, Scalar, TableLike
+from fisheral.typing import Array, InformationRoot, Scalar, TableLike
 
 
 @pytree
@@ -34,7 +34,7 @@ class Factors(DenseSource):
     """
 
     scatter: Scalar = 1.0
-    root: InformationFactor | None = field(default=None, kw_only=True, repr=False)
+    root: InformationRoot | None = field(default=None, kw_only=True, repr=False)
 
     @property
     def response(self) -> Response:
@@ -108,4 +108,4 @@ class _Given(Response):
     def __call__(self, x: Array, error: Error) -> Measurement:
         factors = x.reshape((1,) * (3 - x.ndim) + x.shape)
         noise = jnp.broadcast_to(jnp.hypot(self.scatter, error), factors.shape[:2])
-        return Measurement(factors, noise, jnp.zeros_like(noise), factors)
+        return Measurement(factors, noise, mean=jnp.zeros_like(noise), gradient=factors)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
 from fisheral.arrays import STATIC, precision, pytree
 from fisheral.errors import InputError
@@ -17,7 +16,7 @@ from fisheral.models.parameters import Layout
 from fisheral.models.switches import check_switches
 from fisheral.observations.candidates import cast
 from fisheral.tables.columns import Columns
-from fisheral.typing import Array, PyTree, TargetJacobian, TargetLike
+from fisheral.typing import Array, Bool, Float, PyTree, TargetJacobian, TargetLike
 
 
 @pytree

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Float
 
 from fisheral.arrays import namespace, pytree
 from fisheral.errors import InputError, Status
@@ -23,7 +22,7 @@ from fisheral.sources.fits.labelled import Labelled
 from fisheral.sources.targets import Target
 from fisheral.strategies.base import Strategy
 from fisheral.strategies.optimal import require_gain
-from fisheral.typing import Array, Index, PerCandidate, PyTree
+from fisheral.typing import Array, Float, Index, PerCandidate, PyTree
 
 
 @dataclass(frozen=True, kw_only=True)

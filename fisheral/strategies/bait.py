@@ -6,7 +6,6 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.arrays import bucket, keep_rows, namespace, pad, set_at
 from fisheral.information.criteria import LCriterion, deletion_losses
@@ -26,8 +25,10 @@ from fisheral.strategies.base import Strategy, run
 from fisheral.strategies.optimal import Optimal, require_gain
 from fisheral.typing import (
     Array,
+    Float,
     Index,
-    InformationFactor,
+    InformationRoot,
+    Int,
     Mask,
     PerCandidate,
     Rows,
@@ -101,7 +102,7 @@ class _Forward(Optimal):
         return self.built
 
 
-def _criterion(average: InformationFactor, size: int, seen: Seen | None) -> LCriterion:
+def _criterion(average: InformationRoot, size: int, seen: Seen | None) -> LCriterion:
     """Build tr(ΣF) from the labelled rows and the mean information of a pool of `size`."""
     if seen is None or not len(seen.mask):
         return LCriterion(average.mT, jointly=True)
@@ -112,13 +113,13 @@ def _criterion(average: InformationFactor, size: int, seen: Seen | None) -> LCri
 
 @jax.jit
 def _prune(
-    criterion: LCriterion, root: InformationFactor, rows: Rows, present: Mask, keep: Index
+    criterion: LCriterion, root: InformationRoot, rows: Rows, present: Mask, keep: Index
 ) -> tuple[Mask, PerCandidate]:
     """Remove the candidate whose loss raises the criterion least, until `keep` remain.
 
     Args:
         criterion: what to keep low.
-        root: the information factor without the batch.
+        root: the information root without the batch.
         rows: the batch's rows.
         present: a mask of the candidates that are in the batch at the start.
         keep: how many to keep.

@@ -7,7 +7,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.arrays import precision, set_at
 from fisheral.errors import Argument, FisheralError, InputError, Status
@@ -17,7 +16,7 @@ from fisheral.problems.problem import Problem
 from fisheral.problems.request import Request
 from fisheral.search.constraints import Constraints
 from fisheral.search.planning.plan import Plan, Preferences, is_simple
-from fisheral.typing import Flag, Index, Mask, PerCandidate, PyTree, Scalar
+from fisheral.typing import Flag, Float, Index, Int, Mask, PerCandidate, PyTree, Scalar
 
 
 class Picks(NamedTuple):
@@ -86,7 +85,7 @@ class Strategy(ABC):
 
         A strategy overrides this to reach the same picks on a pool that is read in chunks.
         """
-        problem, dtype = request.problem(n)
+        problem, dtype = request.core_problem(n)
         try:
             with precision(dtype):
                 indices, gains, status = map(np.asarray, _compiled_run(self, problem))

@@ -6,7 +6,6 @@ from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
 
 from fisheral.arrays import namespace, pytree
 from fisheral.errors import Status
@@ -28,7 +27,7 @@ from fisheral.search.greedy import collected
 from fisheral.search.lazy import lazy_greedy
 from fisheral.search.ranking import OverPool
 from fisheral.strategies.base import FollowsScores
-from fisheral.typing import Array, Index, Mask, PerCandidate, Positions, Scalar
+from fisheral.typing import Array, Index, Int, Mask, PerCandidate, Positions, Scalar
 
 
 @pytree

@@ -7,7 +7,6 @@ from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Int
 
 from fisheral.arrays import STATIC, parts, pytree
 from fisheral.information.state import RunningScores, first_best
@@ -26,7 +25,7 @@ from fisheral.search.distances import (
 from fisheral.search.greedy import collected
 from fisheral.strategies.base import FollowsScores
 from fisheral.strategies.core_set import nearest_labelled, starting_centres
-from fisheral.typing import Array, Index, Mask, PerCandidate, Scalar
+from fisheral.typing import Array, Bool, Index, Int, Mask, PerCandidate, Scalar
 
 
 @pytree

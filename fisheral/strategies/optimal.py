@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Int
 
 from fisheral.arrays import set_at
 from fisheral.errors import UnidentifiedError
@@ -17,7 +16,7 @@ from fisheral.problems.request import Request
 from fisheral.search.constraints import Constraints
 from fisheral.search.planning.plan import Plan, Preferences, plan
 from fisheral.strategies.base import Strategy
-from fisheral.typing import Array, Flag, Index, Mask, PerCandidate, Scalar
+from fisheral.typing import Array, Flag, Index, Int, Mask, PerCandidate, Scalar
 
 
 class Progress(NamedTuple):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
 from fisheral.errors import Status
 from fisheral.pools.positions import Batch
@@ -13,7 +12,7 @@ from fisheral.problems.problem import Problem
 from fisheral.problems.request import Request
 from fisheral.strategies.base import Strategy
 from fisheral.strategies.d_optimal import DOptimal
-from fisheral.typing import Index, Mask, PerCandidate
+from fisheral.typing import Index, Mask, PerCandidate, PRNGKeyArray
 
 State = tuple[PRNGKeyArray, Mask]
 

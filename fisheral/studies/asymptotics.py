@@ -1,14 +1,13 @@
 """The information in a strategy's picks, for the gain ratio of Eq. 12 of the Fisher paper."""
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import precision
 from fisheral.linalg.factorization import Inverse, rank_tolerance, triangular
 from fisheral.models.binding import DOUBLE
 from fisheral.observations.candidates import Candidates
 from fisheral.sources.fits.fit import Fit
-from fisheral.typing import TargetLike
+from fisheral.typing import Float, TargetLike
 
 
 def variance_shares(

@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Bool, Float, Int, Shaped
 
 from fisheral import core
 from fisheral.arrays import pad, precision, set_at
@@ -48,7 +47,7 @@ from fisheral.sources.fits.labelled import LabelledRows
 from fisheral.sources.targets import named
 from fisheral.strategies.base import Strategy
 from fisheral.studies.learner import Arm, Learner, RecursiveRefit, Refit, Refitted
-from fisheral.typing import Array, PyTree, TargetLike
+from fisheral.typing import Array, Bool, Float, Int, PyTree, Shaped, TargetLike
 
 Picked = Int[Array, " pick"]
 """The positions in a round's pool of the candidates that are picked."""

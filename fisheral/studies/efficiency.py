@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.errors import InputError
 from fisheral.messages import aligned, listing
 from fisheral.studies.study import Interval
+from fisheral.typing import Float, Int
 
 
 @dataclass(frozen=True, eq=False, repr=False)

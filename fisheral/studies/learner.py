@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Bool, Float
 
 from fisheral import core
 from fisheral.arrays import tree_where
@@ -26,7 +25,7 @@ from fisheral.sources.bayes.posterior import Posterior
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.fitting import unfitted
 from fisheral.sources.fits.labelled import LabelledRows
-from fisheral.typing import Array, Index, Mask, ModelFn, PyTree, Scalar
+from fisheral.typing import Array, Bool, Float, Index, Mask, ModelFn, PyTree, Scalar
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import jax
 import numpy as np
-from jaxtyping import Float
 from numpy.typing import DTypeLike
 
 from fisheral.errors import Argument, InputError
@@ -24,7 +23,7 @@ from fisheral.studies.asymptotics import variance_shares
 from fisheral.studies.campaign import Campaign, RoundPool, Sizes
 from fisheral.studies.learner import Learner, Refit, checked_learner
 from fisheral.studies.study import Study
-from fisheral.typing import Array, ModelFn, PerRow, PyTree, TableLike, TargetLike
+from fisheral.typing import Array, Float, ModelFn, PerRow, PyTree, TableLike, TargetLike
 
 
 def replay(

@@ -8,7 +8,6 @@ from functools import partial
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.arrays import parts
 from fisheral.errors import ConvergenceError, InputError, checked_count
@@ -27,7 +26,7 @@ from fisheral.sources.networks.warm_start import DIVERGENCE_ADVICE, prepare, war
 from fisheral.strategies.base import Strategy
 from fisheral.studies.efficiency import Efficiency
 from fisheral.tables.columns import Columns, checked_positions
-from fisheral.typing import ModelFn, PerRow, Positions, PyTree, TableLike
+from fisheral.typing import Float, Int, ModelFn, PerRow, Positions, PyTree, TableLike
 
 Route = Strategy | Callable[[Ensemble, TableLike, int, np.ndarray | None], object]
 """A way to choose a batch: a strategy, or a function of (ensemble, pool, n, error)."""

@@ -9,7 +9,6 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
 from numpy.typing import DTypeLike
 
 from fisheral.arrays import precision
@@ -27,7 +26,7 @@ from fisheral.studies.asymptotics import variance_shares
 from fisheral.studies.campaign import Campaign, RoundPool, Sizes
 from fisheral.studies.learner import Learner, Refit, checked_learner
 from fisheral.studies.study import Study
-from fisheral.typing import Array, ModelFn, PyTree, TargetLike
+from fisheral.typing import Array, Float, Int, ModelFn, PyTree, TargetLike
 
 Draw: TypeAlias = Callable[[jax.Array, int], PyTree]
 """A user's function `draw(key, m)`, which returns m candidates."""

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
 from scipy import special
 
 from fisheral.arrays import precision
@@ -16,7 +15,7 @@ from fisheral.messages import aligned, listing
 from fisheral.observations.observation_model import Parameters
 from fisheral.strategies.random import Random
 from fisheral.studies.campaign import Campaign, Track
-from fisheral.typing import PyTree
+from fisheral.typing import Bool, Float, Int, PyTree
 
 if TYPE_CHECKING:
     import pandas

@@ -2,11 +2,11 @@
 
 import numpy as np
 import scipy  # which loads its slow submodules on first use
-from jaxtyping import Float
 from numpy.typing import ArrayLike
 from scipy import special
 
 from fisheral.errors import InputError, checked_count
+from fisheral.typing import Float
 
 __all__ = ["exact_gain", "pick_density", "score_density"]
 

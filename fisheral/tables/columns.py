@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Int
 
 from fisheral.arrays import pad
 from fisheral.errors import InputError, Row
@@ -18,7 +17,7 @@ from fisheral.messages import is_number
 from fisheral.pools.pool import Places
 from fisheral.tables.sparse import dense_rows, is_sparse
 from fisheral.tables.spool import Lazy, large_map, release, spooled
-from fisheral.typing import Array, PerRow, Positions, PyTree, TableLike
+from fisheral.typing import Array, Bool, Int, PerRow, Positions, PyTree, TableLike
 
 if TYPE_CHECKING:
     import pyarrow as pa

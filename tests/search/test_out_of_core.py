@@ -17,7 +17,7 @@ from fisheral.runtime import tuning
 from fisheral.search.constraints import Constraints
 from fisheral.search.dense import DenseDesignProblem
 from fisheral.search.exchange import exchange
-from fisheral.search.greedy import greedy, ordered
+from fisheral.search.greedy import greedy, in_greedy_order
 from fisheral.search.screening import cached_scores, speculation
 from fisheral.tables import spool
 from tests.support.models import site_fit, sites
@@ -198,7 +198,7 @@ def test_positions_past_two_to_the_31(rng):
         near, far = (DenseDesignProblem(rule, [root], rows) for rows in (pool.Pool.of(z), far))
         expected = greedy(near, Constraints(30, Eligible(len(z))))
         found = greedy(far, constraints := Constraints(30, Last(2**33)))
-        better = ordered(far, exchange(far, constraints, found.positions))
+        better = in_greedy_order(far, exchange(far, constraints, found.positions))
     assert_array_equal(found.positions, start + expected.positions)
     assert_allclose(better.gains.sum(), expected.gains.sum(), rtol=0.01)
     assert better.positions.min() >= start

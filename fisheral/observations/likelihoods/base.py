@@ -7,12 +7,11 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Real
 
 from fisheral.compat import is_traced
 from fisheral.errors import Argument, InputError
 from fisheral.observations.noise_parameters import NoiseParameter, Scatter, Spread
-from fisheral.typing import Array
+from fisheral.typing import Array, Bool, Float, Real
 
 Output = Float[Array, " output"]
 """What f returns for one example, flattened to a vector."""

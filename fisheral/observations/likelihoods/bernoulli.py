@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
 from fisheral.observations.likelihoods.base import Label, Likelihood, Output, Variance
+from fisheral.typing import Bool, Float
 
 
 @dataclass(frozen=True)

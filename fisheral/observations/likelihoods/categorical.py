@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
 from fisheral.errors import InputError
 from fisheral.observations.likelihoods.base import Label, Likelihood, Output, Variance
-from fisheral.typing import Array
+from fisheral.typing import Array, Bool, Float, Int
 
 
 @dataclass(frozen=True)

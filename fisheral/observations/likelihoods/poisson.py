@@ -7,11 +7,11 @@ from numbers import Real
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
 from fisheral.errors import InputError
 from fisheral.observations.likelihoods.base import Label, Likelihood, Output, Variance
 from fisheral.observations.noise_parameters import NoiseParameter, QuasiDispersion
+from fisheral.typing import Bool, Float
 
 
 @dataclass(frozen=True)

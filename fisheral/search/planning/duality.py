@@ -18,12 +18,11 @@ second one then helps: n labels can lower a summed variance by at most its n lar
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.search.constraints import Constraints
 from fisheral.search.problem import DesignProblem
 from fisheral.search.ranking import OverPool, best_positions, evenly_spaced, merged
-from fisheral.typing import Positions
+from fisheral.typing import Float, Positions
 
 _WORKING_SET_SIZE = 96
 """The number of candidates whose weights are optimised at a time."""

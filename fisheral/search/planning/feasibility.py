@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.errors import Argument, InfeasibleError
 from fisheral.search.constraints import SLACK, Constraints
 from fisheral.search.ranking import ranks_within
-from fisheral.typing import Positions
+from fisheral.typing import Float, Positions
 
 _SECONDS = 10.0
 _MOST_SPACED = 2000

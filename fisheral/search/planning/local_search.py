@@ -11,7 +11,7 @@ import numpy as np
 
 from fisheral.search.constraints import Constraints, Tracker
 from fisheral.search.exchange import exchange, exchange_in_stages
-from fisheral.search.greedy import filled, ordered
+from fisheral.search.greedy import filled, in_greedy_order
 from fisheral.search.planning.duality import DualityBound
 from fisheral.search.planning.feasibility import feasible
 from fisheral.search.problem import DesignProblem
@@ -41,7 +41,9 @@ def constrained_search(problem: DesignProblem, constraints: Constraints, swap: b
     return members if constraints.count else _lengthened(problem, constraints, members, merits)
 
 
-def rounded(problem: DesignProblem, constraints: Constraints, design: DualityBound) -> Positions:
+def round_design(
+    problem: DesignProblem, constraints: Constraints, design: DualityBound
+) -> Positions:
     """Round an approximate design to a batch, and improve that by exchange.
 
     This gives a second start, since exchange alone can stall where only many swaps at once would
@@ -94,7 +96,7 @@ def maximise_value(
     most_loss = problem.loss_at(least_precision)
 
     log_typical_gain = np.log(
-        np.median(ordered(problem, members).gains[len(members) // 2 :]) or 1.0
+        np.median(in_greedy_order(problem, members).gains[len(members) // 2 :]) or 1.0
     )
     low, high = log_typical_gain - 7, log_typical_gain + 11
     for _ in range(_HALVINGS):
@@ -109,7 +111,13 @@ def maximise_value(
 
 
 def _merits(constraints: Constraints) -> list[Merit]:
-    """Return the rankings to try: by gain, and if costs matter, by forms of gain per cost."""
+    """Return the rankings to try: by gain, and if costs matter, by forms of gain per cost.
+
+    Gain alone can spend a budget on a few dear picks, and gain per cost on many useless ones.
+    Adding a typical cost to each price gives a ranking between the two. A budget that buys only a
+    few picks also tries a high power of the cost, which takes the cheapest candidates that gain
+    anything.
+    """
     costs, cost = constraints.eligible_costs, constraints.cost
     if constraints.budget is None or cost is None or not np.ptp(costs):
         return [Merit()]

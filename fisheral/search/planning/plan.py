@@ -10,19 +10,18 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
 from fisheral.errors import Argument, InfeasibleError
 from fisheral.information.state import TIE
 from fisheral.pools.positions import Batch
 from fisheral.search.constraints import Constraints
 from fisheral.search.exchange import exchange_in_stages
-from fisheral.search.greedy import greedy, ordered
+from fisheral.search.greedy import greedy, in_greedy_order
 from fisheral.search.planning.duality import duality_bound
-from fisheral.search.planning.local_search import constrained_search, maximise_value, rounded
+from fisheral.search.planning.local_search import constrained_search, maximise_value, round_design
 from fisheral.search.problem import DesignProblem
 from fisheral.search.ranking import OverPool
-from fisheral.typing import Positions
+from fisheral.typing import Int, Positions
 
 _GOOD_ENOUGH = 0.995
 """From this proven efficiency on, rounding the relaxation is not tried."""
@@ -116,7 +115,7 @@ def plan(
         best = max(valued, key=lambda option: values[option.in_pool(option.members)].sum())
     bounds = [option.bound for option in options if option.bound is not None]
     efficiency = min(1.0, float(best.precision / max(bounds))) if bounds else None
-    members, gains = best.batch or ordered(best.problem, best.members)
+    members, gains = best.batch or in_greedy_order(best.problem, best.members)
     return Plan(Batch(best.in_pool(members), gains), efficiency)
 
 
@@ -174,7 +173,7 @@ def _best(problem: DesignProblem, constraints: Constraints, swap: bool) -> _Opti
     if not swap or (bound := duality_bound(problem, constraints, best.members)) is None:
         return best
     if bound.is_relaxed and best.precision < _GOOD_ENOUGH * bound.precision:
-        other = _Option(problem, constraints, rounded(problem, constraints, bound))
+        other = _Option(problem, constraints, round_design(problem, constraints, bound))
         best = other if other.precision > best.precision * (1 + TIE) else best
     best.bound = bound.precision
     return best

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.arrays import bucket
 from fisheral.information.criteria import Criterion, QuadraticForms, UpdateVectors, WhiteningBasis
@@ -25,7 +24,7 @@ from fisheral.pools.positions import Eligible
 from fisheral.runtime.resources import cache_room
 from fisheral.search.passes import RoundedBasis, scorer
 from fisheral.search.ranking import TopK, top_k
-from fisheral.typing import Array, InformationFactor, Mask, PerCandidate, Positions
+from fisheral.typing import Array, Float, InformationRoot, Int, Mask, PerCandidate, Positions
 
 SUMMARY_BYTES = 2**28
 """The memory for a process's summaries. Beyond it, neighbours share one worst-case entry."""
@@ -57,7 +56,7 @@ class Summary(NamedTuple):
 
 
 class CachedScores:
-    """What is kept from scoring the whole pool at one information factor.
+    """What is kept from scoring the whole pool at one information root.
 
     Attributes:
         root: that factor.
@@ -73,7 +72,7 @@ class CachedScores:
     def __init__(
         self,
         criterion: Criterion,
-        root: InformationFactor,
+        root: InformationRoot,
         pool: Pool,
         eligible: Eligible,
         count: int,

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
 from fisheral.pools.pool import Pool
 from fisheral.search.screening.cached_scores import Cutoff
 from fisheral.search.screening.verification import STRIDE
 from fisheral.search.sweep import SLOTS
+from fisheral.typing import Int
 
 # Costs in multiply-adds, fitted on a CPU. In order, they are per shortlisted candidate in a run,
 # per cubed dimension for the bound, per verified candidate, and per number read by position.

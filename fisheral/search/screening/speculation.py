@@ -13,7 +13,6 @@ model affect only the speed.
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.information.criteria import Criterion, WhiteningBasis
 from fisheral.information.dense import DenseState, WoodburyScores, score_rows
@@ -43,7 +42,7 @@ from fisheral.search.screening.verification import (
     verify,
 )
 from fisheral.search.sweep import SLOTS, Sweep
-from fisheral.typing import InformationFactor, Positions, Rows
+from fisheral.typing import Float, InformationRoot, Positions, Rows
 
 MOST_UNSCREENED = 2**21
 """The most candidates that a verification remembers, which must exceed a shortlist's length.
@@ -66,7 +65,7 @@ class Screening:
 
     Args:
         criterion: what to minimise.
-        root: the nonsingular information factor before the batch.
+        root: the nonsingular information root before the batch.
         pool: the candidates' rows.
         eligible: the candidates that may be picked.
         replicates: whether a candidate may be picked more than once.
@@ -82,7 +81,7 @@ class Screening:
     def __init__(
         self,
         criterion: Criterion,
-        root: InformationFactor,
+        root: InformationRoot,
         pool: Pool,
         eligible: Eligible,
         replicates: bool,

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.arrays import pad
 from fisheral.information.criteria import Criterion, QuadraticForms, UpdateVectors, project
@@ -20,7 +19,7 @@ from fisheral.pools.pool import Chunk, Pool
 from fisheral.runtime.devices import sharded
 from fisheral.search.passes import RoundedBasis, forms_of
 from fisheral.search.sweep import SLOTS
-from fisheral.typing import Array, Index, PerCandidate, Positions, Rows, Scalar
+from fisheral.typing import Array, Float, Index, Int, PerCandidate, Positions, Rows, Scalar
 
 STRIDE = 16
 """The number of picks that one matrix product verifies."""

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Float, Int, PRNGKeyArray
 
 from fisheral.arrays import precision
 from fisheral.errors import ConvergenceError, InputError, checked_count
@@ -37,7 +36,18 @@ from fisheral.sources.bayes.process import (
 from fisheral.sources.bayes.sampling import with_scatter
 from fisheral.sources.fits.fitting import checked_labels
 from fisheral.tables.columns import Columns
-from fisheral.typing import Array, ModelFn, PerRow, PyTree, Scalar, Square, TableLike
+from fisheral.typing import (
+    Array,
+    Float,
+    Int,
+    ModelFn,
+    PerRow,
+    PRNGKeyArray,
+    PyTree,
+    Scalar,
+    Square,
+    TableLike,
+)
 
 Spectrum = Float[np.ndarray, " labelled"]
 

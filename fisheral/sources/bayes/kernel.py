@@ -7,7 +7,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import parts, precision
 from fisheral.errors import InputError
@@ -20,7 +19,7 @@ from fisheral.models.pinning import pinned
 from fisheral.models.witness import require_same
 from fisheral.search.ranking import evenly_spaced
 from fisheral.tables.columns import Columns
-from fisheral.typing import Array, ModelFn, PerRow, PyTree, TableLike
+from fisheral.typing import Array, Float, ModelFn, PerRow, PyTree, TableLike
 
 Values = Float[Array, " hyperparameter"]
 Draws = Float[Array, "draw hyperparameter"]

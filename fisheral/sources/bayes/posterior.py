@@ -10,7 +10,6 @@ from typing import Self
 
 import jax
 import numpy as np
-from jaxtyping import Float, Inexact, Int, Shaped
 
 from fisheral.arrays import STATIC, pytree
 from fisheral.errors import InputError, UnidentifiedError
@@ -27,7 +26,18 @@ from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.fitting import unfitted
 from fisheral.sources.fits.parametric import Conventions, Parametric
 from fisheral.tables.columns import numbers
-from fisheral.typing import Array, InformationFactor, ModelFn, PyTree, TableLike, TargetLike
+from fisheral.typing import (
+    Array,
+    Float,
+    Inexact,
+    InformationRoot,
+    Int,
+    ModelFn,
+    PyTree,
+    Shaped,
+    TableLike,
+    TargetLike,
+)
 
 BLOCKS = 32
 """How many draws a criterion is averaged over."""
@@ -75,7 +85,7 @@ class Posterior(Parametric):
     diagnostics: Diagnostics | None = None
     blocks: int = field(default=BLOCKS, metadata=STATIC)
     normal: bool = field(default=False, metadata=STATIC)
-    root_of_draws: InformationFactor
+    root_of_draws: InformationRoot
 
     @classmethod
     def of(

@@ -8,7 +8,6 @@ from typing import NamedTuple, Self
 import jax
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Bool, Float
 
 from fisheral.arrays import STATIC, bucket, namespace, pad, precision, pytree
 from fisheral.errors import InputError, Row
@@ -23,7 +22,17 @@ from fisheral.sources.base import Source
 from fisheral.sources.bayes.kernel import Draws, Kernel, over_draws
 from fisheral.sources.bayes.posterior import thinned
 from fisheral.tables.columns import Columns, first_row
-from fisheral.typing import Array, Index, PerCandidate, PerRow, PyTree, Scalar, TableLike
+from fisheral.typing import (
+    Array,
+    Bool,
+    Float,
+    Index,
+    PerCandidate,
+    PerRow,
+    PyTree,
+    Scalar,
+    TableLike,
+)
 
 BLOCKS = 16
 """How many draws of the hyperparameters a criterion is averaged over."""
@@ -115,7 +124,17 @@ class GaussianProcess(Source):
         diagnostics: Diagnostics | None = None,
         estimated_scatter: float | None = None,
     ) -> Self:
-        """Condition the process on the known rows, for up to `BLOCKS` of the draws."""
+        """Condition the process on the known rows, for up to `BLOCKS` of the draws.
+
+        Each draw of the hyperparameters gives a factor of the labels' covariance K + S, and the
+        kriging weights (K + S)⁻¹y of its mean (Rasmussen and Williams 2006, algorithm 2.1).
+
+        Args:
+            kernel, known: the covariance function, and the labelled and pending rows.
+            values, scatters: the draws of the hyperparameters, and of the scatter for forecasts.
+            diagnostics: those of the sampler, if the draws were sampled.
+            estimated_scatter: the scatter for the mean, if forecasts use a wider one.
+        """
         blocks = thinned(values, BLOCKS), thinned(scatters, BLOCKS)
         whiten = _whitenings(kernel, known, *blocks)
         is_reusable = estimated_scatter is None and known.labelled == known.mask.sum()

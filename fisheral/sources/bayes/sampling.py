@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
 from fisheral.arrays import STATIC, bucket, keep_rows, namespace, pad, precision, pytree
 from fisheral.errors import InputError, Status, checked_count
@@ -38,7 +37,7 @@ from fisheral.sources.fits.fitting import checked_labels, unfitted
 from fisheral.sources.fits.labelled import Labelled, LabelledRows, chunked_terms
 from fisheral.sources.fits.noise_scoring import NoiseScoring
 from fisheral.sources.fits.parametric import Conventions
-from fisheral.typing import Array, ModelFn, PerRow, PyTree, Scalar, TableLike
+from fisheral.typing import Array, Bool, Float, Int, ModelFn, PerRow, PyTree, Scalar, TableLike
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
@@ -193,7 +192,7 @@ def sample_posterior(
         source = _before_labels(sample, terms, unknowns, likelihood, cast(latent, DOUBLE), blocks)
         conventions = centre.conventions._replace(had_errors=bool(np.any(table.error)))
         source = replace(source, conventions=conventions).witnessed(table)
-        source = source.ordered(replace(table, response=source.response))
+        source = source.with_pending(replace(table, response=source.response))
     return replace(source, root_of_draws=source.root)
 
 

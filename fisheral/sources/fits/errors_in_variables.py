@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.errors import ConvergenceError, InputError, Row
 from fisheral.linalg.factorization import Inverse, rank_tolerance, triangular
@@ -19,7 +18,7 @@ from fisheral.observations.x_errors import (
     x_slopes,
 )
 from fisheral.sources.fits.fit import Fit
-from fisheral.typing import Array, InformationFactor
+from fisheral.typing import Array, Float, InformationRoot
 
 _MOST_ROUNDS = 100
 
@@ -123,8 +122,8 @@ def _without_spurious_information(
 
 
 def _discounted(
-    root: InformationFactor, spurious_rows: Float[Array, "example entry free"], dtype: np.dtype
-) -> InformationFactor:
+    root: InformationRoot, spurious_rows: Float[Array, "example entry free"], dtype: np.dtype
+) -> InformationRoot:
     """Remove the spurious information that errors on x add by widening the spread of x.
 
     Let M be the information, with the root `root`, and C the part of it that `spurious_rows` give.

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Bool, Float, Inexact, Int
 
 from fisheral.arrays import namespace
 from fisheral.inference.forecast_scatter import forecast_variance
@@ -18,7 +17,7 @@ from fisheral.sources.fits.fisher_scoring import Search, solve
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.labelled import LabelledRows
 from fisheral.sources.fits.objective import Objective
-from fisheral.typing import Array, ModelFn, PyTree
+from fisheral.typing import Array, Bool, Float, Inexact, Int, ModelFn, PyTree
 
 
 def fit_at(objective: Objective, search: Search) -> Fit:

@@ -8,7 +8,6 @@ sets are orthogonal, so each step is one block of the joint scoring step.
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
 from fisheral.arrays import cond, namespace, tree_where, while_loop
 from fisheral.errors import Status
@@ -16,7 +15,7 @@ from fisheral.linalg import lapack
 from fisheral.linalg.factorization import column_norms
 from fisheral.sources.fits.noise_scoring import Components, secant_step
 from fisheral.sources.fits.objective import Free, Local, Objective
-from fisheral.typing import Array
+from fisheral.typing import Array, Bool, Float, Int
 
 MOST_STEPS = 2000
 

@@ -5,7 +5,6 @@ from typing import Self
 
 import jax
 import numpy as np
-from jaxtyping import Float, Inexact
 
 from fisheral.arrays import namespace, pytree
 from fisheral.compat import is_traced
@@ -20,10 +19,8 @@ from fisheral.observations.likelihoods.gaussian import Gaussian
 from fisheral.observations.noise_parameters import Spread
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.sources import targets
-from fisheral.sources.fits.labelled import Labelled
 from fisheral.sources.fits.parametric import Parametric
-from fisheral.typing import Array, InformationFactor, PyTree, TargetLike
-
+from fisheral.typing import Array, Float, Inexact, InformationRoot, PyTree, TargetLike
 
 
 @pytree
@@ -38,7 +35,7 @@ class Fit(Parametric):
     """
 
     forecast_variance: Float[Array, "..."] | None = None
-    root_at_estimate: InformationFactor | None = None
+    root_at_estimate: InformationRoot | None = None
 
     @property
     def stderr(self) -> PyTree:
@@ -111,7 +108,7 @@ class Fit(Parametric):
         return replace(self.linearization, variance=self.forecast_variance)
 
     @property
-    def estimates_root(self) -> InformationFactor:
+    def estimates_root(self) -> InformationRoot:
         """The root of the information behind `stderr` and `covariance`."""
         return self.root if self.root_at_estimate is None else self.root_at_estimate
 
@@ -121,9 +118,9 @@ class Fit(Parametric):
             self, root=self.estimates_root, forecast_variance=None, root_at_estimate=None
         )
 
-    def ordered(self, candidates: Candidates) -> Self:
+    def with_pending(self, candidates: Candidates) -> Self:
         # With rows that have no labels yet, standard errors are forecasts.
-        return replace(super().ordered(candidates), root_at_estimate=None)
+        return replace(super().with_pending(candidates), root_at_estimate=None)
 
     def target(self, target: TargetLike, dtype: np.dtype | None = None) -> targets.Target:
         if callable(target):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
 from numpy.typing import DTypeLike
 
 from fisheral.errors import Argument, ConvergenceError, InputError, Row, Status
@@ -43,7 +42,7 @@ from fisheral.sources.fits.objective import Objective
 from fisheral.sources.fits.parametric import Conventions
 from fisheral.sources.fits.restarts import best_optimum
 from fisheral.tables.columns import Columns, as_array, first_row, numbers
-from fisheral.typing import Array, ModelFn, PerRow, PyTree, TableLike
+from fisheral.typing import Array, Bool, Float, ModelFn, PerRow, PyTree, Shaped, TableLike
 
 
 def fit(

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
 from fisheral.arrays import keep_rows, namespace
 from fisheral.inference.forecast_scatter import Residuals
@@ -17,7 +16,7 @@ from fisheral.observations.likelihoods.base import Label
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.observations.response import Error, Errors, Measurement, returned
 from fisheral.sources.dense import Seen
-from fisheral.typing import Array, PyTree
+from fisheral.typing import Array, Bool, Float, PyTree
 
 
 class Labelled(NamedTuple):

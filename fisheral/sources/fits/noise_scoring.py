@@ -14,13 +14,12 @@ its own, and nothing here depends on which likelihood they belong to.
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Float
 
 from fisheral.arrays import namespace
 from fisheral.linalg.factorization import Inverse, triangular
 from fisheral.observations.noise_parameters import NoiseParameter, Spread
 from fisheral.observations.observation_model import ObservationModel
-from fisheral.typing import Array, Scalar
+from fisheral.typing import Array, Bool, Float, Scalar
 
 Components = Float[Array, "output component"]
 """One number for each variance component of each output."""

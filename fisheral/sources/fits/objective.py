@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped
 
 from fisheral.arrays import namespace, set_at
 from fisheral.inference.priors import Prior
@@ -15,7 +14,7 @@ from fisheral.observations.likelihoods.base import Likelihood, Scattered
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.sources.fits.labelled import Labelled, LabelledRows
 from fisheral.sources.fits.noise_scoring import Components, NoiseScoring, NoiseStep
-from fisheral.typing import Array
+from fisheral.typing import Array, Bool, Float, Int, Shaped
 
 Free = Float[Array, " free"]
 """One number for each parameter of f that is not frozen."""

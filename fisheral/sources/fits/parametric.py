@@ -6,7 +6,6 @@ from typing import NamedTuple, Self
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Inexact
 
 from fisheral.arrays import STATIC, namespace
 from fisheral.errors import InputError
@@ -22,7 +21,7 @@ from fisheral.observations.observation_model import ObservationModel
 from fisheral.sources.dense import DenseSource
 from fisheral.sources.fits.labelled import Labelled
 from fisheral.tables.columns import Columns, Levels
-from fisheral.typing import Array, InformationFactor, PyTree, TableLike
+from fisheral.typing import Array, Bool, Float, Inexact, InformationRoot, PyTree, TableLike
 
 
 class Conventions(NamedTuple):
@@ -66,7 +65,7 @@ class Parametric(DenseSource):
     linearization: ObservationModel
     labelled: Labelled | None = None
     conventions: Conventions = field(default=Conventions(), metadata=STATIC)
-    root: InformationFactor = field(kw_only=True)
+    root: InformationRoot = field(kw_only=True)
 
     parametric = True
 
@@ -103,7 +102,7 @@ class Parametric(DenseSource):
     def predict(self, x: TableLike) -> Inexact[np.ndarray, "example ..."]:
         """The expected label of each row of `x`: a mean, a probability or a rate."""
         source, rows = self.read(x, "x")
-        return source.linearization.model.as_given(rows.collect("mean"))
+        return np.asarray(source.linearization.model.as_given(rows.collect("mean")))
 
     @property
     def needs_errors(self) -> bool:

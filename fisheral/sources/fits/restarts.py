@@ -8,7 +8,6 @@ from the most promising starts.
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import precision
 from fisheral.errors import ConvergenceError, Status
@@ -18,7 +17,7 @@ from fisheral.observations.candidates import Candidates
 from fisheral.sources.fits.fisher_scoring import Search, improvement, solve
 from fisheral.sources.fits.labelled import Labelled
 from fisheral.sources.fits.objective import Objective
-from fisheral.typing import Array, PyTree, Scalar
+from fisheral.typing import Array, Float, PyTree, Scalar
 
 _MOST_PARAMETERS = 16
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.arrays import pytree
 from fisheral.compat import is_traced
@@ -20,7 +19,7 @@ from fisheral.errors import InputError
 from fisheral.messages import listing
 from fisheral.models.inputs import Leaves
 from fisheral.observations.likelihoods.base import Likelihood, Scattered
-from fisheral.observations.response import Measurement
+from fisheral.observations.response import Error, Measurement
 from fisheral.runtime.checkpoints import Checkpoint
 from fisheral.runtime.devices import Devices, using
 from fisheral.sources.dense import Seen
@@ -37,7 +36,7 @@ from fisheral.sources.networks.shards import Shards, group_codes, orthogonal_arr
 from fisheral.sources.networks.trained import SMALL_TABLE, Trained, expected_labels
 from fisheral.sources.networks.warm_start import continued
 from fisheral.tables.columns import Columns
-from fisheral.typing import Array, ModelFn, PerRow, PyTree, TableLike
+from fisheral.typing import Float, Int, ModelFn, PerRow, PyTree, TableLike
 
 
 @pytree
@@ -62,7 +61,7 @@ class Members(NetworkResponse):
         rows = rows * self.stretch[None, None].astype(values.dtype)
         return Features(values.mean(axis=0), rows.transpose(1, 2, 0))
 
-    def measure(self, features: Features, error: Array) -> Measurement:
+    def measure(self, features: Features, error: Error) -> Measurement:
         mean = features.values + self.scaling.offset * self.likelihood.is_plain
         noise = jnp.hypot(self.noise, jnp.ravel(error))
         if isinstance(self.likelihood, Scattered):

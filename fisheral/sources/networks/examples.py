@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
 
 from fisheral.arrays import precision
 from fisheral.errors import InputError
@@ -18,7 +17,7 @@ from fisheral.observations.likelihoods.student_t import StudentT
 from fisheral.sources.fits.fitting import checked_labels, fit
 from fisheral.sources.networks.network import HostLeaves, Network, PerOutput, Predictions, Scaling
 from fisheral.tables.columns import Columns
-from fisheral.typing import PerRow, Positions, TableLike
+from fisheral.typing import Bool, Float, PerRow, Positions, Shaped, TableLike
 
 _MAD_TO_DEVIATION = 1.48
 """For normal data, the standard deviation is this multiple of the median absolute deviation."""

@@ -12,7 +12,6 @@ from typing import NamedTuple, Self
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import STATIC
 from fisheral.errors import InputError, Row
@@ -32,7 +31,7 @@ from fisheral.sources.networks.network import HostLeaves, Network, PerOutput, Sc
 from fisheral.sources.networks.trained import Trained
 from fisheral.tables.columns import Columns, first_row
 from fisheral.tables.spool import scratch
-from fisheral.typing import Array, PyTree, TableLike
+from fisheral.typing import Array, Float, PyTree, TableLike
 
 _BYTES_IN_MEMORY = 2**32
 
@@ -77,7 +76,7 @@ class NetworkResponse(Response):
         """The expensive stage: run the network on a chunk of scaled rows."""
 
     @abstractmethod
-    def measure(self, features: Features, error: Array) -> Measurement:
+    def measure(self, features: Features, error: Error) -> Measurement:
         """The cheap stage: combine one candidate's features with its known error."""
 
     def for_features(self) -> Self:

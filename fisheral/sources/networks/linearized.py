@@ -11,7 +11,6 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.arrays import STATIC, precision, pytree
 from fisheral.errors import ConvergenceError, checked_count
@@ -20,7 +19,7 @@ from fisheral.models.inputs import Leaves
 from fisheral.observations.likelihoods.base import Likelihood, Scattered
 from fisheral.observations.likelihoods.categorical import Categorical
 from fisheral.observations.likelihoods.gaussian import Gaussian
-from fisheral.observations.response import Measurement
+from fisheral.observations.response import Error, Measurement
 from fisheral.sources.dense import check_dimensions
 from fisheral.sources.networks.features import Features, NetworkResponse, NetworkSource
 from fisheral.sources.networks.network import PerOutput
@@ -33,7 +32,7 @@ from fisheral.sources.networks.sketch import (
 )
 from fisheral.sources.networks.trained import Trained
 from fisheral.sources.networks.warm_start import as_given, magnitude, prepare, warm_start
-from fisheral.typing import Array, ModelFn, PerRow, PyTree, TableLike
+from fisheral.typing import Array, Float, ModelFn, PerRow, PyTree, TableLike
 
 
 @pytree
@@ -62,7 +61,7 @@ class Gradients(NetworkResponse):
         output, rows = sketched_jacobian(self.network, self.weights, self.varied, self.sketch, x)
         return Features(output, rows * self.scaling.unit[None, :, None])
 
-    def measure(self, features: Features, error: Array) -> Measurement:
+    def measure(self, features: Features, error: Error) -> Measurement:
         """For a classifier, the gradient is that of the probability's mean over the posterior.
 
         Near 0 or 1 a probability has no slope, however uncertain its logit is. By MacKay's (1992)
@@ -201,7 +200,7 @@ def linearize_trained(
 
     prior = Linearized(trained, gradients)
     with precision():
-        source = prior.ordered(prior.labelled(features))
+        source = prior.with_pending(prior.labelled(features))
     if not trained.classifies:
         return source
     whiten = invert(np.asarray(source.root, np.float64))[0]

@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Shaped
 
 from fisheral.arrays import pad, precision
 from fisheral.compat.jaxprs import numbers_per_example, snapshot, used_inputs
@@ -26,7 +25,7 @@ from fisheral.pools.pool import slices
 from fisheral.runtime.devices import thread_map
 from fisheral.runtime.tuning import tuning
 from fisheral.sources.networks.modules import Code, Weights, adapt, is_module
-from fisheral.typing import ModelFn, PyTree, TableLike
+from fisheral.typing import Float, ModelFn, PyTree, Shaped, TableLike
 
 Result = TypeVar("Result")
 PerOutput = Float[np.ndarray, " output"]

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.observations.likelihoods.student_t import StudentT
 from fisheral.sources.networks.network import PerOutput, Predictions
 from fisheral.sources.networks.trained import SMALL_TABLE, Pilot, Trained
-from fisheral.typing import Positions
+from fisheral.typing import Float, Positions
 
 DECAY_EPOCHS = 4.0, 10.0, 30.0, 100.0
 """The timescales of weight decay that are tried, from the fastest decay to the slowest."""

@@ -5,12 +5,11 @@ import heapq
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.arrays import bucket
 from fisheral.errors import InputError
 from fisheral.tables.columns import Columns, named_codes
-from fisheral.typing import PerRow, Positions
+from fisheral.typing import Float, Int, PerRow, Positions
 
 MOST_SHARDS = 4096
 

@@ -5,14 +5,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
 
 from fisheral.compat.jaxprs import first_uses
 from fisheral.compat.rewriting import rewritten
 from fisheral.models.inputs import Leaves
 from fisheral.sources.networks.modules import Weights, unflatten_like
 from fisheral.sources.networks.network import Network
-from fisheral.typing import Array
+from fisheral.typing import Array, Float, Int
 
 
 class Sketch(NamedTuple):

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
 from fisheral.arrays import STATIC, pytree
 from fisheral.models.inputs import Leaves
@@ -24,7 +23,7 @@ from fisheral.sources.networks.modules import Weights, unflatten_like
 from fisheral.sources.networks.network import HostLeaves, Network, PerOutput, Predictions, Scaling
 from fisheral.sources.networks.optimizers import Loss, Optimizer, adam
 from fisheral.sources.networks.training import Trainer, TrainingData, TrainingRun
-from fisheral.typing import Array, Positions, PyTree
+from fisheral.typing import Array, Bool, Float, Int, Positions, PyTree
 
 SMALL_TABLE = 60
 """Up to this many labels, a fifth of them is too few to validate a pilot on."""
@@ -225,10 +224,20 @@ class Trained:
         return jax.tree.map(np.float32, data)._replace(x=x)
 
     def train_each(
-        self, runs: Sequence[TrainingRun], steps: int, title: str, groups: Sequence[range] = ()
+        self, runs: Sequence[TrainingRun], steps: int, title: str, together: Sequence[range] = ()
     ) -> list["Trained"]:
-        """Train copies from the present weights, singly or in `groups`, and return each."""
-        groups = groups or [range(i, i + 1) for i in range(len(runs))]
+        """Train one copy of the network for each run, starting from the present weights.
+
+        Args:
+            runs: each copy's rows, seed and settings.
+            steps: how many steps of the optimizer each copy takes.
+            title: the heading of the progress bar.
+            together: the runs that share one vectorised program. By default each trains alone.
+
+        Returns:
+            The trained copies, in the order of `runs`.
+        """
+        groups = together or [range(i, i + 1) for i in range(len(runs))]
         data, width = self.training_data(), len(groups[0])
         results = self.trainer.train(self.weights, data, runs, steps, title, width, groups)
         return [

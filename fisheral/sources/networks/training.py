@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Float, Int, Shaped, UInt32
 
 from fisheral.arrays import bucket, pad
 from fisheral.models.inputs import Leaves
@@ -22,7 +21,7 @@ from fisheral.runtime.tuning import tuning
 from fisheral.sources.networks.modules import Weights
 from fisheral.sources.networks.network import Network
 from fisheral.sources.networks.optimizers import Loss, Optimizer, extra_arguments, needed_arguments
-from fisheral.typing import Array, Positions, PyTree, Scalar
+from fisheral.typing import Array, Float, Int, Positions, PyTree, Scalar, Shaped, UInt32
 
 _Carry = tuple[Weights, PyTree]
 """What a step changes: the weights, and the optimizer's state."""

@@ -5,7 +5,6 @@ from functools import partial
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from fisheral.errors import ConvergenceError, FisheralError, InputError, checked_count
 from fisheral.linalg.factorization import Inverse, rank_tolerance
@@ -18,7 +17,7 @@ from fisheral.sources.networks.optimizers import Loss, Optimizer, needed_argumen
 from fisheral.sources.networks.pilots import DECAY_EPOCHS, tuned
 from fisheral.sources.networks.probing import OutputRange, inputs_of, output_range
 from fisheral.sources.networks.trained import NO_PILOT, Recipe, Trained, shuffled
-from fisheral.typing import ModelFn, PerRow, PyTree, TableLike
+from fisheral.typing import Float, ModelFn, PerRow, PyTree, TableLike
 
 _MOST_IN_A_FORMULA = 16
 _MOST_IN_A_LINEAR_MODEL = 512
