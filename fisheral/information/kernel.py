@@ -106,7 +106,7 @@ class KernelCovariance(NamedTuple):
         variance = jnp.maximum(self.variance, 0)
         if self.cross is None:
             return ((variance / self.noise)[:, None, None],)
-        squares = (self.cross[..., None, :] @ self.cross[..., None])[..., 0, 0]
+        squares = jnp.square(self.cross).sum(axis=2)
         squares *= self._label_precision(variance, self.noise, self.prior) > 0
         # A label may be free of noise, since the I-criterion's gain has a limit there.
         floats = jnp.finfo(variance.dtype)
