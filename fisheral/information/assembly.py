@@ -80,12 +80,5 @@ def _written(
 
 def _candidate_axes(covariance: KernelCovariance) -> KernelCovariance:
     """Give the axis of each array that runs over the candidates, or -1 if it has none."""
-    return KernelCovariance(
-        prior=1,
-        variance=1,
-        noise=1,
-        stack=2,
-        signs=-1,
-        used=-1,
-        cross=None if covariance.cross is None else 1,
-    )  # type: ignore[arg-type]
+    axes = {"prior": 1, "variance": 1, "noise": 1, "stack": 2, "signs": -1, "used": -1}
+    return KernelCovariance._make([*axes.values(), None if covariance.cross is None else 1])

@@ -292,7 +292,7 @@ class LCriterion(Criterion):
         if whitened_targets.shape[-1] == 1:
             basis, values = spanning(whitened_targets), xp.linalg.norm(whitened_targets, axis=-2)
         else:
-            basis, values = lapack.left_singular(whitened_targets)
+            basis, values, _ = lapack.svd(whitened_targets)
         weights = xp.pad(values**2, ((0, 0), (0, root.shape[-1] - values.shape[-1])))
         return WhiteningBasis(matmul(whiten, basis), xp.stack([weights, xp.ones_like(weights)]))
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.arrays import cond, identity_like, namespace
+from fisheral.arrays import identity_like, namespace
 from fisheral.compat import custom_vmap
 from fisheral.runtime.tuning import tuning
 from fisheral.typing import Array, Float, InformationRoot, Square
@@ -24,7 +24,7 @@ Matrix = Float[Array, "... m n"]
 Values = Float[Array, "... k"]
 Result = TypeVar("Result")
 
-WIDE = 128
+_WIDE = 128
 """From this many dimensions on, a decomposition costs more than the Python around it."""
 
 
@@ -61,26 +61,6 @@ def updated_root(
     from scipy.linalg.lapack import dtpqrt
 
     return np.stack([dtpqrt(0, 32, *pair)[0] for pair in zip(root, rows, strict=True)])
-
-
-def left_singular(matrix: Matrix) -> tuple[Float[Array, "... m m"], Values]:
-    """Return a complete basis of left singular vectors, and the singular values.
-
-    The values match the basis's first columns, but may come in ascending or descending order.
-    """
-
-    def by_svd(_: object) -> tuple[Array, Array]:
-        return svd(matrix)[:2]
-
-    if not (32 if namespace(matrix) is np else WIDE) <= matrix.shape[-2] <= matrix.shape[-1]:
-        return by_svd(None)
-    # The Gram matrix's eigenvectors are several times faster to find than an SVD, and as accurate
-    # unless the singular values lie far apart.
-    squares, basis = eigh(matrix @ matrix.mT)
-    ill_conditioned = ~(
-        squares[..., 0] > 1e10 * namespace(matrix).finfo(matrix.dtype).eps * squares[..., -1]
-    ).all()
-    return cond(ill_conditioned, by_svd, (basis, namespace(squares).abs(squares) ** 0.5))
 
 
 def svd(
@@ -146,7 +126,7 @@ def _lower_half(symmetric: Square) -> Square:
 
 def _is_wide_triangle(root: Square) -> bool:
     """Return whether `root` is a large nonsingular float64 upper triangle in every block."""
-    wide = root.ndim == 3 and root.shape[1] == root.shape[2] >= WIDE and root.dtype == np.float64
+    wide = root.ndim == 3 and root.shape[1] == root.shape[2] >= _WIDE and root.dtype == np.float64
     return bool(wide and np.diagonal(root, axis1=1, axis2=2).all() and not np.tril(root, -1).any())
 
 

@@ -98,18 +98,6 @@ def evenly_spaced(size: int, count: int) -> Positions:
     return np.linspace(0, size - 1, count).astype(np.int64)
 
 
-def around(positions: Positions, size: int, count: int) -> Positions:
-    """Return `positions` and about `count` neighbours, at geometrically growing distances.
-
-    The result may hold repeats, and is clipped to a pool of `size`.
-    """
-    steps = np.geomspace(1, max(1, size // 256), max(1, count // 2 // len(positions))).astype(
-        np.int64
-    )
-    offsets = np.concatenate([[0], steps, -steps])
-    return np.clip(offsets[:, None] + positions, 0, size - 1).ravel()
-
-
 def merged(size: int, eligible: Eligible, *groups: Positions) -> Positions:
     """Merge groups of positions into at most `size` distinct eligible ones, in ascending order.
 

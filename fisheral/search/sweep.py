@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisheral.arrays import namespace, pad, set_at, while_loop
-from fisheral.information.state import TIE, RunningScores, first_at_least, first_best
+from fisheral.information.state import TIE, RunningScores, first_best
 from fisheral.runtime.devices import on_host
 from fisheral.runtime.tuning import tuning
 from fisheral.search.constraints import Tracker
@@ -56,15 +56,13 @@ class Slots(NamedTuple):
     Attributes:
         members: the picks, as indices into the list of candidates. An empty slot has -1.
         scores: their scores when they were picked.
-        top_members: the candidates with the very highest merit at each pick. They differ from
-            `members` where a lower index won a tie.
-        top_scores: those highest merits, which without a `Merit` are scores.
+        top_scores: the very highest merit at each pick, which without a `Merit` is a score. It
+            exceeds the pick's own where a lower index won a tie.
         steps: the picks' update vectors, if the scores have any.
     """
 
     members: Int[Array, " *slot"]
     scores: Float[Array, " *slot"]
-    top_members: Int[Array, " *slot"]
     top_scores: Float[Array, " *slot"]
     steps: tuple[Float[Array, "*slot block row dimension"], ...] = ()
 
@@ -166,7 +164,7 @@ class Sweep:
             running = self.running or self.score(counted)
             chex.assert_equal_shape([running.scores, self.tracker.eligible])
             steps = tuple(np.zeros((SLOTS, *step.shape)) for step in running.steps)
-            slots = Slots(occupants, blank, occupants, blank, steps)
+            slots = Slots(occupants, blank, blank, steps)
             loop = _Loop(slots, (np.arange(SLOTS) < len(members)) & present, self.tracker, slack)
             sweep = _compiled_sweep if namespace(running) is jnp else _sweep
             while True:
@@ -221,8 +219,7 @@ def _move(running: RunningScores, loop: _Loop, rules: _Rules) -> tuple[RunningSc
     sign, is_filled = xp.where(is_removal, -1.0, 1.0), ~is_removal & ~is_blocked
     tracker = loop.tracker.after(index, sign)
     updated = running.update(index, sign, tracker.eligible)
-    top = merits.max()
-    entry = Slots(index, scores[index], xp.asarray(first_at_least(merits, top)), top, updated.steps)
+    entry = Slots(index, scores[index], merits.max(), updated.steps)
     visits = loop.visits + is_filled
     return updated, _Loop(
         jax.tree.map(lambda column, value: set_at(column, slot, value), loop.slots, entry),

@@ -204,7 +204,7 @@ print("It took", (1024 * int(peak) - before.rss) / 1e9, "GB")
 @pytest.mark.parametrize("strategy", [fal.IOptimal(refine=False), fal.DOptimal(refine=False)])
 def test_a_field_in_pieces_gives_the_same_batch(monkeypatch, rng, strategy):
     gp = fal.gaussian_process(kernel, np.arange(5.0), np.zeros(5), 0.1)
-    x, error = rng.uniform(0, 9, 500), rng.uniform(0, 1, 500)
+    x, error = rng.uniform(0, 9, 600), rng.uniform(0, 1, 600)
     expected = fal.select(gp, x, 6, error=error, strategy=strategy)
     monkeypatch.setattr(assembly, "_PIECE", 200)
     found = fal.select(gp, x, 6, error=error, strategy=strategy)

@@ -25,7 +25,6 @@ from fisheral.search.passes import RoundedBasis, exact_scores, tie_set
 from fisheral.search.ranking import (
     Scored,
     TopK,
-    around,
     best_positions,
     evenly_spaced,
     has_earlier_duplicate,
@@ -51,7 +50,6 @@ If more of them come close to a pick, deciding a doubtful pick costs another pas
 """
 
 _SEGMENTS = 8
-_GRID_REFINEMENTS = 16
 
 _CLOSE = 0.9
 """From this violation on, a candidate counts as close to a pick."""
@@ -75,7 +73,6 @@ class Screening:
         violators: candidates that beat earlier speculative picks, and so stay shortlisted.
         length: the number of picks in the next run.
         expired: whether the pool must be scored again before the next run.
-        on_a_grid: whether a pick has lost to a neighbour in the pool, as happens on a fine grid.
     """
 
     def __init__(
@@ -92,7 +89,6 @@ class Screening:
         self.listed = self.violators = np.empty(0, np.int64)
         self.size = self.schedule.shortlist_size()
         self.length, self.expired = self.schedule.first_length(), True
-        self.on_a_grid = False
 
     def picks(self, count: int) -> Iterator[Batch]:
         """Make `count` greedy picks, and yield them with their scores a run at a time."""
@@ -115,36 +111,18 @@ class Screening:
                 count -= len(picks.positions)
 
     def _speculate(self, whitening: WhiteningBasis, length: int) -> tuple[Rows, SpeculativePicks]:
-        """Make up to `length` speculative picks, and return them after the shortlist's rows.
-
-        On a fine grid, the shortlist is refilled with the picks' neighbours until the picks settle.
-        """
-        earlier = np.empty(0, np.int64)
-        for refinements_left in reversed(range(1 + _GRID_REFINEMENTS * self.on_a_grid)):
-            shortlist = self.pool.take_padded(self.listed, self.size)
-            slots = self._sweep(shortlist, whitening).greedy(length)
-            run = SpeculativePicks(
-                self.listed[slots.members], slots.scores, slots.top_scores, slots.steps
-            )
-            # Rounding may have put the highest score on a padding row.
-            top_members = self.listed.take(slots.top_members, mode="clip")
-            centres = np.union1d(run.positions, top_members)
-            if not refinements_left or np.array_equal(earlier, centres):
-                break
-            earlier = centres
-            near = around(earlier, self.pool.size, 3 * self.size // 4)
-            self._refill_shortlist(self.listed, near, evenly_spaced(self.pool.size, self.size // 8))
-        return shortlist, run
-
-    def _sweep(self, rows: Rows, whitening: WhiteningBasis) -> Sweep:
-        """Start the greedy loop on the shortlist, whose basis at the current root is known."""
+        """Make up to `length` greedy picks from the shortlist, and return its rows too."""
+        rows = self.pool.take_padded(self.listed, self.size)
 
         def score(picked: Positions) -> WoodburyScores:
             if len(picked):
                 return DenseState(self.criterion, self.root, rows).given(picked).scores()
             return score_rows(self.criterion, whitening, rows)
 
-        return Sweep(score, Tracker.plain(self.eligible[self.listed], self.replicates, len(rows)))
+        tracker = Tracker.plain(self.eligible[self.listed], self.replicates, len(rows))
+        slots = Sweep(score, tracker).greedy(length)
+        positions = self.listed[slots.members]
+        return rows, SpeculativePicks(positions, slots.scores, slots.top_scores, slots.steps)
 
     def _within_precision(self, run: SpeculativePicks) -> int:
         """Count the picks before the scores fall so far that rounding would blur verification."""
@@ -197,8 +175,6 @@ class Screening:
             self.length = min(SLOTS, growth * STRIDE * -(-len(positions) // STRIDE))
         else:
             rows = self.pool.take(positions)
-            missed_by = abs(positions[-1] - run.positions[len(positions) - 1])
-            self.on_a_grid |= bool(0 < missed_by < self.pool.size // self.size)
             self._remember_violators(unscreened[violations >= 1], violations[violations >= 1])
             # A run that failed only on near duplicates need not be shortened.
             if not within_rounding:
@@ -329,13 +305,12 @@ class Screening:
         strongest = [positions[group[best_positions(violations[group], quota)]] for group in groups]
         self.violators = np.concatenate([*strongest, self.violators])[: self.size // 2]
 
-    def _refill_shortlist(self, best: Positions, *first: Positions) -> None:
+    def _refill_shortlist(self, best: Positions) -> None:
         """Refill the shortlist. The groups are passed to `merged` in their order of precedence."""
         size = self.size
         self.listed = merged(
             size,
             self.eligible,
-            *first,
             self.violators,
             best,
             evenly_spaced(self.pool.size, size // 8),
