@@ -105,13 +105,15 @@ class DistanceBounds:
 
         return np.fmin(reduce(np.fmin, self.pool.each(closest)), np.inf)
 
-    def maybe_nearer(self, centre: Points, distances: Float[np.ndarray, " candidate"]) -> Positions:
-        """Find the candidates that may be nearer to one new centre than their `distances`."""
+    def maybe_nearer(
+        self, centres: Points, distances: Float[np.ndarray, " candidate"]
+    ) -> list[Positions]:
+        """Find, for each centre, the candidates that may be nearer to it than their `distances`."""
         if self.pool.size <= self.pool.shortlist_size:
-            return np.arange(self.pool.size)
-        terms = self._terms(centre, -1)
-        lower = self.pool.each(lambda chunk: _closest(*self._chunk_arguments(chunk), terms))
-        return np.flatnonzero(~(lower >= distances) & (distances > 0))
+            return [np.arange(self.pool.size)] * len(centres)
+        terms, can_move = self._terms(centres, -1), distances > 0
+        lower = self.pool.each(lambda chunk: _to_each(*self._chunk_arguments(chunk), terms))
+        return [np.flatnonzero(~(bounds >= distances) & can_move) for bounds in lower]
 
     def _chunk_arguments(self, chunk: Chunk) -> tuple[Devices, Array, Array]:
         """Return the devices, a chunk's rows, and their squared distances from the origin."""
@@ -143,11 +145,16 @@ def _lengths(rows: Rows, origin: Float[Array, " coordinate"]) -> PerCandidate:
     return squared(flat(rows), origin[None])
 
 
-@sharded((0, 0, None), 0)
-def _closest(rows: Rows, lengths: PerCandidate, terms: tuple[Array, ...]) -> PerCandidate:
+def _bounds(rows: Rows, lengths: PerCandidate, terms: tuple[Array, ...]) -> list[PerCandidate]:
+    """Evaluate the bounds of `DistanceBounds._terms`, one centre after another."""
     coefficients, offsets, length_factor = terms
     products = jax.lax.dot_general(coefficients, flat(rows), (((1,), (1,)), ((), ())))
-    return (
-        reduce(jnp.minimum, (products[i] + offsets[i] for i in range(len(coefficients))))
-        + length_factor * lengths
-    )
+    return [products[i] + offsets[i] + length_factor * lengths for i in range(len(coefficients))]
+
+
+_to_each = sharded((0, 0, None), 0)(_bounds)
+
+
+@sharded((0, 0, None), 0)
+def _closest(rows: Rows, lengths: PerCandidate, terms: tuple[Array, ...]) -> PerCandidate:
+    return reduce(jnp.minimum, _bounds(rows, lengths, terms))
