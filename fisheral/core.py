@@ -96,7 +96,7 @@ def criterion(
         raise InputError(
             f"{type(strategy).__name__} has no criterion. Use DOptimal(), AOptimal() or IOptimal()."
         )
-    size = len(jax.tree.leaves(x)[0])
+    size = _row_count(x, "x")
     weights = jnp.ones(size) if weights is None else jnp.asarray(weights, float)
     if weights.shape != (size,):
         raise InputError(f"weights has the shape {weights.shape}, but x has {size} rows.")
@@ -121,8 +121,8 @@ def _problem(
     source = jax.tree.map(
         lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, source
     )
+    size = _row_count(pool, "pool")
     source, pool = jax.tree.map(jnp.asarray, (source, pool))
-    size = len(jax.tree.leaves(pool)[0])
     return problem_class(source)(
         source,
         pool,
@@ -133,6 +133,17 @@ def _problem(
         n,
         replicates,
     )
+
+
+def _row_count(table: PyTree, name: str) -> int:
+    """Return the length that all arrays of `table` share, and refuse any other kind of table."""
+    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(table)}
+    if hasattr(table, "columns") or len(lengths) != 1 or () in lengths:
+        raise InputError(
+            f"In the core, {name} must be an array or a pytree of equally long arrays. Convert a "
+            "list of numbers to an array, and a data frame to a dict of its columns."
+        )
+    return lengths.pop()[0]
 
 
 def sample_posterior(

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -117,3 +118,14 @@ def test_a_row_that_is_not_a_number_matters_only_if_it_has_weight():
     value = jax.jit(lambda w: fal.core.criterion(source, x, fal.DOptimal(), weights=w))
     assert_allclose(value(np.array([1.0, 1, 0])), -np.log(4), rtol=1e-6)
     assert np.isnan(value(np.ones(3)))
+
+
+@pytest.mark.parametrize(
+    "x", [[0.0, 1.0], pd.DataFrame({"t": [0.0, 1.0]}), {"t": np.ones(2), "u": np.ones(3)}, {}]
+)
+def test_a_table_that_is_not_arrays_of_one_length_is_refused(x):
+    guess = fal.assume(lambda p, row: p * row["t"], 1.0, fal.Gaussian(1.0))
+    with pytest.raises(fal.InputError, match="x must be an array or a pytree of equally long"):
+        fal.core.criterion(guess, x, fal.AOptimal())
+    with pytest.raises(fal.InputError, match="pool must be an array"):
+        fal.core.greedy(guess, x, 1, fal.AOptimal())

@@ -201,7 +201,11 @@ class DenseRequest(Request):
 
     @cached_property
     def stage_roots(self) -> list[InformationRoot]:
-        """The factor to start from, then ever less regularised: a tiny share misleads greedy."""
+        """The roots that the search runs on in turn: `root` alone, unless that is singular.
+
+        A singular root is regularised, less at each stage. Greedy selection starts on the first,
+        because almost no regularisation leads it to poor early picks.
+        """
         if self.regularization is None:
             return [self.root]
         return [self.regularization.root(share) for share in _SHARES]

@@ -101,8 +101,7 @@ def _picks(
     A pick touches only the candidates that a bound cannot keep in their clusters, and the clusters'
     sizes are running sums. A large cluster tends to be picked from again, so one pass over the pool
     finds those candidates for several of its farthest members. Distances only fall, so the result
-    stays valid. That is twice as fast on 10⁶ × 63, where a pass for each pick ties
-    bmdal_reg.
+    stays valid. That is twice as fast on 10⁶ × 63, where a pass for each pick ties bmdal_reg.
     """
     distances, owners = pool.each(lambda chunk: nearest_on_host(np.asarray(chunk.rows), centres))
     distances[~eligible] = 0
