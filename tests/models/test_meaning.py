@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import curve_fit, least_squares
 
 import fisheral as fal
+from fisheral.sources.fits.objective import Objective
 from tests.support.models import LINE, line
 
 DOSE = np.repeat([0, 0.01, 0.1, 0.3, 1, 3, 10, 100], 3)
@@ -337,7 +338,12 @@ def test_neither_rounding_nor_a_guard_beyond_the_bounds_is_a_jump():
     assert_allclose(fal.select(fit, TIMES, 1, error=0.1).indices, 79)
 
 
-def test_a_solver_that_gives_up_at_another_start_does_not_end_the_fit(rng):
+def test_a_solver_that_gives_up_at_another_start_does_not_end_the_fit(rng, monkeypatch):
+    evaluations, evaluate = [], Objective.evaluate
+    monkeypatch.setattr(
+        Objective, "evaluate", lambda *given: evaluations.append(1) or evaluate(*given)
+    )
+
     def growth(k, t):
         term, control = diffrax.ODETerm(lambda _, y, k: k * y**2), diffrax.PIDController(1e-4, 1e-4)
         options = {"stepsize_controller": control, "max_steps": 32}
@@ -347,6 +353,8 @@ def test_a_solver_that_gives_up_at_another_start_does_not_end_the_fit(rng):
     y = 1 / (1 - 0.5 * t) + 0.5 * rng.normal(size=80)
     exact = least_squares(lambda k: 1 / (1 - k * t) - y, 0.5).x
     assert_allclose(fal.fit(growth, 0.5, t, y).params, exact, rtol=1e-2)
+    # The solver's derivative is slightly off, which must not keep the search creeping.
+    assert len(evaluations) < 100
 
 
 def test_a_zero_dose_in_a_constant_grid_and_errors_of_complex_outputs():

@@ -33,8 +33,8 @@ class Search(NamedTuple):
         scale: each parameter's scale in the trust region's norm, which is the largest norm that its
             column of the root has had, adjusted for changes of the variance.
         radius: the radius of the trust region.
-        misses: the number of rejected steps whose predicted gain was lost in rounding, since the
-            last clear gain or change of the variance.
+        misses: the number of rejected steps that were too small to gain anything measurable, since
+            the last clear gain or change of the variance.
         last_variance: the variance before its latest change.
         last_variance_step: the scoring step at that earlier variance.
         best_rank: the highest rank that the information has had.
@@ -226,11 +226,12 @@ def _after_parameter_step(search: Search, free: Free, trial: Local) -> Search:
         xp.minimum(search.radius, length) / xp.where(accept, 2, 4),
         xp.maximum(search.radius, 2 * length * good),
     )
-    misses = xp.where(
-        accept & ~within_rounding,
-        0,
-        search.misses + (~accept & ~(xp.abs(predicted) > local.loss_rounding)),
+    # An adaptive ODE solver's derivative is slightly off, so near the optimum no step may gain.
+    is_stuck = (local.distance <= _ACCEPTABLE_DISTANCE) & (
+        length < 1e-3 * xp.linalg.norm(search.scale * local.newton)
     )
+    is_miss = ~accept & (is_stuck | ~(xp.abs(predicted) > local.loss_rounding))
+    misses = xp.where(accept & ~within_rounding, 0, search.misses + is_miss)
     moved = search._replace(
         free=free, local=trial, scale=xp.maximum(search.scale, column_norms(trial.root, 0.0))
     )
