@@ -11,12 +11,13 @@ IF_KNOWN = $(shell ulimit -c 0; exec 2>/dev/null; XLA_FLAGS=$(1) $(BIN)/python -
 TEST_XLA_FLAGS ?= $(call IF_KNOWN,$(OLD_EMITTERS)) --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1
 WELLS := --formula "switch ~ distance + arsenic" --likelihood bernoulli --target distance
 PYTEST = OMP_NUM_THREADS=1 XLA_FLAGS='$(TEST_XLA_FLAGS)' $(BIN)/pytest
+EXACTNESS := tests/search/test_exactness.py
 # Between them, these use every dependency. The manual's snippets include the README's command.
 LOWEST_TESTS := cli tables test_docs.py test_libraries.py models/test_models.py runtime/test_resources.py \
 	search/test_out_of_core.py search/test_planning.py selection/test_results.py sources/test_fit.py \
 	sources/test_process.py sources/networks/test_linearize.py sources/networks/test_saving.py
 
-.PHONY: demo test exactness lowest bench
+.PHONY: demo test exactness scripts lowest bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m experiments.wells
@@ -27,13 +28,17 @@ test: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(PYTEST) -n auto --dist worksteal
+	$(PYTEST) -n auto --dist worksteal -m 'not scripts' --ignore $(EXACTNESS)
 	$(MAKE) exactness
 
 # The margins for rounding depend on the compiled arithmetic, so this runs with XLA's own defaults.
 exactness: TEST_XLA_FLAGS :=
 exactness: $(VENV)/.test
-	$(PYTEST) -n auto --dist worksteal tests/search/test_exactness.py
+	$(PYTEST) -n auto --dist worksteal $(EXACTNESS)
+
+# Runs the notebooks, and every experiment and benchmark in its quick mode.
+scripts: $(VENV)/.test
+	$(PYTEST) -n auto --dist worksteal -m scripts
 
 # Tests the lower bounds in pyproject.toml. The oldest wheels need PYTHON to be 3.11 or 3.12.
 lowest: BIN := $(LOWEST)/bin
@@ -48,7 +53,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo $(VENV)/.test: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[$*]'
 	touch $@
 
 # Every "name>=version" becomes "name==version", so a bound that cannot be installed is an error.

@@ -129,6 +129,7 @@ def test_every_public_name_is_documented():
     assert [name for name, text in docstrings.items() if text.startswith(f"{name}(")] == []
 
 
+@pytest.mark.scripts
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_a_notebook_runs_and_draws(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)

@@ -14,6 +14,7 @@ from experiments.fisher.__main__ import ON_TABLES, SIMULATED
 from experiments.run import Run
 
 matplotlib.use("agg")
+pytestmark = pytest.mark.scripts
 
 
 NUMBER = r"(-?\d+(?:\.\d+)?)"
