@@ -43,6 +43,7 @@ from fisheral.strategies.i_optimal import IOptimal
 from fisheral.strategies.lcmd import Lcmd
 from fisheral.strategies.max_variance import MaxVariance
 from fisheral.strategies.random import Random
+from fisheral.strategies.robust import Robust
 from fisheral.studies import theory
 from fisheral.studies.efficiency import Efficiency
 from fisheral.studies.learner import Learner
@@ -84,6 +85,7 @@ __all__ = [
     "Poisson",
     "Posterior",
     "Random",
+    "Robust",
     "SameLevel",
     "Scattered",
     "Selection",

@@ -20,7 +20,8 @@ from fisheral.sources.fits import estimation
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.labelled import LabelledRows
 from fisheral.strategies.base import Picks, Strategy, run
-from fisheral.strategies.optimal import Optimal
+from fisheral.strategies.optimal import Minimising
+from fisheral.strategies.robust import Robust
 from fisheral.typing import (
     Array,
     Float,
@@ -72,7 +73,7 @@ def greedy(
 def criterion(
     source: Source,
     x: PyTree,
-    strategy: Optimal,
+    strategy: Minimising,
     target: TargetLike | None = None,
     error: Array | None = None,
     weights: PerCandidate | None = None,
@@ -84,6 +85,9 @@ def criterion(
     covariance for `DOptimal`, averaged over a posterior's draws. For a Gaussian process, `DOptimal`
     gives the change in that log determinant. It is infinite if the design leaves a target unknown.
 
+    `Robust` takes all of `x` as the pool whose fit is wanted, so pass the pool as `x` and the design
+    as `weights`. Its criterion is differentiable with respect to those weights.
+
     Args:
         source: what is known.
         x: the design's points, as a pytree of arrays.
@@ -92,7 +96,7 @@ def criterion(
         error: a number, or one entry per point.
         weights: how often each point is measured, which may be a fraction or 0. By default once.
     """
-    if not isinstance(strategy, Optimal):
+    if not isinstance(strategy, Minimising):
         raise InputError(
             f"{type(strategy).__name__} has no criterion. Use DOptimal(), AOptimal() or IOptimal()."
         )
@@ -101,8 +105,10 @@ def criterion(
     if weights.shape != (size,):
         raise InputError(f"weights has the shape {weights.shape}, but x has {size} rows.")
     with jax.default_matmul_precision("highest"):
-        problem = _problem(source, x, error, target, weights != 0, None, 0, False)
-        state = problem.state(strategy.criterion(problem))[0]
+        problem = _problem(
+            source, x, error, target, (weights != 0) | isinstance(strategy, Robust), None, 0, False
+        )
+        state = strategy.state(problem)[0]
         return jnp.asarray(state.value(weights) * source.block_weight)
 
 

@@ -4,12 +4,15 @@ A candidate that has several rows G, such as one for each output, is scored thro
 matrix. The loops run over those few rows and the candidates lie on the last axis, so each step is
 vector arithmetic and not one tiny LAPACK call per candidate.
 
-Both routines return the excess pivots, which are the squared diagonal of the Cholesky factor minus
+The two eliminations return the excess pivots, which are the squared diagonal of the Cholesky factor minus
 one. The log determinant is the sum of their `log1p`, which stays accurate for small gains.
 """
 
+import jax
+import jax.numpy as jnp
+
 from fisheral.arrays import namespace
-from fisheral.typing import Array, Float
+from fisheral.typing import Array, Float, Index
 
 RowsLast = Float[Array, "block row dimension candidate"]
 Form = Float[Array, "block row row candidate"]
@@ -78,3 +81,22 @@ def eliminate_form(form: Form, carried: Form) -> tuple[Pivots, Form]:
 def diagonal(form: Form) -> Pivots:
     """Return the diagonal of each candidate's matrix."""
     return namespace(form).stack([form[:, i, i] for i in range(form.shape[1])], axis=1)
+
+
+def inverse_form(form: Form) -> tuple[Form, Float[Array, "block candidate"]]:
+    """Invert positive definite matrices by the sweep operator (Goodnight, 1979), in JAX.
+
+    Returns:
+        The inverses, and the log determinants of `form`.
+    """
+    if (height := form.shape[1]) == 1:
+        return 1 / form, jnp.log(form[:, 0, 0])
+
+    def sweep(form: Form, i: Index) -> tuple[Form, Float[Array, "block candidate"]]:
+        pivot, is_pivot = form[:, i, i], (jnp.arange(height) == i).astype(form.dtype)[None, :, None]
+        column = form[:, i] * (1 - is_pivot) - is_pivot
+        others = form * (1 - is_pivot[:, :, None]) * (1 - is_pivot[:, None])
+        return others - column[:, :, None] * column[:, None] / pivot[:, None, None], jnp.log(pivot)
+
+    swept, log_pivots = jax.lax.scan(sweep, form, jnp.arange(height))
+    return -swept, log_pivots.sum(axis=0)

@@ -107,10 +107,22 @@ def _(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
     return inverse, -inverse @ tangents[0] @ inverse
 
 
+def cholesky(matrix: Square) -> Square:
+    """Return the lower Cholesky factor of each positive definite matrix."""
+    return _each(lambda one: namespace(one).linalg.cholesky(one), matrix)
+
+
+def inverse_cholesky(matrix: Square) -> Square:
+    """Return the inverse of `cholesky`, as `whitening` does, but in NumPy for a NumPy array."""
+    if matrix.shape[-1] == 1:
+        return matrix**-0.5
+    return whitening(matrix) if namespace(matrix) is jnp else np.linalg.inv(cholesky(matrix))
+
+
 @jax.custom_jvp
 def whitening(covariance: Square) -> Square:
     """Return C⁻¹, where C is the lower Cholesky factor of `covariance`. It is differentiable."""
-    return invert_triangular(_each(jnp.linalg.cholesky, covariance).mT).mT
+    return invert_triangular(cholesky(covariance).mT).mT
 
 
 @whitening.defjvp

@@ -110,9 +110,9 @@ class Model:
     def with_traits(
         self, values: Float[Array, " parameter"] | jax.ShapeDtypeStruct, example: PyTree
     ) -> "Model":
-        """Return the model with its `traits`, the only part of `trace` that the pure core needs."""
+        """Return the model with its `traits` and `reads`, which are what the pure core needs."""
         program = jax.make_jaxpr(self._plain.linearize)(values, example)
-        return replace(self, traits=Traits.of(program))
+        return replace(self, traits=Traits.of(program), reads=tuple(used_inputs(program)[1:]))
 
     def trace(
         self, values: Float[Array, " parameter"], example: PyTree

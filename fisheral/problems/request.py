@@ -267,11 +267,11 @@ class DenseRequest(Request):
             forecast = self._forecast(self.source.information(points.shape), inside, jacobian)
             if forecast.after > 1e4 * np.finfo(points.dtype).eps * forecast.before:
                 return forecast
-        return self._forecast(self.root, rows, self._jacobian)
+        return self._forecast(self.root, rows, self.forecast_jacobian)
 
     def full_pool_forecast(self) -> Forecast:
         root = average_root(self.pool, self.eligible) * np.sqrt(self.eligible.count)
-        return self._forecast(self.root, root[None], self._jacobian)
+        return self._forecast(self.root, root[None], self.forecast_jacobian)
 
     def information_gain(self, about_target: Criterion) -> tuple[float, float, float]:
         """The labels are taken one at a time, by the chain rule for mutual information."""
@@ -318,7 +318,7 @@ class DenseRequest(Request):
         return forecast._replace(names=target.names, layout=target.layout) if target else forecast
 
     @cached_property
-    def _jacobian(self) -> TargetJacobian:
+    def forecast_jacobian(self) -> TargetJacobian:
         """The gradients of what is forecast: the targets, or else the predictions."""
         if self.target is not None:
             return self.target.jacobian * self.source.block_weight**0.5

@@ -52,6 +52,7 @@ def exchange(
                 listed.searchsorted(members[slots]),
                 merit and merit.among(pad(listed, sweep.size)),
                 most_loss - problem.loss(members) if most_loss < np.inf else np.inf,
+                problem.sweeps,
             )
             if np.array_equal(members[slots], listed[chosen]):
                 break

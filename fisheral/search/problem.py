@@ -27,6 +27,9 @@ class DesignProblem(ABC):
     candidate has a fractional weight. Throughout, `members` holds a batch's positions in the pool.
     """
 
+    sweeps = 16
+    """The most sweeps that one exchange makes."""
+
     passes, rounds = 3, 10
     """The effort that the efficiency bound may spend.
 
@@ -86,15 +89,15 @@ class DesignProblem(ABC):
         The constraints must be plain. Nothing is yielded if no candidate gains anything.
         """
 
-    @abstractmethod
     def sensitivities(self, weights: OverPool) -> tuple[float, OverPool] | None:
         """Evaluate the approximate design that gives each candidate its entry of `weights`.
 
         Returns:
             The precision and the sensitivity function, which is the derivative of the log precision
             by each weight. It may be overestimated where the weight is zero. The result is `None`
-            if the problem has no such relaxation.
+            if the problem has no such relaxation, which is the default.
         """
+        return None
 
     def most_sensitive(
         self, support: Positions, weights: Float[np.ndarray, " _"], eligible: Eligible, count: int
@@ -106,13 +109,16 @@ class DesignProblem(ABC):
         """
         return None
 
-    @abstractmethod
     def least_loss(self, count: int) -> float:
         """Return a lower bound on the loss after any `count` labels, or 0 if none is known."""
+        return 0.0
 
-    @abstractmethod
     def relaxed(self, weights: OverPool, working: Positions) -> Relaxed:
-        """Return the problem of adding weight to the `working` candidates, on top of `weights`."""
+        """Return the problem of adding weight to the `working` candidates, on top of `weights`.
+
+        A problem that defines `sensitivities` must define this too.
+        """
+        raise NotImplementedError
 
     def _greedy_on_shortlist(self, constraints: Constraints) -> Iterator[Batch]:
         """Yield exact greedy picks with their scores, if one shortlist holds every candidate."""

@@ -30,8 +30,6 @@ SLOTS = 256
 _SWAP_TOLERANCE = 1e-8
 """The relative improvement that a swap must exceed."""
 
-_MOST_SWEEPS = 16
-
 
 class Merit(NamedTuple):
     """Ranks candidates by scale·gain + bonus. A scale of 1 / cost gives the gain per cost."""
@@ -140,18 +138,21 @@ class Sweep:
         """Pick `members` whatever their scores, to find each one's score given those before it."""
         return self._run(members, False, _Rules(len(members), swap_tolerance=1.0))
 
-    def exchange(self, members: Positions, merit: Merit | None, slack: float) -> Positions:
+    def exchange(
+        self, members: Positions, merit: Merit | None, slack: float, sweeps: int
+    ) -> Positions:
         """Swap members for better candidates until a whole sweep changes nothing.
 
         Args:
             members: at most `SLOTS` indices, which the tracker counts and `score` is told of.
             merit: what candidates are ranked by, or `None` for their gains.
             slack: the most by which swaps for a higher merit may raise the criterion in all.
+            sweeps: the most sweeps to make.
 
         Returns:
             The new members, slot by slot.
         """
-        rules = _Rules(len(members), _MOST_SWEEPS, merit)
+        rules = _Rules(len(members), sweeps, merit)
         return np.asarray(self._run(members, True, rules, slack).members)
 
     def _run(

@@ -18,6 +18,7 @@ from fisheral.runtime.devices import Devices, check_memory, using
 from fisheral.search.constraints import Constraints
 from fisheral.search.planning.plan import Plan
 from fisheral.selection.constraints import Constraint, resolved
+from fisheral.selection.outlook import Outlook
 from fisheral.selection.reaching import MOST_PICKS, cheapest
 from fisheral.selection.result import Selection
 from fisheral.sources.base import Source
@@ -25,8 +26,8 @@ from fisheral.sources.dense import DenseSource
 from fisheral.sources.factors import Factors
 from fisheral.sources.parts import Parts
 from fisheral.strategies.base import Strategy
-from fisheral.strategies.d_optimal import DOptimal
 from fisheral.strategies.i_optimal import IOptimal
+from fisheral.strategies.robust import Robust
 from fisheral.tables.columns import Columns, checked_positions
 from fisheral.typing import PerRow, PyTree, TableLike, TargetLike
 
@@ -69,7 +70,8 @@ def select(
             Everything else is a nuisance and is marginalised.
         error: each candidate's known standard deviation: a number, an array, a column's name or
             a function of one example.
-        strategy: the rule. By default `DOptimal()` for a parametric source, else `IOptimal()`.
+        strategy: the rule. By default `Robust()` for a fit, a guess or a posterior, and otherwise
+            `IOptimal()`.
         pending: positions that are ordered and not yet labelled. They count as information.
         exclude: positions to pass over. Both also take a boolean mask.
         replicates: whether a candidate may be measured more than once.
@@ -77,7 +79,8 @@ def select(
         cost: each candidate's cost, in any form that `error` takes. It affects the picks only
             with `budget` or `until`, and is otherwise just added up.
         budget: the most that the batch may cost.
-        until: a standard error to reach with the cheapest batch: a number, or one for each target.
+        until: an error to reach with the cheapest batch: a number, or one for each target. It refers
+            to the selection's `rmse` under `Robust`, and otherwise to its `stderr`.
         constraints: any of `Include`, `PerGroup`, `SameLevel` and `Spacing`.
         value: each candidate's value, in any form that `error` takes. The batch has the most value
             that keeps the share `keep` of what the most informative batch adds.
@@ -116,7 +119,7 @@ def select(
         check_memory(
             _BYTES_A_CANDIDATE * size,
             "Costs, constraints and this strategy keep numbers for every candidate. Select from "
-            "fewer, or with DOptimal, AOptimal or IOptimal alone.",
+            "fewer, or with Robust, DOptimal, AOptimal or IOptimal alone.",
             on_device=False,
             devices=devices,
         )
@@ -177,7 +180,7 @@ def select(
             positions,
             plan.batch.gains * source.block_weight**strategy.sums_blocks,
             strategy,
-            request.forecast(positions),
+            Outlook.of(request, strategy, plan),
             plan.efficiency,
             None if cost is None else batch_constraints.costs_of(positions),
             request.source.warnings,
@@ -194,7 +197,7 @@ def check_source(source: object) -> None:
 def _checked_strategy(strategy: object, source: Source) -> Strategy:
     """Check a user's strategy, or choose the default for this source."""
     if strategy is None:
-        return DOptimal() if source.parametric else IOptimal()
+        return Robust() if source.parametric else IOptimal()
     if not isinstance(strategy, Strategy):
         raise InputError(
             f"strategy must be an instance such as DOptimal() or Random(); got {strategy!r}."

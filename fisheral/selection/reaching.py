@@ -13,6 +13,7 @@ from fisheral.problems.request import Forecast, Request
 from fisheral.runtime.progress import progress_bar
 from fisheral.search.constraints import Constraints
 from fisheral.search.planning.plan import Plan, Preferences
+from fisheral.selection.outlook import Outlook
 from fisheral.strategies.base import Strategy
 from fisheral.typing import Float, PyTree
 
@@ -38,12 +39,17 @@ def cheapest(
     preferences: Preferences,
     until: PyTree,
 ) -> Plan:
-    """Find the batch of the least count or budget whose standard errors are all within `until`.
+    """Find the batch of the least count or budget whose errors are all within `until`.
 
+    Those are the root mean squared errors under `Robust`, and otherwise the standard errors.
     The amount grows until a batch reaches the goal, and the bracket then narrows by false position.
     A count or budget that `constraints` has already is the most that may be spent.
     """
-    start = request.forecast(constraints.forced[:0])
+
+    def forecast_for(plan: Plan) -> Forecast:
+        return Outlook.of(request, strategy, plan).aim
+
+    start = forecast_for(Plan(Batch.empty(), None))
     goal = _goal(until, start)
 
     def reaches(forecast: Forecast) -> bool:
@@ -82,7 +88,7 @@ def cheapest(
             if amount >= most:
                 raise
             return None
-        forecast = request.forecast(positions := result.batch.positions)
+        forecast, positions = forecast_for(result), result.batch.positions
         progress.update()
         return _Trial(
             result,
@@ -122,9 +128,11 @@ def cheapest(
         allowed = np.isin(constraints.forced, fewer.positions).all() and unsized.are_met_by(
             fewer.positions
         )
-        if allowed and reaches(request.forecast(fewer.positions)):
+        if allowed and reaches(forecast_for(replace(best.plan, batch=fewer))):
             batch = fewer
-    return best.plan if batch is best.plan.batch else Plan(batch, None)
+    return (
+        best.plan if batch is best.plan.batch else replace(best.plan, batch=batch, efficiency=None)
+    )
 
 
 def _goal(until: PyTree, forecast: Forecast) -> Float[np.ndarray, " _"]:
@@ -151,5 +159,5 @@ def _beyond(goal: Float[np.ndarray, " _"], forecast: Forecast, means: str) -> In
         if not best <= wanted
     ]
     return InfeasibleError(
-        f"The best that was found, with {means}, is a standard error of {listing(misses)}."
+        f"The best that was found, with {means}, is an error of {listing(misses)}."
     )

@@ -36,24 +36,17 @@ class Progress(NamedTuple):
     picked: Index
 
 
-@dataclass(frozen=True, kw_only=True)
-class Optimal(Strategy):
-    """A strategy that minimises a criterion. A subclass defines `criterion`, and nothing else.
-
-    Args:
-        refine: improve the greedy batch by exchange. `False` gives the plain greedy sequence.
-    """
+class Minimising(Strategy):
+    """A strategy that makes greedy picks in the core by following an information state's scores."""
 
     streams = True
 
-    refine: bool = True
-
     @abstractmethod
-    def criterion(self, setting: Setting) -> Criterion | ICriterion:
-        """Return what to minimise. The core traces this, and `select` runs it in NumPy."""
+    def state(self, problem: Problem) -> tuple[InformationState, Index]:
+        """Return the state of the whole pool before the first pick, and a `Status`."""
 
     def init(self, problem: Problem) -> tuple[Progress, Index]:
-        start, status = problem.state(self.criterion(problem))
+        start, status = self.state(problem)
         members = jnp.zeros(max(problem.n, 1), jnp.int32)
         return Progress(start, start.scores(), problem.mask, members, jnp.int32(0)), status
 
@@ -75,6 +68,24 @@ class Optimal(Strategy):
         present = jnp.arange(len(members), dtype=jnp.int32) <= state.picked
         running = state.start.refreshed(running, members, present)
         return Progress(state.start, running, unpicked, members, state.picked + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimal(Minimising):
+    """A strategy that minimises a criterion. A subclass defines `criterion`, and nothing else.
+
+    Args:
+        refine: improve the greedy batch by exchange. `False` gives the plain greedy sequence.
+    """
+
+    refine: bool = True
+
+    @abstractmethod
+    def criterion(self, setting: Setting) -> Criterion | ICriterion:
+        """Return what to minimise. The core traces this, and `select` runs it in NumPy."""
+
+    def state(self, problem: Problem) -> tuple[InformationState, Index]:
+        return problem.state(self.criterion(problem))
 
     def plan(self, request: Request, constraints: Constraints, preferences: Preferences) -> Plan:
         problem = request.design_problem(self.criterion(request))

@@ -7,7 +7,7 @@ labels. Realizations run under `vmap`, in groups that fit into memory and that a
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -348,6 +348,8 @@ class Campaign:
         else:
             stderr = self.stderr(fit)
         stderr = jnp.where(fitted, stderr, jnp.inf)
+        if order is None and fit.examples is not None:  # a new pool is a fair sample by itself
+            fit = replace(fit, examples=fit.examples._replace(weights=0 * fit.examples.weights))
         if not isinstance(source := self.refit.learner.source(fit), Source):
             raise InputError(f"Learner.source must return a Source; got {type(source).__name__}.")
         picks = core.greedy(

@@ -219,6 +219,13 @@ class RecursiveRefit(Refit):
             factor = squares / (arm.rows.mask.sum() - inverse.rank).astype(root.dtype)
         point = replace(start, values=values, variance=jnp.asarray(start.variance) * factor)
         terms = arm.rows.terms(point)
-        fit = Fit(point, terms, root=root[None] / factor**0.5, seen=terms.seen)
+        traced = start.model.with_traits(values, jax.tree.map(itemgetter(0), arm.rows.x))
+        fit = Fit(
+            point,
+            terms,
+            root=root[None] / factor**0.5,
+            seen=terms.seen,
+            examples=arm.rows.examples(traced),
+        )
         good = jnp.isfinite(values.sum() + factor) & (factor > 0)
         return arm._replace(values=jnp.where(good, values, arm.values)), fit, good

@@ -7,7 +7,6 @@ rounded relaxation is tried as well. Any secondary objective is pursued last.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -41,8 +40,16 @@ class Preferences:
     values: OverPool | None = None
     keep: float = 1.0
 
+    def among(self, positions: Positions) -> "Preferences":
+        """Restrict the preferences to the candidates at these positions."""
+        levels = self.levels and (self.levels[0], self.levels[1][positions])
+        return Preferences(
+            levels, None if self.values is None else self.values[positions], self.keep
+        )
 
-class Plan(NamedTuple):
+
+@dataclass(frozen=True)
+class Plan:
     """A batch, and a lower bound on its precision relative to the best batch's, if one is known."""
 
     batch: Batch

@@ -241,6 +241,7 @@ def sample_pure(
     status = jnp.where(jnp.isfinite(source.values).all(), status, Status.NOT_FINITE)
     seen = Seen(each.factors, each.noise, rows.mask)
     source = replace(source, root=root, root_of_draws=root, seen=seen, diagnostics=None)
+    source = replace(source, examples=rows.examples(point.model))
     return source, status.astype(jnp.int32)
 
 

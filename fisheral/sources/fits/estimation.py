@@ -89,7 +89,7 @@ def fit(
         variance = jnp.where(usable.reshape(given.shape), given, start.variance)
         objective = replace(objective, start=replace(start, variance=variance))
     search, status = solve(objective)
-    return fit_at(objective, search), status
+    return replace(fit_at(objective, search), examples=rows.examples(point.model)), status
 
 
 def traced_model(

@@ -112,7 +112,7 @@ def fit(
                 check_switches(point.model, end, rows.columns, rows.dtype, start.conventions.bounds)
             if status != Status.OK:
                 raise _failure(objective, search, Status(status))
-            result = fit_at(objective, search).witnessed(rows)
+            result = fit_at(objective, search).witnessed(rows).with_examples(rows)
         is_forced = forced_dtype is not None or rows.dtype == SINGLE
         conventions = result.conventions._replace(
             dtype=SINGLE if not is_forced and _suits_float32(candidates, y, search) else rows.dtype,

@@ -11,11 +11,13 @@ from fisheral.arrays import keep_rows, namespace
 from fisheral.inference.forecast_scatter import Residuals
 from fisheral.linalg.factorization import join
 from fisheral.linalg.unrolled import matmul
+from fisheral.models.model import Model
 from fisheral.observations.candidates import Candidates, chunk_size, map_rows
 from fisheral.observations.likelihoods.base import Label
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.observations.response import Error, Errors, Measurement, returned
 from fisheral.sources.dense import Seen
+from fisheral.sources.fits.examples import Examples
 from fisheral.typing import Array, Bool, Float, PyTree
 
 
@@ -93,6 +95,10 @@ class LabelledRows(NamedTuple):
     y: Float[Array, " example *label"]
     error: Errors | float
     mask: Bool[Array, " example"]
+
+    def examples(self, model: Model) -> Examples:
+        """Return the inputs that `model` reads, as a source keeps them."""
+        return Examples.of(self.x, model.reads, self.error, self.mask)
 
     @jax.jit
     def terms(self, point: ObservationModel) -> Labelled:

@@ -19,6 +19,7 @@ from fisheral.observations.candidates import Candidates
 from fisheral.observations.likelihoods.base import Scattered
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.sources.dense import DenseSource
+from fisheral.sources.fits.examples import MOST_PARAMETERS, Examples
 from fisheral.sources.fits.labelled import Labelled
 from fisheral.tables.columns import Columns, Levels
 from fisheral.typing import Array, Bool, Float, Inexact, InformationRoot, PyTree, TableLike
@@ -60,12 +61,14 @@ class Parametric(DenseSource):
         linearization: the observation model at the estimates, or at the mean of the draws.
         labelled: what the labelled rows contribute there, if there are any.
         conventions: what later tables must share with the labelled one.
+        examples: the inputs of the rows in `seen`.
     """
 
     linearization: ObservationModel
     labelled: Labelled | None = None
     conventions: Conventions = field(default=Conventions(), metadata=STATIC)
     root: InformationRoot = field(kw_only=True)
+    examples: Examples | None = field(default=None, kw_only=True)
 
     parametric = True
 
@@ -176,6 +179,16 @@ class Parametric(DenseSource):
         return source, Candidates(
             source.response, bound.columns, bound.dtype, error_shape, plain=likelihood.is_plain
         )
+
+    def with_pending(self, candidates: Candidates) -> Self:
+        return super().with_pending(candidates).with_examples(candidates)
+
+    def with_examples(self, candidates: Candidates) -> Self:
+        """Record the inputs of rows that have just joined `seen`, if an allowance can use them."""
+        if len(self.layout.free) > MOST_PARAMETERS:
+            return self
+        examples = Examples.read(candidates, self.linearization.model.reads)
+        return replace(self, examples=examples.after(self.examples))
 
     def witnessed(self, rows: Candidates) -> Self:
         """Record what f gave for the labelled `rows`, so that a later change of f is detected."""

@@ -1,0 +1,123 @@
+"""A fit's information rows at plausible values of its parameters.
+
+A design that is optimal at one estimate or guess may be useless at another. Averaging the criterion
+over draws guards against that (Chaloner and Verdinelli, 1995). The draws have the covariance
+
+    (M + p·A / s²)⁻¹,
+
+where M is the information so far, A the pool's mean information, and p the number of parameters.
+For a bare guess, M is zero and a draw changes the predictions by about s, which is a share of their
+spread over the pool. That needs no units. After a fit it is the covariance M⁻¹ that matters.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
+
+import jax
+import numpy as np
+
+from fisheral.arrays import keep_rows, namespace, while_loop
+from fisheral.linalg.factorization import Inverse, join, stacked, triangular, weighted
+from fisheral.observations.observation_model import ObservationModel
+from fisheral.observations.response import Error, Measurement, Response
+from fisheral.sources.fits.fit import Fit
+from fisheral.typing import Array, Bool, Float, Index, PerCandidate, PyTree, Rows, Square
+
+_SHARE = 0.3
+"""The share of the predictions' spread by which a guess is taken to be off."""
+
+_HALVINGS = 4
+_MOST_GROWTH = 100
+"""A draw is halved if it multiplies the pool's information by more than this."""
+
+EachRow: TypeAlias = Callable[[Callable[..., PyTree], Response], PyTree]
+"""Evaluates `function(response, x, error)` for each candidate, as `Candidates.each_row` does."""
+
+
+def rows_at_draws(
+    fit: Fit,
+    centre: Measurement,
+    weights: PerCandidate,
+    whiten: Square,
+    count: int,
+    each_row: EachRow,
+) -> Rows:
+    """Compute the candidates' information rows at `count` draws, each of which gives a block.
+
+    A draw that leaves the bounds, or at which the model fails or explodes, is halved towards the
+    estimates. After four halvings the estimates take its place.
+
+    Args:
+        fit: the fit or the guess.
+        centre: the candidates' measurements at its own parameters.
+        weights: each candidate's share of the pool.
+        whiten: coordinates in which the pool's mean information is about the identity.
+        count: the number of draws, which come in opposite pairs.
+        each_row: evaluates a function for the candidates.
+    """
+    xp, point, at_centre = namespace(centre, weights), fit.response, centre.weighted
+    steps = point.model.layout.with_frozen(_steps(fit, centre, weights, count)).T
+    lower, upper = (np.asarray(side).reshape(1, -1) for side in fit.conventions.bounds)
+
+    def information(rows: Rows) -> Float[Array, " block"]:
+        return weights @ ((rows @ whiten[None, None]) ** 2).sum(axis=(2, 3))
+
+    def attempt(state: tuple[Rows, Bool[Array, " block"], Index]) -> tuple[Rows, Array, Index]:
+        rows, is_done, number = state
+        values = point.values[None] + steps * xp.asarray(0.5**number, steps.dtype)
+        is_inside = ((values >= lower) & (values <= upper)).all(axis=1)
+        values = xp.where((is_inside & ~is_done)[:, None], values, point.values[None])
+        try:
+            trial = keep_rows(weights > 0, each_row(_at_each, replace(point, values=values)))
+        except RuntimeError:  # a solver in f gave up at one of the draws
+            return rows, is_done, number + 1
+        is_new = (
+            is_inside & ~is_done & (information(trial) <= _MOST_GROWTH * information(at_centre))
+        )
+        return xp.where(is_new[None, :, None, None], trial, rows), is_done | is_new, number + 1
+
+    start = xp.repeat(at_centre, count, axis=1), xp.zeros(count, bool), xp.zeros((), xp.int32)
+    with np.errstate(all="ignore"):
+        return while_loop(lambda state: ~state[1].all() & (state[2] <= _HALVINGS), attempt, start)[
+            0
+        ]
+
+
+def _steps(
+    fit: Fit, centre: Measurement, weights: PerCandidate, count: int
+) -> Float[Array, "dimension draw"]:
+    """Return the draws less the estimates. They are the same in every call."""
+    xp, rows = namespace(centre, weights), centre.weighted
+    width, tiny = rows.shape[-1], xp.finfo(rows.dtype).tiny ** 0.5
+    means, gradients = centre.mean.reshape(len(rows), -1), centre.gradient[:, 0]
+    # The information over the squared gradient of the mean is a label's precision.
+    precisions = (rows**2).sum(axis=(1, 2, 3)) / xp.maximum((gradients**2).sum(axis=(1, 2)), tiny)
+    shares = weights * precisions
+    middle = (shares @ means).mean() / xp.maximum(shares.sum(), tiny)
+    reach = _SHARE**2 * shares @ ((means - middle) ** 2).sum(axis=1)
+    root, tolerance = xp.asarray(fit.root, rows.dtype), fit.rank_tolerance(rows.dtype)
+    # Where labels or a prior give a covariance, flat predictions must not shrink it to nothing.
+    reach = xp.maximum(reach, xp.where(root.any(), 1.0, 1e-12).astype(rows.dtype))
+    average = triangular(stacked(weighted(rows, weights)))
+    factor = with_positive_diagonal(join(root, average * (width / reach) ** 0.5))
+    normal = np.random.default_rng(0).normal(size=(count // 2, width))
+    left, _, right = np.linalg.svd(normal, full_matrices=False)
+    normal = (left @ right).T * max(normal.shape) ** 0.5  # exactly white, if there are enough
+    return Inverse.of(factor, tolerance).whiten[0] @ np.hstack([normal, -normal]).astype(rows.dtype)
+
+
+def with_positive_diagonal(root: Square) -> Square:
+    """Return the one root of the same information whose diagonal is not negative."""
+    xp = namespace(root)
+    return xp.where(xp.diagonal(root, axis1=-2, axis2=-1)[..., None] < 0, -root, root)
+
+
+def _at_each(points: ObservationModel, x: PyTree, error: Error) -> Float[Array, "block row _"]:
+    """Compute one candidate's rows at each row of `points.values`. NaN marks a failed prediction."""
+
+    def at(values: Array) -> Array:
+        measurement = replace(points, values=values)(x, error)
+        return measurement.weighted[0] + 0 * measurement.mean.sum()
+
+    return jax.vmap(at)(points.values)
