@@ -20,6 +20,7 @@ from typing import NamedTuple, Self
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fisheral.arrays import STATIC, identity_like, namespace, pytree
 from fisheral.information.state import InformationState, RunningScores
@@ -56,9 +57,15 @@ class Units(NamedTuple):
     features: Float[Array, "row feature candidate"]
     variances: PerCandidate
 
+    def mean_squares(self) -> Form:
+        """Return the mean square rr' + vI of each label's departure and error."""
+        identity = namespace(self).eye(len(self.features), dtype=self.features.dtype)
+        noise = identity[None, :, :, None] * self.variances[None, None, None]
+        return noise + _gram(self.features[None], self.features[None])
+
     def take(self, indices: Int[Array, " _"]) -> "Units":
         """Return the candidates with these indices."""
-        return Units._make(part[..., indices] for part in self)
+        return Units._make(part.take(indices, axis=-1) for part in self)
 
 
 class Sums(NamedTuple):
@@ -111,6 +118,7 @@ class MisspecifiedState(InformationState):
         repeats: what the mean over the blocks is multiplied by. Other criteria add a source's own
             blocks, of which this state may have fewer or more.
         is_log_det: whether the criterion is the log determinant of V, and not its trace.
+        is_compiled: whether the scores are JAX arrays even if the state holds NumPy ones.
     """
 
     units: Units
@@ -120,6 +128,7 @@ class MisspecifiedState(InformationState):
     repeats: int = field(metadata=STATIC)
     offset: Scalar = 0.0
     is_log_det: bool = field(default=False, metadata=STATIC)
+    is_compiled: bool = field(default=True, metadata=STATIC)
 
     @property
     def size(self) -> int:
@@ -149,7 +158,7 @@ class MisspecifiedState(InformationState):
         return -jax.grad(self.value)(jnp.zeros_like(self.units.variances))
 
     def scores(self) -> "MisspecifiedScores":
-        return _scores(self)
+        return _scores(self) if self.is_compiled else MisspecifiedScores.start(self)
 
     def errors(self) -> _Errors:
         """Compute the terms of the estimate's error for the rows so far."""
@@ -159,24 +168,28 @@ class MisspecifiedState(InformationState):
         sandwich = covariance @ self.sums.noise @ covariance
         return _Errors(covariance, sandwich, coefficients, coefficients - self.pool_coefficients)
 
-    def gains(self) -> PerCandidate:
+    def gains(self, own: Form) -> PerCandidate:
         """Compute the criterion's mean fall over the blocks if each candidate is labelled next.
 
         A label with the rows G moves the estimate by k times its residual, where
         k = ΣG'(I + GΣG')⁻¹. If the residual has the mean square T, and its product with the
         estimate's error has the mean -c, then S becomes S − kc' − ck' + kTk'. This is the update
         of a Kalman filter whose gain is not the optimal one (Joseph's form).
+
+        Args:
+            own: the candidates' `Units.mean_squares`.
         """
-        (rows, features, variances), errors = self.units, self.errors()
+        (rows, features, _), errors = self.units, self.errors()
         targets = self.targets @ self._whitening(errors).mT if self.is_log_det else self.targets
         coefficients, bias = errors.coefficients, targets.mT @ errors.bias
-        identity = jnp.eye(rows.shape[1], dtype=rows.dtype)[None, :, :, None]
+        identity = namespace(rows).eye(rows.shape[1], dtype=rows.dtype)[None, :, :, None]
 
         def on_rows(matrix: Array) -> Float[Array, "block row _ candidate"]:
-            return jnp.einsum("bij,brjc->bric", matrix, rows)
+            return matrix[:, None] @ rows
 
         def on_features(matrix: Array) -> Float[Array, "block row _ candidate"]:
-            return jnp.einsum("bif,rfc->bric", matrix, features)
+            product = matrix.reshape(1, -1, matrix.shape[2]) @ features
+            return product.reshape(len(features), *matrix.shape[:2], -1).swapaxes(0, 1)
 
         shrinkage = inverse_form(identity + _gram(on_rows(errors.covariance), rows))[0]
         steps = _product(shrinkage, on_rows(targets.mT @ errors.covariance))
@@ -184,7 +197,6 @@ class MisspecifiedState(InformationState):
         with_error -= on_features(bias)
         of_prediction = on_rows(errors.sandwich + coefficients @ coefficients.mT) / 2
         half = _gram(of_prediction - on_features(coefficients), rows)
-        own = _gram(features[None], features[None]) + identity * variances[None, None, None]
         residual = own + half + half.swapaxes(1, 2)
         squares, cross = _gram(steps, steps), _gram(steps, with_error)
         if not self.is_log_det:
@@ -205,32 +217,40 @@ class MisspecifiedState(InformationState):
 @pytree
 @dataclass(frozen=True)
 class MisspecifiedScores(RunningScores):
-    """The gains of `state`, in multiples of `unit`."""
+    """The gains of `state` in multiples of `unit`. `own` caches its units' mean squares."""
 
     state: MisspecifiedState
     unit: Scalar
+    own: Form
 
     @classmethod
-    def of(cls, state: MisspecifiedState, unit: Scalar) -> Self:
-        return cls(jnp.fmax(state.repeats * state.gains() / unit, _LEAST_SCORE), state, unit)
+    def start(cls, state: MisspecifiedState) -> Self:
+        """Score from scratch. A trace's gains become shares of its present value."""
+        xp = namespace(state)
+        unit = xp.ones((), state.targets.dtype) if state.is_log_det else xp.asarray(state.loss())
+        return cls(state.units.variances, state, unit, state.units.mean_squares())._scored()
 
     def update(self, index: Index, sign: Scalar = 1.0, eligible: Mask | bool = True) -> Self:
-        unit = self.state.units.take(jnp.reshape(index, 1))
-        sums = self.state.sums.plus(unit, jnp.full_like(unit.variances, sign))
-        return self.of(replace(self.state, sums=sums), self.unit)
+        xp = namespace(self.state)
+        unit = self.state.units.take(xp.reshape(index, 1))
+        sums = self.state.sums.plus(unit, xp.full_like(unit.variances, sign))
+        return replace(self, state=replace(self.state, sums=sums))._scored()
 
     def gain(self, score: Array) -> Array:
         return self.unit * score
 
+    def _scored(self) -> Self:
+        scores = self.state.repeats * self.state.gains(self.own) / self.unit
+        return replace(self, scores=namespace(scores).fmax(scores, _LEAST_SCORE))
 
-@jax.jit
-def _scores(state: MisspecifiedState) -> MisspecifiedScores:
-    loss = jnp.asarray(state.loss())
-    return MisspecifiedScores.of(state, jnp.ones_like(loss) if state.is_log_det else loss)
+
+_scores = jax.jit(MisspecifiedScores.start)
 
 
 def _gram(left: Array, right: Array) -> Form:
     """Return each candidate's matrix left·right', for arrays (block, row, column, candidate)."""
+    if namespace(left, right) is np:  # this way forms no array of all the products
+        return np.einsum("brkc,bskc->brsc", left, right)
     return (left[:, :, None] * right[:, None]).sum(axis=3)
 
 

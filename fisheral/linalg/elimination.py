@@ -8,10 +8,7 @@ The two eliminations return the excess pivots, which are the squared diagonal of
 one. The log determinant is the sum of their `log1p`, which stays accurate for small gains.
 """
 
-import jax
-import jax.numpy as jnp
-
-from fisheral.arrays import namespace
+from fisheral.arrays import namespace, while_loop
 from fisheral.typing import Array, Float, Index
 
 RowsLast = Float[Array, "block row dimension candidate"]
@@ -84,19 +81,23 @@ def diagonal(form: Form) -> Pivots:
 
 
 def inverse_form(form: Form) -> tuple[Form, Float[Array, "block candidate"]]:
-    """Invert positive definite matrices by the sweep operator (Goodnight, 1979), in JAX.
+    """Invert positive definite matrices by the sweep operator (Goodnight, 1979).
 
     Returns:
         The inverses, and the log determinants of `form`.
     """
-    if (height := form.shape[1]) == 1:
-        return 1 / form, jnp.log(form[:, 0, 0])
+    xp, height = namespace(form), form.shape[1]
+    if height == 1:
+        return 1 / form, xp.log(form[:, 0, 0])
 
-    def sweep(form: Form, i: Index) -> tuple[Form, Float[Array, "block candidate"]]:
-        pivot, is_pivot = form[:, i, i], (jnp.arange(height) == i).astype(form.dtype)[None, :, None]
-        column = form[:, i] * (1 - is_pivot) - is_pivot
-        others = form * (1 - is_pivot[:, :, None]) * (1 - is_pivot[:, None])
-        return others - column[:, :, None] * column[:, None] / pivot[:, None, None], jnp.log(pivot)
+    def sweep(state: tuple[Form, Array, Index]) -> tuple[Form, Array, Index]:
+        form, log_det, i = state
+        pivot, is_other = form[:, i, i], (xp.arange(height) != i).astype(form.dtype)[None, :, None]
+        column = form[:, i] * is_other + (is_other - 1)
+        form = form * is_other[:, :, None] * is_other[:, None]
+        form -= column[:, :, None] * column[:, None] / pivot[:, None, None]
+        return form, log_det + xp.log(pivot), i + 1
 
-    swept, log_pivots = jax.lax.scan(sweep, form, jnp.arange(height))
-    return -swept, log_pivots.sum(axis=0)
+    start = form, xp.zeros_like(form[:, 0, 0]), xp.zeros((), xp.int32)
+    swept, log_det, _ = while_loop(lambda state: state[2] < height, sweep, start)
+    return -swept, log_det

@@ -10,11 +10,15 @@ import numpy as np
 from fisheral.arrays import pad, parts
 from fisheral.information.misspecified import MisspecifiedState
 from fisheral.pools.positions import Batch
+from fisheral.runtime.tuning import tuning
 from fisheral.search.constraints import Constraints
 from fisheral.search.problem import DesignProblem
 from fisheral.search.ranking import OverPool
 from fisheral.search.sweep import SLOTS
 from fisheral.typing import Positions
+
+_OVERHEAD, _MOST_UNCOMPILED = 40_000, 60_000_000
+"""The numbers that NumPy handles in the time of one move's Python, and in about a second."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class MisspecifiedProblem(DesignProblem):
     states: Sequence[MisspecifiedState]
     size: int
 
-    sweeps = 2  # later ones only polish the balance between departures that are themselves guesses
+    sweeps = 1  # later ones only polish the balance between departures that are themselves guesses
 
     @property
     def shortlist_size(self) -> int:
@@ -45,7 +49,9 @@ class MisspecifiedProblem(DesignProblem):
 
     def state(self, listed: Positions, members: Positions, is_reused: bool) -> MisspecifiedState:
         state = self.states[-1].given(members)
-        return replace(state, units=state.units.take(pad(listed, self.size)))
+        return replace(
+            state, units=state.units.take(pad(listed, self.size) if state.is_compiled else listed)
+        )
 
     def loss(self, members: Positions) -> float:
         return float(self.states[-1].given(members).loss())
@@ -88,3 +94,14 @@ class MisspecifiedProblem(DesignProblem):
     def _reference(self) -> float:
         """The loss without a batch, relative to which a determinant's precision is measured."""
         return float(self.states[0].loss())
+
+
+def is_worth_compiling(state: MisspecifiedState, constraints: Constraints, picks: int) -> bool:
+    """Return whether a search for this many picks is long enough to repay its compilation.
+
+    On a CPU a short search runs in NumPy. That takes a first selection of 15 from 1,000 rows from
+    5 s to 0.3 s, and later ones are about as fast either way.
+    """
+    moves = picks * (4 if constraints.are_plain else 16)
+    numbers = state.units.rows.size * len(state.units.features) + state.units.features.size // 8
+    return not tuning().is_host or moves * (_OVERHEAD + numbers) > _MOST_UNCOMPILED

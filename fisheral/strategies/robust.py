@@ -23,7 +23,7 @@ from fisheral.problems.request import DenseRequest, Request
 from fisheral.problems.working_set import WorkingSet, capacity, is_insurable
 from fisheral.search.constraints import Constraints
 from fisheral.search.dense import DenseDesignProblem
-from fisheral.search.misspecified import MisspecifiedProblem
+from fisheral.search.misspecified import MisspecifiedProblem, is_worth_compiling
 from fisheral.search.planning.plan import Plan, Preferences, plan
 from fisheral.search.ranking import best_positions, evenly_spaced
 from fisheral.search.sweep import Merit
@@ -125,6 +125,8 @@ class Robust(Minimising):
         )
         working = WorkingSet.of(request, wanted, total, self.allowance)
         states = working.insured.states(_supported(problem.criterion))
+        is_compiled = is_worth_compiling(states[0], constraints, len(rival))
+        states = [replace(state, is_compiled=is_compiled) for state in states]
         batch = plan(
             MisspecifiedProblem(states, working.size),
             constraints.among(working.positions),
