@@ -42,6 +42,8 @@ class Learner:
             its noise parameters left open.
         sampler: `Nuts(...)` to sample the posterior each round, which needs a prior for every
             parameter. Estimates are then the draws' means. By default a point is fitted.
+        f: the model that is fitted and selected with, if it is not the study's own. The target
+            and the arguments above then refer to its parameters, and `simulate` needs `params`.
     """
 
     params: PyTree = None
@@ -50,6 +52,7 @@ class Learner:
     bounds: Bounds | None = None
     frozen: Names | None = None
     sampler: Nuts | None = None
+    f: ModelFn | None = None
 
     def source(self, fit: Fit | Posterior) -> Source:
         """Return the source that a round selects from, which by default is the round's fit.

@@ -55,9 +55,11 @@ def replay(
     Args:
         f, init, x, y, error, likelihood: as for `fit`; `init` holds the starting values.
         strategies, target, learner, initial, rounds, batch, realizations, seed, dtype, mesh,
-            checkpoint: as for `simulate`.
+            checkpoint: as for `simulate`. A learner's own f, params and likelihood take the place
+            of `f`, `init` and `likelihood`, in the fit to the whole table too.
     """
     learner = checked_learner(learner)
+    f = f if learner.f is None else learner.f
     learner = replace(learner, params=init) if learner.params is None else learner
     likelihood, dtype = learner.likelihood or likelihood, checked_dtype(dtype)
     full_fit = fit(

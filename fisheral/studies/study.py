@@ -41,7 +41,8 @@ class Study:
 
     Attributes:
         labels: the number of labelled rows at each round.
-        reference: the targets' true values, or in a replay the fit to the whole table.
+        reference: the targets' true values. For a learner with its own model they come from its
+            fit to the whole population, and in a replay from the fit to the whole table.
         errors: each estimate less the reference, as (realization, round, target).
         stderr: the standard error reported with it, in the same shape. In a replay it is that
             of the difference from the whole table's fit.
