@@ -88,9 +88,10 @@ def simulate(
     )
     if pool_size < batch:
         raise InputError(f"Cannot pick {batch} from a pool of {pool_size}.")
-    forced, fitted = checked_dtype(dtype), learner.likelihood or likelihood.split()[0]
+    forced = checked_dtype(dtype)
     frozen = learner.frozen if learner.f is None else None
     source = assume(f, truth, likelihood, frozen=frozen, dtype=forced)
+    fitted = learner.likelihood or likelihood.split()[0]
     example, example_error = _example(draw, error, DOUBLE if forced is None else forced)
     source, true_rows = source.candidates(example, example_error, "draw's result")
     true = source.linearization.broadcast(true_rows.shapes.mean.shape[1:])

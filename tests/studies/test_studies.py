@@ -308,6 +308,7 @@ def test_a_replay_on_a_frame_with_levels_that_the_start_has_not_met(rng):
         ({"error": -1.0}, "error must be"),
         ({"error": 1.0, "likelihood": fal.Bernoulli()}, "takes no error"),
         ({"likelihood": fal.Gaussian()}, "scatter"),
+        ({"likelihood": fal.Gaussian}, "must be an instance"),
         ({"batch": 201}, "201 from a pool of 200"),
         ({"initial": 2}, "2 initial rows"),
         ({"realizations": 0}, "realizations must be"),
