@@ -101,7 +101,10 @@ def errors(study: Study, ax: "Axes | None" = None) -> "Axes":
 def gains(
     study: Study, baseline: str | None = None, forecast: bool = False, ax: "Axes | None" = None
 ) -> "Axes":
-    """Draw each strategy's gain over the baseline with a 95% band, and if asked its forecast."""
+    """Draw each strategy's gain over the baseline with a 95% band, and if asked its forecast.
+
+    A replay's curves end where its table becomes too small, and a note says so.
+    """
     ax = _axes(ax)
     against = study.baseline if baseline is None else baseline
     for name in (name for name in study.mse if name != against):
@@ -114,6 +117,12 @@ def gains(
                 study.labels, promised, "--", color=curve.get_color(), label=f"{name}, forecast"
             )
     ax.axhline(1, color="0.4", linewidth=1)
+    if (too_small := np.any(list(study.too_small.values()), axis=0)).any():
+        # The curves no longer span the rounds, so they cannot set the axis.
+        ax.update_datalim([(study.labels[0], 1), (study.labels[-1], 1)])
+        ax.autoscale_view()
+        note = f"The table is too small for a gain from {study.labels[too_small][0]} labels on."
+        ax.text(0.98, 0.02, note, ha="right", va="bottom", size="small", transform=ax.transAxes)
     ax.set(xlabel="labels", ylabel=f"gain over {against}")
     ax.legend(fontsize="small")
     return ax

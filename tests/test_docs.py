@@ -55,16 +55,11 @@ def check_selection(picks, arguments):
         assert picks.efficiency > 0.75
 
 
-def check_study(study, arguments):
+def check_study(study, _):
     """No fit fails, the intervals cover, and the first strategy is forecast to beat random."""
     first = next(iter(study.mse))
     assert not study.failed[first].any()
-    if getattr(arguments.get("learner"), "f", None):  # the example of a wrong model
-        np.testing.assert_allclose(study.reference, 0.6, atol=0.002)
-        assert study.bias[first][-1] > 0.3 > 0.05 > abs(study.bias["random"][-1])
-        return
-    # The command line's example replays 10 of only 15 rows, where the intervals are too narrow.
-    assert study.coverage[first][-1] > 0.85 or study.labels[-1] <= 10
+    assert study.coverage[first][-1] > 0.85
     assert study.forecast_gain(first)[-1] > 1
     assert study.mse[first][-1] < study.mse[first][0]
 

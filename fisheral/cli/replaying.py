@@ -33,10 +33,12 @@ def run(options: ReplayOptions) -> None:
             batch=options.batch,
             realizations=options.realizations,
         )
-    print(
-        f"{study}\nA gain is how many random labels one chosen label was worth on this table.\n"
-        "One far above its forecast is luck; one far below means that the model or errors are off."
-    )
+    print(study)
+    if not any(rounds[-1] for rounds in study.too_small.values()):
+        print(
+            "A gain is how many random labels one chosen label was worth on this table.\nOne far "
+            "above its forecast is luck; one far below means that the model or errors are off."
+        )
     if options.output is not None:
         writing.write_table(study.to_frame(), options.output)
         print(f"Wrote every round to {options.output}.")

@@ -23,6 +23,7 @@ from fisheral.studies.asymptotics import variance_shares
 from fisheral.studies.campaign import Campaign, RoundPool, Sizes
 from fisheral.studies.learner import Learner, Refit, checked_learner
 from fisheral.studies.study import Study
+from fisheral.studies.table_size import leaves_too_little, row_information
 from fisheral.typing import Array, Float, ModelFn, PerRow, PyTree, TableLike, TargetLike
 
 
@@ -51,6 +52,9 @@ def replay(
     Each realization starts from `initial` random rows, and each round picks from the rest. Errors
     are measured from the fit to the whole table. Realizations differ only in their random rows, so
     intervals describe this table with these labels, and not the next one.
+
+    A round has no gain if a campaign leaves under 50 rows unlabelled, or under a tenth of the
+    table's information about the targets. `Study.too_small` marks it, and its gain is NaN.
 
     Args:
         f, init, x, y, error, likelihood: as for `fit`; `init` holds the starting values.
@@ -116,7 +120,12 @@ def replay(
     def shares(name: str) -> Float[np.ndarray, " realization"]:
         return variance_shares(full_fit, target, table.subset(chosen[name].ravel()), realizations)
 
-    return Study.of(campaign, tracks, point.values, chosen, shares, reference_stderr)
+    information, first = row_information(full_fit, target, table), np.array(orders)[:, :initial]
+    too_small = {
+        name: leaves_too_little(information, np.hstack([first, picks]), sizes.labels)
+        for name, picks in chosen.items()
+    }
+    return Study.of(campaign, tracks, point.values, chosen, shares, reference_stderr, too_small)
 
 
 def _with_read_points(strategy: Strategy, source: Fit) -> Strategy:

@@ -15,6 +15,7 @@ from fisheral.messages import aligned, listing
 from fisheral.observations.observation_model import Parameters
 from fisheral.strategies.random import Random
 from fisheral.studies.campaign import Campaign, Track
+from fisheral.studies.table_size import advice
 from fisheral.typing import Bool, Float, Int, PyTree
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ class Study:
             could not select. The last good estimate then stands, and that round's picks are random.
         baseline: the name of the `Random` strategy, which gains are measured against.
         chosen: the picks in order, as (realization, pick, ...): x, or in a replay positions.
+        too_small: for each round, whether a replay's table is too small to measure a gain by or
+            over this strategy. It is never so in a simulation.
     """
 
     labels: Int[np.ndarray, " round"]
@@ -59,6 +62,7 @@ class Study:
     failed: dict[str, Bool[np.ndarray, "realization round"]]
     chosen: dict[str, PyTree]
     baseline: str | None
+    too_small: dict[str, Bool[np.ndarray, " round"]]
     _critical: PerRound
     _variance_shares: Callable[[str], Float[np.ndarray, " realization"]]
 
@@ -71,6 +75,7 @@ class Study:
         chosen: dict[str, PyTree],
         variance_shares: Callable[[str], Float[np.ndarray, " realization"]],
         reference_stderr: Float[np.ndarray, " target"] | float = 0.0,
+        too_small: dict[str, Bool[np.ndarray, " round"]] | None = None,
     ) -> "Study":
         """Summarise the campaigns that have been run.
 
@@ -82,6 +87,7 @@ class Study:
             variance_shares: given a strategy's name, returns each realization's share of the
                 targets' asymptotic variance under its picks.
             reference_stderr: the reference's own standard error, if it is a fit to all the rows.
+            too_small: in a replay, the rounds in which each strategy leaves too little unlabelled.
 
         Raises:
             ConvergenceError: if every fit failed.
@@ -112,6 +118,7 @@ class Study:
                 (name for name, rule in campaign.strategies.items() if isinstance(rule, Random)),
                 None,
             ),
+            too_small or {name: np.zeros(len(labels), bool) for name in tracks},
             special.stdtrit(np.where(is_student, freedom, np.inf), 0.975),
             variance_shares,
         )
@@ -150,7 +157,8 @@ class Study:
         """Return the baseline's mean squared error over this strategy's, at each round.
 
         This is Eq. 11 of the Fisher paper. It is about how many of the baseline's labels one chosen
-        label is worth.
+        label is worth. It is NaN in a round for which a replay's table is too small, as are its
+        interval and its forecast.
 
         Args:
             name: the strategy.
@@ -160,14 +168,18 @@ class Study:
 
     def gain_interval(self, name: str, baseline: str | None = None) -> Interval[PerRound]:
         """Return `gain` with its 95% Monte Carlo interval, paired by realization."""
-        return _ratio(*map(self._squares, self._pair(name, baseline)))
+        blank, pair = self._has_no_gain(name, baseline), self._pair(name, baseline)
+        return Interval(
+            *(np.where(blank, np.nan, end) for end in _ratio(*map(self._squares, pair)))
+        )
 
     def forecast_gain(self, name: str, baseline: str | None = None) -> PerRound:
         """Return the gain that the standard errors promise, where both strategies report one."""
         variances = np.array(
             [(self.stderr[n] ** 2).sum(axis=2) for n in self._pair(name, baseline)]
         )
-        return _ratio(*np.where(np.isfinite(variances).all(axis=0), variances, 0)).value
+        gain = _ratio(*np.where(np.isfinite(variances).all(axis=0), variances, 0)).value
+        return np.where(self._has_no_gain(name, baseline), np.nan, gain)
 
     def asymptotic_gain(self, name: str, baseline: str | None = None) -> Interval[float]:
         """Return the ratio of the picks' mean information about the targets, at the reference.
@@ -242,15 +254,23 @@ class Study:
         if self.baseline is not None:
             table[0] += ["gain (95% interval)", "forecast"]
             for row, name in zip(table[1:], self.errors, strict=True):
+                if self._has_no_gain(name, None)[-1]:
+                    row += ["table too small", ""]
+                    continue
                 value, low, high = (end[-1] for end in self.gain_interval(name))
                 row += [
                     f"{value:.2f} ({low:.2f} to {high:.2f})",
                     f"{self.forecast_gain(name)[-1]:.2f}",
                 ]
         count = len(next(iter(self.errors.values())))
-        return "\n".join(
-            [f"Study of {count} realizations, at {self.labels[-1]} labels", *aligned(table)]
-        )
+        lines = [f"Study of {count} realizations, at {self.labels[-1]} labels", *aligned(table)]
+        if (too_small := np.any(list(self.too_small.values()), axis=0))[-1]:
+            lines.append(advice(self.labels, too_small))
+        return "\n".join(lines)
+
+    def _has_no_gain(self, name: str, baseline: str | None) -> Bool[np.ndarray, " round"]:
+        baseline, name = self._pair(name, baseline)
+        return self.too_small[baseline] | self.too_small[name]
 
     def _squares(self, name: str) -> Float[np.ndarray, "realization round"]:
         return (self.errors[name].astype(np.float64) ** 2).sum(axis=2)

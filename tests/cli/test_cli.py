@@ -143,14 +143,22 @@ def test_a_sheet_with_no_labels_yet_in_a_european_locale():
     assert table.gain.dtype == float
 
 
-def test_replay(tmp_path):
+def test_replay(tmp_path, capsys):
     table = ranked(
         'replay --labeled done.csv --formula "y ~ x" --target x --initial 8 -n 4 --plot r.svg'
     )
     rules = {"d-optimal": fal.DOptimal(), "random": fal.Random()}
     study = fal.replay(linear, np.zeros(2), line_rows(DONE), DONE.y, rules, 1, initial=8, batch=4)
     assert_allclose(table.mse, study.to_frame().mse)
-    assert "gain over random" in (tmp_path / "r.svg").read_text()
+    plot, printed = (tmp_path / "r.svg").read_text(), capsys.readouterr().out
+    assert "gain over random" in plot
+    # The table's 40 rows are too few for any gain.
+    assert "too small for a gain from 8 labels on" in plot
+    assert "too small to measure a gain at 24 labels" in printed
+    assert "A table of 120 rows" in printed
+    assert "nan" not in printed
+    cells = pd.read_csv("next.csv", keep_default_na=False).filter(like="gain")
+    assert cells.to_numpy().tolist() == [[""] * 4] * 10
 
 
 def test_blank_cells_are_left_out_and_said(capsys):
