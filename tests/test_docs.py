@@ -59,8 +59,7 @@ def check_study(study, _):
     """No fit fails, the intervals cover, and the first strategy is forecast to beat random."""
     first = next(iter(study.mse))
     assert not study.failed[first].any()
-    # The command line's example replays 10 of only 15 rows, where the intervals are too narrow.
-    assert study.coverage[first][-1] > 0.85 or study.labels[-1] <= 10
+    assert study.coverage[first][-1] > 0.85
     assert study.forecast_gain(first)[-1] > 1
     assert study.mse[first][-1] < study.mse[first][0]
 
