@@ -26,6 +26,9 @@ from fisheral.sources.fits.parametric import Parametric
 from fisheral.sources.fits.plausible import EachRow, rows_at_draws, with_positive_diagonal
 from fisheral.typing import Array, Float, InformationRoot, Rows, Square, TargetJacobian
 
+_BESIDE_DRAWS = 0.02
+"""The size of the departures before any label, for a model whose draws already spread the design."""
+
 _MOST_WORK = 2**14
 """About how many operations the draws may add to one candidate's score."""
 
@@ -135,6 +138,8 @@ def insure(
 
     flat = known[0].reshape(-1, known.shape[-1])
     prior = information[-1][0] - flat.T @ flat
+    if size is None and source.labelled is None and blocks > 1:
+        size = _BESIDE_DRAWS
     allowance = _allowance(source, whiten, features, leverages, prior, size)
     features = features * allowance.size**0.5
     coefficients = departures.pool_coefficients(rows, features, weights)

@@ -24,7 +24,7 @@ from fisheral.observations.response import Error, Measurement, Response
 from fisheral.sources.fits.fit import Fit
 from fisheral.typing import Array, Bool, Float, Index, PerCandidate, PyTree, Rows, Square
 
-_SHARE = 0.3
+_SHARE = 0.25
 """The share of the predictions' spread by which a guess is taken to be off."""
 
 _HALVINGS = 4
