@@ -13,6 +13,7 @@ import typer
 from typer import Option
 from typer.models import OptionInfo
 
+import fisheral as fal
 from fisheral.errors import InputError, optional
 
 _LABELED = "--labeled", "--labelled"
@@ -30,6 +31,7 @@ class LikelihoodName(StrEnum):
 class StrategyName(StrEnum):
     """The values of `--strategy`. Each member is named after its class."""
 
+    Robust = "robust"
     DOptimal = "d-optimal"
     AOptimal = "a-optimal"
     IOptimal = "i-optimal"
@@ -103,7 +105,19 @@ class CommonOptions:
     data_row: Annotated[
         list[str], _repeated("FILE:ROW", "Is data, though it looks like a total or a mean.")
     ]
+    allowance: Annotated[
+        float | None, _once("SIZE", "For the model's own error. By default learned; 0 is none.")
+    ] = None
     seed: Annotated[int, Option(min=0, help="For whatever is drawn at random.")] = 0
+
+    def rules(self, names: list[StrategyName]) -> list["fal.Strategy"]:
+        """Build the named strategies, and give `--allowance` to the robust one."""
+        if self.allowance is not None and StrategyName.Robust not in names:
+            raise InputError("--allowance is a setting of --strategy robust, so leave one out.")
+        return [
+            fal.Robust(allowance=self.allowance) if name == "robust" else getattr(fal, name.name)()
+            for name in names
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +154,7 @@ class SelectOptions(CommonOptions, _SelectTables):
     replicates: Annotated[bool, Option("--replicates", help="A row may be measured again.")] = False
     cost: Annotated[str | None, _once("COLUMN", "Each candidate's cost, or a number.")] = None
     budget: Annotated[float | None, _once("TOTAL", "The most that the batch may cost.")] = None
-    until: Annotated[float | None, _once("STDERR", "The cheapest batch that reaches this.")] = None
+    until: Annotated[float | None, _once("ERROR", "The cheapest batch that reaches this.")] = None
     value: Annotated[str | None, _once("COLUMN", "Prefer candidates of high value...")] = None
     keep: Annotated[float | None, _once("SHARE", "...but keep this share of the information.")] = (
         None

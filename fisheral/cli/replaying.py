@@ -15,14 +15,14 @@ def run(options: ReplayOptions) -> None:
     setup.classify_columns([table])
     setup.drop_incomplete(table)
     (x,) = setup.inputs([table])
-    strategies = [*(options.strategy or [StrategyName.DOptimal]), StrategyName.Random]
+    strategies = [*(options.strategy or [StrategyName.Robust]), StrategyName.Random]
     with rows_of([table]):
         study = fal.replay(
             setup.model.f,
             setup.model.start,
             x,
             setup.model.labels(setup.labels(table)),
-            {strategy.value: getattr(fal, strategy.name)() for strategy in strategies},
+            dict(zip(map(str, strategies), options.rules(strategies), strict=True)),
             setup.model.target(options.target),
             number_or_column([table], options.error),
             fal.Learner(prior=setup.prior),

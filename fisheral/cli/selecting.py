@@ -10,7 +10,7 @@ import fisheral as fal
 from fisheral.cli.arguments import Setup, number, number_or_column, pairs, rows_of
 from fisheral.cli.matching import ids_among, leave_out_copies, positions_of_ids
 from fisheral.cli.models import Formula, ModelInputs, perceptron
-from fisheral.cli.options import SelectOptions
+from fisheral.cli.options import SelectOptions, StrategyName
 from fisheral.cli.reporting import report
 from fisheral.cli.table import Table, check_marks, closest, factor
 from fisheral.errors import InputError
@@ -62,13 +62,14 @@ def run(options: SelectOptions) -> None:
     if outside_pool:
         with rows_of(outside_pool):
             source = source.condition(outside_x, **noise(outside_pool))
+    default = StrategyName.Robust if source.parametric else StrategyName.IOptimal
     with rows_of([pool]):
         picks = fal.select(
             source,
             pool_x,
             options.n,
             setup.model.target(options.target),
-            strategy=getattr(fal, options.strategy.name)() if options.strategy else None,
+            strategy=options.rules([options.strategy or default])[0],
             pending=pending,
             exclude=exclude,
             replicates=options.replicates,

@@ -134,24 +134,20 @@ def insure(
     )
     rows = xp.concatenate([known, rows], axis=1)
     factors = [_blocks(xp.asarray(root, dtype), blocks) @ whiten[None] for root in roots]
-    information = [departures.steadied(factor.mT @ factor) for factor in factors]
-
-    flat = known[0].reshape(-1, known.shape[-1])
-    prior = information[-1][0] - flat.T @ flat
+    # What the known rows do not account for is a prior, or regularisation, and counts as unbiased.
+    flat = known.reshape(blocks, count * known.shape[2], len(whiten))
+    priors = [_semidefinite(factor.mT @ factor - flat.mT @ flat) for factor in factors]
     if size is None and source.labelled is None and blocks > 1:
         size = _BESIDE_DRAWS
-    allowance = _allowance(source, whiten, features, leverages, prior, size)
+    allowance = _allowance(source, whiten, features, leverages, priors[-1][0], size)
     features = features * allowance.size**0.5
     coefficients = departures.pool_coefficients(rows, features, weights)
     units = _units(rows, features, 1 + allowance.share * (leverages - 1))
 
-    # Start from unbiased information of the full amount, and correct the known rows' part of it.
-    nothing = Sums(*map(xp.zeros_like, (information[0], information[0], coefficients)))
-    own = nothing.plus(Units._make(part[..., :count] for part in units), xp.ones(count, dtype))
+    own = Units._make(part[..., :count] for part in units)
     stages = [
-        Sums(whole, rest + own.noise, rest @ coefficients + own.cross)
-        for whole in information
-        for rest in [whole - own.information]
+        Sums(prior, prior, prior @ coefficients).plus(own, xp.ones(count, dtype))
+        for prior in priors
     ]
     candidates = Units._make(part[..., count:] for part in units)
     return Insured(candidates, stages, coefficients, whiten, allowance, len(roots[0]))
@@ -167,6 +163,12 @@ def _with_known_rows(source: Parametric, rows: Rows, examples: Examples) -> tupl
     share = xp.minimum(1, examples.weights.sum() / xp.maximum(known.weights.sum(), 1))
     known = known._replace(weights=share * known.weights)
     return xp.asarray(known_rows, rows.dtype), examples.after(known)
+
+
+def _semidefinite(matrices: Square) -> Square:
+    """Drop any negative part, which rounding or a discount for errors on x may have left."""
+    values, vectors = lapack.eigh(matrices)
+    return departures.steadied((vectors * values.clip(0)[:, None]) @ vectors.mT)
 
 
 def _blocks(array: Float[Array, "_ ..."], count: int) -> Float[Array, "block ..."]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -19,12 +20,15 @@ from fisheral.selection.call import select
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.fitting import checked_labels, fit
 from fisheral.strategies.base import Strategy
+from fisheral.strategies.robust import Robust
 from fisheral.studies.asymptotics import variance_shares
 from fisheral.studies.campaign import Campaign, RoundPool, Sizes
 from fisheral.studies.learner import Learner, Refit, checked_learner
 from fisheral.studies.study import Study
 from fisheral.studies.table_size import leaves_too_little, row_information
 from fisheral.typing import Array, Float, ModelFn, PerRow, PyTree, TableLike, TargetLike
+
+Rule = TypeVar("Rule", bound=Strategy)
 
 
 def replay(
@@ -128,10 +132,12 @@ def replay(
     return Study.of(campaign, tracks, point.values, chosen, shares, reference_stderr, too_small)
 
 
-def _with_read_points(strategy: Strategy, source: Fit) -> Strategy:
+def _with_read_points(strategy: Rule, source: Fit) -> Rule:
     """Convert a strategy's `points`, which may be a data frame with text, to the core's arrays."""
     if (points := getattr(strategy, "points", None)) is None:
         return strategy
+    if isinstance(strategy, Robust):
+        return replace(strategy, criterion=_with_read_points(strategy.criterion, source))
     rows = source.read(points, "points")[1]
     # Strategies are dataclasses, which the type checker cannot know.
     return replace(strategy, points=rows.inputs(slice(None), rows.size)[0])  # type: ignore[type-var]
