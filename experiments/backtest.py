@@ -28,7 +28,7 @@ def show(table, name, realizations, folder="output"):
     print(f"One round, with all but {len(known)} labels hidden:\n{fit}\n{picks}\n")
 
     study = table.replay(
-        {"fisheral": fal.DOptimal(), "random": fal.Random()}, rounds=8, realizations=realizations
+        {"fisheral": fal.Robust(), "random": fal.Random()}, rounds=8, realizations=realizations
     )
     print(
         f"The rms error of {table.target} against the whole table's fit, in {realizations} "

@@ -35,7 +35,9 @@ class Design:
         return fal.assume(self.f, np.array(self.params, float), self.likelihood)
 
     def select(self):
-        return fal.select(self.source, self.grid, self.n, self.target, replicates=True)
+        return fal.select(
+            self.source, self.grid, self.n, self.target, strategy=fal.DOptimal(), replicates=True
+        )
 
     def value(self, points):
         """The target's variance, or the covariance's determinant to the power 1 / p."""
@@ -105,7 +107,11 @@ def efficiencies(table, goals, n=None):
     likelihood = table.likelihood if fit.scatter is None else fal.Gaussian(fit.scatter)
     source, n = fal.assume(table.f, fit.params, likelihood), n or 10 * len(fit.names)
     cost = np.random.default_rng(0).lognormal(0, 0.5, len(table.y))
-    rules = {"the target": (table.target, None), "D": (None, None), "I": (None, fal.IOptimal())}
+    rules = {
+        "the target": (table.target, fal.DOptimal()),
+        "D": (None, fal.DOptimal()),
+        "I": (None, fal.IOptimal()),
+    }
     for target, strategy in map(rules.get, goals):
         for size in ({"n": n}, {"cost": cost, "budget": n}):
             yield fal.select(

@@ -85,8 +85,8 @@ def criterion(
     covariance for `DOptimal`, averaged over a posterior's draws. For a Gaussian process, `DOptimal`
     gives the change in that log determinant. It is infinite if the design leaves a target unknown.
 
-    `Robust` takes all of `x` as the pool whose fit is wanted, so pass the pool as `x` and the design
-    as `weights`. Its criterion is differentiable with respect to those weights.
+    `Robust` takes all of `x` as the pool whose fit is wanted, so pass the pool as `x` and the
+    design as `weights`. Its criterion is differentiable with respect to those weights.
 
     Args:
         source: what is known.

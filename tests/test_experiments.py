@@ -18,7 +18,7 @@ pytestmark = pytest.mark.scripts
 
 
 NUMBER = r"(-?\d+(?:\.\d+)?)"
-FORECAST_GAIN = rf"\n  (?:default|BALD) .*\) +{NUMBER}\n"
+FORECAST_GAIN = rf"\n  (?:classical|BALD) .*\) +{NUMBER}\n"
 
 # Each pattern picks numbers from what a script prints, all of which must lie in the range.
 PRINTED = {

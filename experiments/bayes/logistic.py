@@ -26,7 +26,7 @@ class Uncertainty(fal.Strategy):
 
 STRATEGIES = {
     "BALD": fal.Bald(),
-    "default": fal.DOptimal(),
+    "classical": fal.DOptimal(),
     "Algorithm 1": fal.AdjustedFisher(),
     "uncertainty": Uncertainty(),
 }

@@ -36,7 +36,9 @@ def overhead(bench):
 def response_surface(bench):
     levels, source = np.linspace(-1, 1, 10), fal.assume(quadratic, np.zeros(28))
     grid = np.stack(np.meshgrid(*[levels] * 6), axis=-1).reshape(-1, 6)
-    first, best, picks = bench.time(lambda: fal.select(source, grid, 400, replicates=True), 2)
+    first, best, picks = bench.time(
+        lambda: fal.select(source, grid, 400, strategy=fal.DOptimal(), replicates=True), 2
+    )
     seconds, theirs = bench.peer("pyoptex", levels, 400)
     check = f"proves {picks.efficiency:.4f}"
     if theirs is not None:

@@ -60,11 +60,11 @@ def run(bench):
             )
 
     for size in bench.size((10**7, 10**8), ()):
-        script = TIMED.format(ABSORPTION, 2, f"fit, grid({size}), 100")
+        script = TIMED.format(ABSORPTION, 2, f"fit, grid({size}), 100, strategy=fal.DOptimal()")
         (first, later, _, efficiency), peak = alone(script)
         require(efficiency > 0.99, "the efficiency on a grid")
         yield Row(
-            f"the default, 100 of a generated grid of {size:,}, nonlinear model",
+            f"DOptimal, 100 of a generated grid of {size:,}, nonlinear model",
             first,
             later,
             f"peak {peak:.2f} GB; proves {efficiency:.4f}",

@@ -42,7 +42,7 @@ def two_rounds(law, count, rng, prior=None):
         partial(fal.fit, likelihood=law.likelihood, prior=prior),
     )
     first = fit(law.model, law.truth, x, y, error)
-    picks = fal.select(first, pool, BATCH, 1, pool_error)
+    picks = fal.select(first, pool, BATCH, 1, pool_error, fal.DOptimal())
     new, new_error = pool[picks.indices], None if error is None else pool_error[picks.indices]
     y, errors = np.append(y, law.labels(rng, truth, new, new_error)), np.append(error, new_error)
     second = fit(law.model, first.params, np.append(x, new), y, None if error is None else errors)
@@ -56,7 +56,7 @@ def with_x_errors(count, rng):
     law, true = LAWS["Gaussian"], rng.uniform(-1.5, 1.5, count + POOL)
     x, y = true + 0.22 * rng.normal(size=len(true)), law.labels(rng, law.truth, true, None)
     first = fal.fit(law.model, law.truth, x[:count], y[:count], x_error=0.22)
-    picks = fal.select(first, x[count:], BATCH, 1, x_error=0.22)
+    picks = fal.select(first, x[count:], BATCH, 1, strategy=fal.DOptimal(), x_error=0.22)
     used = np.append(np.arange(count), count + picks.indices)
     second = fal.fit(law.model, law.truth, x[used], y[used], x_error=0.22)
     half_width = stats.t.ppf(0.975, count - 2) * first.stderr[1]
@@ -66,7 +66,9 @@ def with_x_errors(count, rng):
 def planned(law, count, rng):
     """A first design from a guess that is right, and the fit to its labels."""
     pool, error = law.rows(rng, 4 * max(count, POOL))
-    picks = fal.select(fal.assume(law.model, law.truth, law.known), pool, count, 1, error)
+    picks = fal.select(
+        fal.assume(law.model, law.truth, law.known), pool, count, 1, error, fal.DOptimal()
+    )
     x, error = pool[picks.indices], None if error is None else error[picks.indices]
     y = law.labels(rng, law.truth, x, error)
     miss = fal.fit(law.model, law.truth, x, y, error, law.known).params[1] - law.truth[1]

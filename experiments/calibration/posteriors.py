@@ -53,7 +53,12 @@ def outcomes(law, count, runs, rng):
     for i in np.flatnonzero(statuses == fal.core.Status.OK):
         source = jax.tree.map(lambda leaf, i=i: leaf[i], first)
         picks = fal.select(
-            source, x[i, count:], BATCH, 1, error[i, count:] if law.has_errors else None
+            source,
+            x[i, count:],
+            BATCH,
+            1,
+            error[i, count:] if law.has_errors else None,
+            fal.DOptimal(),
         )
         used[i, count:], forecasts[i] = count + picks.indices, picks.stderr
     second, statuses = posteriors(np.ones(count + BATCH, bool))

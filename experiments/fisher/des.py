@@ -9,7 +9,7 @@ import fisheral as fal
 from experiments import cosmology, drawing, tables
 from experiments.run import script
 
-PAIR = {"default": fal.DOptimal(), "random": fal.Random()}
+PAIR = {"classical": fal.DOptimal(), "random": fal.Random()}
 
 
 @dataclass(frozen=True)
@@ -47,24 +47,24 @@ def tilted_modulus(params, row):
 
 def remedies(table):
     """(name, the changed table, the strategy)."""
-    default = fal.DOptimal()
-    yield "default: estimated scatter", table, default
+    classical = fal.DOptimal()
+    yield "estimated scatter", table, classical
     yield "a fifth spent on lack of fit", table, Hedged()
     if isinstance(table.likelihood, fal.Gaussian):
-        yield "Student-t, 4 degrees", table.but(likelihood=fal.StudentT(4)), default
+        yield "Student-t, 4 degrees", table.but(likelihood=fal.StudentT(4)), classical
     if table.f is cosmology.distance_modulus:
         excess = excess_error(table)
-        yield "no scatter", table.but(likelihood=fal.Gaussian(0.0)), default
+        yield "no scatter", table.but(likelihood=fal.Gaussian(0.0)), classical
         yield (
             "errors raised to the typical one",
             table.but(error=table.error / np.exp(np.minimum(excess, 0))),
-            default,
+            classical,
         )
         rows, start = {"z": table.x, "excess": excess}, {**table.start, "tilt": np.zeros(2)}
         yield (
             "a nuisance term in the error",
             table.but(f=tilted_modulus, x=rows, start=start),
-            default,
+            classical,
         )
 
 
@@ -106,7 +106,8 @@ def main(run):
         ),
     ]
     real, *redrawn = (
-        des.but(y=y).replay(PAIR, realizations=run.size(40, 4)).gain("default")[-1] for y in labels
+        des.but(y=y).replay(PAIR, realizations=run.size(40, 4)).gain("classical")[-1]
+        for y in labels
     )
     print(
         f"Gain at 80 labels: {real:.2f}; with redrawn labels, percentiles 0, 5, 50 and 95:",
@@ -125,14 +126,14 @@ def main(run):
     for name in run.sweep(["DES-SN5YR", "Pantheon+", "wells", "power plant"]):
         print(f"\n{name}: gain at 80 labels, at the end, and forecast at the end")
         for remedy, table, strategy in list(remedies(tables.TABLES[name]()))[run.size(0, -1) :]:
-            study = table.replay(PAIR | {"default": strategy}, **sizes)
-            value, low, high = study.gain_interval("default")
+            study = table.replay(PAIR | {"classical": strategy}, **sizes)
+            value, low, high = study.gain_interval("classical")
             figures = (f"{value[i]:.2f} ({low[i]:.2f} to {high[i]:.2f})" for i in (4, -1))
             print(
                 f"  {remedy}:",
                 *figures,
-                f"{study.forecast_gain('default')[-1]:.2f}",
-                f"rms error {study.mse['default'][-1] ** 0.5:.3f}, reference "
+                f"{study.forecast_gain('classical')[-1]:.2f}",
+                f"rms error {study.mse['classical'][-1] ** 0.5:.3f}, reference "
                 f"{study.reference[0]:.3f}",
                 sep="  ",
                 flush=True,

@@ -14,7 +14,10 @@ def main(run):
     y = x + rng.normal(size=200)
     figure, axes = drawing.panels(2)
     source = fal.assume(problems.line, problems.TRUTH)
-    tails, centre = fal.select(source, x, 20, "slope").indices, np.argsort(abs(x))[:20]
+    tails, centre = (
+        fal.select(source, x, 20, "slope", strategy=fal.DOptimal()).indices,
+        np.argsort(abs(x))[:20],
+    )
     for axis, title, rows in zip(
         axes, ("20 picks for the slope", "The 20 nearest the centre"), (tails, centre), strict=True
     ):

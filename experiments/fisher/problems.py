@@ -9,7 +9,7 @@ import fisheral as fal
 
 TRUTH = {"intercept": 0.0, "slope": 1.0}
 RIVALS = {
-    "default": fal.DOptimal(),
+    "classical": fal.DOptimal(),
     "Algorithm 1": fal.AdjustedFisher(),
     "BAIT": fal.Bait(),
     "CoreSet": fal.CoreSet(),
@@ -35,10 +35,10 @@ def lognormal_errors(key, x):
 
 def report(title, study):
     print(f"\n{title}\n{study}")
-    if {"default", "Algorithm 1"} <= set(study.mse):
+    if {"classical", "Algorithm 1"} <= set(study.mse):
         for rival in ("Algorithm 1", "BAIT"):
-            value, low, high = (end[-1] for end in study.gain_interval("default", rival))
-            print(f"  default over {rival}: {value:.3f} ({low:.3f} to {high:.3f})")
+            value, low, high = (end[-1] for end in study.gain_interval("classical", rival))
+            print(f"  classical over {rival}: {value:.3f} ({low:.3f} to {high:.3f})")
     return study
 
 

@@ -15,8 +15,8 @@ def main(run):
             realizations=run.size(300, 4),
         )
         problems.report(f"{name} ({table.credit})", study)
-        value, low, high = (end[4] for end in study.gain_interval("default"))
-        print(f"  default at {study.labels[4]} labels: {value:.2f} ({low:.2f} to {high:.2f})")
+        value, low, high = (end[4] for end in study.gain_interval("classical"))
+        print(f"  classical at {study.labels[4]} labels: {value:.2f} ({low:.2f} to {high:.2f})")
         print(f"  lack of fit: {'; '.join(table.fit().lack_of_fit.findings) or 'none found'}")
         drawing.gains(axis, study, f"{name}: {table.target}", forecast=True)
         axis.set_yscale("log")

@@ -68,8 +68,8 @@ def features(inputs: Inputs, errors: Weights, rows: ByRow, weights: Weights) -> 
     left, right = _pairs(scores.shape[1])
     with_ones = xp.concatenate([xp.ones_like(scores[:, :1]), scores], axis=1)
 
-    frequencies = np.random.default_rng(0).normal(size=(ranks.shape[1], _FREQUENCIES)).astype(dtype)
-    frequencies = frequencies * ranks.any(axis=0)[:, None]
+    normal = np.random.default_rng(0).normal(size=(ranks.shape[1], _FREQUENCIES)).astype(dtype)
+    frequencies = normal * xp.any(ranks, axis=0)[:, None]
     size = xp.maximum((frequencies**2).sum(axis=0).mean(), xp.finfo(dtype).tiny) ** 0.5
     phases = ranks @ frequencies * (_BANDWIDTH / size)
     waves = xp.concatenate([xp.cos(phases), xp.sin(phases)], axis=1) * ranks.any()
@@ -154,7 +154,7 @@ def learned_allowance(
 
 
 def steadied(matrices: Square) -> Square:
-    """Add the little to the diagonal that rounding may have taken from matrices of about unit size."""
+    """Add to the diagonal what rounding may have taken from matrices of about unit size."""
     xp = namespace(matrices)
     largest = xp.diagonal(matrices, axis1=-2, axis2=-1).max(axis=-1)[..., None, None]
     rounding = xp.finfo(matrices.dtype).eps ** 0.75
@@ -166,9 +166,8 @@ def _mid_ranks(values: Weights, weights: Weights) -> Weights:
     xp = namespace(values, weights)
     order = xp.argsort(values)
     below = xp.pad(xp.cumsum(weights[order]), (1, 0))
-    return (
-        sum(below[xp.searchsorted(values[order], values, side)] for side in ("left", "right")) / 2
-    )
+    first, last = (xp.searchsorted(values[order], values, side) for side in ("left", "right"))
+    return (below[first] + below[last]) / 2
 
 
 def _standardised(columns: Inputs, weights: Weights) -> Inputs:
@@ -189,7 +188,7 @@ def _pairs(count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _unexplained(values: Inputs, rows: ByRow, weights: Weights) -> ByRow:
-    """Give each row of a label its own features, remove the model's part, and scale what is left."""
+    """Give each row of a label its own features, remove the model's part, and scale the rest."""
     xp, (_, height, _), count = namespace(values, rows), rows.shape, values.shape[1]
     # Shifts and random signs make the rows' departures about independent, with no more features.
     shifted = (np.arange(height)[:, None] + np.arange(count)) % count

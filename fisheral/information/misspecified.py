@@ -201,17 +201,18 @@ class MisspecifiedState(InformationState):
         squares, cross = _gram(steps, steps), _gram(steps, with_error)
         if not self.is_log_det:
             return (2 * identity * cross - squares * residual).sum(axis=(1, 2)).mean(axis=0)
-        # With V = I and U = T − c'c, its determinant becomes det U · det(k'k + DU⁻¹D'), D = I − k'c.
+        # V = I gets the determinant det U · det(k'k + DU⁻¹D'), with U = T − c'c and D = I − k'c.
         inverse, log_det = inverse_form(residual - _gram(with_error, with_error))
         kept = identity - cross
         return -(log_det + inverse_form(squares + _gram(_product(kept, inverse), kept))[1]).mean(0)
 
     def _whitening(self, errors: _Errors) -> Float[Array, "block target target"]:
         """Return the inverse of the Cholesky factor of V."""
-        mean_square, is_unused = errors.mean_square(self.targets), ~self.targets.any(axis=1)
-        return lapack.inverse_cholesky(
-            mean_square + identity_like(mean_square) * is_unused[:, None]
+        mean_square, is_unused = (
+            errors.mean_square(self.targets),
+            ~self.targets.any(axis=1, keepdims=True),
         )
+        return lapack.inverse_cholesky(mean_square + identity_like(mean_square) * is_unused)
 
 
 @pytree

@@ -4,8 +4,8 @@ A candidate that has several rows G, such as one for each output, is scored thro
 matrix. The loops run over those few rows and the candidates lie on the last axis, so each step is
 vector arithmetic and not one tiny LAPACK call per candidate.
 
-The two eliminations return the excess pivots, which are the squared diagonal of the Cholesky factor minus
-one. The log determinant is the sum of their `log1p`, which stays accurate for small gains.
+The two eliminations return the excess pivots, which are the squared diagonal of the Cholesky factor
+minus one. The log determinant is the sum of their `log1p`, which stays accurate for small gains.
 """
 
 from fisheral.arrays import namespace, while_loop

@@ -1,4 +1,4 @@
-"""Join a parametric source and some candidates as a `MisspecifiedState`, in the core and in `select`.
+"""Join a parametric source and some candidates as a `MisspecifiedState`.
 
 The code runs in NumPy for `select` and is traced in the core. The pool that defines the wanted
 parameters, and over which the departures are standardised, is the candidates together with the
@@ -27,7 +27,7 @@ from fisheral.sources.fits.plausible import EachRow, rows_at_draws, with_positiv
 from fisheral.typing import Array, Float, InformationRoot, Rows, Square, TargetJacobian
 
 _BESIDE_DRAWS = 0.02
-"""The size of the departures before any label, for a model whose draws already spread the design."""
+"""The size of the departures before any label, for a model whose draws spread the design."""
 
 _MOST_WORK = 2**14
 """About how many operations the draws may add to one candidate's score."""
@@ -184,7 +184,7 @@ def _allowance(
     prior: Square,
     size: float | None,
 ) -> departures.Allowance:
-    """Learn the allowance from the labelled rows, which come first in `features` and `leverages`."""
+    """Learn the allowance from the labelled rows, which come first among the examples."""
     xp, labelled = namespace(features), source.labelled
     if labelled is None or source.examples is None:
         rows = xp.zeros((1, features.shape[1], len(whiten)), whiten.dtype)
@@ -193,9 +193,11 @@ def _allowance(
         labelled = jax.tree.map(lambda part: xp.asarray(part, whiten.dtype), labelled)
         mask, rows = labelled.mask > 0, labelled.rows @ whiten[None]
         residuals = _standardised_residuals(labelled, rows, whiten)
-    parts = (keep_rows(mask, part[: len(mask)]) for part in (rows, features, residuals))
+    rows, features, residuals = (
+        keep_rows(mask, part[: len(mask)]) for part in (rows, features, residuals)
+    )
     return departures.learned_allowance(
-        *parts, xp.where(mask, leverages[: len(mask)], 1), prior, size
+        rows, features, residuals, xp.where(mask, leverages[: len(mask)], 1), prior, size
     )
 
 

@@ -1,7 +1,8 @@
 """The part of a checked pool on which the model's own error is allowed for.
 
 A small pool is taken whole. A large one is represented by a stratified sample, together with the
-candidates that matter most to the classical criterion, each weighted by the rows that it stands for.
+candidates that matter most to the classical criterion, each weighted by the rows that it stands
+for.
 """
 
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from fisheral.problems.request import DenseRequest, Request
 from fisheral.sources.fits.examples import MOST_PARAMETERS, Examples
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.parametric import Parametric
-from fisheral.typing import Float, InformationRoot, Positions, PyTree, TargetJacobian
+from fisheral.typing import Float, InformationRoot, Positions, PyTree, Square, TargetJacobian
 
 
 def is_insurable(request: Request) -> bool:
@@ -31,7 +32,8 @@ def is_insurable(request: Request) -> bool:
 def capacity(request: DenseRequest) -> int:
     """Return how many candidates one search scores, which is fewer if each costs more.
 
-    It depends on the candidates and the known rows together, so it stays the same from round to round.
+    It depends on the candidates and the known rows together, so it stays the same from round to
+    round.
     """
     source, shape = request.conditioned, request.candidates.shapes.factors.shape[1:]
     assert isinstance(source, Parametric)
@@ -122,7 +124,7 @@ class WorkingSet:
         state = insured.states(LCriterion(self.jacobian))[-1]
         errors = state.given(self.positions.searchsorted(positions)).errors()
 
-        def averaged(matrices: Float[np.ndarray, "block _ _"]) -> Float[np.ndarray, " target"]:
+        def averaged(matrices: Square) -> Float[np.ndarray, " target"]:
             variances = np.diagonal(matrices, axis1=1, axis2=2).mean(axis=0)
             return variances.sum(keepdims=True) if self.is_summed else variances
 

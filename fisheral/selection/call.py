@@ -79,8 +79,8 @@ def select(
         cost: each candidate's cost, in any form that `error` takes. It affects the picks only
             with `budget` or `until`, and is otherwise just added up.
         budget: the most that the batch may cost.
-        until: an error to reach with the cheapest batch: a number, or one for each target. It refers
-            to the selection's `rmse` under `Robust`, and otherwise to its `stderr`.
+        until: an error to reach with the cheapest batch: a number, or one for each target. It
+            refers to the selection's `rmse` under `Robust`, and otherwise to its `stderr`.
         constraints: any of `Include`, `PerGroup`, `SameLevel` and `Spacing`.
         value: each candidate's value, in any form that `error` takes. The batch has the most value
             that keeps the share `keep` of what the most informative batch adds.

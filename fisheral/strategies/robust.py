@@ -1,6 +1,7 @@
 """The default for a parametric model: batches that stay good if the model is only roughly right."""
 
 from dataclasses import dataclass, replace
+from numbers import Real
 
 import jax
 import jax.numpy as jnp
@@ -60,9 +61,9 @@ class Robust(Minimising):
     Args:
         criterion: `DOptimal`, `AOptimal` or `IOptimal`, which is applied to the mean squared error
             in place of the covariance. Its `refine` says whether exchange improves the batch.
-        allowance: the mean square of the departures, as a multiple of the noise variance. By default
-            it is learned from the residuals, so that the batch approaches the classical one as a
-            correct model earns trust. With 0 the rule is `criterion` itself.
+        allowance: the mean square of the departures, as a multiple of the noise variance. By
+            default it is learned from the residuals, so that the batch approaches the classical one
+            as a correct model earns trust. With 0 the rule is `criterion` itself.
     """
 
     criterion: Optimal = DOptimal()
@@ -74,8 +75,7 @@ class Robust(Minimising):
                 f"Robust needs DOptimal(), AOptimal() or IOptimal(); got {self.criterion!r}."
             )
         size = self.allowance
-        is_number = np.ndim(size) == 0 and np.asarray(size).dtype.kind in "fiu"
-        if size is not None and not (is_number and 0 <= size < np.inf):
+        if size is not None and not (isinstance(size, Real) and 0 <= size < np.inf):
             raise InputError(
                 Argument("allowance", "allowance"), f" must be a number from 0 up; got {size!r}."
             )

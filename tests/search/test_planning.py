@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +14,7 @@ from tests.support.models import line
 
 LINE = fal.assume(line, {"a": 0.0, "b": 0.0})
 GRID = np.linspace(-1, 1, 21)
+classical = partial(fal.select, strategy=fal.DOptimal())
 
 
 def plane(w, x):
@@ -33,8 +35,8 @@ def precision(kind, known, pool, batch):
 CRITERIA = {
     "A": {"strategy": fal.AOptimal(), "target": ["0", "1"]},
     "I": {"strategy": fal.IOptimal()},
-    "D": {},
-    "Ds": {"target": ["0", "1"]},
+    "D": {"strategy": fal.DOptimal()},
+    "Ds": {"strategy": fal.DOptimal(), "target": ["0", "1"]},
 }
 
 
@@ -120,7 +122,7 @@ def test_a_large_pool_gets_a_true_bound_and_keeps_its_limits(tiny_shortlist, rng
 
 
 def test_replicates_on_a_line_are_proven_best():
-    picks = fal.select(LINE, GRID, 10, replicates=True)
+    picks = classical(LINE, GRID, 10, replicates=True)
     assert sorted(GRID[picks.indices]) == [-1] * 5 + [1] * 5
     assert picks.efficiency > 0.999
     assert "proven efficiency" in repr(picks)
@@ -129,7 +131,7 @@ def test_replicates_on_a_line_are_proven_best():
 def test_a_spacing_on_a_dense_grid_also_when_it_barely_fits():
     times = 2_459_000 + np.linspace(0, 7, 701)
     for minimum in (0.5, 1.0):
-        picks = fal.select(LINE, times, 8, "b", constraints=fal.Spacing(minimum))
+        picks = classical(LINE, times, 8, "b", constraints=fal.Spacing(minimum))
         expected = [0, 0.5, 1, 1.5, 5.5, 6, 6.5, 7] if minimum < 1 else range(8)
         assert np.sort(times[picks.indices]) - 2_459_000 == pytest.approx(expected)
 
@@ -139,7 +141,7 @@ def test_a_plate_takes_the_best_temperature():
         {"dose": np.tile(np.linspace(0, 1, 120), 3), "heat": np.repeat([20, 60, 40], 120)}
     )
     source = fal.assume(lambda p, row: p[0] + p[1] * row["dose"] * row["heat"], np.zeros(2))
-    picks = fal.select(source, pool, 96, constraints=[fal.SameLevel("heat")])
+    picks = classical(source, pool, 96, constraints=[fal.SameLevel("heat")])
     assert set(pool["heat"][picks.indices]) == {60}
     assert len(set(picks.indices)) == 96
     assert picks.efficiency > 0.99
@@ -149,24 +151,24 @@ def test_until_takes_the_fewest_or_the_cheapest_or_says_what_is_reachable():
     for goal in (0.9, 0.5, 0.4):
         squares = np.cumsum(np.sort(GRID**2)[::-1])[1::2]  # pairs of opposite points are best
         enough = 2 * (np.argmax(squares >= goal**-2) + 1)
-        picks = fal.select(LINE, GRID, target="b", until=goal)
+        picks = classical(LINE, GRID, target="b", until=goal)
         assert picks.stderr <= goal
         assert len(picks) in (enough - 1, enough)
-        assert len(picks) == 2 or fal.select(LINE, GRID, len(picks) - 1, "b").stderr > goal
-    assert len(fal.select(LINE, GRID, target="b", until=0.1, replicates=True)) == 100
-    assert len(fal.select(LINE.condition(GRID), GRID, target="b", until=0.5)) == 0
+        assert len(picks) == 2 or classical(LINE, GRID, len(picks) - 1, "b").stderr > goal
+    assert len(classical(LINE, GRID, target="b", until=0.1, replicates=True)) == 100
+    assert len(classical(LINE.condition(GRID), GRID, target="b", until=0.5)) == 0
     pool, cost = GRID[::2], 1 + 10 * GRID[::2] ** 4
     subsets = (list(b) for n in range(2, 12) for b in itertools.combinations(range(11), n))
     least = min(cost[b].sum() for b in subsets if len(b) * pool[b].var() >= 0.9**-2)
-    picks = fal.select(LINE, pool, target="b", until=0.9, cost=cost)
+    picks = classical(LINE, pool, target="b", until=0.9, cost=cost)
     assert picks.stderr <= 0.9
     assert picks.cost == pytest.approx(least, 0.1)
     with pytest.raises(
         fal.InfeasibleError, match=f"all 21 candidates.* {(GRID @ GRID) ** -0.5:.3g} for b"
     ):
-        fal.select(LINE, GRID, target="b", until=0.1)
+        classical(LINE, GRID, target="b", until=0.1)
     with pytest.raises(fal.InfeasibleError, match=r"3 picks.* 0.707 for b"):
-        fal.select(LINE, GRID, target="b", until=0.5, constraints=fal.Spacing(1.0))
+        classical(LINE, GRID, target="b", until=0.5, constraints=fal.Spacing(1.0))
 
 
 @pytest.mark.parametrize("keep", [0.0, 0.6, 0.9, 1.0])
@@ -244,7 +246,7 @@ GROUPS = np.arange(21) % 3
 )
 def test_a_clash_or_a_bad_argument_is_named(options, message):
     with pytest.raises(fal.InputError, match=message):
-        fal.select(LINE, GRID, **options)
+        classical(LINE, GRID, **options)
 
 
 def test_a_budget_buys_enough_cheap_picks_and_no_useless_ones():

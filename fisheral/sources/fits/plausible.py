@@ -114,7 +114,7 @@ def with_positive_diagonal(root: Square) -> Square:
 
 
 def _at_each(points: ObservationModel, x: PyTree, error: Error) -> Float[Array, "block row _"]:
-    """Compute one candidate's rows at each row of `points.values`. NaN marks a failed prediction."""
+    """Compute one candidate's rows at each row of `points.values`, or NaN if f fails there."""
 
     def at(values: Array) -> Array:
         measurement = replace(points, values=values)(x, error)
