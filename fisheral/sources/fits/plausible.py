@@ -8,6 +8,7 @@ over draws guards against that (Chaloner and Verdinelli, 1995). The draws have t
 where M is the information so far, A the pool's mean information, and p the number of parameters.
 For a bare guess, M is zero and a draw changes the predictions by about s, which is a share of their
 spread over the pool. That needs no units. After a fit it is the covariance M⁻¹ that matters.
+The mean in A is weighted by leverage, or a parameter that few rows show would be drawn far off.
 """
 
 from collections.abc import Callable
@@ -18,6 +19,7 @@ import jax
 import numpy as np
 
 from fisheral.arrays import keep_rows, namespace, while_loop
+from fisheral.inference.departures import relative_leverages
 from fisheral.linalg.factorization import Inverse, join, stacked, triangular, weighted
 from fisheral.observations.observation_model import ObservationModel
 from fisheral.observations.response import Error, Measurement, Response
@@ -57,7 +59,7 @@ def rows_at_draws(
         each_row: evaluates a function for the candidates.
     """
     xp, point, at_centre = namespace(centre, weights), fit.response, centre.weighted
-    steps = point.model.layout.with_frozen(_steps(fit, centre, weights, count)).T
+    steps = point.model.layout.with_frozen(_steps(fit, centre, weights, whiten, count)).T
     lower, upper = (np.asarray(side).reshape(1, -1) for side in fit.conventions.bounds)
 
     def information(rows: Rows) -> Float[Array, " block"]:
@@ -85,7 +87,7 @@ def rows_at_draws(
 
 
 def _steps(
-    fit: Fit, centre: Measurement, weights: PerCandidate, count: int
+    fit: Fit, centre: Measurement, weights: PerCandidate, whiten: Square, count: int
 ) -> Float[Array, "dimension draw"]:
     """Return the draws less the estimates. They are the same in every call."""
     xp, rows = namespace(centre, weights), centre.weighted
@@ -99,7 +101,8 @@ def _steps(
     root, tolerance = xp.asarray(fit.root, rows.dtype), fit.rank_tolerance(rows.dtype)
     # Where labels or a prior give a covariance, flat predictions must not shrink it to nothing.
     reach = xp.maximum(reach, xp.where(root.any(), 1.0, 1e-12).astype(rows.dtype))
-    average = triangular(stacked(weighted(rows, weights)))
+    leverages = relative_leverages(rows[:, 0] @ whiten[None], weights)
+    average = triangular(stacked(weighted(rows, weights * leverages)))
     factor = with_positive_diagonal(join(root, average * (width / reach) ** 0.5))
     normal = np.random.default_rng(0).normal(size=(count // 2, width))
     left, _, right = np.linalg.svd(normal, full_matrices=False)
