@@ -8,6 +8,7 @@ any feature there, so the departure is exactly what a fit to the whole pool woul
 The constants were chosen on the tuning half of the tables in `experiments/robust`.
 """
 
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +18,14 @@ from fisheral.linalg import lapack
 from fisheral.typing import Array, Float, Scalar, Square
 
 _SIZES = np.array([0, 0.03, 0.1, 0.3, 1, 3])
-_SIZE_PRIOR = np.array([0.25, 0.2, 0.2, 0.15, 0.12, 0.08])
+_SIZE_PRIOR = np.array([0.4, 0.1, 0.15, 0.15, 0.12, 0.08])
 _SHARES, _SHARE_PRIOR = np.array([0, 0.3, 0.7]), np.array([0.4, 0.4, 0.2])
 """The values that ρ and h may take, and their prior probabilities."""
 
-_PRIOR_FREEDOM = 4
-"""How many residuals' worth of belief there is that the noise has the model's own scale."""
+_PRIOR_FREEDOM = 2
+"""How many residuals' worth of belief there is that the labels vary as much as the model says."""
 
-_FREQUENCIES, _BANDWIDTH = 12, 1.2
+_FREQUENCIES, _BANDWIDTH = 32, 1.0
 """The number of random frequencies, and their root mean square in inverse standard deviations."""
 
 _MOST_PRODUCTS = 48
@@ -68,8 +69,7 @@ def features(inputs: Inputs, errors: Weights, rows: ByRow, weights: Weights) -> 
     left, right = _pairs(scores.shape[1])
     with_ones = xp.concatenate([xp.ones_like(scores[:, :1]), scores], axis=1)
 
-    normal = np.random.default_rng(0).normal(size=(ranks.shape[1], _FREQUENCIES)).astype(dtype)
-    frequencies = normal * xp.any(ranks, axis=0)[:, None]
+    frequencies = _latin_hypercube(ranks.shape[1]).astype(dtype) * xp.any(ranks, axis=0)[:, None]
     size = xp.maximum((frequencies**2).sum(axis=0).mean(), xp.finfo(dtype).tiny) ** 0.5
     phases = ranks @ frequencies * (_BANDWIDTH / size)
     waves = xp.concatenate([xp.cos(phases), xp.sin(phases)], axis=1) * ranks.any()
@@ -108,7 +108,7 @@ def learned_allowance(
     """Estimate ρ, h and the scale by their posterior means under the restricted likelihood.
 
     The model's parameters, w and the scale are integrated out in closed form. With the Cholesky
-    factor of the penalised cross products of [rows, features, residuals], the last pivot is the
+    factor of the penalised cross products of [rows, features, residuals], the last pivot gives the
     residual sum of squares, and the others give the determinant (Bates and others, 2015).
 
     Args:
@@ -129,18 +129,21 @@ def learned_allowance(
 
     scales = np.ones((len(sizes), columns.shape[-1]), dtype)
     scales[:, width:-1] = sizes[:, None] ** 0.5
-    penalty = np.diag(np.repeat([0, 1, _PRIOR_FREEDOM], [width, count, 1])).astype(dtype)
+    penalty = np.diag(np.repeat([0, 1, 1], [width, count, 1])).astype(dtype)
     penalty = penalty + xp.pad(steadied(prior), (0, count + 1))
-    penalised = (
-        products[None] * (scales[:, :, None] * scales[:, None])[:, None] + penalty[None, None]
-    )
-    pivots = xp.diagonal(lapack.cholesky(penalised), axis1=2, axis2=3) ** 2
+    scaled = products[None] * (scales[:, :, None] * scales[:, None])[:, None]
+    pivots = xp.diagonal(lapack.cholesky(scaled + penalty[None, None]), axis1=2, axis2=3) ** 2
+    # A noise level that was fitted to these labels already includes the departures.
+    has_labels = flat.any()
+    prior_scale = 1 / (1 + sizes[:, None] * has_labels)
+    squares = xp.maximum(pivots[..., -1] - 1, 0) + _PRIOR_FREEDOM * prior_scale
 
     information = flat[0, :, :width].T @ flat[0, :, :width]
     whiten = lapack.inverse_cholesky(steadied(information + prior))
     freedom = flat[0].any(axis=1).sum().astype(dtype) - xp.trace(whiten @ information @ whiten.T)
     freedom = _PRIOR_FREEDOM + xp.maximum(freedom, 0)
-    deviance = xp.log(pivots[..., :-1]).sum(axis=2) + freedom * xp.log(pivots[..., -1])
+    deviance = xp.log(pivots[..., :-1]).sum(axis=2) + freedom * xp.log(squares)
+    deviance -= _PRIOR_FREEDOM * xp.log(prior_scale)
     deviance += rows.shape[1] * xp.log(variances).sum(axis=1)[None]
     posterior = np.outer(size_prior, _SHARE_PRIOR).astype(dtype) * xp.exp(
         (deviance.min() - deviance) / 2
@@ -149,7 +152,7 @@ def learned_allowance(
     return Allowance(
         posterior.sum(axis=1) @ sizes,
         posterior.sum(axis=0) @ shares,
-        (posterior * pivots[..., -1]).sum() / freedom,
+        (posterior * squares).sum() / freedom,
     )
 
 
@@ -177,6 +180,12 @@ def _standardised(columns: Inputs, weights: Weights) -> Inputs:
     centred = shifted - (weights @ shifted)[None]
     variances = weights @ centred**2
     return centred * ((variances > 0) / xp.sqrt(xp.where(variances > 0, variances, 1)))[None]
+
+
+def _latin_hypercube(count: int) -> Float[np.ndarray, "input frequency"]:
+    """Return standard normal frequencies, of which each input has one from every stratum."""
+    quantiles = [NormalDist().inv_cdf((i + 0.5) / _FREQUENCIES) for i in range(_FREQUENCIES)]
+    return np.array([np.random.default_rng(i).permutation(quantiles) for i in range(count)])
 
 
 def _pairs(count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -242,7 +242,9 @@ class MisspecifiedScores(RunningScores):
 
     def _scored(self) -> Self:
         scores = self.state.repeats * self.state.gains(self.own) / self.unit
-        return replace(self, scores=namespace(scores).fmax(scores, _LEAST_SCORE))
+        xp = namespace(scores)
+        scores *= abs(scores) > 64 * xp.finfo(scores.dtype).eps  # so that no budget buys rounding
+        return replace(self, scores=xp.fmax(scores, _LEAST_SCORE))
 
 
 _scores = jax.jit(MisspecifiedScores.start)

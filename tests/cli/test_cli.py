@@ -134,10 +134,8 @@ def test_a_network():
 
 def test_a_sheet_with_no_labels_yet_in_a_european_locale():
     POOL.assign(y=np.nan).to_csv("all.csv", index=False, sep=";", decimal=",")
-    assert (
-        main(shlex.split('select --labeled all.csv --formula "y ~ x" --scatter 1 -n 2 -o o.csv'))
-        == 0
-    )
+    command = 'select --labeled all.csv --formula "y ~ x" --scatter 1 --allowance 0 -n 2 -o o.csv'
+    assert main(shlex.split(command)) == 0
     table = pd.read_csv("o.csv", sep=";", decimal=",")
     assert_allclose(sorted(table.x), [POOL.x.min(), POOL.x.max()])
     assert table.gain.dtype == float
@@ -147,7 +145,7 @@ def test_replay(tmp_path, capsys):
     table = ranked(
         'replay --labeled done.csv --formula "y ~ x" --target x --initial 8 -n 4 --plot r.svg'
     )
-    rules = {"d-optimal": fal.DOptimal(), "random": fal.Random()}
+    rules = {"robust": fal.Robust(), "random": fal.Random()}
     study = fal.replay(linear, np.zeros(2), line_rows(DONE), DONE.y, rules, 1, initial=8, batch=4)
     assert_allclose(table.mse, study.to_frame().mse)
     plot, printed = (tmp_path / "r.svg").read_text(), capsys.readouterr().out

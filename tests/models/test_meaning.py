@@ -335,7 +335,8 @@ def test_neither_rounding_nor_a_guard_beyond_the_bounds_is_a_jump():
         0.1,
         bounds={"q": (0, 1)},
     )
-    assert_allclose(fal.select(fit, TIMES, 1, error=0.1).indices, 79)
+    assert_allclose(fal.select(fit, TIMES, 1, error=0.1, strategy=fal.DOptimal()).indices, 79)
+    assert np.isfinite(fal.select(fit, TIMES, 1, error=0.1).rmse)
 
 
 def test_a_solver_that_gives_up_at_another_start_does_not_end_the_fit(rng, monkeypatch):

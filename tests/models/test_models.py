@@ -80,7 +80,9 @@ def test_a_convolutional_network_is_a_source(rng):
     gradients = jax.vmap(jax.grad(lambda p, x: module.apply(p, x)[0]), (None, 0))(params, images)
     z = np.column_stack([leaf.reshape(60, -1) for leaf in jax.tree.leaves(gradients)])
     expected = fal.select(fal.Factors(0.1), z, 5, strategy=fal.DOptimal())
-    assert list(fal.select(source, images, 5).indices) == list(expected.indices)
+    assert list(fal.select(source, images, 5, strategy=fal.DOptimal()).indices) == list(
+        expected.indices
+    )
     assert fal.select(source, images, 5, target="params.Dense_0.kernel").stderr.shape == (2, 1)
 
 

@@ -72,8 +72,10 @@ def test_the_allowance_is_the_posterior_mean_under_the_restricted_likelihood(rng
         for j, share in enumerate(departures._SHARES):
             covariance = np.diag(1 - share + share * leverages) + size * features @ features.T
             covariance, left = contrasts.T @ covariance @ contrasts, contrasts.T @ y
-            squares = 4 + left @ np.linalg.solve(covariance, left)
-            posterior[i, j] *= np.linalg.det(covariance) ** -0.5 * squares ** (-(4 + 28) / 2)
+            squares = 2 / (1 + size) + left @ np.linalg.solve(covariance, left)
+            posterior[i, j] *= (
+                np.linalg.det(covariance) ** -0.5 * squares ** (-(2 + 28) / 2) / (1 + size)
+            )
     posterior /= posterior.sum()
     found = departures.learned_allowance(
         rows[:, None], features[:, None], y[:, None], leverages, np.zeros((2, 2)), None

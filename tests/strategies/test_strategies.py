@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from tests.support import oracle
 from tests.support.models import LINE, absorption, line, linear
 
 OPTIMAL = [fal.AOptimal(), fal.DOptimal(), fal.IOptimal()]
+
+classical = partial(fal.select, strategy=fal.DOptimal())
 
 
 def test_pending_rows_count_as_information(line_fit, rng):
@@ -78,7 +81,7 @@ def test_exchange_on_a_shortlist_never_loses(tiny_shortlist, rng):
 
 
 def test_a_line_takes_both_ends(either_path):
-    picks = fal.select(fal.assume(line, LINE), np.linspace(-1, 1, 21), 10, replicates=True)
+    picks = classical(fal.assume(line, LINE), np.linspace(-1, 1, 21), 10, replicates=True)
     assert sorted(picks.indices) == [0] * 5 + [20] * 5
 
 
@@ -102,7 +105,7 @@ ATKINSON = {"c": 21.8, "ke": 0.05884, "ka": 4.298}
 )
 def test_known_d_optimal_designs_without_labels(f, params, likelihood, region, points):
     grid = np.linspace(*region, 24001)
-    picks = fal.select(fal.assume(f, params, likelihood), grid, 2 * len(points), replicates=True)
+    picks = classical(fal.assume(f, params, likelihood), grid, 2 * len(points), replicates=True)
     assert_allclose(np.sort(grid[picks.indices]), np.repeat(points, 2), rtol=0.01, atol=2e-3)
 
 
@@ -110,7 +113,7 @@ def test_the_singular_design_for_the_time_of_the_maximum():
     def peak(p):
         return jnp.log(p["ka"] / p["ke"]) / (p["ka"] - p["ke"])
 
-    picks = fal.select(
+    picks = classical(
         fal.assume(absorption, ATKINSON), np.linspace(0, 48, 4801), 100, peak, replicates=True
     )
     assert_allclose(100 * picks.stderr**2, 0.02815, rtol=5e-3)
@@ -186,7 +189,7 @@ def test_categorical_gains_are_joint_over_the_classes(rng):
         )
 
     source = fal.assume(f, weights, fal.Categorical()).condition(x)
-    picks = fal.select(source, pool, 1)
+    picks = classical(source, pool, 1)
     gains = [np.linalg.slogdet(information(np.vstack([x, row])))[1] for row in pool]
     assert picks.indices == [np.argmax(gains)]
     assert_allclose(picks.gains, max(gains) - np.linalg.slogdet(information(x))[1])
@@ -234,7 +237,7 @@ def test_where_each_rule_puts_a_logistic_slope(rng):
     pool = (logits - fit.params["a"]) / fit.params["b"]
     picks = fal.select(fit, pool, 2, "b", strategy=fal.AdjustedFisher())
     assert_allclose(logits[picks.indices], [-1.5434, 1.5434], atol=2e-3)
-    picks = fal.select(fal.assume(line, fit.params, fal.Bernoulli()), pool, 2, "b")
+    picks = classical(fal.assume(line, fit.params, fal.Bernoulli()), pool, 2, "b")
     assert_allclose(np.sort(logits[picks.indices]), [-2.3994, 2.3994], atol=2e-2)
 
 
