@@ -69,12 +69,12 @@ def fitted(table, pool, rows, room):
     return fit, *map(np.asarray, rest)
 
 
-def campaign(table, pool, target, rule, first, rounds):
-    """Return the target's estimate and standard error after each round, and the rows labelled.
+def campaign(table, pool, aim, rule, first, rounds):
+    """Return the estimates and their standard errors after each round, and the rows labelled.
 
-    `rule=None` picks at random, as does a round whose fit fails.
+    `aim` is the target's `direction`. `rule=None` picks at random, as does a round whose fit fails.
     """
-    rows, aim = first[: table.initial], direction(table, target)
+    rows = first[: table.initial]
     room, results = table.initial + rounds * BATCH, []
     fit, *_, is_fitted = fitted(table, pool, rows, room)
     for _ in range(rounds):
@@ -85,7 +85,7 @@ def campaign(table, pool, target, rule, first, rounds):
             new = np.asarray(picks.indices) if picks.status == fal.core.Status.OK else new
         rows = np.append(rows, new)
         fit, values, errors, is_fitted = fitted(table, pool, rows, room)
-        results.append((values[aim > 0][0], errors[aim > 0][0]))
+        results.append((values, errors))
     return np.array(results), rows
 
 
@@ -105,17 +105,22 @@ def on_real_labels(table, repetitions, forecasts, random_draws=10):
     for repetition in range(repetitions):
         rng = np.random.default_rng([2027, repetition])
         pool = Pool.sample(table, rng)
-        _, truth, *_ = fitted(table, pool, np.arange(pool.size), MOST_ROWS)
+        x, y, error = pool.take(slice(pool.size))
+        whole = fal.fit(table.f, table.start, x, y, error, table.likelihood)
+        truth = np.asarray(ravel_pytree(whole.params)[0])
         orders = [rng.permutation(pool.size) for _ in range(random_draws)]
-        runs = [*((name, rule, orders[0]) for name, rule in RULES.items())]
-        runs += [("random", None, order) for order in orders]
+        at_random = [("random", *campaign(table, pool, None, None, one, 4)) for one in orders]
         for target in table.target:
-            for name, rule, order in runs:
-                results, rows = campaign(table, pool, target, rule, order, 4)
+            aim = direction(table, target)
+            runs = [
+                (key, *campaign(table, pool, aim, rule, orders[0], 4))
+                for key, rule in RULES.items()
+            ]
+            for name, results, rows in runs + at_random:
                 wanted = name == "default" and repetition < forecasts
                 rmse = forecast(table, pool, target, rows) if wanted else np.nan
-                for number, (estimate, stderr) in enumerate(results, 1):
-                    error = estimate - truth @ direction(table, target)
+                for number, (estimate, stderr) in enumerate(results[..., aim.argmax()], 1):
+                    error = estimate - truth[aim.argmax()]
                     yield str(target), name, repetition, number, error, stderr, rmse
 
 
@@ -131,7 +136,7 @@ def on_true_labels(table, repetitions, rounds):
         for target in table.target:
             variances = {}
             for name, rule in RULES.items():
-                rows = campaign(table, pool, target, rule, order, rounds)[1]
+                rows = campaign(table, pool, direction(table, target), rule, order, rounds)[1]
                 centred = pool.x[rows] - pool.x[rows].mean(axis=0)
                 variances[name] = np.linalg.inv(centred.T @ centred)[target[1], target[1]]
             yield variances["classical"] / variances["default"]

@@ -221,7 +221,8 @@ def test_a_product_is_determined_but_its_factors_are_not(rng, start):
         _ = fit.stderr
     with pytest.raises(fal.UnidentifiedError, match=r"determine a:.* a, b"):
         fal.select(fit, pool, 3, target="a")
-    picks = fal.select(fit, pool, 3, target=lambda p: p["a"] * p["b"])
+    picks = fal.select(fit, pool, 3, lambda p: p["a"] * p["b"], strategy=fal.DOptimal())
+    assert np.isfinite(fal.select(fit, pool, 3, lambda p: p["a"] * p["b"]).rmse)
     assert list(picks.indices) == list(np.argsort(-abs(pool))[:3])
     assert_allclose(
         picks.stderr, fit.forecast_scatter / np.sqrt(x @ x + (pool[picks.indices] ** 2).sum())

@@ -130,7 +130,7 @@ def test_criteria_average_the_gains_over_draws(logistic):
         ),
     ]:
         gains = np.log(variance(before[:, None]) / variance(after)).mean(axis=0)
-        picks = fal.select(logistic, POOL, 1, target)
+        picks = fal.select(logistic, POOL, 1, target, strategy=fal.DOptimal())
         assert (picks.indices, picks.gains) == (gains.argmax(), pytest.approx(gains.max()))
         draws = target(logistic.samples) if callable(target) else logistic.samples[target]
         old, new = variance(before[:, None]).mean(), variance(after)[:, gains.argmax()].mean()
@@ -212,7 +212,9 @@ def test_prior_draws_spread_a_design_over_what_the_rate_may_be():
     vague = fal.sample_posterior(decay, dist.LogNormal(0.0, 1.5), likelihood=fal.Gaussian(0.01))
     guess = fal.assume(decay, 1.0, fal.Gaussian(0.01))
     spans = [
-        np.ptp(np.log(times[fal.select(s, times, 6, replicates=True).indices]))
+        np.ptp(
+            np.log(times[fal.select(s, times, 6, strategy=fal.DOptimal(), replicates=True).indices])
+        )
         for s in (guess, vague)
     ]
     assert spans[0] == 0
