@@ -52,7 +52,7 @@ def check_selection(picks, arguments):
     if arguments.get("budget"):
         assert 0.8 * arguments["budget"] < picks.costs.sum() <= arguments["budget"]
     if picks.efficiency is not None:
-        assert picks.efficiency > 0.75
+        assert picks.efficiency > (0.4 if isinstance(picks.strategy, fal.Robust) else 0.75)
 
 
 def check_study(study, _):

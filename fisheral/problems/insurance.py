@@ -16,7 +16,7 @@ from fisheral.inference import departures
 from fisheral.information.criteria import Criterion, LCriterion
 from fisheral.information.misspecified import MisspecifiedState, Sums, Units
 from fisheral.linalg import lapack
-from fisheral.linalg.factorization import invert, join, stacked, triangular, weighted
+from fisheral.linalg.factorization import column_norms, invert, join, stacked, triangular, weighted
 from fisheral.observations.response import Measurement
 from fisheral.sources.bayes.posterior import thinned
 from fisheral.sources.fits.examples import Examples
@@ -24,6 +24,7 @@ from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.labelled import Labelled
 from fisheral.sources.fits.parametric import Parametric
 from fisheral.sources.fits.plausible import EachRow, rows_at_draws, with_positive_diagonal
+from fisheral.sources.targets import Target
 from fisheral.typing import Array, Float, InformationRoot, Rows, Square, TargetJacobian
 
 _BESIDE_DRAWS = 0.02
@@ -43,6 +44,8 @@ class Insured(NamedTuple):
         whiten: the map from the parameters' gradients to the state's coordinates.
         allowance: how much is allowed for.
         repeats: the number of the source's own blocks.
+        draws: the parameters of each block, if they were drawn around a fit.
+        drift: for those, the regression of the rows' change on the rows at the estimates.
     """
 
     units: Units
@@ -51,17 +54,40 @@ class Insured(NamedTuple):
     whiten: Square
     allowance: departures.Allowance
     repeats: int
+    draws: Float[Array, "block parameter"] | None
+    drift: Square | None
 
-    def targets(self, jacobian: TargetJacobian) -> TargetJacobian:
-        """Convert the targets' gradients to the state's coordinates and blocks."""
+    def targets(self, jacobian: TargetJacobian, target: Target | None) -> TargetJacobian:
+        """Convert gradients to the state's coordinates, and follow them to each block's parameters.
+
+        Args:
+            jacobian: the gradients at the estimates.
+            target: what they are combinations of, or `None` if they are those of predictions.
+        """
         xp, blocks = namespace(self.whiten, jacobian), len(self.pool_coefficients)
-        targets = self.whiten.T[None] @ thinned(xp.asarray(jacobian, self.whiten.dtype), blocks)
-        return xp.broadcast_to(targets, (blocks, *targets.shape[1:]))
+        targets = self.whiten.T[None] @ _blocks(xp.asarray(jacobian, self.whiten.dtype), blocks)
+        if self.draws is None or self.drift is None:
+            return targets
+        if target is None:
+            return targets + self.drift.mT @ targets
+        here, there = (
+            self.whiten.T[None] @ xp.asarray(part, self.whiten.dtype)
+            for part in (target.jacobian, target.jacobian_at(self.draws))
+        )
+        scale, ones = column_norms(here)[:, None], xp.ones_like(here[0, :, 0])
+        combinations = departures.pool_coefficients(
+            (here / scale)[0, :, None], targets[0, :, None], ones
+        )
+        return targets + (there - here) / scale @ combinations[None]
 
-    def states(self, criterion: Criterion) -> list[MisspecifiedState]:
-        """Return the state at each stage, for an L-, D- or Ds-criterion."""
+    def states(self, criterion: Criterion, target: Target | None) -> list[MisspecifiedState]:
+        """Return the state at each stage, for an L-, D- or Ds-criterion on this target."""
         xp, given = namespace(self.whiten), criterion.targets
-        targets = self.targets(identity_like(self.whiten)[None] if given is None else given)
+        if given is not None and (criterion.jointly or target is not None):
+            targets = self.targets(given, None if criterion.jointly else target)
+        else:  # all the parameters, whose gradients are the same everywhere
+            everything = identity_like(self.whiten)[None] if given is None else given
+            targets = self._replace(draws=None).targets(everything, None)
         state = MisspecifiedState(
             self.units, self.stages[0], self.pool_coefficients, targets, self.repeats
         )
@@ -126,9 +152,14 @@ def insure(
     features = keep_rows(pool.mask, features)
     leverages = xp.where(pool.mask, departures.relative_leverages(first_block, weights), 1)
 
+    draws = drift = None
     if isinstance(source, Fit) and blocks > 1:
         shares = (examples.weights / examples.weights.sum()).astype(dtype)
-        rows = rows_at_draws(source, measurement, shares, whiten, blocks, each_row)
+        draws, rows = rows_at_draws(source, measurement, shares, whiten, blocks, each_row)
+        changes = rows.swapaxes(1, 2) @ whiten[None, None] - first_block[count:, :, None]
+        changes = changes.reshape(*changes.shape[:2], -1)
+        drift = departures.pool_coefficients(first_block[count:], changes, shares)
+        drift = drift.reshape(len(whiten), blocks, -1).swapaxes(0, 1)
     known, rows = (
         _blocks(part.swapaxes(0, 1), blocks) @ whiten[None, None] for part in (known, rows)
     )
@@ -150,7 +181,7 @@ def insure(
         for prior in priors
     ]
     candidates = Units._make(part[..., count:] for part in units)
-    return Insured(candidates, stages, coefficients, whiten, allowance, len(roots[0]))
+    return Insured(candidates, stages, coefficients, whiten, allowance, len(roots[0]), draws, drift)
 
 
 def _with_known_rows(source: Parametric, rows: Rows, examples: Examples) -> tuple[Rows, Examples]:

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from fisheral.arrays import precision
-from fisheral.information.criteria import LCriterion
+from fisheral.information.criteria import DCriterion
 from fisheral.observations.candidates import Candidates
 from fisheral.observations.response import Error, Measurement, Response
 from fisheral.problems.insurance import Insured, draw_count, insure, work
@@ -19,6 +19,7 @@ from fisheral.problems.request import DenseRequest, Request
 from fisheral.sources.fits.examples import MOST_PARAMETERS, Examples
 from fisheral.sources.fits.fit import Fit
 from fisheral.sources.fits.parametric import Parametric
+from fisheral.sources.targets import Target
 from fisheral.typing import Float, InformationRoot, Positions, PyTree, Square, TargetJacobian
 
 
@@ -51,7 +52,7 @@ class WorkingSet:
         source: the source, with the pending rows.
         roots: its information root at each stage of regularisation.
         jacobian: the gradients of what is forecast.
-        is_summed: whether their variances add up to one forecast, as the predictions' do.
+        target: what that is, or `None` for the predictions, whose variances add up to one forecast.
         candidates: the candidates.
         positions: their places in the pool, ascending.
         weights: for how many of the pool's eligible rows each stands.
@@ -62,7 +63,7 @@ class WorkingSet:
     source: Parametric
     roots: list[InformationRoot]
     jacobian: TargetJacobian
-    is_summed: bool
+    target: Target | None
     candidates: Candidates
     positions: Positions
     weights: Float[np.ndarray, " candidate"]
@@ -91,7 +92,7 @@ class WorkingSet:
             source,
             request.stage_roots[:7:2],
             request.forecast_jacobian,
-            request.target is None,
+            request.target,
             request.candidates.subset(positions),
             positions,
             weights,
@@ -120,13 +121,16 @@ class WorkingSet:
         They are never below `stderr`, the forecast for that batch if the model is right.
         """
         insured = self.insured
-        targets = insured.targets(self.jacobian)
-        state = insured.states(LCriterion(self.jacobian))[-1]
+        with precision():
+            targets = insured.targets(self.jacobian, self.target)
+        state = insured.states(DCriterion(), None)[-1]
         errors = state.given(self.positions.searchsorted(positions)).errors()
 
         def averaged(matrices: Square) -> Float[np.ndarray, " target"]:
-            variances = np.diagonal(matrices, axis1=1, axis2=2).mean(axis=0)
-            return variances.sum(keepdims=True) if self.is_summed else variances
+            """The geometric mean over the blocks, which one wild draw cannot take over."""
+            variances = np.diagonal(matrices, axis1=1, axis2=2)
+            variances = variances if self.target else variances.sum(axis=1, keepdims=True)
+            return np.exp(np.log(variances + np.finfo(float).tiny).mean(axis=0))
 
         squares = insured.allowance.scale * averaged(errors.mean_square(targets))
         if not isinstance(self.source, Fit):  # a posterior's stderr is calibrated to its draws

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.arrays import STATIC, precision, pytree
+from fisheral.arrays import STATIC, namespace, precision, pytree
 from fisheral.errors import InputError
 from fisheral.messages import listing
 from fisheral.models.binding import DOUBLE, bind
@@ -32,6 +32,7 @@ class Target:
         names: the name of each scalar target.
         columns: their dimensions, if the targets are parameters and not a function of them.
         draws: their values at each of a posterior's draws.
+        function: the function of the parameters, if the targets are one.
     """
 
     jacobian: TargetJacobian
@@ -39,6 +40,15 @@ class Target:
     names: tuple[str, ...] = field(metadata=STATIC)
     columns: tuple[int, ...] | None = field(default=None, metadata=STATIC)
     draws: Float[Array, "draw target"] | None = None
+    function: Model | None = field(default=None, metadata=STATIC)
+
+    def jacobian_at(self, values: Float[Array, "block parameter"]) -> TargetJacobian:
+        """Return L at other parameters, or the present L where the function has no gradient."""
+        xp = namespace(values)
+        if self.function is None:
+            return xp.broadcast_to(self.jacobian, (len(values), *self.jacobian.shape[1:]))
+        there = xp.asarray(_compiled(self.function, values, None)[0]).mT
+        return xp.where(xp.isfinite(there).all(axis=1, keepdims=True), there, self.jacobian)
 
     def describe(self, which: Bool[Array, " target"] | np.bool | None = None) -> str:
         """List the targets' names for a message: all of them, or those that `which` selects."""
@@ -114,7 +124,7 @@ def derived(
             check_switches(bound.model, point, bound.columns, bound.dtype, role="the target")
         with precision(bound.dtype):
             evaluated = _compiled(bound.model, *cast((values, draws), bound.dtype))
-        gradient, draws = cast(evaluated, DOUBLE)
+        model, (gradient, draws) = bound.model, cast(evaluated, DOUBLE)
     result_layout = result_layouts[-1]
     title = getattr(function, "__name__", "<lambda>").replace("<lambda>", "target")
     is_scalar = result_layout.paths == [""] and result_layout.shapes == ((),)
@@ -122,7 +132,7 @@ def derived(
         title if is_scalar else title + ("" if name[0] == "[" else ".") + name
         for name in result_layout.names
     )
-    target = Target(gradient.mT, result_layout, names, None, draws)
+    target = Target(gradient.mT, result_layout, names, None, draws, model)
     if dtype is not None and (faults := ~np.isfinite(gradient).all(axis=(0, 2))).any():
         raise InputError(
             f"The gradient of {target.describe(faults)} is not finite at the current parameters."

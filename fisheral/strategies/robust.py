@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisheral.errors import Argument, InputError
+from fisheral.errors import Argument, InputError, Status
 from fisheral.information.criteria import (
     Criterion,
     DCriterion,
@@ -106,7 +106,9 @@ class Robust(Minimising):
             ),
             self.allowance,
         )
-        return insured.states(_supported(classical.criterion))[-1], status
+        state = insured.states(_supported(classical.criterion), problem.target)[-1]
+        is_finite = jnp.isfinite(measurement.weighted).all() & jnp.isfinite(state.loss())
+        return state, jnp.where(is_finite, status, Status.NOT_FINITE)
 
     def plan(self, request: Request, constraints: Constraints, preferences: Preferences) -> Plan:
         """Find the classical batch in the whole pool, and then the robust one in a working set."""
@@ -124,7 +126,7 @@ class Robust(Minimising):
             else _promising(problem, constraints, preferences, rival, total // 2)
         )
         working = WorkingSet.of(request, wanted, total, self.allowance)
-        states = working.insured.states(_supported(problem.criterion))
+        states = working.insured.states(_supported(problem.criterion), request.target)
         is_compiled = is_worth_compiling(states[0], constraints, len(rival))
         states = [replace(state, is_compiled=is_compiled) for state in states]
         batch = plan(

@@ -63,7 +63,8 @@ def test_a_solver_inside_gives_the_closed_forms_result(f, rng):
     for name in start:
         assert_allclose(fit.params[name], reference.params[name], rtol=1e-4)
         assert_allclose(fit.stderr[name], reference.stderr[name], rtol=1e-3)
-    picks, expected = (fal.select(source, pool, 4, target="rate") for source in (fit, reference))
+    rule = None if f is by_odeint else fal.DOptimal()  # the default compiles the solver twice more
+    picks, expected = (fal.select(s, pool, 4, "rate", strategy=rule) for s in (fit, reference))
     assert list(picks.indices) == list(expected.indices)
 
 

@@ -1,6 +1,7 @@
 """What must hold for every source with every strategy."""
 
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ import fisheral as fal
 from tests.support.models import LINE, Loudest, decay, line
 from tests.support.networks import wave
 
-OPTIMAL = [fal.DOptimal(), fal.AOptimal(), fal.IOptimal()]
+OPTIMAL = [fal.DOptimal(), fal.AOptimal(), fal.IOptimal(), fal.Robust()]
 WEIGHING = [*OPTIMAL, fal.Bald(), fal.AdjustedFisher(), fal.Bait()]
 STRATEGIES = [*WEIGHING, fal.MaxVariance(), fal.CoreSet(), fal.Lcmd(), fal.Random()]
 SOURCES = ["fit", "guess", "posterior", "process", "ensemble", "linearized", "factors"]
@@ -57,10 +58,10 @@ def select(source, request):
         return fal.select(source, pool, n, strategy=request.param, **options)
 
     call.rule, call.blank = request.param, getattr(source, "labelled", True) is None
-    if isinstance(call.rule, fal.AdjustedFisher) and not source.parametric:
-        with pytest.raises(fal.InputError, match=f"named parameters; got {type(source).__name__}"):
+    if isinstance(call.rule, fal.AdjustedFisher | fal.Robust) and not source.parametric:
+        with pytest.raises(fal.InputError, match=f"needs a .*; got {type(source).__name__}"):
             call(POOL, 2)
-        pytest.skip("AdjustedFisher refuses a source without named parameters")
+        pytest.skip("this strategy refuses a source without named parameters")
     return call
 
 
@@ -136,8 +137,9 @@ def test_each_constraint_holds_or_is_refused_with_the_reason(select):
         else:
             with pytest.raises(fal.InputError, match="Use DOptimal, AOptimal or IOptimal"):
                 select(POOL, 6, **options)
-    goal = 1.001 * select(POOL, 8).stderr
-    assert select(POOL, None, until=goal).stderr <= goal * (1 + 1e-5)
+    aim = attrgetter("rmse" if isinstance(select.rule, fal.Robust) else "stderr")
+    goal = 1.001 * aim(select(POOL, 8))
+    assert aim(select(POOL, None, until=goal)) <= goal * (1 + 1e-5)
 
 
 TARGETS = {
@@ -152,7 +154,9 @@ TARGETS = {
 
 def assert_the_core_agrees(source, rule, target):
     """On random pools, errors and exclusions, `select` without exchange is `core.greedy`."""
-    rule = replace(rule, refine=False) if rule in OPTIMAL else rule
+    if rule in OPTIMAL:
+        is_robust = isinstance(rule, fal.Robust)
+        rule = fal.Robust(fal.DOptimal(refine=False)) if is_robust else replace(rule, refine=False)
     pure = jax.jit(lambda *given: fal.core.greedy(source, given[0], 5, rule, target, *given[1:]))
     is_single = isinstance(source, fal.Ensemble | fal.Linearized)
 

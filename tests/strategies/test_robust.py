@@ -171,6 +171,19 @@ def test_a_plate_from_a_guess_beats_a_dilution_series(scale):
         assert stderr(plate, factor) <= most * stderr(series.repeat(8), factor)
 
 
+def test_a_target_and_the_predictions_are_followed_to_each_draw():
+    """At other parameters than the guess, a product's gradient is another."""
+    guess = fal.assume(lambda p, x: p["a"] * jnp.sin(p["b"] * x), {"a": 1.0, "b": 0.3})
+    pool = np.linspace(0, 2, 40)
+    for target in (lambda p: p["a"] * p["b"], None):
+        picks = fal.select(guess, pool, 10, target)
+        assert picks.stderr <= picks.rmse < 1.5 * picks.stderr
+    named, scaled = (
+        fal.select(guess, pool, 6, t, strategy=GREEDY) for t in ("a", lambda p: 3 * p["a"])
+    )
+    assert_array_equal(named.indices, scaled.indices)
+
+
 def three_classes(p, x):
     return jnp.append(0, p["a"] + p["b"] * x)
 

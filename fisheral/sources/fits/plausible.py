@@ -13,7 +13,7 @@ The mean in A is weighted by leverage, or a parameter that few rows show would b
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -37,6 +37,15 @@ EachRow: TypeAlias = Callable[[Callable[..., PyTree], Response], PyTree]
 """Evaluates `function(response, x, error)` for each candidate, as `Candidates.each_row` does."""
 
 
+class _Search(NamedTuple):
+    """The draws and their rows, which are the estimates' own for a draw that is not done yet."""
+
+    values: Float[Array, "block parameter"]
+    rows: Rows
+    is_done: Bool[Array, " block"]
+    halvings: Index
+
+
 def rows_at_draws(
     fit: Fit,
     centre: Measurement,
@@ -44,8 +53,8 @@ def rows_at_draws(
     whiten: Square,
     count: int,
     each_row: EachRow,
-) -> Rows:
-    """Compute the candidates' information rows at `count` draws, each of which gives a block.
+) -> tuple[Float[Array, "block parameter"], Rows]:
+    """Return `count` draws and the candidates' information rows there, each draw as a block.
 
     A draw that leaves the bounds, or at which the model fails or explodes, is halved towards the
     estimates. After four halvings the estimates take its place.
@@ -65,25 +74,29 @@ def rows_at_draws(
     def information(rows: Rows) -> Float[Array, " block"]:
         return weights @ ((rows @ whiten[None, None]) ** 2).sum(axis=(2, 3))
 
-    def attempt(state: tuple[Rows, Bool[Array, " block"], Index]) -> tuple[Rows, Array, Index]:
-        rows, is_done, number = state
-        values = point.values[None] + steps * xp.asarray(0.5**number, steps.dtype)
-        is_inside = ((values >= lower) & (values <= upper)).all(axis=1)
-        values = xp.where((is_inside & ~is_done)[:, None], values, point.values[None])
+    def attempt(state: _Search) -> _Search:
+        values = point.values[None] + steps * xp.asarray(0.5**state.halvings, steps.dtype)
+        is_tried = ((values >= lower) & (values <= upper)).all(axis=1) & ~state.is_done
+        values = xp.where(is_tried[:, None], values, point.values[None])
         try:
             trial = keep_rows(weights > 0, each_row(_at_each, replace(point, values=values)))
         except RuntimeError:  # a solver in f gave up at one of the draws
-            return rows, is_done, number + 1
-        is_new = (
-            is_inside & ~is_done & (information(trial) <= _MOST_GROWTH * information(at_centre))
+            return state._replace(halvings=state.halvings + 1)
+        is_good = is_tried & (information(trial) <= _MOST_GROWTH * information(at_centre))
+        return _Search(
+            xp.where(is_good[:, None], values, state.values),
+            xp.where(is_good[None, :, None, None], trial, state.rows),
+            state.is_done | is_good,
+            state.halvings + 1,
         )
-        return xp.where(is_new[None, :, None, None], trial, rows), is_done | is_new, number + 1
 
-    start = xp.repeat(at_centre, count, axis=1), xp.zeros(count, bool), xp.zeros((), xp.int32)
+    values, rows = point.values[None] + 0 * steps, xp.repeat(at_centre, count, axis=1)
+    state = _Search(values, rows, xp.zeros(count, bool), xp.zeros((), xp.int32))
     with np.errstate(all="ignore"):
-        return while_loop(lambda state: ~state[1].all() & (state[2] <= _HALVINGS), attempt, start)[
-            0
-        ]
+        state = while_loop(
+            lambda now: ~now.is_done.all() & (now.halvings <= _HALVINGS), attempt, state
+        )
+    return state.values, state.rows
 
 
 def _steps(
