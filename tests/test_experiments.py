@@ -11,6 +11,7 @@ from experiments import supernovae
 from experiments.benchmarks import __main__ as benchmarks
 from experiments.calibration import __main__ as calibration
 from experiments.fisher.__main__ import ON_TABLES, SIMULATED
+from experiments.robust import __main__ as robust
 from experiments.run import Run
 
 matplotlib.use("agg")
@@ -116,6 +117,12 @@ def test_a_study_reports_its_result(name, run_script, data):
 def test_a_benchmark_passes_its_own_checks(group, capsys):
     benchmarks.main(["--quick", "--only", group])
     assert capsys.readouterr().out.count("\n|") > 2
+
+
+def test_the_default_is_compared_on_a_real_table(data, tmp_path, capsys):
+    robust.main(Run(quick=True, output=tmp_path), ["everyday"])
+    gains = dict(re.findall(rf"\| everyday \| 4 \| (\w+) \| {NUMBER}", capsys.readouterr().out))
+    assert float(gains["default"]) > float(gains["random"]) == 1
 
 
 def test_the_supernova_example_gains_on_pantheon(data, tmp_path):
