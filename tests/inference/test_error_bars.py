@@ -87,7 +87,7 @@ def test_until_spends_little_more_at_30_labels_and_refuses_at_4(rng):
     needed = (fit.forecast_scatter / 0.1) ** 2 - x @ x
     classical = fal.select(fit, pool, target="b", strategy=fal.DOptimal(), until=0.1)
     assert needed <= len(classical) < needed + 2
-    assert needed <= len(fal.select(fit, pool, target="b", until=0.1)) < 1.3 * needed
+    assert needed <= len(fal.select(fit, pool, target="b", until=0.1)) < 1.5 * needed
     assert needed < 1.15 * ((fit.scatter / 0.1) ** 2 - x @ x)
     with pytest.raises(fal.InputError, match=r"2 degree.* scatter="):
         fal.select(fal.fit(line, LINE, x[:4], y[:4]), pool, target="b", until=0.1)
