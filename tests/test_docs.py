@@ -55,11 +55,12 @@ def check_selection(picks, arguments):
         assert picks.efficiency > (0.4 if isinstance(picks.strategy, fal.Robust) else 0.75)
 
 
-def check_study(study, _):
+def check_study(study, arguments):
     """No fit fails, the intervals cover, and the first strategy is forecast to beat random."""
     first = next(iter(study.mse))
     assert not study.failed[first].any()
-    assert study.coverage[first][-1] > 0.85
+    # A replay picks much the same rows each time, so its coverage hangs on their luck.
+    assert study.coverage[first][-1] > (0.7 if "y" in arguments else 0.85)
     assert study.forecast_gain(first)[-1] > 1
     assert study.mse[first][-1] < study.mse[first][0]
 

@@ -115,13 +115,14 @@ def test_a_model_file_with_a_derived_target_a_budget_and_constraints():
 
 def test_factors_interactions_and_transforms_before_any_label():
     table = ranked(
-        'select --pool todo.csv --formula "~ site * poly(x, 2) + log(err)" --scatter 1 -n 12'
+        'select --pool todo.csv --formula "~ site * poly(x, 2) + log(err)" --scatter 1 -n 12 '
+        "--strategy d-optimal"
     )
     levels = pd.get_dummies(POOL.site).to_numpy()
     rows = np.column_stack(
         [*(levels * POOL.x.to_numpy()[:, None] ** k for k in range(3)), np.log(POOL.err)]
     )
-    expected = fal.select(fal.assume(linear, np.zeros(10)), rows, 12)
+    expected = fal.select(fal.assume(linear, np.zeros(10)), rows, 12, strategy=fal.DOptimal())
     assert set(table.name) == set(POOL.name[expected.indices])
 
 
