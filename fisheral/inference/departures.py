@@ -69,7 +69,10 @@ def features(inputs: Inputs, errors: Weights, rows: ByRow, weights: Weights) -> 
     left, right = _pairs(scores.shape[1])
     with_ones = xp.concatenate([xp.ones_like(scores[:, :1]), scores], axis=1)
 
-    frequencies = _latin_hypercube(ranks.shape[1]).astype(dtype) * xp.any(ranks, axis=0)[:, None]
+    # A constant input, such as an intercept's column, must not shift the others' frequencies.
+    varies = xp.any(ranks, axis=0)
+    places = xp.pad(xp.cumsum(varies[1:]), (1, 0))
+    frequencies = xp.asarray(_latin_hypercube(len(varies)), dtype)[places] * varies[:, None]
     size = xp.maximum((frequencies**2).sum(axis=0).mean(), xp.finfo(dtype).tiny) ** 0.5
     phases = ranks @ frequencies * (_BANDWIDTH / size)
     waves = xp.concatenate([xp.cos(phases), xp.sin(phases)], axis=1) * ranks.any()

@@ -15,7 +15,7 @@ import fisheral as fal
 from fisheral.inference import departures
 from fisheral.information.misspecified import MisspecifiedState, Sums, Units
 from fisheral.strategies import robust
-from tests.support.models import LINE, by_site, decay, line, site_fit, sites
+from tests.support.models import LINE, by_site, decay, line, linear, site_fit, sites
 
 GREEDY = fal.Robust(fal.DOptimal(refine=False))
 
@@ -143,6 +143,15 @@ def test_units_and_unread_columns_change_no_pick(labels, rng):
         return fal.select(source, table[labels:], 10, "rate", "error").indices
 
     assert_array_equal(picks(1, 1), picks(3600, 1e-6, name=list(map(str, t)), y=y))
+
+
+def test_a_column_of_ones_changes_no_pick(rng):
+    x = rng.normal(size=80)
+    rows = np.column_stack([np.ones(80), x])
+    plain = fal.select(fal.assume(line, LINE), x, 9, "b")
+    assert_array_equal(
+        fal.select(fal.assume(linear, np.zeros(2)), rows, 9, 1).indices, plain.indices
+    )
 
 
 def test_until_aims_at_the_rmse(line_fit, rng):
