@@ -30,7 +30,7 @@ from fisheral.typing import Array, Float, InformationRoot, Rows, Square, TargetJ
 _BESIDE_DRAWS = 0.02
 """The size of the departures before any label, for a model whose draws spread the design."""
 
-_MOST_WORK = 2**14
+MOST_WORK = 2**14
 """About how many operations the draws may add to one candidate's score."""
 
 
@@ -106,7 +106,7 @@ def draw_count(source: Parametric, shape: tuple[int, ...]) -> int:
     point = source.linearization
     is_constant = point.model.traits.linear and point.likelihood.is_plain
     is_constant &= not getattr(point.likelihood, "proportional", 0)
-    affordable = [n for n in (16, 8, 4) if work(n, height, width) <= _MOST_WORK]
+    affordable = [n for n in (16, 8, 4) if work(n, height, width) <= MOST_WORK]
     count = max(affordable, default=1)
     if isinstance(source, Fit):
         return 1 if is_constant else count

@@ -14,7 +14,7 @@ from fisheral.arrays import precision
 from fisheral.information.criteria import DCriterion
 from fisheral.observations.candidates import Candidates
 from fisheral.observations.response import Error, Measurement, Response
-from fisheral.problems.insurance import Insured, draw_count, insure, work
+from fisheral.problems.insurance import MOST_WORK, Insured, draw_count, insure, work
 from fisheral.problems.request import DenseRequest, Request
 from fisheral.sources.fits.examples import MOST_PARAMETERS, Examples
 from fisheral.sources.fits.fit import Fit
@@ -40,7 +40,7 @@ def capacity(request: DenseRequest) -> int:
     assert isinstance(source, Parametric)
     cost = work(draw_count(source, shape), *shape[1:])
     everyone = request.eligible.count + (0 if source.seen is None else len(source.seen.mask))
-    most = 4096 if cost <= 256 else 1024 if cost <= 2**14 else 512
+    most = 4096 if cost <= 256 else 1024 if cost <= MOST_WORK else 512
     return min(most, 256 if everyone <= 256 else 1024 if everyone <= 1024 else 4096)
 
 
@@ -90,7 +90,7 @@ class WorkingSet:
             weights = np.where(np.isin(positions, wanted), 1, each)
         return cls(
             source,
-            request.stage_roots[:7:2],
+            request.stage_roots[:7:2],  # the state's normal equations cannot bear less than 1e-6
             request.forecast_jacobian,
             request.target,
             request.candidates.subset(positions),

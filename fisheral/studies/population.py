@@ -89,4 +89,4 @@ def population_fit(
             *cause.args,
         ) from cause
     # A study keeps this fit, and has no use for the sample's rows.
-    return replace(result.at_estimate(), labelled=None)
+    return replace(result.at_estimate(), labelled=None, examples=None)
